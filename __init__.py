@@ -1,0 +1,1 @@
+"""Train and evaluate block text-diffusion models."""

@@ -1,0 +1,30 @@
+"""Records, tokenizers, admission and batches."""
+
+import typing
+
+from .source import BagzSource
+from .sudoku import make_sudoku_ds
+from .task import Examples, Task
+from .tokenizers import Tokenizer, load_tokenizer
+
+if typing.TYPE_CHECKING:
+    from .pipeline import CanvasDataset
+
+__all__ = [
+    "BagzSource",
+    "CanvasDataset",
+    "Examples",
+    "Task",
+    "Tokenizer",
+    "load_tokenizer",
+    "make_sudoku_ds",
+]
+
+
+def __getattr__(name: str) -> typing.Any:
+    """Kauldron takes seconds to import, which `convert` and worker processes should not pay."""
+    if name != "CanvasDataset":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .pipeline import CanvasDataset
+
+    return CanvasDataset

@@ -1,0 +1,65 @@
+"""Records to batches. This is all that a worker process runs, and it needs no Kauldron or JAX."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import UserError
+from . import records
+from .admission import Admission
+from .canvases import Batch, make_batch
+from .source import BagzSource
+from .task import Examples, Task
+
+
+def read_examples(source: BagzSource, task: Task, indices: Sequence[int]) -> Examples:
+    inputs, answers = [], []
+    for index in indices:
+        record = source[index]
+        try:
+            text, answer = records.parse(record, task.features)
+        except UserError as error:
+            raise UserError(f"{source.where(index)}: {error}.") from None
+        inputs.append(text)
+        answers.append(answer)
+    examples = Examples(inputs, answers, lambda i: source.where(indices[i]))
+    task.check(examples)
+    return examples
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingBatcher:
+    source: BagzSource
+    task: Task
+    admission: Admission
+    rows: Sequence[int]
+    shape: dict[str, int]  # The keywords of `make_batch`.
+    augment_seed: int | None
+
+    def __call__(self, step: int, picks: Sequence[int]) -> Batch | UserError:
+        """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
+        try:
+            examples = read_examples(self.source, self.task, [int(self.rows[i]) for i in picks])
+            if self.augment_seed is not None:
+                rng = np.random.default_rng([self.augment_seed, step])
+                examples = self.task.augment(examples, rng)
+            return make_batch(self.admission.admit(examples), **self.shape)
+        except UserError as error:
+            return error
+
+
+def follow_parent(worker: int, workers: int) -> None:
+    """A worker ends when its job does, however that ends, and leaves stopping to the job."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,52 @@
+"""`tf.train.Example` records of text features, without importing TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+
+from ..errors import UserError
+
+# The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
+_SCHEMA = """
+name: "example.proto"
+message_type {
+  name: "BytesList"
+  field {name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}
+}
+message_type {name: "Feature" field {name: "bytes_list" number: 1 type_name: "BytesList"}}
+message_type {
+  name: "Entry"
+  field {name: "key" number: 1 type: TYPE_STRING}
+  field {name: "value" number: 2 type_name: "Feature"}
+}
+message_type {
+  name: "Features"
+  field {name: "feature" number: 1 type_name: "Entry" label: LABEL_REPEATED}
+}
+message_type {name: "Example" field {name: "features" number: 1 type_name: "Features"}}
+"""
+_POOL = descriptor_pool.DescriptorPool()
+_POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+_Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
+
+
+def serialize(features: Mapping[str, str]) -> bytes:
+    example = _Example()
+    for name, text in features.items():
+        example.features.feature.add(key=name).value.bytes_list.value.append(text.encode())
+    return example.SerializeToString()
+
+
+def parse(record: bytes, names: Sequence[str]) -> list[str]:
+    try:
+        entries = _Example.FromString(record).features.feature
+        found = {entry.key: entry.value.bytes_list.value for entry in entries}
+        for name in names:
+            if len(found.get(name, ())) != 1:
+                raise UserError(
+                    f"it lacks the feature {name!r} (one bytes value); it has {sorted(found)}"
+                )
+        return [found[name][0].decode() for name in names]
+    except (message.DecodeError, UnicodeDecodeError):
+        raise UserError("it is not a tf.Example of UTF-8 text, so the file is corrupt") from None

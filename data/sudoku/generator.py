@@ -1,0 +1,96 @@
+"""Seeded puzzles with exactly one solution."""
+
+import concurrent.futures
+import os
+from collections.abc import Iterator
+
+import numba
+import numpy as np
+
+from .solver import search
+
+_EASIEST_CLUES = 50
+_PUZZLES_PER_JOB = 32
+
+
+@numba.njit(cache=True, nogil=True)
+def _minimise(puzzle: np.ndarray, order: np.ndarray) -> None:
+    found = np.empty((2, 81), np.uint8)
+    for cell in order:
+        clue = puzzle[cell]
+        if clue:
+            puzzle[cell] = 0
+            if search(puzzle, found)[0] > 1:
+                puzzle[cell] = clue
+
+
+@numba.njit(cache=True, nogil=True)
+def _neighbour(puzzle: np.ndarray, solution: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """Drops two clues, adds others until one solution is left, and minimises again."""
+    puzzle, found = puzzle.copy(), np.empty((2, 81), np.uint8)
+    dropped = 0
+    for cell in orders[0]:
+        if puzzle[cell] and dropped < 2:
+            puzzle[cell] = 0
+            dropped += 1
+    while search(puzzle, found)[0] > 1:
+        for cell in orders[1]:
+            if found[0, cell] != found[1, cell]:
+                puzzle[cell] = solution[cell]
+                break
+    _minimise(puzzle, orders[2])
+    return puzzle
+
+
+def _hardness(puzzle: np.ndarray) -> int:
+    """Guesses to prove the solution unique: the fewer of two cell orders, so luck counts less."""
+    found = np.empty((2, 81), np.uint8)
+    return min(search(puzzle, found)[1], search(puzzle[::-1].copy(), found)[1])
+
+
+def _solved_grid(rng: np.random.Generator) -> np.ndarray:
+    found = np.empty((1, 81), np.uint8)
+    while True:
+        # Three boxes that share no unit, and a few scattered digits that may not fit.
+        grid = np.zeros((9, 9), np.uint8)
+        for box in (0, 3, 6):
+            grid[box : box + 3, box : box + 3] = rng.permutation(9).reshape(3, 3) + 1
+        grid.flat[rng.choice(81, 3)] = rng.integers(1, 10, 3)
+        if search(grid.ravel(), found)[0]:
+            return found[0]
+
+
+def _puzzle(rng: np.random.Generator, easy_share: float, climb: int) -> np.ndarray:
+    solution = _solved_grid(rng)
+    puzzle = solution.copy()
+    _minimise(puzzle, rng.permutation(81))
+    if rng.random() < easy_share:
+        blanks = rng.permutation(np.flatnonzero(puzzle == 0))
+        extra = blanks[: rng.integers(1, _EASIEST_CLUES - (81 - len(blanks)) + 1)]
+        puzzle[extra] = solution[extra]
+    elif climb:
+        hardness = _hardness(puzzle)
+        for orders in rng.random((climb, 3, 81)).argsort():
+            other = _neighbour(puzzle, solution, orders)
+            if (other_hardness := _hardness(other)) >= hardness:
+                puzzle, hardness = other, other_hardness
+    return np.stack([puzzle, solution])
+
+
+def generate(
+    count: int, *, seed: int = 0, easy_share: float = 0.5, climb: int = 0
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields `[n, 81]` puzzles and their solutions, the same on any number of cores.
+
+    Every puzzle starts minimal. `easy_share` of them get clues back, up to 50 in all; the others
+    take `climb` steps of hill climbing towards puzzles that need more guesses.
+    """
+
+    def job(start: int) -> tuple[np.ndarray, np.ndarray]:
+        indices = range(start, min(start + _PUZZLES_PER_JOB, count))
+        pairs = [_puzzle(np.random.default_rng([seed, i]), easy_share, climb) for i in indices]
+        puzzles, solutions = np.stack(pairs, 1)
+        return puzzles, solutions
+
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(job, range(0, count, _PUZZLES_PER_JOB))

@@ -1,0 +1,84 @@
+"""The one puzzle reader: checks what `formats` finds, and solves what has no solution."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...errors import UserError
+from ..task import Examples, OnBadRow
+from . import grid
+from .formats import Entry, entries
+
+_CHUNK = 4096
+_NONE = "0" * 81
+
+
+def read_puzzles(path: str, on_bad_row: OnBadRow) -> Iterator[Examples]:
+    found = False
+    for chunk in itertools.batched(_with_solutions_below(entries(path)), _CHUNK):
+        found = True
+        yield _check(path, chunk, on_bad_row)
+    if not found:
+        raise UserError(f"{path} has no puzzles. docs/data.md lists the formats that are read.")
+
+
+def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
+    """QQWing prints a solution as a full grid after its puzzle."""
+    waiting = None
+    for entry in found:
+        if waiting and entry.puzzle and not entry.solution and "0" not in entry.puzzle:
+            yield waiting._replace(solution=entry.puzzle)
+            waiting = None
+            continue
+        if waiting:
+            yield waiting
+        waiting = entry if "0" in entry.puzzle and not entry.solution else None
+        if not waiting:
+            yield entry
+    if waiting:
+        yield waiting
+
+
+def _check(path: str, chunk: Sequence[Entry], on_bad_row: OnBadRow) -> Examples:
+    puzzles = grid.from_digits([entry.puzzle or _NONE for entry in chunk])
+    solutions = grid.from_digits([entry.solution or _NONE for entry in chunk])
+    faults = {i: entry.fault for i, entry in enumerate(chunk) if entry.fault}
+    unsolved = np.array([not entry.solution and not entry.fault for entry in chunk])
+    counts = np.ones(len(chunk), int)
+    if unsolved.any():
+        from .solver import solve  # Numba is slow to import.
+
+        solutions[unsolved], counts[unsolved] = solve(puzzles[unsolved])
+    for i in np.flatnonzero(~grid.solves(solutions, puzzles) | (counts != 1)).tolist():
+        faults.setdefault(i, explain(puzzles[i], solutions[i], counts[i]))
+    for i in sorted(faults):
+        on_bad_row(f"{path}, line {chunk[i].line}: {faults[i]}.")
+    good = [i for i in range(len(chunk)) if i not in faults]
+    lines = [chunk[i].line for i in good]
+    return Examples(
+        grid.to_spaced(puzzles[good]),
+        grid.to_spaced(solutions[good]),
+        lambda i: f"{path}, line {lines[i]}",
+    )
+
+
+def explain(puzzle: np.ndarray, solution: np.ndarray, solutions: int = 1) -> str:
+    """What is wrong with a pair that is not a puzzle and its solution."""
+    if repeat := _repeat(puzzle):
+        return f"the clues conflict: {repeat}"
+    if solutions != 1:
+        return f"the puzzle has {'more than one solution' if solutions else 'no solution'}"
+    if not solution.all():
+        return "the solution has blank cells"
+    if len(cells := np.flatnonzero((puzzle > 0) & (puzzle != solution))):
+        row, column = divmod(cells[0], 9)
+        return f"the solution contradicts the clues, first at row {row + 1}, column {column + 1}"
+    return f"the solution breaks the rules: {_repeat(solution)}"
+
+
+def _repeat(digits: np.ndarray) -> str | None:
+    if not len(units := np.flatnonzero(grid.repeats(digits[None])[0])):
+        return None
+    digit = np.bincount(digits[grid.UNITS[units[0]]])[1:].argmax() + 1
+    return f"the digit {digit} stands twice in {grid.UNIT_NAMES[units[0]]}"

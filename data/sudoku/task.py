@@ -1,0 +1,101 @@
+"""Sudoku as a task: its records, its layout and its built-in puzzles."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tqdm
+
+from ... import files, lock
+from ...errors import UserError
+from ...layout import Layout
+from .. import manifest
+from ..task import Examples, OnBadRow, Task, refuse
+from ..tokenizers import CellTokenizer
+from ..writer import write_dataset
+from . import grid, symmetry
+from .reader import explain, read_puzzles
+
+
+def grids_of(texts: Sequence[str]) -> np.ndarray:
+    return grid.from_digits([text[::2] for text in texts])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sudoku(Task):
+    features: tuple[str, str] = ("puzzle", "solution")
+
+    def answer_samples(self) -> list[str]:
+        return [f"{digit} {digit}" for digit in range(1, 10)]
+
+    def check(self, examples: Examples) -> None:
+        for i, pair in enumerate(zip(examples.inputs, examples.answers, strict=True)):
+            for name, text in zip(self.features, pair, strict=True):
+                spaced = len(text) == 161 and text[1::2] == " " * 80
+                if not (spaced and text[::2].encode().isdigit()):
+                    raise UserError(
+                        f"{examples.where(i)}: the {name} is not 81 digits joined by single spaces."
+                    )
+        puzzles, solutions = grids_of(examples.inputs), grids_of(examples.answers)
+        for i in np.flatnonzero(~grid.solves(solutions, puzzles)).tolist():
+            raise UserError(f"{examples.where(i)}: {explain(puzzles[i], solutions[i])}.")
+
+    def augment(self, examples: Examples, rng: np.random.Generator) -> Examples:
+        pairs = np.stack([grids_of(examples.inputs), grids_of(examples.answers)])
+        puzzles, solutions = symmetry.shuffle(pairs, rng)
+        return Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), examples.where)
+
+    def split_keys(self, inputs: Sequence[str]) -> np.ndarray:
+        """A puzzle and all its symmetries share a key, so augmentation leaks nothing."""
+        return symmetry.invariant(grids_of(inputs))
+
+    def read(
+        self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
+    ) -> Iterator[Examples]:
+        return read_puzzles(path, on_bad_row)
+
+
+def layout() -> Layout:
+    """Rows, columns and boxes, for the `cells` tokenizer and a template of just `{text}`."""
+    return Layout(
+        coordinates=tuple(tuple(axis.tolist()) for axis in (grid.ROW, grid.COLUMN, grid.BOX)),
+        prompt_start=1,
+        answer_tokens=tuple(CellTokenizer().encode("123456789")),
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generated:
+    """A seeded set of puzzles. The fields are those of `generator.generate`."""
+
+    count: int
+    seed: int = 0
+    easy_share: float = 0.5
+    climb: int = 0
+
+    def __post_init__(self) -> None:
+        if self.count < 1 or min(self.seed, self.climb) < 0 or not 0 <= self.easy_share <= 1:
+            raise UserError(
+                "The count must be positive, the seed and climb not negative, and the easy share "
+                "between 0 and 1."
+            )
+
+    def chunks(self) -> Iterator[Examples]:
+        from .generator import generate  # Numba is slow to import.
+
+        with tqdm.tqdm(total=self.count, desc="generate", unit=" puzzles", file=sys.stderr) as bar:
+            for puzzles, solutions in generate(**dataclasses.asdict(self)):
+                bar.update(len(puzzles))
+                yield Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), lambda _: "")
+
+    def make(self) -> str:
+        """A dataset folder in the user's cache, written by the first job that needs it."""
+        folder = files.cache_folder() / "-".join(map(str, ("sudoku-1", *dataclasses.astuple(self))))
+        while not (folder / manifest.NAME).exists():
+            try:
+                write_dataset(folder, Sudoku(), self.chunks(), overwrite=True)
+            except lock.BusyError:
+                time.sleep(1)
+        return str(folder)

@@ -1,0 +1,71 @@
+"""What the objectives, the samplers and the engine need from a network."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from ..layout import Layout
+from .readout import Readout
+
+type Params = dict[str, Any]
+type State = Any
+"""A pytree, batch axis first, that a backbone carries from one denoising step to the next."""
+
+UNKNOWN = -1
+
+
+class Cache(NamedTuple):
+    """What the encoder has read. Entries from `length` on are never attended to."""
+
+    length: jax.Array  # [batch]
+    layers: Any  # A pytree of [batch, capacity, ...].
+
+
+class Denoised(NamedTuple):
+    hidden: jax.Array  # [batch, canvas, width], for the readout.
+    state: State
+    doubt: jax.Array  # [batch]: the logit that the canvas is beyond repair; -inf if not modelled.
+
+
+class Backbone(Protocol):
+    """A frozen, hashable description of a network. Its weights are passed to every call."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def layout(self) -> Layout | None: ...
+
+    def init(self, key: jax.Array) -> Params: ...
+
+    def input_axes(self, path: str) -> tuple[int, ...]:
+        """The axes, from the end, that a weight contracts; empty if it is not a projection."""
+
+    def encode(
+        self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """Reads the first `count` tokens of each row, after those in `cache` if there is one."""
+
+    def start(self, batch: int, canvas_size: int) -> State:
+        """The state before a canvas's first step."""
+
+    def denoise(self, params: Params, canvas: jax.Array, cache: Cache, state: State) -> Denoised:
+        """One pass over a noisy canvas."""
+
+    def feed_back(self, state: State, expected: jax.Array) -> State:
+        """Adds a step's prediction, as its expected row of the readout table, to the state."""
+
+    def readout(self, params: Params) -> Readout: ...
+
+
+def known_tokens(layout: Layout | None, prompt: jax.Array, canvas_size: int) -> jax.Array:
+    """`[batch, canvas]`: the tokens that the prompt gives away, and `UNKNOWN` elsewhere."""
+    if layout is None:
+        return jnp.full((len(prompt), canvas_size), UNKNOWN, jnp.int32)
+    mirrored = prompt[:, layout.prompt_start : layout.prompt_start + layout.size]
+    return jnp.where(jnp.isin(mirrored, jnp.array(layout.answer_tokens)), mirrored, UNKNOWN)
+
+
+def pin(canvas: jax.Array, known: jax.Array) -> jax.Array:
+    return jnp.where(known == UNKNOWN, canvas, known)
