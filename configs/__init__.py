@@ -1,0 +1,1 @@
+"""The bundled configs. Each is the only place that wires its job together."""

@@ -1,12 +1,12 @@
 """The complete-input rule: an example is tokenized once, and runs whole or is refused."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..errors import UserError
-from ..limits import MAX_INPUT_TOKENS, MAX_RECORD_BYTES, TooLongError, check_length
+from ..common.errors import UserError
+from ..common.limits import MAX_INPUT_TOKENS, MAX_RECORD_BYTES, TooLongError, check_length
 from .task import Examples
 from .template import Template
 from .tokenizers import Tokenizer
@@ -17,6 +17,10 @@ class Admitted:
     examples: Examples
     prompts: list[np.ndarray]  # BOS, template and text.
     answers: list[np.ndarray]
+
+    def take(self, rows: Sequence[int]) -> "Admitted":
+        prompts, answers = ([tokens[i] for i in rows] for tokens in (self.prompts, self.answers))
+        return Admitted(self.examples.take(rows), prompts, answers)
 
 
 class Admission:
@@ -69,9 +73,4 @@ class Admission:
             if on_skip is None:
                 raise error
             on_skip(str(error))
-        kept = [i for i in range(len(examples)) if i not in refused]
-        return Admitted(
-            examples.take(kept),
-            [encoded.prompts[i] for i in kept],
-            [encoded.answers[i] for i in kept],
-        )
+        return encoded.take([i for i in range(len(examples)) if i not in refused])

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import UserError
+from ..common.errors import UserError
 from . import records
 from .admission import Admission
-from .canvases import Batch, make_batch
+from .canvases import Batch, length_bucket, make_batch
 from .source import BagzSource
 from .task import Examples, Task
 
@@ -40,6 +40,7 @@ class TrainingBatcher:
     rows: Sequence[int]
     shape: dict[str, int]  # The keywords of `make_batch`.
     augment_seed: int | None
+    bucket_prompts: bool
 
     def __call__(self, step: int, picks: Sequence[int]) -> Batch | UserError:
         """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
@@ -48,7 +49,11 @@ class TrainingBatcher:
             if self.augment_seed is not None:
                 rng = np.random.default_rng([self.augment_seed, step])
                 examples = self.task.augment(examples, rng)
-            return make_batch(self.admission.admit(examples), **self.shape)
+            admitted, shape = self.admission.admit(examples), dict(self.shape)
+            if self.bucket_prompts:
+                longest = max(map(len, admitted.prompts))
+                shape["prompt_len"] = length_bucket(longest, shape["prompt_len"])
+            return make_batch(admitted, **shape)
         except UserError as error:
             return error
 

@@ -18,6 +18,11 @@ def pad(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]
     return padded, real
 
 
+def length_bucket(length: int, limit: int) -> int:
+    """The power of two from 64 that holds a prompt, or `limit` if that is less."""
+    return min(limit, max(64, 1 << (length - 1).bit_length()))
+
+
 def canvases_used(lengths: np.ndarray, num_canvases: int, canvas_size: int) -> np.ndarray:
     """An answer that ends with its canvas takes one more for its EOS, if there is one."""
     return np.minimum(lengths // canvas_size + 1, num_canvases)

@@ -15,8 +15,8 @@ import fsspec.utils
 import zstandard
 from etils import epath
 
-from ..errors import UserError
-from ..limits import MAX_RECORD_BYTES, TooLongError
+from ..common.errors import UserError
+from ..common.limits import MAX_RECORD_BYTES, TooLongError
 
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstandard.ZstdError)
 

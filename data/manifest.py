@@ -6,7 +6,7 @@ import json
 
 from etils import epath
 
-from ..errors import UserError
+from ..common.errors import UserError
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -52,7 +52,9 @@ def read(path: epath.Path) -> Manifest:
         version = fields.pop("format_version")
         if version == FORMAT_VERSION:
             splits = fields.pop("splits")
-            shards = {name: [Shard(**s) for s in splits[name]["shards"]] for name in ("train", "eval")}
+            shards = {
+                name: [Shard(**s) for s in splits[name]["shards"]] for name in ("train", "eval")
+            }
             return Manifest(splits=shards, **fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Convert the data again.") from None

@@ -15,7 +15,7 @@ from etils import enp, epath
 from kauldron import kd
 from kauldron.data import iterators
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .admission import Admission, Admitted
 from .batcher import TrainingBatcher, follow_parent, read_examples
 from .canvases import Batch, batch_shapes, make_batch, pad
@@ -24,6 +24,14 @@ from .task import Examples, Task, concatenate
 from .tokenizers import Tokenizer, load_tokenizer
 
 _SCAN_CHUNK = 1024
+
+
+@dataclasses.dataclass
+class Progress:
+    """The real tokens that this process has trained on, and its seconds spent waiting for them."""
+
+    tokens: int = 0
+    waited: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +47,7 @@ class CanvasDataset(kd.data.Pipeline):
       tokenizer: see `load_tokenizer`.
       skip_long: leave out records that are too long, and list them, rather than stop.
       augment: apply the task's augmentation in training.
+      bucket_prompts: pad a training batch's prompts to a length bucket, not to `prompt_len`.
       default_data: has a `make()` that returns a folder, for when there is no `bagz_path`.
     """
 
@@ -56,12 +65,17 @@ class CanvasDataset(kd.data.Pipeline):
     task: Task = dataclasses.field(default_factory=Task)
     skip_long: bool = False
     augment: bool = False
+    bucket_prompts: bool = False
     default_data: Any = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "prompt_len", "num_canvases", "canvas_size"):
             if getattr(self, name) < 1:
                 raise UserError(f"{name} must be at least 1, not {getattr(self, name)}.")
+
+    @functools.cached_property
+    def progress(self) -> Progress:
+        return Progress()
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -138,6 +152,7 @@ class CanvasDataset(kd.data.Pipeline):
             rows=self._rows,
             shape=self._shape | {"eos": self.loaded_tokenizer.eos},
             augment_seed=self.seed if self.augment else None,
+            bucket_prompts=self.bucket_prompts,
         )
         picks = grain.MapDataset.range(len(self._rows)).shuffle(self.seed).repeat()
         batches = picks.batch(self.batch_size, batch_fn=list).map_with_index(batcher)[first_step:]
@@ -181,11 +196,7 @@ class CanvasDataset(kd.data.Pipeline):
         input_name, answer_name = self.task.features
         for start in range(0, len(whole.examples), self.batch_size):
             rows = range(len(whole.examples))[start : start + self.batch_size]
-            part = Admitted(
-                whole.examples.take(rows),
-                whole.prompts[rows.start : rows.stop],
-                whole.answers[rows.start : rows.stop],
-            )
+            part = whole.take(rows)
             batch = make_batch(part, **self._shape, eos=self.loaded_tokenizer.eos)
             inputs = [self.admission.plain_template.encode(text) for text in part.examples.inputs]
             batch[f"{input_name}_tokens"] = pad(inputs, self.prompt_len)[0]
@@ -208,41 +219,33 @@ def _report_skipped(total: int, kept: int) -> None:
         print(f"Skipped {total - kept} of {total} records as too long.", file=sys.stderr)
 
 
-@dataclasses.dataclass
-class Progress:
-    """What a training iterator has done so far."""
-
-    step: int = 0
-    tokens: int = 0
-    waited: float = 0.0
-    batches: Any = None
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingIterator(iterators.Iterator):
     """Its checkpoint is one number. Grain's own would tie a run to its number of workers."""
 
     source: CanvasDataset
-    progress: Progress = dataclasses.field(default_factory=Progress)
+    position: dict[str, int] = dataclasses.field(default_factory=lambda: {"step": 0})
 
     def __next__(self) -> Batch:
-        progress, began = self.progress, time.perf_counter()
-        progress.batches = progress.batches or self.source.training_batches(progress.step)
-        batch = next(progress.batches)
-        progress.step += 1
-        progress.tokens += np.count_nonzero(batch["prompt"]) + int(batch["canvas_mask"].sum())
+        progress, began = self.source.progress, time.perf_counter()
+        batch = next(self._batches)
+        self.position["step"] += 1
+        progress.tokens += int(np.count_nonzero(batch["prompt"]) + batch["canvas_mask"].sum())
         progress.waited += time.perf_counter() - began
         return batch
+
+    @functools.cached_property
+    def _batches(self) -> Iterator[Batch]:
+        return self.source.training_batches(self.position["step"])
 
     def __kd_ocp_handlers__(self) -> ocp.CheckpointHandler:
         return ocp.JsonCheckpointHandler()
 
     def __kd_ocp_save_args__(self) -> ocp.args.CheckpointArgs:
-        return ocp.args.JsonSave({"step": self.progress.step})
+        return ocp.args.JsonSave(dict(self.position))
 
     def __kd_ocp_restore_args__(self) -> ocp.args.CheckpointArgs:
         return ocp.args.JsonRestore()
 
     def __kd_ocp_restore_post__(self, value: dict[str, int]) -> "TrainingIterator":
-        self.progress.step = value["step"]
-        return self
+        return TrainingIterator(source=self.source, position=value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from ..errors import UserError
+from ..common.errors import UserError
 
 # The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
 _SCHEMA = """

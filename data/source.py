@@ -11,10 +11,14 @@ from typing import Any
 import bagz
 from etils import epath
 
-from .. import files
-from ..errors import UserError
-from ..limits import MAX_RECORD_BYTES, check_length
+from ..common import files
+from ..common.errors import UserError
+from ..common.limits import MAX_RECORD_BYTES, check_length
 from . import manifest
+
+
+class EmptySplitError(UserError):
+    pass
 
 
 class BagzSource:
@@ -40,7 +44,7 @@ class BagzSource:
         if listed and folder == path:
             names = [shard.name for shard in listed.splits[split]]
             if not listed.count(split):
-                raise UserError(
+                raise EmptySplitError(
                     f"The {split} split of {folder} is empty. Convert more rows, or change "
                     "--eval_fraction."
                 )
@@ -112,9 +116,7 @@ def _checked_copy(path: epath.Path, shard: manifest.Shard | None) -> str:
         version = f"{path} {stat.length} {stat.mtime} {shard}".encode()
         local = epath.Path(files.cache_folder()) / hashlib.sha256(version).hexdigest() / path.name
         if not local.exists():
-            local.parent.mkdir(parents=True, exist_ok=True)
-            files.copy(path, partial := local.with_name(f".{os.getpid()}"))
-            partial.replace(local)
+            files.copy(path, local)
     if shard:
         manifest.verify(local, shard, name=path)
     return os.path.abspath(local)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import UserError
-from ..limits import MAX_RECORD_BYTES
+from ..common.errors import UserError
+from ..common.limits import MAX_RECORD_BYTES
 
 _DELIMITERS = ",;\t|"
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))

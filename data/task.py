@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .text_files import read_pairs
 
 type OnBadRow = Callable[[str], None]

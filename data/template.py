@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .tokenizers import Tokenizer
 
 # Where `Tokenizer.splits_at_spaces` promises that no token reaches across.
@@ -44,7 +44,9 @@ class Template:
         # Only the template's words that touch the text can merge with it.
         *head, self._left = _GAP.split(self._before)
         self._right, *tail = _GAP.split(self._after)
-        self._head = _pack(tokenizer.encode(" ".join(head))) if head and self._words is not None else None
+        self._head = (
+            _pack(tokenizer.encode(" ".join(head))) if head and self._words is not None else None
+        )
         self._tail = b"" if self._words is None else b"".join(self._words[word] for word in tail)
         self._first_words: dict[str, bytes] = {}
 

@@ -1,10 +1,11 @@
 """Reads prompts and responses from JSON Lines or CSV. Their text is kept exactly."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .lines import read_lines
 from .tables import column_key, csv_rows, find_column, json_row, parse_header
 
@@ -85,3 +86,13 @@ def _pair(
     if not texts[0].strip():
         raise UserError(f"the {names[0][0]!r} is empty")
     return texts[0], texts[1] if need_answers else ""
+
+
+def column_names(path: str) -> set[str]:
+    """The columns of a file that looks like prompts and responses, and none for any other."""
+    with contextlib.suppress(UserError):
+        for _, row in itertools.islice(_rows(path, (_PROMPTS, _RESPONSES), False), 1):
+            keys = set((json_row(row) if isinstance(row, str) else row)[0])
+            if "prompt" in keys or (keys & set(_PROMPTS) and keys & set(_RESPONSES)):
+                return keys
+    return set()

@@ -10,9 +10,9 @@ from typing import Any
 
 from etils import epath
 
-from .. import files
-from ..errors import UserError
-from ..hub import download, is_hub_id
+from ..common import files
+from ..common.errors import UserError
+from ..common.hub import download, is_hub_id
 
 PAD, EOS, BOS, UNK, MASK = range(5)
 _SPECIALS = ("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>")

@@ -10,9 +10,9 @@ import bagz
 import numpy as np
 from etils import epath
 
-from .. import files, lock
-from ..errors import UserError
-from ..limits import MAX_RECORD_BYTES, check_length
+from ..common import files, lock
+from ..common.errors import UserError
+from ..common.limits import MAX_RECORD_BYTES, check_length
 from . import manifest, records
 from .manifest import Manifest, Shard
 from .task import Examples, Task

@@ -1,0 +1,21 @@
+"""Evaluators, metrics, throughput and the report."""
+
+import typing
+
+from .scores import Scorer, Scores
+from .sudoku import SudokuRules, SudokuScorer
+from .text import TextScorer
+
+if typing.TYPE_CHECKING:
+    from .evaluator import Evaluator
+
+__all__ = ["Evaluator", "Scorer", "Scores", "SudokuRules", "SudokuScorer", "TextScorer"]
+
+
+def __getattr__(name: str) -> typing.Any:
+    """Kauldron takes seconds to import, which `report` should not pay."""
+    if name != "Evaluator":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .evaluator import Evaluator
+
+    return Evaluator

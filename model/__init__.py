@@ -2,11 +2,14 @@
 
 from .gemma import Gemma
 from .gemma_config import GemmaConfig
+from .lattice import Lattice
 from .lora import LoRA
 from .noise import MaskingNoise, UniformNoise
 from .objective import Denoising
 from .pretrained import Pretrained, from_pretrained, pretrained_config
+from .rollout import Rollout
 from .samplers import DDIM, EntropyBound, Margin
+from .search import Search
 
 __all__ = [
     "DDIM",
@@ -14,10 +17,13 @@ __all__ = [
     "EntropyBound",
     "Gemma",
     "GemmaConfig",
+    "Lattice",
     "LoRA",
     "Margin",
     "MaskingNoise",
     "Pretrained",
+    "Rollout",
+    "Search",
     "UniformNoise",
     "from_pretrained",
     "pretrained_config",

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .backbone import Cache, Params
 from .programs import Executor, Program, Specialization, prepare, require, shapes_of
 from .sharding import AXIS, device_mesh
@@ -57,7 +57,7 @@ class Engine:
         params: Params,
         *,
         slots: int,
-        buckets: Sequence[int],
+        buckets: Iterable[int],
         prefill_chunk: int | None = None,
     ) -> None:
         began = time.perf_counter()
@@ -128,7 +128,9 @@ class Engine:
                 else:
                     cache = self._extract(state, np.int32(slot))
                     tokens = _padded(canvas, len(canvas))
-                    begin_canvas(slot, request, self._extend[len(canvas)](self._params, *tokens, cache))
+                    begin_canvas(
+                        slot, request, self._extend[len(canvas)](self._params, *tokens, cache)
+                    )
 
         while waiting or running:
             if arrivals is not None and not running:

@@ -75,7 +75,9 @@ def _tensors(params: Params, base: Pretrained | None) -> Iterator[tuple[str, np.
             weight = lora.fuse(weight, gemma_params.input_axes(path))
         weight = np.asarray(weight)
         if base:
-            weight = weight.astype(base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype)
+            weight = weight.astype(
+                base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype
+            )
         stored = hub_format.storage(path, weight.ndim).to_stored(weight)
         written |= stored.keys()
         yield from stored.items()

@@ -71,7 +71,9 @@ class Storage:
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         split, at = self.split_shape(shape), self.joined
-        return split if at is None else (*split[:at], math.prod(split[at : at + 2]), *split[at + 2 :])
+        return (
+            split if at is None else (*split[:at], math.prod(split[at : at + 2]), *split[at + 2 :])
+        )
 
     def to_stored(self, weight: np.ndarray) -> dict[str, np.ndarray]:
         shape, back = self.stored_shape(weight.shape), np.argsort(self.axes)
@@ -105,7 +107,11 @@ _SIZES = {
     "norm_eps": "rms_norm_eps",
 }
 _LAYER_TYPES = {"L": "sliding_attention", "G": "full_attention"}
-_FIXED = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "tie_word_embeddings": True}
+_FIXED = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "attention_bias": False,
+    "tie_word_embeddings": True,
+}
 
 
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:

@@ -7,9 +7,9 @@ import numpy as np
 from .weights import Weight, project
 
 
-def rms_norm(x: jax.Array, eps: float, scale: jax.Array | None = None) -> jax.Array:
+def rms_norm(x: jax.Array, eps: float, scale: jax.Array | None = None, axis: int = -1) -> jax.Array:
     wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
+    wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis, keepdims=True) + eps)
     return (wide if scale is None else wide * scale).astype(x.dtype)
 
 

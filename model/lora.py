@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .backbone import Backbone, Params
 from .weights import LowRank, flatten, nest
 

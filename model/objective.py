@@ -104,6 +104,7 @@ class Denoising:
             state = backbone.feed_back(state, jnp.where(shown, expected, 0))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
         losses = {"canvas": masked_mean(cross_entropy(readout, hidden, clean), scored)}
+        losses["encoder"] = jnp.float32(0)
         if self.encoder_weight:
             next_token = cross_entropy(readout, encoded, packed(batch["encoder_target"]))
             counted = packed(batch["encoder_target_mask"])

@@ -12,9 +12,9 @@ import numpy as np
 from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..errors import UserError
-from ..hub import download, is_hub_id
-from ..limits import MAX_INPUT_TOKENS, check_length
+from ..common.errors import UserError
+from ..common.hub import download, is_hub_id
+from ..common.limits import MAX_INPUT_TOKENS, check_length
 from . import gemma_params, hub_format
 from .backbone import Params
 from .gemma import Gemma
@@ -66,11 +66,11 @@ class Pretrained:
             name = name.replace("encoder_skip_scale", "skip_scale")
         return Storage((name,), tuple(range(ndim)))
 
-    def describe(self, shapes: Params, *, min_shard_bytes: float = math.inf) -> Params:
+    def describe(self, shapes: Params) -> Params:
         """The stored dtype and the placement of each weight, with no weight read.
 
-        One over `min_shard_bytes` is split over the devices: along the stored rows if they
-        divide, so that a device reads only its own bytes.
+        A weight that `shapes` shards stays sharded, but along the stored rows if they divide, so
+        that a device reads only its own bytes.
         """
         described, mesh = {}, device_mesh()
         for path, leaf in flatten(shapes).items():
@@ -79,7 +79,7 @@ class Pretrained:
             dtype = jnp.dtype("bfloat16") if released else self.tensors.info(storage.names[0]).dtype
             axes = [storage.row_axis, *np.argsort(leaf.shape)[::-1]]
             even = [axis for axis in axes if leaf.shape[axis] % mesh.size == 0]
-            split = even and leaf.size * dtype.itemsize > min_shard_bytes
+            split = even and leaf.sharding and not leaf.sharding.is_fully_replicated
             spec = PartitionSpec(*[None] * even[0], AXIS) if split else PartitionSpec()
             sharding = NamedSharding(mesh, spec)
             described[path] = jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
@@ -158,7 +158,9 @@ class Model:
         """`[batch, canvas, vocab]` logits, for right-padded prompts and a noisy canvas each."""
         prompt, canvas = np.asarray(prompt), np.asarray(canvas)
         if prompt.ndim != 2 or canvas.ndim != 2 or len(prompt) != len(canvas):
-            raise UserError(f"Expected [B, P] and [B, L] tokens, got {prompt.shape}, {canvas.shape}.")
+            raise UserError(
+                f"Expected [B, P] and [B, L] tokens, got {prompt.shape}, {canvas.shape}."
+            )
         for tokens in (prompt, canvas):
             if tokens.min() < 0 or tokens.max() >= self.backbone.vocab_size:
                 raise UserError(f"Tokens must lie in 0 to {self.backbone.vocab_size - 1}.")
@@ -183,6 +185,12 @@ def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "f
     """Weights keep their stored type, bit for bit; `dtype` is that of the arithmetic."""
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
     shapes = gemma_params.shapes(checkpoint.config)
-    wanted = nest({path: jax.ShapeDtypeStruct(shape, dtype) for path, shape in shapes.items()})
-    params = checkpoint.load(checkpoint.describe(wanted, min_shard_bytes=4 * 2**20))
+    split = NamedSharding(device_mesh(), PartitionSpec(AXIS))  # `describe` chooses the axis.
+    wanted = nest(
+        {
+            path: jax.ShapeDtypeStruct(shape, dtype, sharding=split if len(shape) > 1 else None)
+            for path, shape in shapes.items()
+        }
+    )
+    params = checkpoint.load(checkpoint.describe(wanted))
     return Model(Gemma(config=checkpoint.config, dtype=dtype), params)

@@ -10,7 +10,7 @@ import jax
 import jax.extend
 from jax.interpreters import partial_eval
 
-from ..errors import UserError
+from ..common.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -89,7 +89,9 @@ def _cross_entropy(readout: Readout, hidden: jax.Array, targets: jax.Array) -> j
         return jax.nn.logsumexp(_piece_logits(readout, flat, *piece), -1)
 
     log_totals = jax.nn.logsumexp(jax.lax.map(log_total, _pieces(readout.table)), 0)
-    return log_totals.reshape(rows.shape) - readout.score("bld,bld->bl", hidden, readout.table[rows])
+    return log_totals.reshape(rows.shape) - readout.score(
+        "bld,bld->bl", hidden, readout.table[rows]
+    )
 
 
 def believe(
@@ -149,7 +151,10 @@ def _believe_in_pieces(
         surprise -= (weights * logits).sum(-1, keepdims=True)
         total = fade * total + masses.sum(-1, keepdims=True)
         mixed = _einsum("nv,vd->nd", weights.astype(flat.dtype), piece[0].astype(flat.dtype))
-        return (new_top, total, surprise, fade * expected + mixed), (peaks, jnp.log(masses) + new_top)
+        return (new_top, total, surprise, fade * expected + mixed), (
+            peaks,
+            jnp.log(masses) + new_top,
+        )
 
     zeros = jnp.zeros((len(flat), 1))
     start = (zeros + _NEVER, zeros, zeros, jnp.zeros(flat.shape))

@@ -75,7 +75,9 @@ class EntropyBound:
         earlier = jnp.cumsum(entropy[order]) - entropy[order]
         accepted = jnp.zeros_like(view.free).at[order].set(earlier <= self.bound)
         done = (best == memory).all() & _is_calm(entropy, self.stop_entropy)
-        return Move(jnp.where(accepted, view.belief.sample, view.noise), best, done, best, view.state)
+        return Move(
+            jnp.where(accepted, view.belief.sample, view.noise), best, done, best, view.state
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

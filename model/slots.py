@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
 from .noise import Noise, alphabet_size
 from .readout import Belief, believe

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from ..errors import UserError
+from ..common.errors import UserError
 
 WHOLE_READ_LIMIT = 8 * 2**20
 INDEX = "model.safetensors.index.json"
@@ -105,11 +105,15 @@ class Safetensors(Tensors):
             try:
                 header = json.loads(file.read(min(length, _HEADER_LIMIT)))
             except ValueError:
-                raise CheckpointError(f"The shard {path} is short or has a broken header.") from None
+                raise CheckpointError(
+                    f"The shard {path} is short or has a broken header."
+                ) from None
         header.pop("__metadata__", None)
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
-                raise CheckpointError(f"{name} in {path} has the unsupported type {entry['dtype']}.")
+                raise CheckpointError(
+                    f"{name} in {path} has the unsupported type {entry['dtype']}."
+                )
             tensor = Tensor(tuple(entry["shape"]), jnp.dtype(_DTYPES[entry["dtype"]]))
             first, last = (8 + length + offset for offset in entry["data_offsets"])
             if last > size:

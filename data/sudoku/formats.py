@@ -1,14 +1,25 @@
 """Finds the grids in a puzzle file, whatever its format. `reader` then checks them."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...errors import UserError
+from ...common.errors import UserError
 from ..lines import read_lines
 from ..tables import column_key, csv_rows, find_column, json_row, parse_header
 
-_PUZZLES = ("puzzle", "puzzles", "quizzes", "quiz", "question", "problem", "sudoku", "grid", "board")
+_PUZZLES = (
+    "puzzle",
+    "puzzles",
+    "quizzes",
+    "quiz",
+    "question",
+    "problem",
+    "sudoku",
+    "grid",
+    "board",
+)
 _SOLUTIONS = ("solution", "solutions", "answer", "answers", "solved")
 _BLANKS = str.maketrans(dict.fromkeys("._*-xX?·", "0"))
 _CELL = r"[0-9._*xX?·-]"
@@ -42,6 +53,10 @@ def entries(path: str) -> Iterator[Entry]:
     yield from loose.end_grid()
 
 
+def starts_with_puzzles(path: str) -> bool:
+    return any(entry.puzzle for entry in itertools.islice(entries(path), 20))
+
+
 def _table(
     path: str, lines: Iterator[str], before: int, delimiter: str, keys: list[str]
 ) -> Iterator[Entry]:
@@ -49,7 +64,9 @@ def _table(
         columns = find_column(keys, _PUZZLES), find_column(keys, _SOLUTIONS)
     except UserError as error:
         raise UserError(f"{path}, line {before}: {error}.") from None
-    uncommented = ("" if line.startswith("#") and not _GRID.search(line) else line for line in lines)
+    uncommented = (
+        "" if line.startswith("#") and not _GRID.search(line) else line for line in lines
+    )
     for number, row in csv_rows(path, uncommented, before, delimiter, trim=True):
         if row[0].startswith("#") and columns[0] == 0:
             continue
@@ -58,7 +75,9 @@ def _table(
             yield entry
 
 
-def _from_columns(number: int, values: list[Any], puzzle: int | None, solution: int | None) -> Entry:
+def _from_columns(
+    number: int, values: list[Any], puzzle: int | None, solution: int | None
+) -> Entry:
     def value(column: int | None) -> Any:
         return values[column] if column is not None and column < len(values) else None
 
@@ -168,7 +187,9 @@ class _LooseText:
         if number := _SPREADSHEET_NUMBER.search(text) if "+" in text else None:
             _cells(number[0], "grid")
         words = _BETWEEN.split(text)
-        long = [w for w in words if len(w) >= _DAMAGED_GRID and w.count(".") + _digits(w) > len(w) / 2]
+        long = [
+            w for w in words if len(w) >= _DAMAGED_GRID and w.count(".") + _digits(w) > len(w) / 2
+        ]
         long = long or [word for word in words if _GRID.fullmatch(word)]
         if len(long) > 2:
             raise UserError(f"the line has {len(long)} grids; add a header that names the columns")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...errors import UserError
+from ...common.errors import UserError
 from ..task import Examples, OnBadRow
 from . import grid
 from .formats import Entry, entries

@@ -30,7 +30,9 @@ def invariant(puzzles: np.ndarray) -> np.ndarray:
     for _ in range(2):
         by_digit = np.zeros((len(puzzles), 10), np.uint64)
         np.add.at(by_digit, (each, puzzles), colours.reshape(-1, 81))
-        rows, columns, boxes = (colours.sum(axes, keepdims=True) for axes in ((3, 4), (1, 2), (2, 4)))
+        rows, columns, boxes = (
+            colours.sum(axes, keepdims=True) for axes in ((3, 4), (1, 2), (2, 4))
+        )
         context = _mix(rows) + _mix(columns) + 3 * _mix(boxes)
         colours = clues * _mix(context + 5 * _mix(by_digit)[each, puzzles].reshape(clues.shape))
     return _mix(colours.reshape(-1, 81).sum(1))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tqdm
 
-from ... import files, lock
-from ...errors import UserError
+from ...common import files, lock
+from ...common.errors import UserError
 from ...layout import Layout
 from .. import manifest
 from ..task import Examples, OnBadRow, Task, refuse

@@ -1,0 +1,58 @@
+"""The `diffcanvas` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from diffcanvas.commands import process
+from diffcanvas.commands.arguments import split_overrides
+from diffcanvas.common.errors import UserError
+
+_COMMANDS = {
+    "train": "Train a config, or resume it, and evaluate the last step.",
+    "eval": "Score a saved step.",
+    "predict": "Answer the puzzles or prompts in a file.",
+    "convert": "Check puzzle or text files and write them as a dataset.",
+    "generate": "Write a dataset of seeded puzzles.",
+    "check": "Admit a config's whole dataset, with no model.",
+    "plan": "Estimate a config's memory and FLOPs from shapes alone.",
+    "export": "Write a fine-tuned model as a Hub-format folder.",
+    "bench": "Sweep concurrency and arrival rate through the sampler.",
+    "report": "Write a page about one run or several.",
+    "launch": "Start train and evaluation jobs with XManager.",
+}
+
+
+def run(argv: Sequence[str]) -> None:
+    """Runs a command in this process. A user's mistake is a `UserError`."""
+    parser = argparse.ArgumentParser(prog="diffcanvas", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"diffcanvas.commands.{name}")
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    flags, overrides = split_overrides(argv)
+    args = parser.parse_args(flags)
+    if overrides and "cfg" not in args:
+        parser.error(f"this command takes no --cfg.{next(iter(overrides))}")
+    args.overrides = overrides
+    args.run(args)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    process.quieten()
+    try:
+        run(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:
+        os._exit(141)
+    except (UserError, OSError) as error:
+        process.fail(f"Error: {error}")
+    except KeyboardInterrupt:
+        process.fail("Interrupted.", 130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Callable, Sequence
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--cfg.FIELD=VALUE`, in all of Abseil's spellings, from the other arguments."""
+    flags, overrides, rest = [], {}, list(argv)
+    while rest:
+        name, equals, value = (argument := rest.pop(0)).partition("=")
+        if name.startswith("--nocfg."):
+            overrides[name.removeprefix("--nocfg.")] = "False"
+        elif name.startswith("--cfg."):
+            if not equals:
+                value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
+            overrides[name.removeprefix("--cfg.")] = value
+        else:
+            flags.append(argument)
+    return flags, overrides
+
+
+def add_config(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument(
+        "--cfg", required=required, help="a config file, or a bundled config's name"
+    )
+    parser.epilog = "--cfg.FIELD=VALUE overrides a field, such as --cfg.workdir or --cfg.aux.data."
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, required=False)
+    parser.add_argument("--step", type=int, help="default: the latest; 0 is the untuned model")
+
+
+def add_evaluators(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--eval_names", type=list_of(str), help="evaluators, separated by commas")
+
+
+def add_distributed(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--num_processes", type=int)
+    group.add_argument("--process_id", type=int)
+    group.add_argument("--distributed", action="store_true", help="take these from TPU or Slurm")
+
+
+def add_dataset_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--eval_fraction", type=float, default=0.1, help="default: %(default)s")
+    parser.add_argument("--shards", type=int, default=1, help="files for each split")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def list_of[T](item: Callable[[str], T]) -> Callable[[str], list[T]]:
+    def values(text: str) -> list[T]:
+        return [item(part.strip()) for part in text.split(",")]
+
+    return values

@@ -1,0 +1,49 @@
+"""`diffcanvas bench`."""
+
+import argparse
+import json
+
+from . import arguments, process
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    parser.add_argument("--out", metavar="DIR", help="default: the workdir")
+    parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
+    parser.add_argument("--puzzles", metavar="FILE", help="draw requests from this file")
+    counts = arguments.list_of(arguments.positive)
+    parser.add_argument("--concurrency", type=counts, help="default: 1,2,4,8,16,32,64")
+    parser.add_argument(
+        "--rates",
+        type=arguments.list_of(float),
+        help="a second; default: from the measured capacity",
+    )
+    parser.add_argument("--variants", type=arguments.list_of(str), help="fp8,int8,chunked_prefill")
+    parser.add_argument("--requests", type=arguments.positive, help="for each point and seed (128)")
+    parser.add_argument("--ttft_limit_ms", type=float, default=1000.0)
+    parser.add_argument("--token_limit_ms", type=float, default=100.0)
+
+
+def run(args: argparse.Namespace) -> None:
+    process.start(args)
+    from etils import epath
+
+    from ..common.files import write_atomically
+    from ..evaluation import report, results, terminal
+    from ..evaluation.sweep import Sweep
+    from ..evaluation.throughput import Limits
+    from . import runs
+
+    given = {name: getattr(args, name) for name in ("concurrency", "rates", "variants", "requests")}
+    limits = Limits(ttft_ms=args.ttft_limit_ms, time_per_token_ms=args.token_limit_ms)
+    sweep = Sweep(limits=limits, **{name: value for name, value in given.items() if value})
+    trainer = runs.open_run(args)
+    step = trainer.choose_step(args.step)
+    names = [args.eval_name] if args.eval_name else list(trainer.evals)[:1]
+    (request,) = runs.admit(trainer, names, args.puzzles)
+    measured = sweep.run(request.evaluator, trainer.weights_at(step), request.admitted)
+    out = epath.Path(args.out or trainer.workdir)
+    write_atomically(out / results.SWEEP, json.dumps(measured | {"step": step}, indent=1))
+    report.write([out], out / report.NAME)
+    terminal.print_sweep(measured)
+    print(f"Sweep: {out / results.SWEEP}\nReport: {out / report.NAME}")

@@ -1,0 +1,48 @@
+"""`diffcanvas eval`."""
+
+import argparse
+
+from ..common.errors import UserError
+from . import arguments, process
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    arguments.add_evaluators(parser)
+    parser.add_argument("--puzzles", metavar="FILE", help="score this file, not the config's data")
+    parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
+    parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="how long --follow waits while no training job holds the workdir (default: 60)",
+    )
+    arguments.add_distributed(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.follow and (args.out or args.step is not None):
+        raise UserError("--follow scores every step into the workdir; drop --step and --out.")
+    process.start(args)
+    from ..evaluation import session
+    from ..training import configuration, follow
+    from . import runs
+
+    if args.follow:
+        workdir = args.overrides.get("workdir")
+        workdir = workdir or configuration.load_run(args.cfg, args.overrides).workdir
+        follow.wait_for_record(workdir, args.patience)
+    trainer = runs.open_run(args)
+    steps = (
+        follow.new_steps(trainer, args.patience)
+        if args.follow
+        else [trainer.choose_step(args.step)]
+    )
+    requests = runs.admit(trainer, args.eval_names, args.puzzles)
+    frozen = trainer.trainstep.frozen_weights()
+    for step in steps:
+        session.evaluate(
+            requests, trainer.weights_at(step, frozen), step, trainer.workdir, args.out
+        )

@@ -1,0 +1,44 @@
+"""`diffcanvas export`."""
+
+import argparse
+import pathlib
+import tempfile
+
+from ..common.errors import UserError
+from . import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty local folder")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), help="default: that of the base checkpoint"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from etils import epath
+
+    from ..model.export import write_hub_folder
+    from . import runs
+
+    out = pathlib.Path(args.out).resolve()
+    if "://" in args.out or (out.exists() and (out.is_file() or any(out.iterdir()))):
+        raise UserError(f"--out={args.out} must be a local folder that is new or empty.")
+    trainer = runs.open_run(args)
+    base, step = trainer.model.pretrained, trainer.choose_step(args.step)
+    if base is None:
+        raise UserError(
+            f"{trainer.workdir} was not fine-tuned from a DiffusionGemma checkpoint, so its model "
+            "has no Hub format. Use the workdir itself with `diffcanvas predict`."
+        )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+        partial = pathlib.Path(scratch) / "export"
+        write_hub_folder(
+            partial, base.config, trainer.weights_at(step), base=base, dtype=args.dtype
+        )
+        if not any(partial.glob("tokenizer*")):
+            trainer.train_ds.loaded_tokenizer.save(epath.Path(partial))
+        partial.replace(out)
+    print(f"Wrote step {step} to {out}.")

@@ -1,0 +1,31 @@
+"""`diffcanvas predict`."""
+
+import argparse
+import json
+
+from . import arguments, process
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="- is standard input")
+    arguments.add_run(parser)
+    parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def run(args: argparse.Namespace) -> None:
+    process.start(args)
+    from . import runs
+
+    trainer = runs.open_run(args)
+    step = trainer.choose_step(args.step)
+    names = args.eval_name and [args.eval_name]
+    (request,) = runs.admit(trainer, names, args.file, need_answers=False)
+    evaluator, admitted = request.evaluator, request.admitted
+    scores = evaluator.score(evaluator.engine(trainer.weights_at(step), admitted), admitted)
+    for answer, row in zip(admitted.examples.answers, scores.rows, strict=True):
+        if not answer:  # There was nothing to compare with.
+            row = {
+                k: v for k, v in row.items() if k not in ("correct", evaluator.ds.task.features[1])
+            }
+        print(json.dumps(row) if args.json else evaluator.scorer.show(row))

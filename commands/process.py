@@ -1,0 +1,75 @@
+"""Settings of the whole process, which only a command may change."""
+
+import argparse
+import ctypes
+import logging
+import os
+import platform
+import sys
+import warnings
+from typing import NoReturn
+
+from ..common.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def quieten() -> None:
+    """Hides the libraries' start-up notes and warnings, unless DIFFCANVAS_VERBOSE is set."""
+    if not sys.stderr.isatty():  # In a log, every redrawn progress bar stays.
+        os.environ.setdefault("TQDM_MININTERVAL", "15")
+        os.environ.setdefault("TQDM_MAXINTERVAL", "60")
+    if os.environ.get("DIFFCANVAS_VERBOSE"):
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Call it before JAX starts its threads.
+
+    On a CPU, XLA allocates its scratch space anew for every call. By default glibc gives it back
+    to the kernel each time, and the page faults take as long as a small model's arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def start(args: argparse.Namespace) -> None:
+    """Readies the process to run a model. It looks for a cluster only when asked to."""
+    keep_freed_memory()
+    import jax
+
+    explicit = [
+        getattr(args, name, None) for name in ("coordinator", "num_processes", "process_id")
+    ]
+    if any(value is not None for value in explicit):
+        address, count, index = explicit
+        if None in explicit or not 0 <= index < count or ":" not in address:
+            raise UserError(
+                "Give all of --coordinator=HOST:PORT, --num_processes=N and --process_id=0..N-1."
+            )
+        loopback = address.startswith(("127.", "localhost:"))
+        jax.distributed.initialize(
+            address,
+            count,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if loopback else None,
+        )
+    elif getattr(args, "distributed", False):
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError(f"No cluster was found ({error}). Pass --coordinator.") from None
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(status)  # A normal exit would wait for processes that are waiting for this one.
+    sys.exit(status)

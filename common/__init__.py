@@ -1,0 +1,1 @@
+"""Errors, limits and file handling that every part shares."""

@@ -1,0 +1,87 @@
+"""Prompts and responses: a small byte-level Gemma from scratch, or a LoRA on a checkpoint.
+
+diffcanvas convert pairs.jsonl --out=DIR
+python train.py --cfg=configs/text.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
+"""
+
+from typing import Any
+
+from kauldron import konfig
+
+with konfig.imports():
+    import optax
+    from kauldron import kd
+
+    from diffcanvas import data, evaluation, model, training
+
+
+@konfig.ref_fn
+def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
+    return if_set if condition else otherwise
+
+
+def get_config() -> konfig.ConfigDict:
+    cfg = training.Trainer(seed=0, workdir="runs/text", num_train_steps=1000, log_metrics_every=20)
+    cfg.aux = {
+        "data": "",
+        "checkpoint": "",
+        "tokenizer": "",
+        "prompt_len": 1024,
+        "num_canvases": 4,
+        "canvas_size": 64,
+        "learning_rate": 0.0,  # 0 stands for the default of the model.
+    }
+    aux = cfg.ref.aux
+
+    def pretrained_or(pretrained: Any, from_scratch: Any) -> Any:
+        return choose(aux.checkpoint, pretrained, from_scratch)
+
+    shared = {
+        "bagz_path": aux.data,
+        "tokenizer": choose(aux.tokenizer, aux.tokenizer, pretrained_or(aux.checkpoint, "bytes")),
+        "prompt_template": pretrained_or("<|turn>user\n{text}<turn|>\n<|turn>model\n", "{text}"),
+        "prompt_len": aux.prompt_len,
+        "num_canvases": aux.num_canvases,
+        "canvas_size": aux.canvas_size,
+        "batch_size": 8,
+    }
+    cfg.train_ds = data.CanvasDataset(training=True, bucket_prompts=True, **shared)
+    cfg.eval_ds = data.CanvasDataset(training=False, **shared)
+
+    small = model.GemmaConfig(
+        num_embed=263,
+        embed_dim=96,
+        hidden_dim=256,
+        num_heads=3,
+        head_dim=32,
+        num_kv_heads=1,
+        attention_types="LLG",
+    )
+    cfg.model = training.DiffusionModel(
+        backbone=model.Gemma(
+            config=pretrained_or(model.pretrained_config(aux.checkpoint), small),
+            dtype=pretrained_or("bfloat16", "float32"),
+            remat=pretrained_or(True, False),
+        ),
+        objective=model.Denoising(num_canvases=aux.num_canvases),
+        pretrained=pretrained_or(model.Pretrained(aux.checkpoint), None),
+        lora=pretrained_or(model.LoRA(rank=8), None),
+    )
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
+    }
+
+    peak = choose(aux.learning_rate, aux.learning_rate, pretrained_or(1.5e-4, 5e-3))
+    cfg.schedules = {"learning_rate": training.trapezoid(peak, steps=cfg.ref.num_train_steps)}
+    cfg.optimizer = optax.chain(  # A LoRA's factors are left to Adam.
+        optax.clip_by_global_norm(1.0),
+        training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone),
+    )
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
+    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    cfg.evals = {
+        "entropy_bound": evaluation.Evaluator(
+            sampler=model.EntropyBound(), scorer=evaluation.TextScorer()
+        )
+    }
+    return cfg

@@ -1,0 +1,5 @@
+FROM python:3.12-slim
+WORKDIR /app
+COPY . .
+RUN pip install --no-cache-dir ".[cuda]"
+ENTRYPOINT ["diffcanvas"]

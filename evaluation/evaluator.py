@@ -1,0 +1,121 @@
+"""The one evaluator: it samples a request through the engine, and has the task score it."""
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tqdm
+from kauldron import kd
+from kauldron.evals import run_strategies
+from kauldron.utils import config_util
+
+from ..common.errors import UserError
+from ..data.admission import Admitted
+from ..data.canvases import length_bucket
+from ..data.pipeline import CanvasDataset
+from ..model.backbone import Params
+from ..model.engine import Completion, Engine
+from ..model.samplers import Sampler
+from ..model.slots import Decoder
+from . import throughput
+from .scores import Scorer, Scores
+
+_SAMPLES = 4
+_TRACED_STEPS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class AtEnd(run_strategies.RunStrategy):
+    """Runs after the last checkpoint is safe, not inside Kauldron's loop."""
+
+    def should_eval_in_train(self, step: int) -> bool:
+        return False
+
+
+class Evaluator(kd.evals.EvaluatorBase):
+    """Scores every record once. The dataset's batch size is the engine's number of slots.
+
+    Attributes:
+      run: `kd.evals.EveryNSteps(n)` also evaluates during training.
+      answer_tokens_only: compute logits just for the tokens that the task lists.
+    """
+
+    sampler: Sampler
+    scorer: Scorer
+    ds: CanvasDataset = config_util.ROOT_CFG_REF.eval_ds
+    run: run_strategies.RunStrategy = AtEnd()
+    answer_tokens_only: bool = False
+    seed: int = 0
+
+    def evaluate(self, state: kd.train.TrainState, step: int) -> None:
+        from . import session
+
+        with jax.transfer_guard("allow"):
+            params = self.base_cfg.model.weights(state.params, state.collections)
+            session.evaluate(session.admit([self]), params, step, self.base_cfg.workdir)
+
+    def decoder(self) -> Decoder:
+        if getattr(self.sampler, "verifier", None) and "verifier" not in self.name:
+            raise UserError(f"{self.name} consults the task's rules: put 'verifier' in its name.")
+        answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None
+        if answer_tokens == ():
+            raise UserError(f"{self.name} asks for answer tokens, and this task lists none.")
+        return Decoder(
+            backbone=self.base_cfg.model.backbone,
+            noise=self.base_cfg.model.objective.noise,
+            sampler=self.sampler,
+            canvas_size=self.ds.canvas_size,
+            num_canvases=self.ds.num_canvases,
+            stop_tokens=self.ds.loaded_tokenizer.stop_tokens,
+            answer_tokens=answer_tokens,
+        )
+
+    def engine(self, params: Params, request: Admitted, slots: int = 0, **options: Any) -> Engine:
+        devices = jax.device_count()
+        slots = slots or -(-min(self.ds.batch_size, len(request.prompts)) // devices) * devices
+        sizes = {length_bucket(len(p), self.ds.admission.prompt_limit) for p in request.prompts}
+        return Engine(self.decoder(), params, slots=slots, buckets=sizes, **options)
+
+    def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
+        texts = [self.ds.loaded_tokenizer.decode(answer.tokens) for answer in done]
+        scores = self.scorer.score(request.examples, texts)
+        rows = [row | {"steps": a.steps} for row, a in zip(scores.rows, done, strict=True)]
+        return Scores(scores.metrics, rows)
+
+    def score(self, engine: Engine, request: Admitted) -> Scores:
+        stream = engine.stream(request.prompts, seed=self.seed)
+        quiet = jax.process_index() > 0 or None
+        bar = tqdm.tqdm(stream, self.name, len(request.prompts), leave=False, disable=quiet)
+        done = sorted(bar, key=lambda answer: answer.index)
+        scores = self.judge(request, done)
+        layout = engine.decoder.backbone.layout
+        settings = {
+            "compile_seconds": engine.compile_seconds,
+            "layout": int(layout is not None),
+            "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
+        }
+        return Scores(scores.metrics | throughput.measure(done) | settings, scores.rows)
+
+    def trace(self, engine: Engine, prompt: np.ndarray) -> list[dict[str, Any]]:
+        """The model's best answer after some of its passes, from the first to the last."""
+        canvases: list[list[int]] = []
+        engine.generate([prompt], seed=self.seed, watch=lambda x: canvases.append(x[0].tolist()))
+        shown = np.unique(np.linspace(0, len(canvases) - 1, _TRACED_STEPS).round().astype(int))
+        decode = self.ds.loaded_tokenizer.decode
+        return [{"step": int(i) + 1, "text": decode(canvases[i])} for i in shown]
+
+    def log(self, step: int, scores: Scores, dataset: str | None) -> None:
+        """To TensorBoard. A dataset other than the config's gets tags of its own."""
+        prefix = f"{dataset}/" if dataset else ""
+        samples = sorted(scores.rows, key=lambda row: row["correct"])[:_SAMPLES]
+        self.writer.write_scalars(
+            step, {f"{prefix}metrics/{k}": v for k, v in scores.metrics.items()}
+        )
+        shown = "\n".join(f"{row.get('prompt', '')}\n{self.scorer.show(row)}" for row in samples)
+        self.writer.write_texts(step, {f"{prefix}samples": f"<pre>{html.escape(shown)}</pre>"})
+        if (picture := self.scorer.picture(samples)) is not None:
+            self.writer.write_images(step, {f"{prefix}grids": picture})
+        self.writer.flush()

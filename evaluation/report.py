@@ -1,0 +1,207 @@
+"""`report.html`: one offline page about one run, or several side by side."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+from etils import epath
+
+from ..common.errors import UserError
+from ..common.files import write_atomically
+from .charts import Chart, Series, chart
+from .results import SWEEP, Result, read_curves, read_json, read_results
+from .scores import wilson
+from .terminal import headline
+
+NAME = "report.html"
+_MISTAKES = 6
+_MARKS = {
+    "output_tokens_per_second": ("saturation_concurrency", "saturation"),
+    "ttft_p99_ms": ("slo_concurrency", "SLO"),
+    "goodput": ("best_goodput_concurrency", "best goodput"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    curves: list[dict[str, float]]
+    history: list[Result]
+    sweep: dict[str, Any] | None
+
+    @property
+    def results(self) -> list[Result]:
+        """Those of the latest evaluated step."""
+        return [r for r in self.history if r.details["step"] == self.history[-1].details["step"]]
+
+
+def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
+    paths = [epath.Path(str(f) if "://" in str(f) else os.path.abspath(f)) for f in folders]
+    short = len({path.name for path in paths}) == len(paths)
+    runs = [
+        _read(path, path.name if short else str(f)) for path, f in zip(paths, folders, strict=True)
+    ]
+    shown = [(run, result) for run in runs for result in run.results]
+    labelled = [
+        (f"{run.name}, " * (len(runs) > 1) + result.details["dataset"], result)
+        for run, result in shown
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template("report.html.jinja").render(
+        runs=runs,
+        shown=shown,
+        headline=headline,
+        accuracy_charts=_accuracy_charts(labelled) + _history_chart(runs),
+        training_charts=_training_charts(runs),
+        sweep_charts=_sweep_charts,
+        mistakes=lambda result: [row for row in result.rows if not row["correct"]][:_MISTAKES],
+        digits=lambda text: re.sub("[^0-9]", "", text)[-81:].ljust(81, "·"),
+    )
+    write_atomically(out, page)
+
+
+def _read(folder: epath.Path, name: str) -> Run:
+    sweep = read_json(folder / SWEEP) if (folder / SWEEP).exists() else None
+    run = Run(name, read_curves(folder), read_results(folder), sweep)
+    if not (run.curves or run.history or run.sweep):
+        raise UserError(f"{folder} has no training figures, metrics.json or {SWEEP} to report.")
+    return run
+
+
+def _training_charts(runs: list[Run]) -> list[Chart]:
+    def lines(name: str) -> list[Series]:
+        rows = [[row for row in run.curves if name in row] for run in runs]
+        return [
+            Series(run.name, [row["step"] for row in kept], [row[name] for row in kept])
+            for run, kept in zip(runs, rows, strict=True)
+        ]
+
+    return [
+        *chart("Loss", lines("losses/total"), "training step"),
+        *chart("Tokens per second", lines("perf_stats/tokens_per_second"), "training step"),
+        *chart(
+            "Time waiting for input",
+            lines("perf_stats/input_wait_share"),
+            "training step",
+            percent=True,
+        ),
+    ]
+
+
+def _history_chart(runs: list[Run]) -> list[Chart]:
+    series = []
+    for run in runs:
+        by_step = {
+            result.details["step"]: np.mean([row["correct"] for row in result.rows])
+            for result in run.history
+            if result.details["dataset"] == "eval"
+        }
+        if len(by_step) > 1:
+            series.append(Series(run.name, list(by_step), list(by_step.values())))
+    return chart("Accuracy by checkpoint", series, "training step", percent=True)
+
+
+def _accuracy_charts(results: list[tuple[str, Result]]) -> list[Chart]:
+    def each(make: Any, *args: str) -> list[Series]:
+        return [make(label, result, *args) for label, result in results]
+
+    rate = {"percent": True, "log_x": True}
+    return [
+        *chart("Accuracy by clue count", each(_by_clues), "clues", percent=True),
+        *chart("Accuracy against the budget", each(_by_budget), "forward passes allowed", **rate),
+        *chart(
+            "Accuracy against denoising steps",
+            each(_by_evaluator, "denoising_steps"),
+            "mean steps of each evaluator",
+            percent=True,
+        ),
+        *chart(
+            "Accuracy against speed",
+            each(_by_evaluator, "output_tokens_per_second"),
+            "output tokens per second of each evaluator",
+            percent=True,
+        ),
+    ]
+
+
+def _rates(label: str, counts: dict[Any, tuple[int, int]]) -> Series:
+    """From the hits and the total at each x."""
+    xs = sorted(counts)
+    return Series(
+        label, xs, [counts[x][0] / counts[x][1] for x in xs], [wilson(*counts[x]) for x in xs]
+    )
+
+
+def _by_clues(label: str, result: Result) -> Series:
+    groups = collections.defaultdict(list)
+    for row in result.rows:
+        if "puzzle" in row:
+            groups[81 - row["puzzle"].count("0")].append(row["correct"])
+    # The interval of a handful of puzzles would fill the chart.
+    least = min(10, max(map(len, groups.values()), default=0))
+    return _rates(
+        label, {x: (sum(hits), len(hits)) for x, hits in groups.items() if len(hits) >= least}
+    )
+
+
+def _by_budget(label: str, result: Result) -> Series:
+    """The share that the first evaluator had finished, and got right, within each budget."""
+    longest = max(row["steps"] for row in result.rows)
+    budgets = {min(2**i, longest) for i in range(longest.bit_length() + 1)}
+    solved = np.array([row["steps"] for row in result.rows if row["correct"]])
+    return _rates(label, {b: (int((solved <= b).sum()), len(result.rows)) for b in budgets})
+
+
+def _by_evaluator(label: str, result: Result, x_name: str) -> Series:
+    rated = [(m, next(iter(m))) for m in sorted(result.metrics.values(), key=lambda m: m[x_name])]
+    rated = [(m, name) for m, name in rated if f"{name}_low" in m]
+    ranges = [(m[f"{name}_low"], m[f"{name}_high"]) for m, name in rated]
+    return Series(
+        label, [m[x_name] for m, _ in rated], [m[name] for m, name in rated], ranges, joined=False
+    )
+
+
+def _sweep_charts(sweep: dict[str, Any]) -> list[Chart]:
+    def lines(kind: str, metric: str) -> list[Series]:
+        series = []
+        for variant, summary in sweep["summary"].items():
+            at = {
+                p[kind]: p[metric] for p in sweep["points"] if p["variant"] == variant and kind in p
+            }
+            notes = []
+            if variant == "default" and kind == "concurrency" and (x := summary[_MARKS[metric][0]]):
+                notes = [(x, at[x]["median"], f"{_MARKS[metric][1]}: {x}")]
+            ranges = [(y["min"], y["max"]) for y in at.values()]
+            series.append(
+                Series(variant, list(at), [y["median"] for y in at.values()], ranges, notes)
+            )
+        return series
+
+    levels, rates = "concurrency", "requests arriving per second"
+    return [
+        *chart(
+            "Output tokens per second",
+            lines(levels, "output_tokens_per_second"),
+            levels,
+            log_x=True,
+        ),
+        *chart(
+            "TTFT, 99th percentile (ms)",
+            lines(levels, "ttft_p99_ms"),
+            levels,
+            log_x=True,
+            log_y=True,
+        ),
+        *chart("Goodput (requests per second)", lines(levels, "goodput"), levels, log_x=True),
+        *chart("Median TTFT under load (ms)", lines("rate", "ttft_p50_ms"), rates),
+    ]

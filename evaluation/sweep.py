@@ -1,0 +1,179 @@
+"""The load sweep: real requests through the engine, at each concurrency and arrival rate."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import tqdm
+
+from ..common.errors import UserError
+from ..data.admission import Admitted
+from ..model.backbone import Params
+from ..model.engine import Clock, Completion, Engine
+from ..model.weights import FORMATS, quantize, size_in_bytes
+from . import throughput
+from .results import FORMAT_VERSION, hardware
+from .throughput import Limits
+
+if TYPE_CHECKING:
+    from .evaluator import Evaluator
+
+type Point = dict[str, Any]
+
+VARIANTS = ("default", "fp8", "int8", "chunked_prefill")
+_LOADS = (0.25, 0.5, 0.9)  # The default rates, as shares of the default variant's capacity.
+_SPEED = "output_tokens_per_second"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Every point of a seed gets the same requests and, at a rate, the same Poisson arrivals."""
+
+    concurrency: Sequence[int] = (1, 2, 4, 8, 16, 32, 64)
+    rates: Sequence[float] = ()
+    variants: Sequence[str] = VARIANTS
+    seeds: Sequence[int] = (0, 1, 2)
+    requests: int = 128
+    limits: Limits = dataclasses.field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.variants) - set(VARIANTS):
+            raise UserError(
+                f"There is no variant {min(unknown)!r}; there are {', '.join(VARIANTS)}."
+            )
+        if any(not rate > 0 for rate in self.rates):
+            raise UserError("An arrival rate must be above zero.")
+        if self.requests < max(self.concurrency):
+            raise UserError(
+                f"{self.requests} requests cannot reach concurrency {max(self.concurrency)}."
+            )
+
+    def run(self, evaluator: "Evaluator", params: Params, pool: Admitted) -> dict[str, Any]:
+        chunk = -(-max(map(len, pool.prompts)) // 4)
+        input_axes = evaluator.decoder().backbone.input_axes
+        points: list[Point] = []
+        sizes, rates, serving = {}, list(self.rates), 0
+        variants = ["default", *(name for name in self.variants if name != "default")]
+        each = len(self.concurrency) + len(self.rates or _LOADS)
+        bar = tqdm.tqdm(total=len(variants) * each, desc="bench", unit=" points")
+
+        def judge(picks: Sequence[int], done: Sequence[Completion]) -> list[bool]:
+            return [row["correct"] for row in evaluator.judge(pool.take(picks), done).rows]
+
+        def add(variant: str, engine: Engine, **level: float) -> None:
+            figures = self.measure(engine, pool.prompts, judge, level.get("rate"))
+            points.append({"variant": variant, **level, **figures})
+            bar.update()
+
+        for variant in variants:
+            weights = params
+            if variant in FORMATS:
+                weights = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
+            sizes[variant], engines = size_in_bytes(weights), {}
+            options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
+            for slots in sorted(self.concurrency):
+                engines[slots] = evaluator.engine(weights, pool, slots, **options)
+                add(variant, engines[slots], concurrency=slots)
+            if variant == "default":
+                best = max(points, key=lambda point: point["examples_per_second"]["median"])
+                serving, capacity = best["concurrency"], best["examples_per_second"]["median"]
+                rates = rates or [float(f"{load * capacity:.3g}") for load in _LOADS]
+            for rate in rates:
+                add(variant, engines[serving], rate=rate)
+        bar.close()
+        return {
+            "format_version": FORMAT_VERSION,
+            "evaluator": evaluator.name,
+            "hardware": hardware(),
+            "layout": evaluator.decoder().backbone.layout is not None,
+            "answer_tokens_only": evaluator.answer_tokens_only,
+            "settings": dataclasses.asdict(self)
+            | {"rates": rates, "slots_at_rates": serving, "prefill_chunk": chunk},
+            "points": points,
+            "summary": summarise(points, sizes, self.limits),
+        }
+
+    def measure(
+        self,
+        engine: Engine,
+        prompts: Sequence[np.ndarray],
+        judge: Callable[[Sequence[int], Sequence[Completion]], list[bool]],
+        rate: float | None = None,
+        clock: Clock = time,
+    ) -> dict[str, dict[str, float]]:
+        """Each figure's median and range over the seeds."""
+        engine.generate(prompts[:1], clock=clock)
+        runs = []
+        for seed in self.seeds:
+            rng = np.random.default_rng(seed)
+            picks = np.resize(rng.permutation(len(prompts)), self.requests).tolist()
+            gaps = rng.exponential(size=self.requests)
+            arrivals = (np.cumsum(gaps / gaps.mean()) / rate).tolist() if rate else None
+            chosen = [prompts[i] for i in picks]
+            done = engine.generate(chosen, seed=seed, arrivals=arrivals, clock=clock)
+            correct = judge(picks, done)
+            good = throughput.goodput(done, correct, self.limits)
+            runs.append(throughput.measure(done) | good | {"accuracy": statistics.fmean(correct)})
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        return {
+            name: {"median": statistics.median(values), "min": min(values), "max": max(values)}
+            for name, values in columns.items()
+        }
+
+
+def summarise(points: list[Point], sizes: dict[str, int], limits: Limits) -> dict[str, Any]:
+    def select(variant: str, kind: str) -> dict[float, Point]:
+        return {p[kind]: p for p in points if p["variant"] == variant and kind in p}
+
+    summary = {}
+    for variant, size in sizes.items():
+        levels = select(variant, "concurrency")
+        xs = sorted(levels)
+        speed, ttft, good = (
+            [levels[x][name]["median"] for x in xs] for name in (_SPEED, "ttft_p99_ms", "goodput")
+        )
+        summary[variant] = {
+            "saturation_concurrency": throughput.saturation_point(xs, speed),
+            "slo_concurrency": throughput.largest_within(xs, ttft, limits.ttft_ms),
+            "best_goodput_concurrency": throughput.best_level(xs, good),
+            "accuracy": levels[xs[0]]["accuracy"]["median"],
+            "weights_bytes": size,
+            "bytes_saved": sizes["default"] - size,
+            **_against_default(levels, select("default", "concurrency")),
+            **_against_default_at_rates(select(variant, "rate"), select("default", "rate")),
+        }
+    return summary
+
+
+def _against_default(ours: dict[float, Point], default: dict[float, Point]) -> dict[str, Any]:
+    accuracy = [points[min(points)]["accuracy"] for points in (ours, default)]
+    speed = [points[32][_SPEED] for points in (ours, default) if 32 in points]
+    measured = speed and speed[1]["median"]
+    return {
+        "speedup_at_32": speed[0]["median"] / speed[1]["median"] if measured else None,
+        "speed_overlaps_at_32": throughput.ranges_overlap(*speed) if measured else None,
+        "accuracy_change": accuracy[0]["median"] - accuracy[1]["median"],
+        "accuracy_overlaps": throughput.ranges_overlap(*accuracy),
+    }
+
+
+def _against_default_at_rates(
+    ours: dict[float, Point], default: dict[float, Point]
+) -> dict[str, Any]:
+    def pairs(name: str) -> list[tuple[dict[str, float], dict[str, float]]]:
+        return [(ours[rate][name], default[rate][name]) for rate in ours]
+
+    def change(name: str) -> float:
+        return statistics.fmean(
+            throughput.pct_change(a["median"], b["median"]) for a, b in pairs(name)
+        )
+
+    return {
+        "ttft_change_pct": change("ttft_p50_ms"),
+        "throughput_change_pct": change(_SPEED),
+        "overlapping_rates": sum(throughput.ranges_overlap(*pair) for pair in pairs("ttft_p50_ms")),
+    }

@@ -1,0 +1,91 @@
+"""Tables for the terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.table
+
+from .results import Result
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if index else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = rich.console.Console(markup=False, highlight=False, emoji=False, width=160)
+    console.print(f"\n{title}", table, "", sep="\n")
+
+
+def headline(metrics: dict[str, float]) -> tuple[str, str]:
+    """The first metric and, if it is a rate, its interval."""
+    name, value = next(iter(metrics.items()))
+    if f"{name}_low" not in metrics:
+        return f"{value:.4g}", ""
+    return f"{value:.1%}", f"{metrics[f'{name}_low']:.1%} to {metrics[f'{name}_high']:.1%}"
+
+
+def print_result(result: Result) -> None:
+    first = next(iter(result.metrics.values()))
+    layout = "with" if first["layout"] else "without"
+    print_table(
+        f"Step {result.details['step']}, {len(result.rows):,} examples of "
+        f"{result.details['dataset']}, {layout} a layout, on {result.details['hardware']}",
+        ["evaluator", next(iter(first)), "95% interval", "steps", "examples/s", "tokens/s"],
+        [
+            [
+                name + " (answer tokens)" * (m["answer_tokens_only"] > m["layout"]),
+                *headline(m),
+                f"{m['denoising_steps']:.1f}",
+                f"{m['examples_per_second']:,.1f}",
+                f"{m['output_tokens_per_second']:,.0f}",
+            ]
+            for name, m in result.metrics.items()
+        ],
+    )
+
+
+def print_sweep(sweep: dict[str, Any]) -> None:
+    shown = ("output_tokens_per_second", "ttft_p50_ms", "ttft_p99_ms", "goodput")
+    print_table(
+        f"{sweep['evaluator']} on {sweep['hardware']}: medians of the default variant",
+        ["load", "tokens/s", "TTFT p50 ms", "TTFT p99 ms", "goodput/s", "accuracy"],
+        [
+            [
+                f"{p['rate']:g} a second" if "rate" in p else f"concurrency {p['concurrency']}",
+                *(f"{p[name]['median']:,.1f}" for name in shown),
+                f"{p['accuracy']['median']:.1%}",
+            ]
+            for p in sweep["points"]
+            if p["variant"] == "default"
+        ],
+    )
+    print_table(
+        "Concurrencies, and changes from the default (~ where seed ranges overlap)",
+        [
+            "variant",
+            "saturation",
+            "SLO",
+            "best goodput",
+            "speed at 32",
+            "accuracy",
+            "TTFT",
+            "bytes saved",
+        ],
+        [
+            [
+                variant,
+                *(s[f"{name}_concurrency"] for name in ("saturation", "slo", "best_goodput")),
+                "~" * s["speed_overlaps_at_32"] + f"{s['speedup_at_32']:.2f}x"
+                if s["speedup_at_32"]
+                else "",
+                "~" * s["accuracy_overlaps"] + f"{s['accuracy_change']:+.1%}",
+                "~" * (s["overlapping_rates"] > 0) + f"{s['ttft_change_pct']:+.0f}%",
+                f"{s['bytes_saved']:,}",
+            ]
+            for variant, s in sweep["summary"].items()
+        ],
+    )

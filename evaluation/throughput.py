@@ -1,0 +1,92 @@
+"""The arithmetic of throughput and load. Nothing here changes its inputs or reads a clock."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ..model.engine import Completion
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a request must meet to count towards goodput."""
+
+    ttft_ms: float = 1000.0
+    time_per_token_ms: float = 100.0
+
+
+def measure(done: Sequence["Completion"]) -> dict[str, float]:
+    """Figures of one call of the engine, from its start to its last answer."""
+    seconds = max(request.end for request in done)
+    tokens = sum(len(request.tokens) for request in done)
+    passes = sum(request.steps for request in done)
+    figures = {
+        "examples_per_second": len(done) / seconds,
+        "output_tokens_per_second": tokens / seconds,
+        "tokens_per_forward": tokens / passes,
+        "denoising_steps": passes / len(done),
+    }
+    for name, times in _times_ms(done).items():
+        figures |= {f"{name}_p{p}_ms": float(np.percentile(times, p)) for p in (50, 90, 99)}
+    return figures
+
+
+def goodput(
+    done: Sequence["Completion"], correct: Sequence[bool], limits: Limits
+) -> dict[str, float]:
+    seconds, times = max(request.end for request in done), _times_ms(done)
+    good = (times["ttft"] < limits.ttft_ms) & (times["time_per_token"] < limits.time_per_token_ms)
+    return {
+        "goodput": int(good.sum()) / seconds,
+        "correct_goodput": int((good & np.array(correct)).sum()) / seconds,
+    }
+
+
+def _times_ms(done: Sequence["Completion"]) -> dict[str, np.ndarray]:
+    latency = 1000 * np.array([request.end - request.arrival for request in done])
+    return {
+        "latency": latency,
+        "ttft": 1000 * np.array([request.first_canvas - request.arrival for request in done]),
+        "time_per_token": latency / np.array([max(1, len(request.tokens)) for request in done]),
+    }
+
+
+def gains(ys: Sequence[float]) -> list[float]:
+    """Each value over the one before, minus 1."""
+    return [_ratio(after, before) - 1 for before, after in itertools.pairwise(ys)]
+
+
+def saturation_point(xs: Sequence[float], ys: Sequence[float], min_gain: float = 0.05) -> float:
+    """The last level before the first step that gains less than `min_gain`."""
+    if len(xs) != len(ys) or not len(xs):
+        raise ValueError(f"Expected a value for each level, got {len(ys)} for {len(xs)}.")
+    for level, gain in zip(xs, gains(ys), strict=False):
+        if gain < min_gain and not math.isclose(gain, min_gain, abs_tol=1e-12):
+            return level
+    return xs[-1]
+
+
+def largest_within(xs: Sequence[float], ys: Sequence[float], limit: float) -> float | None:
+    return max((x for x, y in zip(xs, ys, strict=True) if y <= limit), default=None)
+
+
+def best_level(xs: Sequence[float], ys: Sequence[float]) -> float:
+    """The level with the highest value; a tie goes to the lower."""
+    return max(zip(xs, ys, strict=True), key=lambda pair: (pair[1], -pair[0]))[0]
+
+
+def pct_change(new: float, old: float) -> float:
+    return 100 * (new - old) / old if old else 100 * (_ratio(new, old) - 1)
+
+
+def ranges_overlap(a: Mapping[str, float], b: Mapping[str, float]) -> bool:
+    return a["min"] <= b["max"] and b["min"] <= a["max"]
+
+
+def _ratio(new: float, old: float) -> float:
+    return new / old if old else math.copysign(math.inf, new) if new else 1.0

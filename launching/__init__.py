@@ -1,0 +1,1 @@
+"""XManager launches."""

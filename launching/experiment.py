@@ -1,0 +1,104 @@
+"""An XManager experiment: for each point, a work unit that trains and one job that follows it."""
+
+import asyncio
+import dataclasses
+import json
+import pathlib
+import shlex
+import signal
+import sys
+from typing import Any
+
+from absl import flags
+from xmanager import xm, xm_local
+from xmanager.xm_local import executables
+
+from ..common.errors import UserError
+from . import clouds, machines
+from .points import Point
+
+_ROOT = pathlib.Path(__file__).parents[1]
+_CLOUDS = {"vertex": clouds.Vertex, "kubernetes": clouds.Kubernetes}
+# Two jobs share this machine's terminal, and its GPU if it has one.
+_LOCAL_ENV = {"TQDM_MININTERVAL": "10", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    points: list[Point]
+    executor: str
+    accelerator: str | None
+    eval_accelerator: str | None
+    image: str | None
+    region: str
+
+    def __post_init__(self) -> None:
+        if self.executor == "local" and (self.eval_accelerator or self.image):
+            raise UserError("A local launch uses this machine; drop --accelerator and --image.")
+
+    def describe(self) -> str:
+        lines = []
+        for number, point in enumerate(self.points, 1):
+            lines.append(f"Work unit {number}: {point.workdir}")
+            for job, args in point.commands.items():
+                lines.append(f"  {job}: diffcanvas {shlex.join(args)}")
+                if cloud := self._cloud(job):
+                    image = self.image or f"<built from docker/{cloud.machine.extra}.Dockerfile>"
+                    lines.append(f"    {json.dumps(cloud.job_spec(job, image, args))}")
+        return "\n".join(lines)
+
+    def start(self) -> None:
+        """Local points run one after another, to the end. Cloud jobs are submitted and left."""
+        self.describe()  # Refuses a bad machine before anything starts.
+        if not flags.FLAGS.is_parsed():
+            flags.FLAGS.mark_as_parsed()  # XManager reads its own flags' defaults.
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        try:  # XManager stops its local jobs when this process exits.
+            asyncio.run(self._run())
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    async def _run(self) -> None:
+        failed = []
+        async with xm_local.create_experiment(experiment_title="diffcanvas") as experiment:
+            programs = {job: self._package(experiment, job) for job in self.points[0].commands}
+            for point in self.points:
+                jobs = {
+                    job: xm.Job(
+                        programs[job],
+                        self._cloud(job) or xm_local.Local(experimental_stream_output=False),
+                        args=args,
+                    )
+                    for job, args in point.commands.items()
+                }
+                unit = await experiment.add(xm.JobGroup(**jobs))
+                try:
+                    await unit.wait_until_complete()
+                except xm.ExperimentUnitFailedError:
+                    failed.append(point.workdir)
+            if failed:
+                raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
+        print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
+
+    def _cloud(self, job: str) -> clouds.Cloud | None:
+        if self.executor == "local":
+            return None
+        machine = machines.parse(self.accelerator if job == "train" else self.eval_accelerator)
+        return _CLOUDS[self.executor](machine, self.region)  # type: ignore[abstract]
+
+    def _package(self, experiment: Any, job: str) -> xm.Executable:
+        if (cloud := self._cloud(job)) is None:
+            python = xm.binary(
+                xm_local.Local.Spec(),
+                sys.executable,
+                args=["-m", "diffcanvas.cli"],
+                env_vars=_LOCAL_ENV,
+            )
+            return experiment.package([python])[0]
+        if self.image:
+            return executables.GoogleContainerRegistryImage(name=job, image_path=self.image)
+        dockerfile = _ROOT / "docker" / f"{cloud.machine.extra}.Dockerfile"
+        if not dockerfile.exists():
+            raise UserError("Building an image needs a clone of diffcanvas. Use one, or --image.")
+        source = xm.Dockerfile(path=str(_ROOT), dockerfile=str(dockerfile))
+        return experiment.package([xm.Packageable(source, cloud.Spec())])[0]

@@ -1,0 +1,52 @@
+"""The points of a sweep, and the command lines of their jobs."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+from ..common.errors import UserError
+from ..common.files import is_remote
+from ..training import configuration
+
+# How long an evaluation job waits for its training job, which in a cloud may be queued.
+_PATIENCE = {False: 60, True: 6 * 3600}
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    workdir: str
+    commands: dict[str, list[str]]  # The arguments of `diffcanvas`, by job.
+
+
+def expand(
+    config: str, overrides: Mapping[str, str], sweeps: Sequence[str], *, cloud: bool
+) -> list[Point]:
+    """Every point's config is loaded here, so that a mistyped field starts no job."""
+    axes = {}
+    for sweep in sweeps:
+        field, _, text = sweep.removeprefix("cfg.").partition("=")
+        values = re.split(r",(?![^(\[]*[)\]])", text)  # Not at the commas of a tuple.
+        if not all(values) or len(set(values)) < len(values) or field in (*axes, "workdir"):
+            raise UserError(
+                f"--sweep={sweep} needs a field of its own and distinct values: FIELD=A,B."
+            )
+        axes[field] = values
+    points = []
+    for index, chosen in enumerate(itertools.product(*axes.values()), 1):
+        swept = dict(zip(axes, chosen, strict=True))
+        cfg = configuration.load(config, {**overrides, **swept})
+        label = "_".join(f"{field.rpartition('.')[2]}-{value}" for field, value in swept.items())
+        label = re.sub(r"[^\w.-]+", "-", label)[:80]
+        workdir = f"{cfg.workdir.rstrip('/')}/{index}_{label}" if swept else cfg.workdir
+        for path in (workdir, cfg.get("aux", {}).get("data")) if cloud else ():
+            if path and not is_remote(path):
+                raise UserError(f"A cloud job cannot reach {path}. Give a gs:// workdir and data.")
+        fields = {**overrides, **swept, "workdir": workdir}
+        flags = [f"--cfg={config}", *(f"--cfg.{field}={value}" for field, value in fields.items())]
+        commands = {
+            "train": ["train", *flags, "--cfg.evaluate_at_end=False"],
+            "eval": ["eval", *flags, "--follow", f"--patience={_PATIENCE[cloud]}"],
+        }
+        points.append(Point(workdir, commands))
+    return points

@@ -1,0 +1,68 @@
+"""Training figures, for TensorBoard and for the report."""
+
+import dataclasses
+import functools
+import json
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from etils import epath
+from kauldron.train import metric_writer
+from kauldron.utils import config_util
+
+from ..common.files import write_atomically
+from ..evaluation.results import CURVES, read_curves
+from .checkpointer import not_finite
+
+
+@dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
+class Writer(metric_writer.KDMetricWriter):
+    """Adds the input pipeline's figures, and stops a run whose loss is not finite."""
+
+    train_ds: Any = config_util.ROOT_CFG_REF.train_ds
+
+    def write_step_metrics(self, *, step: int, aux: Any, **options: Any) -> None:
+        if not all(map(math.isfinite, aux.compute(flatten=True).loss_values.values())):
+            raise not_finite("loss is", step, self.workdir)
+        super().write_step_metrics(step=step, aux=aux, **options)
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        if self.collection == "train":
+            with jax.transfer_guard("allow"):
+                scalars = {name: float(x) for name, x in scalars.items()} | self._input_figures()
+            # After a resume, steps past the checkpoint happen again.
+            self._curves[:] = [row for row in self._curves if row["step"] < step]
+            self._curves.append({"step": step, **scalars})
+            text = "".join(json.dumps(row) + "\n" for row in self._curves)
+            write_atomically(epath.Path(self.workdir) / CURVES, text)
+        super().write_scalars(step, scalars)
+
+    def write_param_overview(self, step: int, params: Any) -> None:
+        """Skipped, like the next: each would trace or compile another program."""
+
+    def write_context_structure(self, step: int, trainer: Any) -> None:
+        pass
+
+    def _input_figures(self) -> dict[str, float]:
+        """Since the previous call. The first call has compilation in it, and gives nothing."""
+        progress = self.train_ds.progress
+        self._marks.append((time.perf_counter(), progress.tokens, progress.waited))
+        del self._marks[:-2]
+        if len(self._marks) < 2:
+            return {}
+        seconds, tokens, waited = (new - old for old, new in zip(*self._marks, strict=True))
+        return {
+            "perf_stats/tokens_per_second": tokens * jax.process_count() / seconds,
+            "perf_stats/input_wait_share": waited / seconds,
+        }
+
+    @functools.cached_property
+    def _marks(self) -> list[tuple[float, ...]]:
+        return []
+
+    @functools.cached_property
+    def _curves(self) -> list[dict[str, float]]:
+        return read_curves(self.workdir)
