@@ -15,7 +15,7 @@ with konfig.imports():
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(
-        seed=0, workdir="runs/sudoku", num_train_steps=4000, log_metrics_every=50
+        seed=0, workdir="runs/sudoku", num_train_steps=7000, log_metrics_every=50
     )
     cfg.aux = {"data": "", "learning_rate": 1e-2}
 
@@ -28,7 +28,7 @@ def get_config() -> konfig.ConfigDict:
         "num_canvases": 1,
         "canvas_size": 81,
     }
-    cfg.train_ds = sudoku.make_sudoku_ds(training=True, batch_size=32, augment=True, **data)
+    cfg.train_ds = sudoku.make_sudoku_ds(training=True, batch_size=16, augment=True, **data)
     cfg.eval_ds = sudoku.make_sudoku_ds(training=False, batch_size=16, **data)
 
     cfg.model = training.DiffusionModel(
@@ -40,7 +40,7 @@ def get_config() -> konfig.ConfigDict:
                 num_heads=2,
                 head_dim=32,
                 num_kv_heads=1,
-                attention_types="GGG",
+                attention_types="G" * 6,
                 use_post_attn_norm=False,
                 use_post_ffw_norm=False,
             ),
@@ -68,7 +68,7 @@ def get_config() -> konfig.ConfigDict:
         optax.clip_by_global_norm(1.0),
         training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9),
     )
-    cfg.checkpointer = training.Checkpointer(save_interval_steps=500, max_to_keep=None)
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
 
     cfg.evals = {

@@ -24,7 +24,6 @@ def get_config() -> konfig.ConfigDict:
 
     hard = sudoku.Generated(count=2000, easy_share=0.0, climb=60)
     cfg.train_ds.default_data = cfg.eval_ds.default_data = hard
-    cfg.train_ds.batch_size = 16
 
     cfg.model = training.DiffusionModel(
         backbone=model.Lattice(layout=sudoku.layout(), vocab_size=96), objective=model.Rollout()

@@ -54,8 +54,8 @@ def parse(accelerator: str | None) -> Machine:
     kind, count = _KINDS[name], int(number) if number.isdecimal() else 0 if number else 1
     if count not in kind.machines:
         raise UserError(
-            f"One host has {' or '.join(map(str, kind.machines))} of {name}, and XManager starts one "
-            "host for a job. For more, run `train.py --distributed` on each (docs/scaling.md)."
+            f"One host has {' or '.join(map(str, kind.machines))} of {name}, and XManager starts "
+            "one host for a job. For more, run `train.py --distributed` on each (docs/scaling.md)."
         )
     machine = {"machine_type": kind.machines[count]}
     if kind.vertex_type:

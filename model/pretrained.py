@@ -94,7 +94,7 @@ class Pretrained:
                 found, expected = self.tensors.info(name).shape, storage.stored_shape(leaf.shape)
                 if found != expected:
                     raise CheckpointError(
-                        f"{name} in {self.folder} has the shape {found}; its config needs {expected}."
+                        f"{name} in {self.folder} has shape {found}; its config needs {expected}."
                     )
         return nest({path: self._load(path, leaf) for path, leaf in leaves.items()})
 

@@ -172,8 +172,12 @@ def _believe_in_pieces(
         one = lambda key, x: jax.random.categorical(jax.random.fold_in(key, stage), x)  # noqa: E731
         return jax.vmap(one)(keys, logits)[..., None]
 
-    rows, logits = rescore(draw(log_masses, 0))
-    sample = jnp.take_along_axis(rows, draw(logits, 1), -1)[..., 0]
+    # A piece, a block in it, then a token in that: a few hundred random numbers, not 262,144.
+    log_masses = log_masses.reshape(batch, length, -1, _PIECE // _BLOCK)
+    piece = draw(jax.nn.logsumexp(log_masses, -1), 0)
+    block = draw(jnp.take_along_axis(log_masses, piece[..., None], 2)[:, :, 0], 1)
+    rows, logits = rescore(piece * (_PIECE // _BLOCK) + block)
+    sample = jnp.take_along_axis(rows, draw(logits, 2), -1)[..., 0]
     rows, logits = rescore(_largest(peaks, ranks)[1])
     top_logits, places = _largest(logits, ranks)
     return Belief(

@@ -25,8 +25,11 @@ FORMATS = {"int8": (jnp.int8, 127.0), "fp8": (jnp.float8_e4m3fn, 448.0)}
 
 
 def _tensordot(x: jax.Array, w: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    last = tuple(range(-len(axes), 0))
-    return jnp.tensordot(x, w.astype(x.dtype), (last, axes), preferred_element_type=jnp.float32)
+    w, last = w.astype(x.dtype), tuple(range(-len(axes), 0))
+    if axes == (-1,) and w.ndim > 2:  # Given more than a matrix, XLA would transpose the weight.
+        y = _tensordot(x.reshape(-1, x.shape[-1]), w.reshape(-1, w.shape[-1]), axes)
+        return y.reshape(*x.shape[:-1], *w.shape[:-1])
+    return jnp.tensordot(x, w, (last, axes), preferred_element_type=jnp.float32)
 
 
 def project(

@@ -1,4 +1,4 @@
-"""Kauldron's checkpoints: at the last step and on SIGTERM too, never of frozen or broken weights."""
+"""Checkpoints: at the last step and on SIGTERM too, and never of frozen or broken weights."""
 
 import contextlib
 import dataclasses

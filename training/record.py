@@ -89,7 +89,7 @@ def aux_links(cfg: Any) -> dict[str, list[str]]:
 
 def _changes(old: dict[str, Any], new: dict[str, Any], names: set[str]) -> str:
     return "\n".join(
-        f"  {name}: {str(old.get(name, 'the default'))[:60]} -> {str(new.get(name, 'the default'))[:60]}"
+        f"  {name}: {old.get(name, 'unset')!s:.60} -> {new.get(name, 'unset')!s:.60}"
         for name in sorted(names)
         if old.get(name) != new.get(name)
     )

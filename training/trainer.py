@@ -147,8 +147,8 @@ class Trainer(kd.train.Trainer):
             shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
             if ds.source.paths == train.source.paths and shared:
                 _say(
-                    f"Warning: {len(shared)} records of {train.source.name} are both trained on and "
-                    "evaluated. `diffcanvas convert` makes a proper split."
+                    f"Warning: {len(shared)} records of {train.source.name} are both trained on "
+                    "and evaluated. `diffcanvas convert` makes a proper split."
                 )
 
     def _record(self) -> None:

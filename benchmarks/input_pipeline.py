@@ -1,0 +1,106 @@
+"""The Sudoku pipeline beside a chain of stock per-record `gm.data` transforms, in one process."""
+
+import io
+import itertools
+import pathlib
+import tempfile
+import time
+
+import bagz
+import grain
+import numpy as np
+import sentencepiece
+import tensorflow as tf
+from gemma import gm
+
+from diffcanvas.configs.sudoku_lora import TEMPLATE
+from diffcanvas.data import make_sudoku_ds
+from diffcanvas.data.sudoku import Generated, Sudoku
+from diffcanvas.data.writer import write_dataset
+
+BATCH, LENGTH, RECORDS, BATCHES = 32, 256, 2048, 192
+
+
+def train_tokenizer(path):
+    """Like Gemma's in what matters here: BPE, single digits, and its first token ids."""
+    words = TEMPLATE.replace("<|turn>", " ").replace("<turn|>", " ")
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([words, "0 1 2 3 4 5 6 7 8 9"] * 10),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=420,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        split_digits=True,
+        add_dummy_prefix=False,
+        normalization_rule_name="identity",
+        user_defined_symbols=["<mask>", "<|turn>", "<turn|>"],
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        minloglevel=2,
+    )
+    path.write_bytes(trained.getvalue())
+    return gm.text.Gemma4Tokenizer(path=path)
+
+
+def stock_batches(path, tokenizer):
+    def parse(record):
+        features = tf.train.Example.FromString(record).features.feature
+        return {
+            "prompt": features["puzzle"].bytes_list.value[0],
+            "canvas": features["solution"].bytes_list.value[0],
+        }
+
+    def finish(example):
+        """Canvases and encoder targets, which `gm.data` has no transform for."""
+        prompt, answer = example["prompt"], example["canvas"]
+        canvas = np.where(answer == 0, 1, answer)
+        tokens = np.concatenate([prompt, canvas])
+        return {
+            "prompt": prompt,
+            "canvas": canvas[:, None],
+            "canvas_id": np.zeros(LENGTH, np.int32),
+            "canvas_mask": np.ones(LENGTH, bool),
+            "encoder_target": np.append(tokens[1:], 0),
+            "encoder_target_mask": np.append((tokens[:-1] > 0) & (tokens[1:] > 0), False),
+        }
+
+    ds = grain.MapDataset.source(bagz.Reader(path)).shuffle(0).repeat().map(parse)
+    for transform in (
+        gm.data.DecodeBytes(key=["prompt", "canvas"]),
+        gm.data.FormatText(key="prompt", template=TEMPLATE),
+        gm.data.Tokenize(key="prompt", tokenizer=tokenizer, add_bos=True),
+        gm.data.Tokenize(key="canvas", tokenizer=tokenizer),
+        gm.data.Pad(key=["prompt", "canvas"], max_length=LENGTH),
+    ):
+        ds = ds.map(transform)
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return iter(ds.map(finish).to_iter_dataset(options).batch(BATCH))
+
+
+def timed(batches):
+    kept = [next(batches)]
+    began = time.perf_counter()
+    kept += itertools.islice(batches, BATCHES)
+    return kept, BATCHES * BATCH / (time.perf_counter() - began)
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    folder = pathlib.Path(scratch)
+    tokenizer = train_tokenizer(folder / "tokenizer.model")
+    write_dataset(folder, Sudoku(), Generated(count=RECORDS).chunks(), eval_fraction=0)
+    path = str(folder / "train.bagz")
+    ds = make_sudoku_ds(
+        path, True, BATCH, LENGTH, 1, LENGTH, prompt_template=TEMPLATE, tokenizer=tokenizer, seed=0
+    )
+    ours, our_rate = timed(iter(ds))
+    theirs, their_rate = timed(stock_batches(path, tokenizer))
+for a, b in zip(ours, theirs, strict=True):
+    np.testing.assert_equal(a, dict(b))
+print(
+    f"ours {our_rate:,.0f} records/s, stock {their_rate:,.0f}: "
+    f"{our_rate / their_rate:.1f}x, with identical batches"
+)

@@ -1,0 +1,34 @@
+"""Slot reuse beside fixed batches, on a shuffled mix of easy and hard generated puzzles.
+
+python benchmarks/slot_reuse.py WORKDIR
+"""
+
+import statistics
+import sys
+
+import numpy as np
+
+from diffcanvas.commands import process
+
+process.quieten()
+process.keep_freed_memory()
+
+from diffcanvas.data.sudoku import Generated  # noqa: E402
+from diffcanvas.data.task import concatenate  # noqa: E402
+from diffcanvas.evaluation.throughput import measure  # noqa: E402
+from diffcanvas.training import configuration  # noqa: E402
+
+trainer = configuration.resolve(configuration.load_run(None, {"workdir": sys.argv[1]}))
+evaluator = next(iter(trainer.evals.values()))
+mix = Generated(count=512, seed=1, easy_share=0.75, climb=20)
+request = evaluator.ds.request(concatenate(list(mix.chunks())))
+engine = evaluator.engine(trainer.weights_at(trainer.choose_step(None)), request)
+rates, answers = {True: [], False: []}, {}
+for reuse in (True, False) * 3:
+    done = engine.generate(request.prompts, reuse_slots=reuse)
+    rates[reuse].append(measure(done)["examples_per_second"])
+    answers[reuse] = [answer.tokens for answer in done]
+np.testing.assert_equal(answers[True], answers[False])
+reused, fixed = (statistics.median(rates[reuse]) for reuse in (True, False))
+print(f"{engine.slots} slots: {reused:.0f} puzzles/s with reuse, {fixed:.0f} in fixed batches")
+print(f"{reused / fixed:.2f}x, with identical predictions")

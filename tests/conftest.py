@@ -1,0 +1,45 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Caches and XManager's database stay out of the user's home. Jobs share compiled programs."""
+    home = tmp_path_factory.mktemp("home")
+    compiled = str(tmp_path_factory.getbasetemp() / "compiled")
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        yield
+
+
+@pytest.fixture(scope="session")
+def puzzle_data(tmp_path_factory):
+    import helpers
+
+    folder = tmp_path_factory.mktemp("puzzles")
+    helpers.run("generate", "--count=80", "--eval_fraction=0.4", f"--out={folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference():
+    import helpers
+
+    from diffcanvas import model
+
+    return model.from_pretrained(helpers.REFERENCE)

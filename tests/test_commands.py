@@ -1,0 +1,241 @@
+import json
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import COMMAND, ONE_EVALUATOR, TINY, puzzles, result_file, run
+from tensorboard.backend.event_processing import event_accumulator
+
+from diffcanvas.common import lock
+from diffcanvas.data.template import Template
+from diffcanvas.evaluation.results import read_curves
+from diffcanvas.model.engine import Engine
+from diffcanvas.training.checkpointer import saved_steps
+
+PAIRS = puzzles(5, seed=9)
+
+
+@pytest.fixture(scope="module")
+def train(puzzle_data):
+    flags = [*TINY, ONE_EVALUATOR, f"--cfg.aux.data={puzzle_data}", "--cfg.log_metrics_every=2"]
+    flags += ["--cfg.num_train_steps=7", "--cfg.checkpointer.save_interval_steps=3"]
+    return lambda workdir, *more: run("train", *flags, f"--cfg.workdir={workdir}", *more)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, train):
+    train(workdir := tmp_path_factory.mktemp("run"))
+    return workdir
+
+
+@pytest.fixture
+def workdir(finished, tmp_path):
+    (tmp_path / "puzzles.txt").write_text("\n".join(puzzle for puzzle, _ in PAIRS))
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def test_the_last_step_is_saved_evaluated_logged_and_reported(finished, puzzle_data):
+    assert saved_steps(finished) == [3, 6, 7]
+    count = json.loads((puzzle_data / "manifest.json").read_text())["splits"]["eval"]["count"]
+    metrics = result_file(finished / "eval/step_7")["margin"]
+    assert (metrics["sudoku_count"], metrics["denoising_steps"], metrics["layout"]) == (count, 4, 1)
+    assert metrics["tokens_per_forward"] == 81 / 4
+    assert 0 < read_curves(finished)[-1]["perf_stats/input_wait_share"] < 1
+    tags = event_accumulator.EventAccumulator(str(finished / "margin")).Reload().Tags()["tensors"]
+    assert {"metrics/sudoku_accuracy", "samples", "grids"} <= set(tags)
+    page = (finished / "report.html").read_text()
+    assert 'class="bad"' in page
+    assert not re.search(r'(src|href)="(?!#)', page)
+
+
+def test_eval_scores_a_file_in_order_with_the_recorded_model_and_overwrites_nothing(workdir):
+    flags = [f"--cfg.workdir={workdir}", f"--puzzles={workdir}/../puzzles.txt"]
+    run(
+        "eval",
+        "--cfg=sudoku",
+        *flags,
+        "--cfg.eval_ds.batch_size=2",
+        "--cfg.evals.margin.sampler.steps=4",
+    )
+    run("eval", *flags, "--step=3", f"--out={workdir}/../out")
+    assert len(list(workdir.glob("eval/step_7/*/metrics.json"))) == 2
+    rows = result_file(workdir.parent / "out", "predictions.jsonl")
+    assert [(row["puzzle"], row["solution"]) for row in rows] == PAIRS
+
+
+def test_predict_draws_grids_and_tokenizes_each_puzzle_once(workdir, capsys, monkeypatch):
+    texts, encode = [], Template.encode
+    monkeypatch.setattr(
+        Template, "encode", lambda self, text: texts.append(text) or encode(self, text)
+    )
+    run("predict", f"--cfg.workdir={workdir}", workdir / "../puzzles.txt")
+    assert [texts.count(" ".join(puzzle)) for puzzle, _ in PAIRS] == [1] * 5
+    assert capsys.readouterr().out.count("------+-------+------") == 5 * 4
+
+
+def test_bench_runs_every_variant_and_the_report_compares_runs(workdir, finished, tmp_path):
+    run("bench", f"--cfg.workdir={workdir}", "--concurrency=2", "--rates=500", "--requests=4")
+    sweep = result_file(workdir, "sweep.json")
+    assert [(p["variant"], p.get("concurrency"), p.get("rate")) for p in sweep["points"]] == [
+        (variant, *level)
+        for variant in ("default", "fp8", "int8", "chunked_prefill")
+        for level in ((2, None), (None, 500))
+    ]
+    assert (
+        sweep["summary"]["int8"]["bytes_saved"]
+        > 0
+        == sweep["summary"]["chunked_prefill"]["bytes_saved"]
+    )
+    run("report", workdir, finished, f"--out={tmp_path}/both.html")
+    page = (tmp_path / "both.html").read_text()
+    assert all(
+        text in page for text in ("Load sweep: run", f"{finished.name} on eval", "saturation: 2")
+    )
+
+
+def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, train, capsys):
+    before = read_curves(workdir)
+    train(workdir)
+    assert read_curves(workdir) == before
+    assert "Warning" not in capsys.readouterr().err
+    train(workdir, "--cfg.num_train_steps=9", "--cfg.seed=1", "--cfg.evaluate_at_end=False")
+    assert saved_steps(workdir) == [3, 6, 7, 9]
+    assert re.search(r"Warning.*\n  seed: 0 -> 1\nResuming from step 7", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--cfg.model.backbone.config.hidden_dim=8", "model.backbone.config.hidden_dim: 128 -> 8"),
+        ("--cfg.num_trian_steps=1", "Unknown config field cfg.num_trian_steps"),
+        ("--cfg.aux.dta=x", "Unknown config field cfg.aux.dta"),
+        ("--cfg.modle.x=1", "Unknown config field cfg.modle.x"),
+        ("--cfg.train_ds.btach_size=1", "btach_size"),
+        ("--cfg.num_train_steps=many", "wrong type"),
+        ("--cfg.aux.data=nowhere.bagz", "nowhere.bagz is missing"),
+        ("--cfg.train_ds.prompt_template=Solve {text}", "layout needs"),
+        ("--cfg.evals.margin.sampler=py::diffcanvas.model.DDIM()", "DDIM sampler does not work"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(workdir, train, flag, message):
+    before = (workdir / "run.json").read_text()
+    with pytest.raises(ValueError, match=message):
+        train(workdir, "--cfg.num_train_steps=9", flag)
+    assert (workdir / "run.json").read_text() == before
+
+
+def test_two_runs_cannot_share_a_workdir(workdir, train):
+    with lock.exclusive(workdir), pytest.raises(lock.BusyError):
+        train(workdir)
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_checkpoint(workdir, train, every):
+    flags = ["--cfg.optimizer=py::optax.adam(1e38)", f"--cfg.log_metrics_every={every}"]
+    with pytest.raises(ValueError, match=r"not finite.*last good checkpoint is step 7"):
+        train(
+            workdir, "--cfg.num_train_steps=11", "--cfg.checkpointer.save_interval_steps=50", *flags
+        )
+    assert saved_steps(workdir)[-1] == 7
+
+
+def test_the_follower_scores_each_step_and_gives_up_when_training_has_died(workdir):
+    with pytest.raises(ValueError, match="has died before step 9"):
+        run(
+            "eval",
+            f"--cfg.workdir={workdir}",
+            "--follow",
+            "--patience=0.1",
+            "--cfg.num_train_steps=9",
+        )
+    assert sorted(path.name for path in workdir.glob("eval/*")) == ["step_3", "step_6", "step_7"]
+
+
+def test_a_workdir_without_the_step_is_refused(workdir, tmp_path):
+    with pytest.raises(ValueError, match=r"no checkpoint for step 5; it has \[3, 6, 7\]"):
+        run("eval", f"--cfg.workdir={workdir}", "--step=5")
+    with pytest.raises(ValueError, match="has no checkpoint"):
+        run("eval", "--cfg=sudoku", f"--cfg.workdir={tmp_path}/new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_mistake_ends_in_one_line_and_light_commands_import_no_jax(tmp_path):
+    done = subprocess.run(
+        [*COMMAND, "convert", "no.csv", "--out=out"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "Error: The file no.csv is missing.\n")
+    script = (
+        "import sys, diffcanvas.evaluation.report, diffcanvas.data; print('jax' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
+    tmp_path, monkeypatch, capsys
+):
+    def write(name, prompts):
+        lines = [json.dumps({"prompt": prompt, "response": "</td><script>x"}) for prompt in prompts]
+        (tmp_path / name).write_text("\n".join(lines))
+        return tmp_path / name
+
+    run(
+        "convert",
+        write("a.jsonl", [f"<script>{i}" for i in range(30)]),
+        f"--out={tmp_path}/data",
+        "--eval_fraction=0.2",
+    )
+    flags = [
+        "--cfg=text",
+        f"--cfg.aux.data={tmp_path}/data",
+        f"--cfg.workdir={tmp_path}/run",
+        "--cfg.aux.canvas_size=8",
+    ]
+    run("check", *flags)
+    assert re.search(r"response +14 +14 +14 +14 +14 +32 +56.2%", capsys.readouterr().out)
+    with pytest.raises(ValueError, match="30 records would be refused"):
+        run("check", *flags, "--cfg.aux.prompt_len=9")
+    small = [
+        "--cfg.model.backbone.config.attention_types=G",
+        "--cfg.evals.entropy_bound.sampler.steps=2",
+    ]
+    run("train", *flags, *small, "--cfg.num_train_steps=2", "--cfg.optimizer=py::optax.adam(0.01)")
+    assert {"exact_match", "bleu"} <= result_file(tmp_path / "run")["entropy_bound"].keys()
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+
+    capsys.readouterr()
+    run(
+        "predict",
+        f"--cfg.workdir={tmp_path}/run",
+        "--json",
+        write("b.jsonl", ["short", "x" * 1023]),
+    )
+    assert [len(json.loads(line)["prompt"]) for line in capsys.readouterr().out.splitlines()] == [
+        5,
+        1023,
+    ]
+    monkeypatch.delattr(Engine, "_compile")
+    with pytest.raises(ValueError, match=r"c.jsonl, line 2: the prompt has 1025 tokens"):
+        run("predict", f"--cfg.workdir={tmp_path}/run", write("c.jsonl", ["short", "x" * 1024]))
+
+
+def test_the_task_in_the_docs_works_from_outside_the_package(tmp_path, monkeypatch):
+    page = (pathlib.Path(__file__).parents[1] / "docs/tasks.md").read_text()
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    (tmp_path / "sums.txt").write_text(
+        "".join(f"{i}+{j}={i + j}\n" for i in range(7) for j in range(7))
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    run("convert", "sums.txt", "--task=sums:Sums", "--out=data")
+    small = [
+        "--cfg.model.backbone.config.attention_types=G",
+        "--cfg.optimizer=py::optax.adam(0.01)",
+    ]
+    run("train", "--cfg=sums_config.py", "--cfg.aux.data=data", "--cfg.num_train_steps=1", *small)
+    assert next(iter(result_file(tmp_path / "runs/sums_config")["entropy_bound"])) == "sum_accuracy"

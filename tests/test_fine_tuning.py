@@ -1,0 +1,110 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from helpers import REFERENCE, result_file, run, tokens
+
+from diffcanvas import model
+from diffcanvas.evaluation.results import read_curves
+from diffcanvas.model.pretrained import Model
+from diffcanvas.model.weights import flatten
+from diffcanvas.training import configuration
+
+PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
+    importlib.util.find_spec("torch") and sys.executable
+)
+SMALL = [
+    f"--cfg.aux.checkpoint={REFERENCE}",
+    "--cfg.aux.tokenizer=cells",
+    "--cfg.train_ds.batch_size=2",
+    "--cfg.train_ds.canvas_size=96",
+    "--cfg.eval_ds.canvas_size=96",
+    "--cfg.eval_ds.slice_stop=2",
+    "--cfg.evaluate_at_end=False",
+]
+INPUTS = tokens(0, 1, 20), tokens(1, 1, 8)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, puzzle_data):
+    folder = tmp_path_factory.mktemp("lora")
+    flags = [
+        "--cfg=sudoku_lora",
+        *SMALL,
+        f"--cfg.aux.data={puzzle_data}",
+        f"--cfg.workdir={folder}/run",
+    ]
+    run("train", *flags, "--cfg.num_train_steps=20", "--cfg.aux.learning_rate=0.02")
+    run("export", f"--cfg.workdir={folder}/run", f"--out={folder}/export")
+    return folder
+
+
+def test_the_loss_falls_and_only_the_lora_is_saved(tuned):
+    curves = read_curves(tuned / "run")
+    assert curves[-1]["losses/canvas"] < 0.8 * curves[0]["losses/canvas"]
+    saved = ocp.PyTreeCheckpointer().restore(tuned / "run/checkpoints/ckpt_20/default")
+    assert {path[-2:] for path in flatten(saved["params"])} == {"/a", "/b"}
+    assert "embedder" not in repr(saved)
+
+
+def test_the_export_gives_the_tuned_logits(tuned, reference):
+    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(tuned / "run")}))
+    expected = Model(reference.backbone, trainer.weights_at(20)).denoise(*INPUTS)
+    np.testing.assert_allclose(
+        model.from_pretrained(tuned / "export").denoise(*INPUTS), expected, atol=1e-4
+    )
+    assert abs(expected - reference.denoise(*INPUTS)).max() > 0.1
+    with pytest.raises(ValueError, match="new or empty"):
+        run("export", f"--cfg.workdir={tuned}/run", f"--out={tuned}/export")
+
+
+@pytest.mark.skipif(not PEER, reason="needs the `peer` group, or DIFFCANVAS_PEER_PYTHON")
+def test_transformers_loads_the_export_and_agrees(tuned):
+    script = f"""
+import numpy, torch, transformers
+kind = transformers.DiffusionGemmaForBlockDiffusion
+peer, info = kind.from_pretrained("{tuned}/export", output_loading_info=True)
+assert not info["missing_keys"] and not info["unexpected_keys"], info
+prompt, canvas = map(torch.tensor, {[x.tolist() for x in INPUTS]})
+numpy.save("{tuned}/peer.npy", peer(prompt, decoder_input_ids=canvas).logits.detach())
+"""
+    subprocess.run([PEER, "-c", script], check=True)
+    ours = model.from_pretrained(tuned / "export").denoise(*INPUTS)
+    np.testing.assert_allclose(ours, np.load(tuned / "peer.npy"), atol=1e-4)
+
+
+def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):
+    name = "sample_ar_steps32_early_stopping"
+    flags = [
+        f"--cfg.aux.data={puzzle_data}",
+        f"--cfg.workdir={tmp_path}/new",
+        f"--eval_names={name}",
+    ]
+    run(
+        "eval",
+        "--cfg=sudoku_lora",
+        *SMALL,
+        *flags,
+        "--step=0",
+        f"--cfg.evals.{name}.answer_tokens_only=True",
+    )
+    metrics = result_file(tmp_path)[name]
+    assert (metrics["sudoku_count"], metrics["layout"], metrics["answer_tokens_only"]) == (2, 0, 1)
+
+
+def test_a_full_fine_tune_starts_from_the_checkpoint_and_is_planned_from_shapes(reference, capsys):
+    overrides = dict(flag.removeprefix("--cfg.").split("=") for flag in SMALL)
+    state = configuration.resolve(configuration.load("sudoku_full", overrides)).init_state()
+    weights = flatten(reference.params)
+    for path, weight in flatten(state.params).items():
+        np.testing.assert_array_equal(weight, weights[path])
+    run("plan", "--cfg=sudoku_full", *SMALL, "--memory_gib=0.0001", "--json")
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["weights_bytes"] == 4 * sum(weight.size for weight in weights.values())
+    assert (plan["backend"], plan["fits"]) == ("cpu", False)
+    assert min(plan["activation_bytes"], plan["optimizer_bytes"], plan["flops_per_step"]) > 0

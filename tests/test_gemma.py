@@ -1,0 +1,148 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import REFERENCE, small_config, tokens
+
+from diffcanvas import model
+from diffcanvas.data import sudoku
+from diffcanvas.model import attention, experts, gemma_config
+from diffcanvas.model.weights import LowRank, quantize, size_in_bytes
+
+EXPECTED = np.load(REFERENCE / "expected.npz")
+CASES = ("short", "medium", "past_window")
+
+
+@pytest.mark.parametrize("cases", [[case] for case in CASES] + [CASES], ids="+".join)
+def test_logits_are_those_of_transformers_alone_and_padded_into_a_batch(reference, cases):
+    def stacked(name):
+        return np.stack([EXPECTED[f"{case}/{name}"] for case in cases])
+
+    prompts = [EXPECTED[f"{case}/prompt"] for case in cases]
+    width = max(map(len, prompts)) + 4 * (len(cases) > 1)
+    prompts = np.stack([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts])
+    first = reference.denoise(prompts, stacked("canvas"))
+    second = reference.denoise(prompts, stacked("canvas"), stacked("logits"))
+    np.testing.assert_allclose(first, stacked("logits"), atol=1e-4)
+    np.testing.assert_allclose(second, stacked("self_conditioned_logits"), atol=1e-4)
+
+
+def test_chunked_prefill_gives_the_logits_of_transformers(reference):
+    backbone, params = reference.backbone, reference.params
+    prompt = np.pad(EXPECTED["past_window/prompt"], (0, 5))[None]
+    encode = jax.jit(backbone.encode)
+    cache = encode(params, prompt, jnp.array([0]))[1]
+    hidden = []
+    for start in range(0, 32, 8):
+        part, cache = encode(
+            params, prompt[:, start : start + 8], jnp.array([min(8, 27 - start)]), cache
+        )
+        hidden.append(part[0])
+    denoised = jax.jit(backbone.denoise)(
+        params, EXPECTED["past_window/canvas"][None], cache, backbone.start(1, 8)
+    )
+    np.testing.assert_allclose(
+        np.concatenate(hidden)[:27], EXPECTED["past_window/encoder_hidden"], atol=1e-4
+    )
+    logits = backbone.readout(params).logits(denoised.hidden)
+    np.testing.assert_allclose(logits[0], EXPECTED["past_window/logits"], atol=1e-4)
+
+
+def test_denoise_refuses_a_prompt_of_1025_tokens(reference):
+    with pytest.raises(ValueError, match=r"1025 tokens.*1024"):
+        reference.denoise(tokens(0, 1, 1025), tokens(1, 1, 8))
+
+
+def test_with_a_layout_the_first_layer_carries_a_change_along_its_row_only():
+    backbone = model.Gemma(config=small_config(attention_types="G"), layout=sudoku.layout())
+    params = jax.jit(backbone.init)(jax.random.key(0))
+    prompt, canvas = tokens(0, 1, 82).repeat(3, 0), tokens(1, 1, 81).repeat(3, 0)
+    canvas[1, 20] = prompt[2, 1 + 20] = 4
+
+    @jax.jit
+    def hidden():
+        cache = backbone.encode(params, prompt, jnp.full(3, 82))[1]
+        return backbone.denoise(params, canvas, cache, backbone.start(3, 81)).hidden
+
+    same, *others = hidden()
+    for other in others:
+        assert np.flatnonzero(abs(other - same).max(-1) > 1e-6).tolist() == list(range(18, 27))
+
+
+@pytest.mark.parametrize("run", [experts.run_in_tiles, experts.run_ragged])
+@pytest.mark.parametrize("form", ["plain", "lora", "int8"])
+def test_experts_equal_a_loop_over_tokens_however_unevenly_they_are_chosen(run, form):
+    rng = np.random.default_rng(0)
+    x, gating, linear, a, b = (
+        rng.normal(size=shape).astype(np.float32) / 3
+        for shape in ((50, 8), (5, 2, 6, 8), (5, 6, 8), (5, 8, 3), (5, 3, 2, 6))
+    )
+    chosen = np.stack([np.zeros(50, int), rng.integers(2, 5, 50)], 1)
+    weight = gating
+    if form == "lora":
+        weight, gating = LowRank(gating, a, b), gating + np.einsum("edr,ercf->ecfd", a, b)
+    if form == "int8":
+        weight = quantize({"w": jnp.array(gating)}, lambda _: (-1,), "int8")["w"]
+        gating = np.array(weight.values * weight.scale[..., None])
+    gate, up = np.einsum("td,tkcfd->ctkf", x, gating[chosen])
+    expected = np.einsum("tkf,tkfd->tkd", jax.nn.gelu(gate) * up, linear[chosen])
+    np.testing.assert_allclose(jax.jit(run)(weight, linear, x, chosen), expected, atol=1e-5)
+
+
+def test_fused_attention_over_two_runs_equals_one_softmax_in_value_and_gradient():
+    rng = np.random.default_rng(0)
+    q, k, v = (
+        rng.normal(size=(2, n, h, 8)).astype(np.float32) for n, h in ((3, 4), (9, 2), (9, 2))
+    )
+    mask = np.arange(9) >= np.array([2, 5])[:, None, None]  # The second row's cache is empty.
+
+    def whole(q, k, v):
+        return (jax.nn.dot_product_attention(q, k, v, mask=mask[:, None], scale=1.0) ** 2).sum()
+
+    def fused(q, k, v):
+        runs = [
+            attention.Keys(k[:, :5], v[:, :5], mask[..., :5]),
+            attention.Keys(k[:, 5:], v[:, 5:]),
+        ]
+        return (attention.attend_fused("xla", q, runs) ** 2).sum()
+
+    np.testing.assert_allclose(jax.jit(fused)(q, k, v), whole(q, k, v), rtol=1e-5)
+    for ours, theirs in zip(
+        *(jax.jit(jax.grad(f, (0, 1, 2)))(q, k, v) for f in (fused, whole)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "error"), [("int8", "int8", 0.03), ("fp8", "float8_e4m3fn", 0.15)]
+)
+def test_quantized_weights_include_the_experts_and_stay_close(reference, name, dtype, error):
+    params = jax.jit(quantize, static_argnums=(1, 2))(
+        reference.params, reference.backbone.input_axes, name
+    )
+    assert params["layer_0"]["mlp"]["gating_einsum"]["w"].values.dtype == dtype
+    assert size_in_bytes(params) < 0.4 * size_in_bytes(reference.params)
+    logits = type(reference)(reference.backbone, params).denoise(
+        EXPECTED["short/prompt"][None], EXPECTED["short/canvas"][None]
+    )
+    assert (
+        0
+        < np.median(abs(logits[0] - EXPECTED["short/logits"]))
+        < error * EXPECTED["short/logits"].std()
+    )
+
+
+def test_the_26b_shape_is_the_gemma_package_s_preset():
+    from gemma import gm
+
+    preset = model.GemmaConfig.from_gemma(gm.nn.Gemma4_26B_A4B.config)
+    assert preset == gemma_config.DIFFUSION_GEMMA_26B
+
+
+def test_the_model_package_imports_without_the_training_stack():
+    heavy = "{'tensorflow', 'grain', 'kauldron', 'flax', 'gemma', 'orbax'}"
+    script = f"import sys, diffcanvas.model.engine; print({heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

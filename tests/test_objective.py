@@ -1,0 +1,121 @@
+import jax
+import numpy as np
+import optax
+import plain
+import pytest
+from helpers import examples, small_config, tokens
+
+from diffcanvas import model
+from diffcanvas.configs.sudoku_lora import TEMPLATE
+from diffcanvas.data import load_tokenizer
+from diffcanvas.data.admission import Admission, Admitted
+from diffcanvas.data.canvases import make_batch
+from diffcanvas.model.engine import Engine
+from diffcanvas.model.slots import Decoder
+
+KEY = jax.random.key(0)
+
+
+def batch_of(prompts, answers, prompt_len, num_canvases=2, canvas_size=4):
+    admitted = Admitted(None, list(prompts), list(answers))
+    return make_batch(
+        admitted, prompt_len=prompt_len, num_canvases=num_canvases, canvas_size=canvas_size, eos=1
+    )
+
+
+def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding():
+    backbone = model.Gemma(config=small_config(num_embed=4500), remat=True)
+    objective, params = (
+        model.Denoising(num_canvases=2, encoder_weight=0.7),
+        jax.jit(backbone.init)(KEY),
+    )
+    prompts, answers = tokens(0, 6, 7, high=4500), tokens(1, 6, 6, high=4500)
+    padded, exact = batch_of(prompts, answers, 10), batch_of(prompts, answers, 7)
+    exact["encoder_target_mask"][:, 6] = False  # A padded prompt's last token has no target.
+
+    def total(losses):
+        return jax.jit(jax.value_and_grad(lambda p: sum(losses(p).values())))(params)
+
+    ours = total(lambda p: objective(backbone, p, padded, KEY, ())[0])
+    theirs = total(lambda p: plain.losses(objective, backbone, p, exact, KEY))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
+
+
+def test_no_clean_token_of_the_noised_canvas_reaches_the_denoiser():
+    seen = []
+
+    class Watched(model.Gemma):
+        def denoise(self, *args):
+            denoised = super().denoise(*args)
+            jax.debug.callback(seen.append, denoised.hidden, ordered=True)
+            return denoised
+
+    backbone = Watched(config=small_config())
+    objective = model.Denoising(noise=model.MaskingNoise(), num_canvases=2, max_clean=0.0)
+    params = jax.jit(backbone.init)(KEY)
+    loss = jax.jit(lambda batch: objective(backbone, params, batch, KEY, ()))
+    prompts, answers = [tokens(i, 3 + i % 3) for i in range(12)], tokens(1, 12, 8)
+    index = np.array(
+        objective.corrupt(backbone, batch_of(prompts, answers, 6), jax.random.split(KEY)[0])[0]
+    )
+    assert set(index) == {0, 1}
+    later = np.arange(8) >= 4 * index[:, None]
+    for changed in (answers, np.where(later, 5, answers), np.where(later, answers, 5)):
+        jax.block_until_ready(loss(batch_of(prompts, changed, 6)))
+    jax.effects_barrier()
+    original, hidden_changed, earlier_changed = seen[1::2]
+    np.testing.assert_array_equal(original, hidden_changed)
+    assert (abs(original - earlier_changed).max((1, 2)) > 1e-3).tolist() == (index == 1).tolist()
+
+
+def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_template():
+    tokenizer = load_tokenizer("bytes")
+    admitted = Admission(tokenizer, TEMPLATE, prompt_len=256, answer_len=16).admit(
+        examples(["1 2"], ["3 4"])
+    )
+    batch = make_batch(admitted, prompt_len=256, num_canvases=2, canvas_size=8, eos=1)
+    backbone = model.Gemma(config=small_config(num_embed=263))
+    index, clean, _, scored = model.Denoising(num_canvases=2).corrupt(backbone, batch, KEY)
+    assert (index.tolist(), clean[0].tolist()) == ([0], [*tokenizer.encode("3 4"), 1, 1, 1, 1, 1])
+    assert scored.all()
+    assert admitted.prompts[0][-7:].tolist() == tokenizer.encode("<|turn>model\n")
+
+
+@pytest.mark.parametrize(
+    ("noise", "samplers"),
+    [
+        (model.UniformNoise(), [model.EntropyBound(), model.DDIM(steps=16)]),
+        (model.MaskingNoise(), [model.Margin()]),
+    ],
+)
+def test_a_tiny_model_learns_a_task_of_two_canvases_and_generates_it(noise, samplers):
+    prompts = [np.array([2] * (1 + start % 2) + [start], np.int32) for start in range(5, 13)]
+    answers = [np.arange(start, start + 3 + start % 5, dtype=np.int32) for start in range(5, 13)]
+    batch = batch_of(prompts * 4, answers * 4, 4)
+    backbone = model.Gemma(config=small_config(embed_dim=32, hidden_dim=64, attention_types="G"))
+    objective = model.Denoising(noise=noise, num_canvases=2, encoder_weight=0.1, skew=2.0)
+    optimizer = optax.adam(optax.linear_schedule(1e-2, 0, 900))
+
+    def step(carry, key):
+        grads = jax.grad(lambda p: sum(objective(backbone, p, batch, key, ())[0].values()))(
+            carry[0]
+        )
+        updates, state = optimizer.update(grads, carry[1])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    params = jax.jit(backbone.init)(KEY)
+    (params, _), _ = jax.lax.scan(
+        step, (params, optimizer.init(params)), jax.random.split(KEY, 900)
+    )
+    for sampler in samplers:
+        decoder = Decoder(
+            backbone=backbone,
+            noise=noise,
+            sampler=sampler,
+            canvas_size=4,
+            num_canvases=2,
+            stop_tokens=(1,),
+        )
+        done = Engine(decoder, params, slots=3, buckets=[4]).generate(prompts)
+        assert [d.tokens for d in done] == [answer.tolist() for answer in answers]
+        assert [d.canvases for d in done] == [1 + (len(answer) >= 4) for answer in answers]

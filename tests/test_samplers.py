@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from diffcanvas import model
+from diffcanvas.model.readout import Belief
+from diffcanvas.model.samplers import View
+
+MASK = 4
+
+
+def view(canvas, *, step=0, entropy=None, probs=None, tokens=None, sample=None, **fields):
+    size = len(canvas)
+    belief = Belief(
+        sample=jnp.full(size, 7) if sample is None else sample,
+        entropy=jnp.array(entropy or [1.0] * size),
+        top_tokens=jnp.array(tokens or [[8, 9, 10, 11]] * size),
+        top_probs=jnp.array(probs or [[1.0, 0.0]] * size),
+        expected=None,
+    )
+    defaults = {
+        "free": jnp.ones(size, bool),
+        "doubt": -9.0,
+        "state": (),
+        "noise": jnp.full(size, MASK),
+    }
+    defaults |= {"alphabet": 5, "key": jax.random.key(0)}
+    return View(step=jnp.int32(step), canvas=jnp.array(canvas), belief=belief, **defaults | fields)
+
+
+def test_entropy_bound_accepts_while_the_earlier_entropies_sum_to_the_bound():
+    move = model.EntropyBound().move(
+        view([5] * 5, entropy=[0.5, 0.03, 0.9, 0.06, 0.2]), jnp.full(5, -1)
+    )
+    assert move.canvas.tolist() == [MASK, 7, MASK, 7, 7]  # Before 0.2 come 0.09; before 0.5, 0.29.
+
+
+@pytest.mark.parametrize(
+    ("entropy", "before", "done"), [(0.004, 8, True), (0.006, 8, False), (0.004, 9, False)]
+)
+def test_entropy_bound_commits_the_argmax_when_it_is_stable_and_calm(entropy, before, done):
+    move = model.EntropyBound().move(view([5, 5], entropy=[entropy] * 2), jnp.array([8, before]))
+    assert (bool(move.done), move.answer.tolist()) == (done, [8, 8])
+
+
+def test_the_temperature_falls_as_in_transformers():
+    temperatures = [model.EntropyBound().temperature_at(step) for step in (0, 24, 47)]
+    assert temperatures == pytest.approx([0.8, 0.6, 0.4 + 0.4 / 48])
+
+
+@pytest.mark.parametrize(("step", "sampled"), [(0, 1), (3, 1), (3, 2), (7, 1)])
+def test_ddim_moves_tokens_as_hackable_diffusion_does(step, sampled):
+    from hackable_diffusion.lib.corruption import discrete, schedules
+    from hackable_diffusion.lib.sampling import base, discrete_step_sampler
+
+    size, key = 20_000, jax.random.key(1)
+    process = discrete.CategoricalProcess.uniform_process(schedules.LinearDiscreteSchedule(), 5)
+    now, then = (
+        base.StepInfo(step=jnp.int32(i), time=jnp.array([1 - i / 8]), rng=key)
+        for i in (step, step + 1)
+    )
+    logits = jnp.broadcast_to(99 * jax.nn.one_hot(sampled, 5), (1, size, 5))
+    current = base.DiffusionStep(
+        xt=jnp.full((1, size, 1), 2), step_info=now, aux={"logits": logits}
+    )
+    stepper = discrete_step_sampler.DiscreteDDIMStep(corruption_process=process)
+    theirs = stepper.update({"logits": logits}, current, then).xt.ravel()
+
+    noise = jax.random.randint(key, (size,), 0, 5)
+    seen = view(np.full(size, 2), step=step, sample=jnp.full(size, sampled), noise=noise)
+    ours = model.DDIM(steps=8).move(seen, ()).canvas
+    np.testing.assert_allclose(
+        *(np.bincount(x, minlength=5) / size for x in (ours, theirs)), atol=0.015
+    )
+
+
+@pytest.mark.parametrize(("steps", "canvas"), [(64, [6, MASK, 8, MASK]), (2, [6, MASK, 8, 8])])
+def test_margin_reveals_the_widest_gaps_and_enough_to_end_in_time(steps, canvas):
+    probs = [[1.0, 0.0], [0.55, 0.45], [0.8, 0.1], [0.5, 0.1]]
+    assert (
+        model.Margin(steps=steps).move(view([6, MASK, MASK, MASK], probs=probs), ()).canvas.tolist()
+        == canvas
+    )
+
+
+def test_search_guesses_backs_up_with_the_saved_state_and_restarts():
+    search = model.Search(first_wait=1, wait=1, jitter=0.0)
+    probs = [[0.95, 0.05, 0, 0], [0.55, 0.45, 0, 0], [0.4, 0.3, 0.3, 0]]
+    canvas, state = jnp.full(3, MASK), jnp.float32(0)
+    trail, history = search.start(canvas, state), []
+    for doubt in (9.0, -9.0, 9.0, 9.0, 9.0, 9.0, 9.0):
+        canvas, _, done, trail, state = search.move(
+            view(canvas, probs=probs, doubt=doubt, state=state + 1), trail
+        )
+        history.append((canvas.tolist(), int(state), bool(done)))
+    assert history == [
+        ([MASK, 8, MASK], 1, False),  # Doubt before any guess is ignored.
+        ([8, 8, MASK], 2, False),
+        ([9, 8, MASK], 2, False),
+        ([MASK, 9, MASK], 1, False),
+        ([MASK, MASK, MASK], 0, False),
+        ([MASK, 8, MASK], 1, False),
+        ([MASK, 9, MASK], 1, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("doubt", "verifier", "done"),
+    [(-9.0, None, True), (0.5, None, False), (-9.0, lambda x: x[0] != 8, False)],
+)
+def test_search_stops_on_the_model_s_word_unless_it_has_a_verifier(doubt, verifier, done):
+    search, canvas = model.Search(verifier=verifier), jnp.full(2, MASK)
+    seen = view(canvas, probs=[[0.99, 0.01, 0, 0]] * 2, doubt=doubt)
+    assert bool(search.move(seen, search.start(canvas, ())).done) == done
