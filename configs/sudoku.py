@@ -15,7 +15,7 @@ with konfig.imports():
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(
-        seed=0, workdir="runs/sudoku", num_train_steps=7000, log_metrics_every=50
+        seed=0, workdir="runs/sudoku", num_train_steps=4500, log_metrics_every=50
     )
     cfg.aux = {"data": "", "learning_rate": 1e-2}
 
@@ -73,7 +73,7 @@ def get_config() -> konfig.ConfigDict:
 
     cfg.evals = {
         name: evaluation.Evaluator(
-            sampler=model.Margin(steps=steps), scorer=evaluation.SudokuScorer()
+            sampler=model.Margin(steps=steps, sure=0.9999), scorer=evaluation.SudokuScorer()
         )
         for name, steps in {"margin": 64, "margin_steps16": 16, "margin_steps4": 4}.items()
     }

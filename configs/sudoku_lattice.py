@@ -17,13 +17,14 @@ with konfig.imports():
 def get_config() -> konfig.ConfigDict:
     cfg = small_gemma.get_config()
     cfg.workdir = "runs/sudoku_lattice"
-    cfg.num_train_steps = 24_000
+    cfg.num_train_steps = 14_000
     cfg.log_metrics_every = 200
     cfg.checkpointer.save_interval_steps = 4000
     cfg.aux.learning_rate = 4e-3
 
     hard = sudoku.Generated(count=2000, easy_share=0.0, climb=60)
     cfg.train_ds.default_data = cfg.eval_ds.default_data = hard
+    cfg.eval_ds.batch_size = 32
 
     cfg.model = training.DiffusionModel(
         backbone=model.Lattice(layout=sudoku.layout(), vocab_size=96), objective=model.Rollout()

@@ -1,6 +1,8 @@
 """The lines of a user's file, which may be compressed."""
 
+import bz2
 import contextlib
+import gzip
 import io
 import lzma
 import re
@@ -10,15 +12,18 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import fsspec.compression
-import fsspec.utils
-import zstandard
 from etils import epath
 
 from ..common.errors import UserError
 from ..common.limits import MAX_RECORD_BYTES, TooLongError
 
-_BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstandard.ZstdError)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+_BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
 
 
 def read_lines(path: str) -> Iterator[str]:
@@ -49,10 +54,10 @@ def _open(path: str) -> Iterator[Any]:
     if path == "-":
         yield sys.stdin.buffer
         return
-    compression = fsspec.utils.infer_compression(path)
+    suffix = epath.Path(path).suffix.lower()
     with epath.Path(path).open("rb") as raw:
-        if compression != "zip":
-            yield fsspec.compression.compr[compression](raw, mode="r")
+        if suffix != ".zip":
+            yield _OPENERS[suffix](raw) if suffix in _OPENERS else raw
             return
         archive = zipfile.ZipFile(raw)  # type: ignore[call-overload]
         members = [n for n in archive.namelist() if not re.search(r"/$|^__MACOSX/", n)]

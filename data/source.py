@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import re
+import weakref
 from typing import Any
 
 import bagz
@@ -95,7 +96,8 @@ class BagzSource:
 
     @functools.cached_property
     def _readers(self) -> list[bagz.Reader]:
-        readers = []
+        readers: list[bagz.Reader] = []
+        weakref.finalize(self, readers.clear)  # Bagz prints a page about readers open at exit.
         for path, local in zip(self.paths, self._local, strict=True):
             try:
                 readers.append(bagz.Reader(local, bagz.Reader.Options(max_parallelism=1)))

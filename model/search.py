@@ -49,9 +49,9 @@ class Search:
     masking: ClassVar[bool | None] = True
     steps: int = 4096
     first_wait: int = 12
-    wait: int = 5
+    wait: int = 6
     sure: float = 0.9
-    give_up: float = 0.8
+    give_up: float = 0.9
     caution: float = 1.0
     floor: float = 0.02
     max_depth: int = 12

@@ -145,10 +145,9 @@ def test_a_plan_is_plain_data_and_its_executor_refuses_anything_else():
 
 
 def test_a_program_that_the_backend_cannot_compile_gives_a_reason():
-    shapes = (jax.ShapeDtypeStruct((4, 4), "bfloat16"),)
-    program = programs.Program(
-        jax.jit(jnp.linalg.cholesky), shapes, "a", programs.Specialization(1, 4, 4, "bfloat16")
-    )
+    shapes = (jax.ShapeDtypeStruct((4,), "float32"),)
+    kernel = jax.jit(jax.ffi.ffi_call("a_gpu_kernel", shapes[0]))
+    program = programs.Program(kernel, shapes, "a", programs.Specialization(1, 4, 4, "float32"))
     outcome = programs.prepare(program)
     assert isinstance(outcome, programs.Unsupported)
-    assert "bfloat16" in outcome.reason
+    assert "a_gpu_kernel" in outcome.reason

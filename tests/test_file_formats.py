@@ -8,12 +8,12 @@ import re
 import zipfile
 
 import pytest
-import zstandard
 from helpers import puzzles
 from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import Task
+from diffcanvas.data.lines import zstd
 from diffcanvas.data.sudoku import Sudoku
 
 PAIRS = puzzles(3, seed=5)
@@ -94,7 +94,7 @@ def zipped(content):
         ("gz", gzip.compress),
         ("bz2", bz2.compress),
         ("xz", lzma.compress),
-        ("zst", zstandard.compress),
+        ("zst", zstd.compress),
         ("zip", zipped),
     ],
 )

@@ -104,4 +104,4 @@ def test_a_dry_run_prints_the_grid_and_contacts_nothing(offline, capsys):
 )
 def test_a_launch_that_would_go_wrong_is_refused(offline, flag, message):
     with pytest.raises(ValueError, match=message):
-        run(*CLOUD, "--executor=vertex", flag)
+        run(*CLOUD, "--executor=vertex", "--dry_run", flag)

@@ -127,12 +127,13 @@ def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
         return
     known = [name for name in parent if not name.startswith("_")]
     if "__qualname__" in parent:
+        target = configdict_proxy.import_qualname(parent["__qualname__"])
         parameters = inspect.signature(
-            configdict_proxy.import_qualname(parent["__qualname__"])
+            target.__init__ if isinstance(target, type) else target
         ).parameters
         if key in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
             return
-        known = [name for name in parameters if not name.startswith("_")]
+        known = [name for name in parameters if name[0] != "_" and name != "self"]
     raise UserError(f"Unknown config field cfg.{field}. The fields here are: {', '.join(known)}.")
 
 
