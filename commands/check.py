@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
             f"{refused:,} records would be refused. Shorten them, raise the config's lengths, or "
             "set --cfg.train_ds.skip_long=True and --cfg.eval_ds.skip_long=True."
         )
-    print("Every record is admitted.")
+    print("No record would stop a job.")
 
 
 def _check(ds: "CanvasDataset") -> int:
@@ -58,11 +58,11 @@ def _check(ds: "CanvasDataset") -> int:
         return [name, *spread, limit, f"{padding:.1%}"]
 
     print_table(
-        f"{ds.source.name}: {prompts.total():,} records, {refused:,} refused",
+        f"{ds.source.name}: {prompts.total():,} records, {refused:,} too long",
         ["tokens", "shortest", "median", "p90", "p99", "longest", "limit", "padding"],
         [
             row("prompt", prompts, ds.admission.prompt_limit),
             row("response", answers, ds.admission.answer_limit),
         ],
     )
-    return refused
+    return 0 if ds.skip_long else refused

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.follow:
         workdir = args.overrides.get("workdir")
         workdir = workdir or configuration.load_run(args.cfg, args.overrides).workdir
-        follow.wait_for_record(workdir, args.patience)
+        follow.wait_for_first_step(workdir, args.patience)
     trainer = runs.open_run(args)
     steps = (
         follow.new_steps(trainer, args.patience)

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from etils import epath
 
+    from ..data import load_tokenizer
     from ..model.export import write_hub_folder
     from . import runs
 
@@ -38,7 +39,10 @@ def run(args: argparse.Namespace) -> None:
         write_hub_folder(
             partial, base.config, trainer.weights_at(step), base=base, dtype=args.dtype
         )
-        if not any(partial.glob("tokenizer*")):
-            trainer.train_ds.loaded_tokenizer.save(epath.Path(partial))
+        tokenizer, copied = trainer.train_ds.loaded_tokenizer, list(partial.glob("tokenizer*"))
+        if not copied or load_tokenizer(partial).fingerprint != tokenizer.fingerprint:
+            for path in copied:
+                path.unlink()
+            tokenizer.save(epath.Path(partial))
         partial.replace(out)
     print(f"Wrote step {step} to {out}.")

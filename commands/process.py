@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..common.errors import UserError
 
@@ -44,7 +44,7 @@ def start(args: argparse.Namespace) -> None:
     keep_freed_memory()
     import jax
 
-    explicit = [
+    explicit: list[Any] = [
         getattr(args, name, None) for name in ("coordinator", "num_processes", "process_id")
     ]
     if any(value is not None for value in explicit):

@@ -71,7 +71,8 @@ def _lease(folder: epath.Path) -> Iterator[None]:
 
     def keep_renewing() -> None:
         while not released.wait(LEASE_SECONDS / 4):
-            renew()
+            with contextlib.suppress(Exception):  # Each bucket client has errors of its own.
+                renew()
 
     # A restarted job waits out the lease of the run that it replaces.
     deadline = time.time() + LEASE_SECONDS

@@ -10,6 +10,7 @@ from ..common.errors import UserError
 from ..common.limits import MAX_RECORD_BYTES
 
 _DELIMITERS = ",;\t|"
+_NOT_JSON_LINES = "JSON Lines needs one whole object on each line, with no array around them"
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
 
 
@@ -41,7 +42,7 @@ def csv_rows(
     path: str, lines: Iterator[str], before: int, delimiter: str, *, trim: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with its first line's number, after `before` lines."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=trim, strict=not trim)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=trim, strict=True)
     number = before + 1
     try:
         for row in reader:
@@ -59,7 +60,7 @@ def json_row(line: str) -> tuple[list[str], list[Any]]:
     try:
         pairs = json.loads(line, object_pairs_hook=tuple, parse_int=str, parse_float=str)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"this is not a JSON object on one line ({error})") from None
+        raise UserError(f"{_NOT_JSON_LINES} ({error})") from None
     if not isinstance(pairs, tuple):
-        raise UserError("this is not a JSON object on one line")
+        raise UserError(_NOT_JSON_LINES)
     return [column_key(key) for key, _ in pairs], [value for _, value in pairs]

@@ -35,11 +35,13 @@ def _rows(
     path: str, names: tuple[tuple[str, ...], ...], need_answers: bool
 ) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]:
     lines = read_lines(path)
-    above = 0
+    above: list[tuple[int, str]] = []
     for number, line in enumerate(lines, 1):
         if line.lstrip().startswith("{"):
+            # A title has no quotes, so a line that has them is a damaged row.
+            yield from ((n, text) for n, text in above if '"' in text)
             numbered = enumerate(itertools.chain([line], lines), number)
-            yield from ((n, text) for n, text in numbered if text.strip())
+            yield from ((n, text) for n, text in numbered if text.strip() not in ("", "```"))
             return
         header = parse_header(line, names[0])
         if not need_answers and column_key(line) in names[0]:
@@ -51,8 +53,8 @@ def _rows(
                 if [column_key(value[:99]) for value in row] != keys:  # Files joined end to end.
                     yield n, (keys, row)
             return
-        above += bool(line.strip())
-        if above > _LINES_ABOVE_HEADER:
+        above += [(number, line)] * bool(line.strip())
+        if len(above) > _LINES_ABOVE_HEADER:
             break
     if above:
         raise UserError(

@@ -156,8 +156,13 @@ class JsonTokenizer(Tokenizer):
 
         def special(role: str, default: int) -> int:
             name = settings.get(f"{role}_token") or f"<{role}>"
-            return self.controls.get(name["content"] if isinstance(name, dict) else name, default)
+            token = self._inner.token_to_id(name["content"] if isinstance(name, dict) else name)
+            if token is None and default not in self.controls.values():
+                raise UserError(f"{path} has no <{role}>, and no {settings_path.name} names one.")
+            return default if token is None else token
 
+        if not re.fullmatch(r"<.+>|\[.+]|", self.pieces[PAD]):
+            raise UserError(f"Token 0 of {path} is the text {self.pieces[PAD]!r}, not padding.")
         self.bos, self.eos = special("bos", BOS), special("eos", EOS)
 
     @functools.cached_property

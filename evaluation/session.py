@@ -85,11 +85,12 @@ def evaluate(
 
 
 def _digest(requests: list[Request]) -> str:
-    """Differs when the examples or the settings do, so that no result overwrites another."""
+    """Differs when the model, the examples or the settings do, so that no result overwrites another."""
     digest = hashlib.sha256()
     for request in requests:
         e, examples = request.evaluator, request.admitted.examples
         settings = (e.name, e.sampler, e.scorer, e.seed, e.answer_tokens_only, e.ds.batch_size)
         digest.update(re.sub(r" at 0x\w+", "", repr(settings)).encode())
-        digest.update("\0".join([*examples.inputs, *examples.answers]).encode())
+        digest.update(repr([e.base_cfg.model.identity(), examples.answers]).encode())
+        digest.update(b"".join(prompt.tobytes() for prompt in request.admitted.prompts))
     return digest.hexdigest()[:8]

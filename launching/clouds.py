@@ -94,4 +94,4 @@ class Kubernetes(Cloud):
         import kubernetes
 
         client = kubernetes.client.BatchV1Api(kubernetes.config.new_client_from_config())
-        client.create_namespaced_job(namespace="default", body=spec)
+        client.create_namespaced_job(namespace="default", body=spec)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +24,7 @@ def expand(
     config: str, overrides: Mapping[str, str], sweeps: Sequence[str], *, cloud: bool
 ) -> list[Point]:
     """Every point's config is loaded here, so that a mistyped field starts no job."""
-    axes = {}
+    axes: dict[str, list[str]] = {}
     for sweep in sweeps:
         field, _, text = sweep.removeprefix("cfg.").partition("=")
         values = re.split(r",(?![^(\[]*[)\]])", text)  # Not at the commas of a tuple.
@@ -39,9 +40,12 @@ def expand(
         label = "_".join(f"{field.rpartition('.')[2]}-{value}" for field, value in swept.items())
         label = re.sub(r"[^\w.-]+", "-", label)[:80]
         workdir = f"{cfg.workdir.rstrip('/')}/{index}_{label}" if swept else cfg.workdir
-        for path in (workdir, cfg.get("aux", {}).get("data")) if cloud else ():
+        aux = cfg.get("aux", {})
+        weights = [aux.get("checkpoint"), aux.get("tokenizer")]
+        paths = [workdir, aux.get("data"), *(p for p in weights if p and os.path.isabs(p))]
+        for path in paths if cloud else ():
             if path and not is_remote(path):
-                raise UserError(f"A cloud job cannot reach {path}. Give a gs:// workdir and data.")
+                raise UserError(f"A cloud job cannot reach {path}. Put it in a gs:// bucket.")
         fields = {**overrides, **swept, "workdir": workdir}
         flags = [f"--cfg={config}", *(f"--cfg.{field}={value}" for field, value in fields.items())]
         commands = {

@@ -37,8 +37,8 @@ def attend_plain(q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
         einsum("bkgqs,bskh->bkgqh", w.astype(q.dtype), run.v)
         for w, run in zip(weights, runs, strict=True)
     )
-    mixed /= sum(w.sum(-1, keepdims=True) for w in weights)
-    return jnp.moveaxis(mixed, 3, 1).reshape(q.shape).astype(q.dtype)
+    total = sum(w.sum(-1, keepdims=True) for w in weights)
+    return jnp.moveaxis(jnp.divide(mixed, total), 3, 1).reshape(q.shape).astype(q.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -47,9 +47,13 @@ def run_ragged(gating: Weight, linear: Weight, x: jax.Array, chosen: jax.Array) 
         return y.reshape(len(rows), *w.shape[2:])
 
     def apply(rows: jax.Array, w: Weight, axis: int) -> jax.Array:
-        if isinstance(w, Quantized):
-            w = w._replace(scale=w.scale[chosen.ravel()[order]])
-        return project(rows, w, (axis,), contract)
+        return project(rows, jax.tree.map(scale_by_row, w, is_leaf=is_quantized), (axis,), contract)
+
+    def scale_by_row(w: Any) -> Any:
+        return w._replace(scale=w.scale[chosen.ravel()[order]]) if is_quantized(w) else w
+
+    def is_quantized(w: Any) -> bool:
+        return isinstance(w, Quantized)
 
     y = apply(gated(apply(x[order // chosen.shape[1]], gating, -1)), linear, -2)
     return y[jnp.argsort(order)].reshape(*chosen.shape, -1)

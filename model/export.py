@@ -43,13 +43,13 @@ def write_hub_folder(
         shards.append(list(pending))
         pending.clear()
 
-    for name, tensor in _tensors(params, base):
+    for name, tensor in _tensors(params, base, narrow=not dtype):
         if sum(x.nbytes for x in pending.values()) > _SHARD_BYTES:
             flush()
         pending[name] = tensor.astype(jnp.dtype(dtype)) if dtype else tensor
         total += pending[name].nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         shard = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (out / f"part-{index}").rename(out / shard)
@@ -68,13 +68,15 @@ def write_hub_folder(
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
 
 
-def _tensors(params: Params, base: Pretrained | None) -> Iterator[tuple[str, np.ndarray]]:
-    written = set()
+def _tensors(
+    params: Params, base: Pretrained | None, *, narrow: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    written: set[str] = set()
     for path, weight in flatten(params).items():
         if isinstance(weight, LowRank):
             weight = lora.fuse(weight, gemma_params.input_axes(path))
         weight = np.asarray(weight)
-        if base:
+        if base and narrow:
             weight = weight.astype(
                 base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype
             )

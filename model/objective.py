@@ -30,6 +30,11 @@ class Objective(Protocol):
         """Weighted scalar losses, whose sum is minimised, and what to keep."""
 
 
+def prompt_lengths(prompt: jax.Array) -> jax.Array:
+    """Up to the last token that is not padding."""
+    return ((prompt != PAD) * jnp.arange(1, prompt.shape[1] + 1)).max(1)
+
+
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
 
@@ -82,7 +87,7 @@ class Denoising:
         # The encoder reads the canvases right after the last real prompt token. Only its own loss
         # needs the last of them.
         prompt_len = batch["prompt"].shape[1]
-        prompt_count = (batch["prompt"] != PAD).sum(1)
+        prompt_count = prompt_lengths(batch["prompt"])
         read = self.num_canvases if self.encoder_weight else self.num_canvases - 1
         places = jnp.arange(prompt_len + read * canvas_size)
         source = places + (places >= prompt_count[:, None]) * (prompt_len - prompt_count[:, None])

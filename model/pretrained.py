@@ -20,7 +20,7 @@ from .backbone import Params
 from .gemma import Gemma
 from .gemma_config import DIFFUSION_GEMMA_26B, GemmaConfig
 from .hub_format import Storage
-from .objective import PAD
+from .objective import prompt_lengths
 from .sharding import AXIS, device_mesh
 from .tensors import CheckpointError, Orbax, Safetensors, Tensors, read_json
 from .weights import flatten, nest
@@ -164,8 +164,8 @@ class Model:
         for tokens in (prompt, canvas):
             if tokens.min() < 0 or tokens.max() >= self.backbone.vocab_size:
                 raise UserError(f"Tokens must lie in 0 to {self.backbone.vocab_size - 1}.")
-        count = ((prompt != PAD) * np.arange(1, prompt.shape[1] + 1)).max(1)
-        for row, length in enumerate(count):
+        count = prompt_lengths(prompt)
+        for row, length in enumerate(count.tolist()):
             check_length(f"denoise(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
         return self._denoise(prompt, count, canvas, self_conditioning_logits)
 

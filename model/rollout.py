@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .backbone import UNKNOWN, Backbone, Params, known_tokens
 from .noise import MaskingNoise
-from .objective import PAD, Batch, Losses
+from .objective import Batch, Losses, prompt_lengths
 from .readout import believe, cross_entropy
 from .search import Search
 
@@ -68,7 +68,7 @@ class Rollout:
         masked = canvas == self.noise.mask_token
         dead = (~masked & (canvas != clean)).any(1)
         readout = backbone.readout(params)
-        cache = backbone.encode(params, episode["prompt"], (episode["prompt"] != PAD).sum(1))[1]
+        cache = backbone.encode(params, episode["prompt"], prompt_lengths(episode["prompt"]))[1]
 
         canvas_loss = doubt_loss = jnp.float32(0)
         for _ in range(self.passes):

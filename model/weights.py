@@ -13,7 +13,7 @@ class Quantized(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    base: jax.Array
+    base: jax.Array | Quantized
     a: jax.Array  # [*inputs, rank]
     b: jax.Array  # [rank, *outputs]
 
@@ -41,7 +41,7 @@ def project(
             y = contract(x, w.values, axes) * w.scale
         case LowRank():
             low = contract(x, w.a, tuple(range(-len(axes) - 1, -1))).astype(x.dtype)
-            y = contract(x, w.base, axes)
+            y = project(x, w.base, axes, contract)
             y += contract(low, w.b, (x.ndim - len(axes) - y.ndim - 1,))
         case _:
             y = contract(x, w, axes)
@@ -54,7 +54,9 @@ def quantize(
     """Stores every projection in 8 bits, with a scale for each output. Arithmetic is unchanged."""
     dtype, largest = FORMATS[format_name]
 
-    def convert(w: jax.Array, axes: tuple[int, ...]) -> Quantized:
+    def convert(w: Any, axes: tuple[int, ...]) -> Weight:
+        if isinstance(w, LowRank):
+            return w._replace(base=convert(w.base, axes))  # type: ignore[arg-type]
         scale = jnp.maximum(abs(w).max(axes, keepdims=True).astype(jnp.float32), 1e-30) / largest
         values = jnp.round(w / scale) if dtype == jnp.int8 else w / scale
         return Quantized(values.astype(dtype), scale.squeeze(axes))
@@ -69,7 +71,7 @@ def quantize(
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
     """`{"a": {"b": x}}` as `{"a/b": x}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{path}": leaf for path, leaf in flatten(value).items()}

@@ -127,6 +127,12 @@ def test_a_mistake_is_named_and_changes_nothing(workdir, train, flag, message):
     assert (workdir / "run.json").read_text() == before
 
 
+def test_a_damaged_checkpoint_is_named_on_resume(workdir, train):
+    shutil.rmtree(workdir / "checkpoints/ckpt_7/default/ocdbt.process_0")
+    with pytest.raises(ValueError, match=r"Cannot read the checkpoint .*ckpt_7"):
+        train(workdir, "--cfg.num_train_steps=9")
+
+
 def test_two_runs_cannot_share_a_workdir(workdir, train):
     with lock.exclusive(workdir), pytest.raises(lock.BusyError):
         train(workdir)

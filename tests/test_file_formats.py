@@ -50,7 +50,7 @@ FORMATS = {
     "dashes": ("", lambda p, s: p.replace("0", "-")),
     "a cell a column": ("", lambda p, s: ",".join(p)),
     "titled grids": ("", lambda p, s: "\n".join(["Grid 01", *rows_of(p)])),
-    "ruled grids": ("", lambda p, s: ruled(p)),
+    "ruled grids": ("Sudoku, easy", lambda p, s: ruled(p)),
     "sheet grids": (
         "",
         lambda p, s: "\n".join(",".join(row).replace("0", "") for row in rows_of(p)),
@@ -118,6 +118,7 @@ def test_a_compressed_file_is_read_and_a_cut_one_refused(tmp_path, suffix, compr
         (S[:9] + "0" * 72 + ",", "more than one solution"),
         ("123456780" + "0" * 8 + "9" + "0" * 63 + ",", "no solution"),
         ("total,3", "puzzle"),
+        (f",{S}", "no puzzle"),
     ],
 )
 def test_a_bad_row_is_refused_by_line_and_cause_or_skipped(tmp_path, header, row, cause):
@@ -134,10 +135,12 @@ def test_a_bad_row_is_refused_by_line_and_cause_or_skipped(tmp_path, header, row
         ("", "no puzzles"),
         ("puzzle,solution\n", "no puzzles"),
         ("\n".join(["Grid 1", *rows_of(P)[1:], "Grid 2", *rows_of(P)]), "line 2: the grid has 8"),
+        (f'puzzle,note\n{P},"open\n{P},x', "line 2: this is not valid CSV"),
+        (f"{P[:35]}\n{P}", "line 1: the line has 35 cells"),
         (P.encode("utf-16"), "not UTF-8"),
         ("1" * (2**20 + 1), "line 1: the line is over the limit"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
@@ -176,6 +179,7 @@ def test_text_survives_csv_and_json_lines_exactly(tmp_path_factory, pairs, kind)
         ("prompt,response\nhello, you,hi", "line 2: the row has 3 fields"),
         ('prompt,response\n"open,hi\nmore,rows', "line 2: this is not valid CSV"),
         (b"prompt,response\ncaf\xe9,hi", "line 2: the text is not UTF-8"),
+        ('"prompt": "a"}\n{"prompt": "a", "response": "b"}', "line 1: JSON Lines needs"),
         ("hello,hi", "header names the columns"),
     ],
 )

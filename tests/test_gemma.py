@@ -73,7 +73,7 @@ def test_with_a_layout_the_first_layer_carries_a_change_along_its_row_only():
 
 
 @pytest.mark.parametrize("run", [experts.run_in_tiles, experts.run_ragged])
-@pytest.mark.parametrize("form", ["plain", "lora", "int8"])
+@pytest.mark.parametrize("form", ["plain", "lora", "int8", "int8 lora"])
 def test_experts_equal_a_loop_over_tokens_however_unevenly_they_are_chosen(run, form):
     rng = np.random.default_rng(0)
     x, gating, linear, a, b = (
@@ -82,11 +82,14 @@ def test_experts_equal_a_loop_over_tokens_however_unevenly_they_are_chosen(run, 
     )
     chosen = np.stack([np.zeros(50, int), rng.integers(2, 5, 50)], 1)
     weight = gating
-    if form == "lora":
-        weight, gating = LowRank(gating, a, b), gating + np.einsum("edr,ercf->ecfd", a, b)
-    if form == "int8":
-        weight = quantize({"w": jnp.array(gating)}, lambda _: (-1,), "int8")["w"]
-        gating = np.array(weight.values * weight.scale[..., None])
+    if "lora" in form:
+        weight = LowRank(gating, a, b)
+    if "int8" in form:
+        weight = quantize({"w": weight}, lambda _: (-1,), "int8")["w"]
+        stored = getattr(weight, "base", weight)
+        gating = np.array(stored.values * stored.scale[..., None])
+    if "lora" in form:
+        gating = gating + np.einsum("edr,ercf->ecfd", a, b)
     gate, up = np.einsum("td,tkcfd->ctkf", x, gating[chosen])
     expected = np.einsum("tkf,tkfd->tkd", jax.nn.gelu(gate) * up, linear[chosen])
     np.testing.assert_allclose(jax.jit(run)(weight, linear, x, chosen), expected, atol=1e-5)

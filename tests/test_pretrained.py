@@ -127,6 +127,16 @@ def test_bfloat16_weights_stay_bit_for_bit(tmp_path, reference):
     )
 
 
+def test_an_export_in_float32_keeps_an_update_that_bfloat16_would_round(tmp_path, reference):
+    config, params = reference.backbone.config, reference.params
+    write_hub_folder(tmp_path / "base", config, params, dtype="bfloat16")
+    base = model.Pretrained(str(tmp_path / "base"))
+    write_hub_folder(tmp_path / "out", config, params, base=base, dtype="float32")
+    jax.tree.map(
+        np.testing.assert_array_equal, model.from_pretrained(tmp_path / "out").params, params
+    )
+
+
 def test_a_fused_lora_on_every_target_gives_the_logits_of_the_unfused_one(tmp_path, reference):
     rng, backbone = np.random.default_rng(0), reference.backbone
     shapes = jax.eval_shape(

@@ -104,6 +104,12 @@ def test_a_huge_input_is_refused_without_being_tokenized(monkeypatch):
         admission.admit(examples(["x" * (2**20 + 1)]))
 
 
+def test_a_tokenizer_whose_token_0_is_text_is_refused(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.BPE({"!": 0, "a": 1}, [])).save(str(tmp_path / "t.json"))
+    with pytest.raises(ValueError, match="not padding"):
+        load_tokenizer(tmp_path / "t.json")
+
+
 def test_the_cells_tokenizer_spends_one_token_on_a_cell():
     cells = load_tokenizer("cells")
     assert np.diff(cells.encode("0 1 2 9")).tolist() == [1, 1, 7]

@@ -69,7 +69,8 @@ class Checkpointer(kd.ckpts.Checkpointer):
                 "Use `eval.py`, with --follow to follow a run, to evaluate checkpoints."
             )
         trained, frozen = split_frozen(state.train_state)
-        state = super().restore(state._replace(train_state=trained), **options)
+        with _reading(self.workdir, self.latest_step):
+            state = super().restore(state._replace(train_state=trained), **options)
         return state._replace(train_state=join_frozen(state.train_state, frozen))
 
     @contextlib.contextmanager
@@ -114,12 +115,21 @@ def saved_steps(workdir: epath.PathLike) -> list[int]:
 
 def restore_params(workdir: epath.PathLike, step: int, shapes: Any) -> Any:
     """The trained weights alone, placed as `shapes` says."""
-    path = epath.Path(workdir) / "checkpoints" / f"ckpt_{step}" / "default"
     item = {"params": shapes}
     restore_args = ocp.checkpoint_utils.construct_restore_args(item)
     args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+    with _reading(workdir, step) as path:
+        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)["params"]
+
+
+@contextlib.contextmanager
+def _reading(workdir: epath.PathLike, step: int | None) -> Iterator[epath.Path]:
+    path = epath.Path(workdir) / "checkpoints" / f"ckpt_{step}"
     try:
-        return ocp.PyTreeCheckpointer().restore(path, args=args)["params"]
+        yield path
     except Exception as error:  # Orbax wraps a failed read in a plain Exception.
         cause = str(error).partition("\n")[0][:300]
-        raise UserError(f"Cannot read the checkpoint {path.parent}: {cause}") from None
+        raise UserError(
+            f"Cannot read the checkpoint {path}: {cause}\nIf it is damaged, remove that folder to "
+            "use the step before. If you changed the optimizer, change it back."
+        ) from None

@@ -127,10 +127,9 @@ def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
         return
     known = [name for name in parent if not name.startswith("_")]
     if "__qualname__" in parent:
-        target = configdict_proxy.import_qualname(parent["__qualname__"])
-        parameters = inspect.signature(
-            target.__init__ if isinstance(target, type) else target
-        ).parameters
+        target: Any = configdict_proxy.import_qualname(parent["__qualname__"])
+        target = target.__init__ if inspect.isclass(target) else target
+        parameters = inspect.signature(target).parameters
         if key in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
             return
         known = [name for name in parameters if name[0] != "_" and name != "self"]

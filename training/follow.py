@@ -9,16 +9,19 @@ from jax.experimental import multihost_utils
 
 from ..common import lock
 from ..common.errors import UserError
-from . import record
 from .checkpointer import saved_steps
 from .trainer import Trainer
 
 _POLL_SECONDS = 0.5
 
 
-def wait_for_record(workdir: epath.PathLike, patience: float) -> None:
-    if not _wait(lambda: record.read(workdir) is not None, workdir, patience):
-        raise UserError(f"No training job started in {workdir} within {patience:g} seconds.")
+def wait_for_first_step(workdir: epath.PathLike, patience: float) -> None:
+    """Until then, the workdir's record may be that of an earlier, failed attempt."""
+    if not _wait(lambda: saved_steps(workdir), workdir, patience):
+        raise UserError(
+            f"Training in {workdir} has died or never started: there is no checkpoint, and no job "
+            f"has held the workdir for {patience:g} seconds."
+        )
 
 
 def new_steps(trainer: Trainer, patience: float) -> Iterator[int]:

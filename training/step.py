@@ -128,11 +128,12 @@ class TrainStep(kd.train.TrainStep):
             return split_frozen(state)[0], aux.replace(error=None)
 
         (state, frozen), canvas = split_frozen(self.state_shapes), self.train_ds.canvas_size
+        size, bucket = batch["prompt"].shape
         return Program(
             jax.jit(step, out_shardings=(_shardings(state), _replicated()), donate_argnums=0),
             (state, frozen, batch),
             repr(self.model.backbone),
-            Specialization(*batch["prompt"].shape, canvas, self.model.backbone.dtype),
+            Specialization(size, bucket, canvas, self.model.backbone.dtype),
         )
 
     def step(self, state: kd.train.TrainState, batch: Any, **_: Any) -> tuple[Any, Any]:

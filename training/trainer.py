@@ -55,8 +55,9 @@ class Trainer(kd.train.Trainer):
             steps = saved_steps(self.workdir)
             finished = bool(steps) and steps[-1] >= self.num_train_steps
             self._check_resumable(steps)
-            self._check_data()
-            requests = session.admit(self.evals.values())
+            evaluators = list(self.evals.values()) if self.evaluate_at_end else []
+            self._check_data(evaluators)
+            requests = session.admit(evaluators)
             multihost_utils.sync_global_devices("checked")
             outcome = None
             if finished:
@@ -70,7 +71,7 @@ class Trainer(kd.train.Trainer):
                 with self.checkpointer.saving_on_sigterm():
                     outcome = super().train()
             steps = saved_steps(self.workdir)
-            if self.evaluate_at_end and requests and steps and steps[-1] >= self.num_train_steps:
+            if requests and steps and steps[-1] >= self.num_train_steps:
                 params = self.weights_at(steps[-1], outcome and outcome[0].collections)
                 session.evaluate(requests, params, steps[-1], self.workdir)
         return outcome
@@ -140,10 +141,10 @@ class Trainer(kd.train.Trainer):
         if changed := run.changed_settings(json.loads(self.raw_cfg.to_json())):
             _say(f"Warning: these settings differ from the run's so far:\n{changed}")
 
-    def _check_data(self) -> None:
+    def _check_data(self, evaluators: list[Any]) -> None:
         train = self.train_ds
         rows = train.sliced
-        for ds in {id(evaluator.ds): evaluator.ds for evaluator in self.evals.values()}.values():
+        for ds in {id(evaluator.ds): evaluator.ds for evaluator in evaluators}.values():
             shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
             if ds.source.paths == train.source.paths and shared:
                 _say(

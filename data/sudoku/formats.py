@@ -26,7 +26,7 @@ _CELL = r"[0-9._*xX?·-]"
 _CELLS = re.compile(f"{_CELL}+")
 _GRID = re.compile(f"{_CELL}{{81}}")
 _BETWEEN = re.compile(r"""[\s,;:|!/+="'()\[\]\ufeff\u2500-\u257f]+""")
-_COMMENT = re.compile(r"\s*(#|//|%)")
+_COMMENT = re.compile(r"\s*(#|//|%|```)")
 _RULE = re.compile(r"[^\w]*(--|==|__|[\u2500\u2501\u2550])[\W_]*")
 _SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+?\d\d\b", re.IGNORECASE)
 _DAMAGED_GRID = 40  # A word with this many cell characters was meant to be a grid.
@@ -44,11 +44,16 @@ class Entry(NamedTuple):
 def entries(path: str) -> Iterator[Entry]:
     lines = read_lines(path)
     loose = _LooseText()
-    for number, line in enumerate(lines, 1):
+    number = 0
+    while line := next(lines, ""):
+        number += 1
         header = None if loose.started or _GRID.search(line) else parse_header(line, _PUZZLES)
         if header and sum(map(bool, header[1])) > 1 and not _COMMENT.match(line):
-            yield from _table(path, lines, number, *header)
-            return
+            ahead = list(itertools.islice(lines, 3))
+            lines = itertools.chain(ahead, lines)
+            if not any(loose.row(text.strip()) for text in ahead):  # Or it is a grid's title.
+                yield from _table(path, lines, number, *header)
+                return
         yield from loose.feed(number, line)
     yield from loose.end_grid()
 
@@ -65,7 +70,7 @@ def _table(
     except UserError as error:
         raise UserError(f"{path}, line {before}: {error}.") from None
     uncommented = (
-        "" if line.startswith("#") and not _GRID.search(line) else line for line in lines
+        "" if line.startswith(("#", "```")) and not _GRID.search(line) else line for line in lines
     )
     for number, row in csv_rows(path, uncommented, before, delimiter, trim=True):
         if row[0].startswith("#") and columns[0] == 0:
@@ -131,7 +136,7 @@ class _LooseText:
         text = line.strip().lstrip("\ufeff")
         if _COMMENT.match(text):
             return
-        if row := self._row(text):
+        if row := self.row(text):
             self._first_line = self._first_line if self._rows else number
             self._rows.append(row)
             if len(self._rows) == 9:
@@ -141,7 +146,7 @@ class _LooseText:
             if len(self._rows) % 3:  # Rules and gaps belong between bands.
                 yield from () if text else self.end_grid()
         else:
-            entry = self._line(number, text)
+            entry = self._line(number, line)
             yield from self.end_grid()
             if entry:
                 self.started = True
@@ -152,7 +157,7 @@ class _LooseText:
             yield Entry(self._first_line, fault=f"the grid has {len(self._rows)} full rows, not 9")
         self._rows = []
 
-    def _row(self, text: str) -> str | None:
+    def row(self, text: str) -> str | None:
         """Nine cells. Between separators, as a spreadsheet saves a grid, an empty one is blank."""
         if len(text) > 80:
             return None
@@ -167,8 +172,9 @@ class _LooseText:
             return None
         return cells.translate(_BLANKS)
 
-    def _line(self, number: int, text: str) -> Entry | None:
+    def _line(self, number: int, line: str) -> Entry | None:
         """None for a title."""
+        text = line.strip().lstrip("\ufeff")
         try:
             if text.startswith("{"):
                 keys, values = json_row(text)
@@ -181,6 +187,8 @@ class _LooseText:
         if not grids:
             return None
         self._delimited = bool(re.search("[,;]", text))
+        if len(grids) == 1 and "0" not in grids[0] and re.search("[,;\t]", line.strip("\r\n")):
+            return Entry(number, fault="the row has a full grid but no puzzle")
         return Entry(number, *sorted(grids, key=lambda grid: "0" not in grid))
 
     def _grids(self, text: str) -> list[str]:
@@ -199,7 +207,9 @@ class _LooseText:
         if len(cells) in (81, 162):
             return [cells[i : i + 81].translate(_BLANKS) for i in range(0, len(cells), 81)]
         has_words = bool(re.search(r"[^\W\d_xX]", text))
-        if len(cells) >= _DAMAGED_GRID or (not has_words and (self.started or self._rows)):
+        if len(cells) >= _DAMAGED_GRID or (
+            not has_words and (self.started or self._rows or len(cells) > 12)
+        ):
             raise UserError(f"the line has {len(cells)} cells, not 81 or, in a nine-line grid, 9")
         if self._delimited and re.search("[,;]", text) and not parse_header(text, _PUZZLES):
             raise UserError("the row has no puzzle; start a comment with #")

@@ -57,9 +57,9 @@ def _branch(options: np.ndarray) -> tuple[int, int]:
     """The (cell, bit) with the fewest alternatives, in its cell or a unit; cell -1 when solved."""
     fewest, best, bit = 10, -1, 0
     for cell in range(81):
-        mask = np.int64(options[cell])
+        mask = int(options[cell])
         if 1 < _BITS[mask] < fewest:
-            fewest, best, bit = _BITS[mask], cell, mask & -mask
+            fewest, best, bit = _BITS[mask], cell, mask & ~(mask - 1)
     if best < 0 or fewest == 2:
         return best, bit
     for unit in range(27):
