@@ -1,6 +1,7 @@
 """`diffcanvas plan`."""
 
 import argparse
+import dataclasses
 import json
 import math
 from typing import Any
@@ -31,7 +32,10 @@ def run(args: argparse.Namespace) -> None:
     from ..training import configuration
 
     step = configuration.resolve(configuration.load(args.cfg, args.overrides)).trainstep
-    plan = require(prepare(step.program(step.batch_shapes)))
+    # This program never runs, so its machine code need not be good. Its buffers are the same.
+    quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    program = dataclasses.replace(step.program(step.batch_shapes), compiler_options=quick)
+    plan = require(prepare(program))
     sizes = {
         "weights": _bytes_per_device(step.weight_shapes),
         "optimizer": _bytes_per_device(step.state_shapes.opt_state),

@@ -85,7 +85,7 @@ def evaluate(
 
 
 def _digest(requests: list[Request]) -> str:
-    """Differs when the model, the examples or the settings do, so that no result overwrites another."""
+    """Covers the model, the examples and the settings, so that no result overwrites another."""
     digest = hashlib.sha256()
     for request in requests:
         e, examples = request.evaluator, request.admitted.examples

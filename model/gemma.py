@@ -126,7 +126,11 @@ class Gemma:
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
     def _run_block(self, role: _Role, *args: object) -> tuple[jax.Array, KV]:
-        block = functools.partial(by_example, functools.partial(self._block, role))
+        def block(params: Params, x: jax.Array, *others: object) -> tuple[jax.Array, KV]:
+            if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
+                params, x = jax.lax.optimization_barrier((params, x))
+            return by_example(functools.partial(self._block, role), params, x, *others)
+
         return (jax.checkpoint(block) if self.remat else block)(*args)
 
     def _block(
