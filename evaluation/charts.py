@@ -64,6 +64,8 @@ def chart(
                 low, high = axis.get_view_interval()
                 steps = (1,) if high > 300 * low else (1, 2, 5)
                 axis.set_major_locator(matplotlib.ticker.LogLocator(subs=steps))
+            else:
+                axis.set_major_locator(matplotlib.ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
             axis.set_major_formatter(plain)
             axis.set_minor_locator(matplotlib.ticker.NullLocator())
         if percent:

@@ -20,6 +20,7 @@ from . import record
 from .trainer import Trainer
 
 _BUNDLED = pathlib.Path(__file__).parents[1] / "configs"
+_MAIN_WORKDIR = "runs/sudoku"
 _PATH_FIELDS = ("data", "checkpoint", "tokenizer")
 _TRAINED_WITH = ("prompt_template", "num_canvases", "canvas_size")
 
@@ -58,7 +59,9 @@ def load(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
 def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDict:
     """For use after training: the model and tokenizer come from the workdir's record, if any."""
     if not name and "workdir" not in overrides:
-        raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
+        if record.read(_MAIN_WORKDIR) is None:
+            raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
+        overrides = {**overrides, "workdir": _MAIN_WORKDIR}
     cfg = load(name, overrides) if name else None
     workdir = epath.Path(overrides["workdir"] if cfg is None else cfg.workdir)
     if (run := record.read(workdir)) is None:
