@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -125,7 +126,7 @@ class Gemma:
         return self._norm(params, "final_norm", x), layers
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
-    def _run_block(self, role: _Role, *args: object) -> tuple[jax.Array, KV]:
+    def _run_block(self, role: _Role, *args: Any) -> tuple[jax.Array, KV]:
         def block(params: Params, x: jax.Array, *others: object) -> tuple[jax.Array, KV]:
             if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
                 params, x = jax.lax.optimization_barrier((params, x))

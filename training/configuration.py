@@ -4,6 +4,7 @@ import ast
 import contextlib
 import importlib.util
 import inspect
+import json
 import os
 import pathlib
 import sys
@@ -75,6 +76,11 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
                 override(cfg, target, text)
             override(cfg, field, text)
     trained = _from_json(run.config)
+    asked, recorded = (record.settings(json.loads(c.model.to_json())) for c in (cfg, trained))
+    if asked != recorded and any(f.startswith(("model.", "aux.checkpoint")) for f in overrides):
+        print(
+            f"Warning: using the model recorded in {workdir}, not the overrides.", file=sys.stderr
+        )
     cfg.model = trained.model
     tokenizer = run.tokenizer if run.tokenizer in BUILT_IN else str(workdir / run.tokenizer)
     keep_prompt_len = not any(field.endswith("prompt_len") for field in overrides)
