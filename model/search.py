@@ -36,7 +36,7 @@ class Search:
     Attributes:
       steps: the budget of forward passes.
       first_wait, wait: passes before the first guess, and after each.
-      sure: done when every position's best token is this likely, and so is no dead end.
+      sure: done when every position's best token is this likely and the model has no doubt.
       give_up: back up when the model's probability of a dead end is above this.
       caution: a restart means that a good path was given up. Each of the first three adds this
         to the logit of `give_up`, and more chance to the choice of positions.
@@ -86,7 +86,7 @@ class Search:
         answer = jnp.where(masked, tokens[:, 0], view.canvas)
         settled = (~masked | (probs[:, 0] > self.sure)).all()
         done = (
-            self.verifier(answer) if self.verifier else settled & (view.doubt < -logit(self.sure))
+            self.verifier(answer) if self.verifier else settled & (view.doubt < 0)
         )
         due = memory.wait <= 1
         # Before the first guess nothing can be wrong, whatever the model fears.
