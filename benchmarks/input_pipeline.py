@@ -76,7 +76,7 @@ def stock_batches(path, tokenizer):
         gm.data.Tokenize(key="canvas", tokenizer=tokenizer),
         gm.data.Pad(key=["prompt", "canvas"], max_length=LENGTH),
     ):
-        ds = ds.map(transform)
+        ds = ds.map(transform.map)
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     return iter(ds.map(finish).to_iter_dataset(options).batch(BATCH))
 

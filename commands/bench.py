@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a second; default: from the measured capacity",
     )
     parser.add_argument("--variants", type=arguments.list_of(str), help="fp8,int8,chunked_prefill")
-    parser.add_argument("--requests", type=arguments.positive, help="for each point and seed (128)")
+    parser.add_argument(
+        "--requests", type=arguments.positive, help="for a point and seed; default: 32"
+    )
     parser.add_argument("--ttft_limit_ms", type=float, default=1000.0)
     parser.add_argument("--token_limit_ms", type=float, default=100.0)
 

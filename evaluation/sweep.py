@@ -25,19 +25,22 @@ if TYPE_CHECKING:
 type Point = dict[str, Any]
 
 VARIANTS = ("default", "fp8", "int8", "chunked_prefill")
-_LOADS = (0.25, 0.5, 0.9)  # The default rates, as shares of the default variant's capacity.
+_LOADS = (0.4, 0.7, 0.95)  # The default rates, as shares of the default variant's capacity.
 _SPEED = "output_tokens_per_second"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Every point of a seed gets the same requests and, at a rate, the same Poisson arrivals."""
+    """Every point of a seed gets the same requests and, at a rate, the same Poisson arrivals.
+
+    A point has `requests` of them, or twice its concurrency if that is more.
+    """
 
     concurrency: Sequence[int] = (1, 2, 4, 8, 16, 32, 64)
     rates: Sequence[float] = ()
     variants: Sequence[str] = VARIANTS
     seeds: Sequence[int] = (0, 1, 2)
-    requests: int = 128
+    requests: int = 32
     limits: Limits = dataclasses.field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -47,10 +50,6 @@ class Sweep:
             )
         if any(not rate > 0 for rate in self.rates):
             raise UserError("An arrival rate must be above zero.")
-        if self.requests < max(self.concurrency):
-            raise UserError(
-                f"{self.requests} requests cannot reach concurrency {max(self.concurrency)}."
-            )
 
     def run(self, evaluator: "Evaluator", params: Params, pool: Admitted) -> dict[str, Any]:
         chunk = -(-max(map(len, pool.prompts)) // 4)
@@ -107,11 +106,11 @@ class Sweep:
     ) -> dict[str, dict[str, float]]:
         """Each figure's median and range over the seeds."""
         engine.generate(prompts[:1], clock=clock)
-        runs = []
+        runs, count = [], self.requests if rate else max(self.requests, 2 * engine.slots)
         for seed in self.seeds:
             rng = np.random.default_rng(seed)
-            picks = np.resize(rng.permutation(len(prompts)), self.requests).tolist()
-            gaps = rng.exponential(size=self.requests)
+            picks = np.resize(rng.permutation(len(prompts)), count).tolist()
+            gaps = rng.exponential(size=count)
             arrivals = (np.cumsum(gaps / gaps.mean()) / rate).tolist() if rate else None
             chosen = [prompts[i] for i in picks]
             done = engine.generate(chosen, seed=seed, arrivals=arrivals, clock=clock)

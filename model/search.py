@@ -85,9 +85,7 @@ class Search:
         masked = view.free & (view.canvas == view.noise)
         answer = jnp.where(masked, tokens[:, 0], view.canvas)
         settled = (~masked | (probs[:, 0] > self.sure)).all()
-        done = (
-            self.verifier(answer) if self.verifier else settled & (view.doubt < 0)
-        )
+        done = self.verifier(answer) if self.verifier else settled & (view.doubt < 0)
         due = memory.wait <= 1
         # Before the first guess nothing can be wrong, whatever the model fears.
         lessons = jnp.minimum(memory.restarts, 3)

@@ -91,6 +91,8 @@ def on_a_fake_clock(slots):
     )
 
     class Ticking:
+        slots = real.slots
+
         def generate(self, prompts, **options):
             return real.generate(prompts, watch=lambda _: clock.sleep(0.1), **options)
 
