@@ -15,10 +15,11 @@ from gemma import gm
 
 from diffcanvas.configs.sudoku_lora import TEMPLATE
 from diffcanvas.data import make_sudoku_ds
+from diffcanvas.data.batcher import epoch_order
 from diffcanvas.data.sudoku import Generated, Sudoku
 from diffcanvas.data.writer import write_dataset
 
-BATCH, LENGTH, RECORDS, BATCHES = 32, 256, 2048, 192
+BATCH, LENGTH, RECORDS, BATCHES = 64, 256, 2048, 192
 
 
 def train_tokenizer(path):
@@ -68,7 +69,8 @@ def stock_batches(path, tokenizer):
             "encoder_target_mask": np.append((tokens[:-1] > 0) & (tokens[1:] > 0), False),
         }
 
-    ds = grain.MapDataset.source(bagz.Reader(path)).shuffle(0).repeat().map(parse)
+    order = np.concatenate([epoch_order(RECORDS, 0, epoch) for epoch in range(8)]).tolist()
+    ds = grain.MapDataset.source(order).map(bagz.Reader(path).__getitem__).map(parse)
     for transform in (
         gm.data.DecodeBytes(key=["prompt", "canvas"]),
         gm.data.FormatText(key="prompt", template=TEMPLATE),
@@ -82,10 +84,11 @@ def stock_batches(path, tokenizer):
 
 
 def timed(batches):
-    kept = [next(batches)]
+    """The first epoch's batches, to compare, and the records per second after it."""
+    kept = list(itertools.islice(batches, RECORDS // BATCH))
     began = time.perf_counter()
-    kept += itertools.islice(batches, BATCHES)
-    return kept, BATCHES * BATCH / (time.perf_counter() - began)
+    count = sum(len(batch["prompt"]) for batch in itertools.islice(batches, BATCHES))
+    return kept, count / (time.perf_counter() - began)
 
 
 with tempfile.TemporaryDirectory() as scratch:

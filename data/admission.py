@@ -48,8 +48,8 @@ class Admission:
                     check_length(examples.where(i), what, len(text), MAX_RECORD_BYTES, "characters")
         return Admitted(
             examples,
-            [self.prompt_template.encode(text) for text in examples.inputs],
-            [self.plain_template.encode(text) for text in examples.answers],
+            self.prompt_template.encode_all(examples.inputs),
+            self.plain_template.encode_all(examples.answers),
         )
 
     def refusals(self, encoded: Admitted) -> dict[int, TooLongError]:

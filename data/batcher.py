@@ -1,6 +1,7 @@
 """Records to batches. This is all that a worker process runs, and it needs no Kauldron or JAX."""
 
 import dataclasses
+import functools
 import multiprocessing
 import os
 import signal
@@ -39,15 +40,17 @@ class TrainingBatcher:
     admission: Admission
     rows: Sequence[int]
     shape: dict[str, int]  # The keywords of `make_batch`.
-    augment_seed: int | None
+    batch_size: int
+    seed: int
+    augment: bool
     bucket_prompts: bool
 
-    def __call__(self, step: int, picks: Sequence[int]) -> Batch | UserError:
+    def __call__(self, step: int) -> Batch | UserError:
         """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
         try:
-            examples = read_examples(self.source, self.task, [int(self.rows[i]) for i in picks])
-            if self.augment_seed is not None:
-                rng = np.random.default_rng([self.augment_seed, step])
+            examples = read_examples(self.source, self.task, self._indices(step))
+            if self.augment:
+                rng = np.random.default_rng([self.seed, step])
                 examples = self.task.augment(examples, rng)
             admitted, shape = self.admission.admit(examples), dict(self.shape)
             if self.bucket_prompts:
@@ -56,6 +59,19 @@ class TrainingBatcher:
             return make_batch(admitted, **shape)
         except UserError as error:
             return error
+
+    def _indices(self, step: int) -> list[int]:
+        count, first = len(self.rows), step * self.batch_size
+        return [
+            int(self.rows[epoch_order(count, self.seed, i // count).item(i % count)])
+            for i in range(first, first + self.batch_size)
+        ]
+
+
+@functools.lru_cache(maxsize=1)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    """Grain's own shuffle takes half as long for each record as all the rest of this module."""
+    return np.random.default_rng([seed, epoch, count]).permutation(count)
 
 
 def follow_parent(worker: int, workers: int) -> None:

@@ -151,11 +151,12 @@ class CanvasDataset(kd.data.Pipeline):
             admission=self.admission,
             rows=self._rows,
             shape=self._shape | {"eos": self.loaded_tokenizer.eos},
-            augment_seed=self.seed if self.augment else None,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            augment=self.augment,
             bucket_prompts=self.bucket_prompts,
         )
-        picks = grain.MapDataset.range(len(self._rows)).shuffle(self.seed).repeat()
-        batches = picks.batch(self.batch_size, batch_fn=list).map_with_index(batcher)[first_step:]
+        batches = grain.MapDataset.range(first_step, 2**62).map(batcher)
         stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         if self.num_workers:
             options = grain.multiprocessing.MultiprocessingOptions(num_workers=self.num_workers)

@@ -40,7 +40,7 @@ def serialize(features: Mapping[str, str]) -> bytes:
 
 def parse(record: bytes, names: Sequence[str]) -> list[str]:
     try:
-        entries = _Example.FromString(record).features.feature
+        entries = _Example.FromString(record).features.feature[:]  # A list iterates faster.
         found = {entry.key: entry.value.bytes_list.value for entry in entries}
         for name in names:
             if len(found.get(name, ())) != 1:

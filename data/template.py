@@ -1,7 +1,10 @@
 """Tokenizes a user's text inside a fixed template, as the whole string would be tokenized."""
 
+import functools
 import itertools
 import re
+import string
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,16 +54,43 @@ class Template:
         self._first_words: dict[str, bytes] = {}
 
     def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(self._encode(text), np.int32)
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """As `encode` on each. A batch of grids takes one table look-up for all its cells."""
+        if (cells := _spaced_digits(texts)) is None or self._digit_tables is None:
+            return list(map(self.encode, texts))
+        first, middle, last = self._digit_tables
+        inner = middle.take(cells[:, 1:-1], 0).reshape(len(cells), -1)
+        return list(np.hstack([first[cells[:, 0]], inner, last[cells[:, -1]]]))
+
+    @functools.cached_property
+    def _digit_tables(self) -> list[np.ndarray] | None:
+        """Each digit's tokens as a text's first, a middle and its last, if all are equally many."""
+        if self._words is None or self._edged:
+            return None
+        middle = [self._words[digit] for digit in string.digits]
+        last = []
+        for digit in string.digits:
+            words = _GAP.split(digit + self._right)
+            last.append(b"".join([*map(self._words.__getitem__, words), self._tail]))
+        first = [self._encode(f"{digit} 0").removesuffix(last[0]) for digit in string.digits]
+        if any(len(set(map(len, rows))) > 1 for rows in (first, middle, last)):
+            return None
+        return [
+            np.frombuffer(b"".join(rows), np.int32).reshape(10, -1)
+            for rows in (first, middle, last)
+        ]
+
+    def _encode(self, text: str) -> bytes:
         suspect = self._edged or any(char in text for char in self._control_starts)
         if suspect and (spelled := self._spelled_controls(text)):
-            tokens = self._encode_around(text, spelled)
-        elif self._words is None:
-            tokens = _pack(self._tokenizer.encode(self._before + text + self._after))
-        else:
-            words = _GAP.split(self._left + text + self._right)
-            head = self._head or self._encode_first(words.pop(0))
-            tokens = b"".join([head, *map(self._words.__getitem__, words), self._tail])
-        return np.frombuffer(self._bos + tokens, np.int32)
+            return self._bos + self._encode_around(text, spelled)
+        if self._words is None:
+            return self._bos + _pack(self._tokenizer.encode(self._before + text + self._after))
+        words = _GAP.split(self._left + text + self._right)
+        head = self._head or self._encode_first(words.pop(0))
+        return b"".join([self._bos, head, *map(self._words.__getitem__, words), self._tail])
 
     def _encode_first(self, word: str) -> bytes:
         if (tokens := self._first_words.get(word)) is None:
@@ -88,6 +118,16 @@ class Template:
     def _stands_alone(self, anchor: str, part: str) -> bool:
         alone = self._tokenizer.encode(anchor)
         return bool(alone) and self._tokenizer.encode(anchor + part[:64])[: len(alone)] == alone
+
+
+def _spaced_digits(texts: Sequence[str]) -> np.ndarray | None:
+    """`[texts, digits]`, if every text is the same number of digits joined by single spaces."""
+    joined = " ".join(texts).encode(errors="replace")
+    if len(set(map(len, texts))) != 1 or len(texts[0]) < 5 or len(texts[0]) % 2 == 0:
+        return None
+    if not joined[::2].isdigit() or joined[1::2].strip(b" "):
+        return None
+    return np.frombuffer(joined[::2], np.uint8).reshape(len(texts), -1) - ord("0")
 
 
 def _pack(tokens: list[int]) -> bytes:

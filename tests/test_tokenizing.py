@@ -70,6 +70,19 @@ def test_text_that_spells_a_control_token_stays_text(tokenizer, text):
     assert tokenizer.decode(encoded[encoded.index(controls[1]) + 1 : -1]) == text
 
 
+@given(
+    template=st.sampled_from(TEMPLATES),
+    grids=st.lists(
+        st.text("0123456789", min_size=4, max_size=4).map(" ".join), min_size=1, max_size=3
+    ),
+    stray=st.lists(st.sampled_from(["1 2 3 x", "1 2 345", "1 2 3", "1 2 é 4"]), max_size=1),
+)
+def test_a_batch_of_grids_gets_the_tokens_of_each_whole_prompt(tokenizer, template, grids, stray):
+    texts = grids + stray
+    whole = [[tokenizer.bos, *tokenizer.encode(template.replace("{text}", text))] for text in texts]
+    assert [row.tolist() for row in Template(tokenizer, template).encode_all(texts)] == whole
+
+
 def test_a_control_token_is_not_completed_across_the_template_s_edge(tokenizer):
     assert tokenizer.controls["<turn|>"] not in Template(tokenizer, "<{text}").encode("turn|>")
 

@@ -20,7 +20,14 @@ from .reader import explain, read_puzzles
 
 
 def grids_of(texts: Sequence[str]) -> np.ndarray:
-    return grid.from_digits([text[::2] for text in texts])
+    chars = np.frombuffer(" ".join(texts).encode(), np.uint8)
+    return chars[::2].reshape(-1, 81) - np.uint8(ord("0"))
+
+
+def _are_grids(texts: Sequence[str]) -> bool:
+    chars = np.frombuffer(" ".join(texts).encode(), np.uint8)
+    spaced = (chars[1::2] == ord(" ")).all() and (chars[::2] - np.uint8(ord("0")) < 10).all()
+    return bool(spaced) and set(map(len, texts)) <= {161}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,13 +38,10 @@ class Sudoku(Task):
         return [f"{digit} {digit}" for digit in range(1, 10)]
 
     def check(self, examples: Examples) -> None:
-        for i, pair in enumerate(zip(examples.inputs, examples.answers, strict=True)):
-            for name, text in zip(self.features, pair, strict=True):
-                spaced = len(text) == 161 and text[1::2] == " " * 80
-                if not (spaced and text[::2].encode().isdigit()):
-                    raise UserError(
-                        f"{examples.where(i)}: the {name} is not 81 digits joined by single spaces."
-                    )
+        for name, texts in zip(self.features, (examples.inputs, examples.answers), strict=True):
+            if not _are_grids(texts):
+                where = examples.where([_are_grids([text]) for text in texts].index(False))
+                raise UserError(f"{where}: the {name} is not 81 digits joined by single spaces.")
         puzzles, solutions = grids_of(examples.inputs), grids_of(examples.answers)
         for i in np.flatnonzero(~grid.solves(solutions, puzzles)).tolist():
             raise UserError(f"{examples.where(i)}: {explain(puzzles[i], solutions[i])}.")
