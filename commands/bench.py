@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--variants", type=arguments.list_of(str), help="fp8,int8,chunked_prefill")
     parser.add_argument(
-        "--requests", type=arguments.positive, help="for a point and seed; default: 32"
+        "--requests", type=arguments.positive, help="for a point and seed; default: 24"
     )
     parser.add_argument("--ttft_limit_ms", type=float, default=1000.0)
     parser.add_argument("--token_limit_ms", type=float, default=100.0)

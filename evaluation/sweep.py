@@ -33,14 +33,14 @@ _SPEED = "output_tokens_per_second"
 class Sweep:
     """Every point of a seed gets the same requests and, at a rate, the same Poisson arrivals.
 
-    A point has `requests` of them, or twice its concurrency if that is more.
+    A point has `requests` of them, or 1.5 times its concurrency if that is more.
     """
 
     concurrency: Sequence[int] = (1, 2, 4, 8, 16, 32, 64)
     rates: Sequence[float] = ()
     variants: Sequence[str] = VARIANTS
     seeds: Sequence[int] = (0, 1, 2)
-    requests: int = 32
+    requests: int = 24
     limits: Limits = dataclasses.field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -106,7 +106,7 @@ class Sweep:
     ) -> dict[str, dict[str, float]]:
         """Each figure's median and range over the seeds."""
         engine.generate(prompts[:1], clock=clock)
-        runs, count = [], self.requests if rate else max(self.requests, 2 * engine.slots)
+        runs, count = [], self.requests if rate else max(self.requests, 3 * engine.slots // 2)
         for seed in self.seeds:
             rng = np.random.default_rng(seed)
             picks = np.resize(rng.permutation(len(prompts)), count).tolist()
