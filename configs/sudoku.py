@@ -1,5 +1,7 @@
 """Gemma 4 made small and given Sudoku's layout, trained from scratch.
 
+About 8 minutes on two CPU cores, for 99% of the Kaggle 9M set.
+
 python train.py --cfg=configs/sudoku.py
 """
 

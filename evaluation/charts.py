@@ -9,6 +9,7 @@ import matplotlib.figure
 import matplotlib.ticker
 
 _COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#795548", "#5f6368")
+_NOTE_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # Labels come from users' file names.
@@ -97,5 +98,7 @@ def _draw(axes: "matplotlib.axes.Axes", line: Series, colour: str) -> "matplotli
         axes.plot([x], [y], "o", color=colour, markersize=8, markerfacecolor="none")
         side = "right" if x >= middle else "left"
         offset = (-6 if side == "right" else 6, -11)
-        axes.annotate(note, (x, y), offset, textcoords="offset points", ha=side, fontsize=8)
+        axes.annotate(
+            note, (x, y), offset, textcoords="offset points", ha=side, fontsize=8, bbox=_NOTE_BOX
+        )
     return handle

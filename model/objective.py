@@ -68,7 +68,8 @@ class Denoising:
         size = len(batch["canvas"])
         used = batch["canvas_mask"].reshape(size, self.num_canvases, -1).any(-1).sum(-1)
         index = jax.random.randint(which_key, (size,), 0, jnp.maximum(used, 1))
-        clean = jnp.reshape(batch["canvas"], (size, self.num_canvases, -1))[jnp.arange(size), index]
+        canvases = jnp.asarray(batch["canvas"]).reshape(size, self.num_canvases, -1)
+        clean = canvases[jnp.arange(size), index]
         free = known_tokens(backbone.layout, batch["prompt"], clean.shape[1]) == UNKNOWN
         kept_share = self.max_clean * jax.random.uniform(level_key, (size, 1)) ** self.skew
         corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= kept_share)
