@@ -26,13 +26,13 @@ def quieten() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    sys.excepthook = _unless_late_write
+    sys.unraisablehook = _unless_late_write
 
 
-def _unless_late_write(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _unless_late_write(report: Any) -> None:
     """After a save fails, each of its other writes reports that Orbax has stopped listening."""
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def keep_freed_memory() -> None:

@@ -88,13 +88,9 @@ class Launch:
 
     def _package(self, experiment: Any, job: str) -> xm.Executable:
         if (cloud := self._cloud(job)) is None:
-            python = xm.binary(
-                xm_local.Local.Spec(),
-                sys.executable,
-                args=["-m", "diffcanvas.cli"],
-                env_vars=_LOCAL_ENV,
-            )
-            return experiment.package([python])[0]
+            # XManager starts a shell, and stops only that. With `exec`, the shell is the job.
+            args = xm.SequentialArgs.from_collection([sys.executable, "-m", "diffcanvas.cli"])
+            return executables.LocalBinary(name=job, command="exec", args=args, env_vars=_LOCAL_ENV)
         if self.image:
             return executables.GoogleContainerRegistryImage(name=job, image_path=self.image)
         dockerfile = _ROOT / "docker" / f"{cloud.machine.extra}.Dockerfile"

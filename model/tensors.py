@@ -146,6 +146,8 @@ class Orbax(Tensors):
         context = tensorstore.Context()
         self._stores = {}
         for entry in metadata["tree_metadata"].values():
+            if entry["value_metadata"].get("skip_deserialize"):  # An empty node.
+                continue
             keys = [str(part["key"]) for part in entry["key_metadata"]]
             stored = ".".join(keys)
             spec = {
