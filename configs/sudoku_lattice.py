@@ -10,6 +10,7 @@ from kauldron import konfig
 from diffcanvas.configs import sudoku as small_gemma
 
 with konfig.imports():
+    import optax
     from kauldron import kd
 
     from diffcanvas import evaluation, model, training
@@ -19,17 +20,22 @@ with konfig.imports():
 def get_config() -> konfig.ConfigDict:
     cfg = small_gemma.get_config()
     cfg.workdir = "runs/sudoku_lattice"
-    cfg.num_train_steps = 14_000
+    cfg.num_train_steps = 16_000
     cfg.log_metrics_every = 200
     cfg.checkpointer.save_interval_steps = 4000
     cfg.aux.learning_rate = 4e-3
 
     hard = sudoku.Generated(count=2000, easy_share=0.0, climb=60)
     cfg.train_ds.default_data = cfg.eval_ds.default_data = hard
-    cfg.eval_ds.batch_size = 32
 
     cfg.model = training.DiffusionModel(
         backbone=model.Lattice(layout=sudoku.layout(), vocab_size=96), objective=model.Rollout()
+    )
+    cfg.optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        training.muon(
+            cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9, weight_decay=0.03
+        ),
     )
     cfg.train_losses = {
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "doubt")

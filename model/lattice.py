@@ -26,7 +26,8 @@ class Lattice:
     """See `Backbone`. All candidates share all weights, so relabelling digits changes nothing.
 
     Each layer lets a candidate hear `messages` pooled features from its rivals in each of its row,
-    column, box and cell. What those features mean is learnt.
+    column, box and cell. What those features mean is learnt. A pass goes through the layers
+    `rounds` times.
     """
 
     layout: Layout
@@ -35,6 +36,7 @@ class Lattice:
     messages: int = 4
     hidden: int = 32
     layers: int = 2
+    rounds: int = 4
     dtype: ClassVar[str] = "float32"
 
     def __post_init__(self) -> None:
@@ -45,6 +47,8 @@ class Lattice:
             or len(self.layout.answer_tokens) != 9
         ):
             raise UserError("The lattice needs Sudoku's layout: rows, columns, boxes and 9 digits.")
+        if self.rounds < 1:
+            raise UserError(f"The lattice needs at least one round, not {self.rounds}.")
 
     def init(self, key: jax.Array) -> Params:
         keys = iter(jax.random.split(key, 2 + 4 * self.layers))
@@ -94,13 +98,16 @@ class Lattice:
         digits = jnp.array(sorted(self.layout.answer_tokens)).reshape(9, 1, 1, 1, 1, 1, 1)
         written = canvas.T.reshape(3, 3, 3, 3, -1) == digits
         this, another, blank = 2 * params["marks"].T.reshape(3, -1, 1, 1, 1, 1, 1)
-        x = jnp.moveaxis(state, 0, -1)
-        x += jnp.where(written, this, jnp.where(written.any(0), another, blank))
-        for index in range(self.layers):
-            x += _layer(params[f"layer_{index}"], x)
+        marks = jnp.where(written, this, jnp.where(written.any(0), another, blank))
+        state = jnp.moveaxis(state, 0, -1)
+        for _ in range(self.rounds):
+            x = state + marks
+            for index in range(self.layers):
+                x += _layer(params[f"layer_{index}"], x)
+            state = _normalise(x)
         logits, alarms = jnp.unstack(_mix(params["outputs"], x).reshape(9, 2, 81, -1), axis=1)
         doubt = jax.nn.logsumexp(alarms, (0, 1), b=1 / 729)  # One candidate can raise it alone.
-        return Denoised(logits.T, jnp.moveaxis(_normalise(x), -1, 0), doubt)
+        return Denoised(logits.T, jnp.moveaxis(state, -1, 0), doubt)
 
 
 _normalise = functools.partial(rms_norm, eps=1e-6, axis=1)

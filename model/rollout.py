@@ -17,14 +17,13 @@ from .search import Search
 class Rollout:
     """See `Objective`. Each row of the batch is an episode on one canvas.
 
-    A step runs `passes` passes with gradients, and may then write a guess where the search would.
+    A step runs one pass with gradients, and may then write a guess where the search would.
     The canvas loss counts while every guess is right; the doubt loss teaches the model to say when
     one is not. An episode that ends takes its row's example from the current batch.
 
     Attributes:
-      first_guess: steps of an episode before it may guess.
-      guess_rate: the chance of a guess after each later step.
-      coached: the share of guesses that take the true token, not one sampled from the model.
+      guess_rate: the chance of a guess after each step.
+      coached: the share of guesses that take the true token, not one drawn by the search's weights.
       warm_up: optimizer steps during which all guesses are coached. The share then falls over as
         many steps again. Without this, nearly every episode of a young model is a dead end.
       max_steps, max_dead_steps: the length of an episode, and of its part after a wrong guess.
@@ -32,14 +31,12 @@ class Rollout:
     """
 
     noise: MaskingNoise = dataclasses.field(default_factory=MaskingNoise)
-    search: Search = dataclasses.field(default_factory=lambda: Search(jitter=0.3))
-    passes: int = 3
-    first_guess: int = 3
-    guess_rate: float = 0.6
+    search: Search = dataclasses.field(default_factory=Search)
+    guess_rate: float = 0.8
     coached: float = 0.4
     warm_up: int = 600
-    max_steps: int = 24
-    max_dead_steps: int = 4
+    max_steps: int = 16
+    max_dead_steps: int = 3
     doubt_weight: float = 0.3
     eased: float = 0.3
     max_reveal: float = 0.3
@@ -53,7 +50,7 @@ class Rollout:
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: jax.Array, kept: Any
     ) -> tuple[Losses, Any]:
-        reveal_key, chance_key, guess_key = jax.random.split(key, 3)
+        reveal_key, chance_key, position_key, token_key = jax.random.split(key, 4)
         size, canvas_size = batch["canvas"].shape[:2]
         ease, share, guess_draw, coach_draw = jax.random.uniform(chance_key, (4, size))
         share = (ease < self.eased) * share**2 * self.max_reveal
@@ -70,31 +67,28 @@ class Rollout:
         readout = backbone.readout(params)
         cache = backbone.encode(params, episode["prompt"], prompt_lengths(episode["prompt"]))[1]
 
-        canvas_loss = doubt_loss = jnp.float32(0)
-        for _ in range(self.passes):
-            hidden, state, doubt = backbone.denoise(params, canvas, cache, state)
-            canvas_loss += (cross_entropy(readout, hidden, clean) * ~dead[:, None]).mean()
-            doubt_loss += jax.nn.softplus(jnp.where(dead, -doubt, doubt)).mean()
-            keys = jax.random.split(guess_key, (2, size))
-            belief = believe(readout, hidden, jnp.ones(size), keys[0], ranks=2)
-            state = backbone.feed_back(state, jax.lax.stop_gradient(belief.expected))
+        hidden, state, doubt = backbone.denoise(params, canvas, cache, state)
+        losses = {
+            "canvas": (cross_entropy(readout, hidden, clean) * ~dead[:, None]).mean(),
+            "doubt": self.doubt_weight * jax.nn.softplus(jnp.where(dead, -doubt, doubt)).mean(),
+        }
+        keys = jax.random.split(position_key, size)
+        belief = believe(readout, hidden, jnp.ones(size), keys, self.search.ranks)
+        state = backbone.feed_back(state, belief.expected)
 
         rows, age, dead_for = jnp.arange(size), episode["age"] + 1, episode["dead_for"] + dead
-        position = jax.vmap(self.search.pick)(belief.top_probs, masked, keys[1])
+        position, weights = jax.vmap(self.search.pick)(belief.top_probs, masked, keys)
+        drawn = belief.top_tokens[rows, position, jax.random.categorical(token_key, weights)]
         on_its_own = (1 - self.coached) * jnp.clip(kept["seen"] / self.warm_up - 1, 0, 1)
-        token = jnp.where((coach_draw < on_its_own)[:, None], belief.sample, clean)[rows, position]
-        settled = (~masked | (belief.top_probs[..., 0] > self.search.sure)).all(1)
-        guessing = (age >= self.first_guess) & (guess_draw < self.guess_rate) & ~settled
+        token = jnp.where(coach_draw < on_its_own, drawn, clean[rows, position])
+        settled = self.search.settled(belief.top_probs, masked)
+        guessing = (guess_draw < self.guess_rate) & ~settled
         canvas = jnp.where(guessing[:, None], canvas.at[rows, position].set(token), canvas)
 
         solved = settled & ~dead & (belief.top_tokens[..., 0] == clean).all(1)
         noticed = dead & (jax.nn.sigmoid(doubt) > 0.98)
         ended = solved | noticed | (age >= self.max_steps) | (dead_for >= self.max_dead_steps)
         episode |= {"canvas": canvas, "state": state, "age": age, "dead_for": dead_for}
-        losses = {
-            "canvas": canvas_loss / self.passes,
-            "doubt": self.doubt_weight * doubt_loss / self.passes,
-        }
         return losses, {"episode": episode, "ended": ended, "seen": kept["seen"] + 1}
 
     def _begin(self, backbone: Backbone, batch: Batch, revealed: jax.Array) -> dict[str, Any]:

@@ -8,39 +8,44 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
 
+from ..common.errors import UserError
 from .backbone import State
 from .samplers import Move, View
 
-_SPENT = -1
+
+class Forks(NamedTuple):
+    """Moments at which the search could write any of a position's likeliest tokens."""
+
+    canvas: jax.Array
+    state: State
+    position: jax.Array
+    tokens: jax.Array
+    paths: jax.Array  # For each token, the summed log-weights of the guesses up to and with it.
+    promise: jax.Array  # `paths` less the model's doubt; -inf once a token has been tried.
 
 
-class Trail(NamedTuple):
-    """The open guesses. Level 0 is the start, and level `i` is the moment before guess `i`."""
-
-    depth: jax.Array
-    wait: jax.Array  # Passes until the next guess.
-    restarts: jax.Array
-    canvases: jax.Array
-    states: State
-    positions: jax.Array
-    untried: jax.Array  # [levels, ranks - 1] tokens, or `_SPENT`.
+class Frontier(NamedTuple):
+    forks: Forks  # Every array has `width` rows.
+    path: jax.Array  # Of the canvas now being denoised.
+    forgotten: jax.Array  # The best promise that there was no room for.
+    origin: tuple[jax.Array, State]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search:
-    """Depth-first search in which every judgement is the model's own.
+    """Best-first search in which every judgement is the model's own.
 
-    Only guesses are written on the canvas; what follows from them lives in the model's state. With
-    no alternative left, it starts again, and chance picks other positions.
+    Each pass leaves a fork, and the next starts from the most promising untried token of any fork.
+    Only guesses are written on the canvas; what follows from them lives in the model's state.
+    Doubt postpones a fork but never rules it out, because the model also doubts some right paths.
 
     Attributes:
       steps: the budget of forward passes.
-      first_wait, wait: passes before the first guess, and after each.
-      sure: done when every position's best token is this likely and the model has no doubt.
-      give_up: back up when the model's probability of a dead end is above this.
-      caution: a restart means that a good path was given up. Each of the first three adds this
-        to the logit of `give_up`, and more chance to the choice of positions.
-      floor: an alternative less likely than this is not tried.
+      width: the forks kept, each with a copy of the model's state. When a forgotten one would be
+        next, the search starts again, and chance picks other positions.
+      sure: done when every position's best token, and the canvas being sound, are this likely.
+      trust: a guess weighs its probability to this power, which gives long shots an earlier turn.
+      jitter: the part that chance has in the choice of a position.
       verifier: whether a full canvas obeys the task's rules. With one, it alone decides when the
         search is done, and the evaluator's name must say so.
     """
@@ -48,79 +53,70 @@ class Search:
     ranks: ClassVar[int] = 4
     masking: ClassVar[bool | None] = True
     steps: int = 4096
-    first_wait: int = 12
-    wait: int = 6
+    width: int = 128
     sure: float = 0.9
-    give_up: float = 0.9
-    caution: float = 1.0
-    floor: float = 0.02
-    max_depth: int = 12
-    jitter: float = 0.05
+    trust: float = 0.5
+    jitter: float = 0.15
     verifier: Callable[[jax.Array], jax.Array] | None = None
 
-    def start(self, canvas: jax.Array, state: State) -> Trail:
-        levels = self.max_depth + 2  # The last is scratch space.
-        canvases, states = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (levels, *x.shape)), (canvas, state)
-        )
-        untried = jnp.full((levels, self.ranks - 1), _SPENT, jnp.int32)
-        positions = jnp.zeros(levels, jnp.int32)
-        zero, wait = jnp.int32(0), jnp.int32(self.first_wait)
-        return Trail(zero, wait, zero, canvases, states, positions, untried)
+    def __post_init__(self) -> None:
+        if self.width < 1:
+            raise UserError(f"A search needs a width of at least 1, not {self.width}.")
+
+    def start(self, canvas: jax.Array, state: State) -> Frontier:
+        never = jnp.float32(-jnp.inf)
+        spent = jnp.full(self.ranks, never)
+        empty = Forks(canvas, state, jnp.int32(0), jnp.zeros(self.ranks, jnp.int32), spent, spent)
+        forks = jax.tree.map(lambda x: jnp.zeros((self.width, *x.shape), x.dtype), empty)
+        forks = forks._replace(promise=forks.promise + never)
+        return Frontier(forks, jnp.float32(0), never, (canvas, state))
 
     def temperature_at(self, step: jax.Array) -> jax.Array:
         return jnp.float32(1)
 
     def pick(
-        self, top_probs: jax.Array, masked: jax.Array, key: jax.Array, boldness: jax.Array | int = 1
-    ) -> jax.Array:
-        """The position closest to an even choice between two tokens: either answer tells much."""
+        self, top_probs: jax.Array, masked: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The position nearest an even choice between two tokens, and its tokens' log-weights."""
         first, second = top_probs[:, 0], top_probs[:, 1]
         score = 2 * (first + second) - abs(first - 0.55)
-        score += boldness * self.jitter * jax.random.uniform(key, score.shape)
-        return jnp.where(masked, score, -jnp.inf).argmax()
+        score += self.jitter * jax.random.uniform(key, score.shape)
+        position = jnp.where(masked, score, -jnp.inf).argmax()
+        return position, self.trust * jnp.log(top_probs[position])
 
-    def move(self, view: View, memory: Trail) -> Move:
+    def settled(self, top_probs: jax.Array, masked: jax.Array) -> jax.Array:
+        return (~masked | (top_probs[..., 0] > self.sure)).all(-1)
+
+    def move(self, view: View, memory: Frontier) -> Move:
         probs, tokens = view.belief.top_probs, view.belief.top_tokens
         masked = view.free & (view.canvas == view.noise)
         answer = jnp.where(masked, tokens[:, 0], view.canvas)
-        settled = (~masked | (probs[:, 0] > self.sure)).all()
-        done = self.verifier(answer) if self.verifier else settled & (view.doubt < 0)
-        due = memory.wait <= 1
-        # Before the first guess nothing can be wrong, whatever the model fears.
-        lessons = jnp.minimum(memory.restarts, 3)
-        stuck = (view.doubt > logit(self.give_up) + self.caution * lessons) & (memory.depth > 0)
-        stuck |= due & (memory.depth == self.max_depth)
-        stuck |= settled & (memory.wait <= -self.wait)
-        guessing = due & ~settled & ~stuck
+        if self.verifier:
+            done = self.verifier(answer)
+        else:
+            done = self.settled(probs, masked) & (view.doubt < -logit(self.sure))
 
-        # Writing the next level on every pass, needed or not, lets XLA update the trail in place.
-        position = self.pick(probs, masked, view.key, 1 + 3 * lessons)
-        others = jnp.where(probs[position, 1:] > self.floor, tokens[position, 1:], _SPENT)
-        canvases, states, positions, untried = jax.tree.map(
-            lambda levels, x: levels.at[memory.depth + 1].set(x),
-            tuple(memory[3:]),
-            (view.canvas, view.state, position, others),
-        )
-        levels = jnp.arange(len(untried))
-        back = jnp.where((levels <= memory.depth) & (untried[:, 0] != _SPENT), levels, 0).max()
-        retry = canvases[back].at[positions[back]].set(untried[back, 0])
-        retry = jnp.where(back > 0, retry, canvases[0])
-        rest = jnp.append(untried[back, 1:], _SPENT)
-        untried = jnp.where(stuck & (levels == back)[:, None], rest, untried)
+        position, weights = self.pick(probs, masked, view.key)
+        paths = memory.path + weights
+        promise = jnp.where(masked.any(), paths + jax.nn.log_sigmoid(-view.doubt), -jnp.inf)
+        fork = Forks(view.canvas, view.state, position, tokens[position], paths, promise)
+        hopes = memory.forks.promise.max(1)
+        forks = jax.tree.map(lambda rows, x: rows.at[hopes.argmin()].set(x), memory.forks, fork)
+        forgotten = jnp.maximum(memory.forgotten, hopes.min())
 
-        guess = view.canvas.at[position].set(tokens[position, 0])
-        wait = jnp.where(stuck & (back == 0), self.first_wait, self.wait)
-        trail = Trail(
-            jnp.where(stuck, back, memory.depth + guessing),
-            jnp.where(stuck | guessing, wait, memory.wait - 1),
-            memory.restarts + (stuck & (back == 0)),
-            canvases,
-            states,
-            positions,
-            untried,
+        row, rank = jnp.divmod(forks.promise.argmax(), self.ranks)
+        best = jax.tree.map(lambda rows: rows[row], forks)
+        restart = best.promise[rank] <= forgotten
+        canvas, state, path, forgotten, untried = jax.tree.map(
+            lambda anew, onward: jnp.where(restart, anew, onward),
+            (*memory.origin, 0.0, -jnp.inf, -jnp.inf),
+            (
+                best.canvas.at[best.position].set(best.tokens[rank]),
+                best.state,
+                best.paths[rank],
+                forgotten,
+                forks.promise.at[row, rank].set(-jnp.inf),
+            ),
         )
-        state = jax.tree.map(lambda old, x: jnp.where(stuck, old[back], x), states, view.state)
-        return Move(
-            jnp.select([stuck, guessing], [retry, guess], view.canvas), answer, done, trail, state
-        )
+        frontier = Frontier(forks._replace(promise=untried), path, forgotten, memory.origin)
+        return Move(canvas, answer, done, frontier, state)

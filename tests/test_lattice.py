@@ -5,7 +5,7 @@ from helpers import result_file, run
 from diffcanvas import model
 from diffcanvas.data import make_sudoku_ds, sudoku
 
-BACKBONE = model.Lattice(layout=sudoku.layout(), vocab_size=96, layers=1)
+BACKBONE = model.Lattice(layout=sudoku.layout(), vocab_size=96, layers=1, rounds=2)
 PARAMS = BACKBONE.init(jax.random.key(0))
 ONE, MASK = sudoku.layout().answer_tokens[0], 4
 
@@ -20,7 +20,7 @@ def test_relabelling_the_digits_relabels_the_logits():
 
 
 def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess(puzzle_data):
-    rollout = model.Rollout(passes=1, first_guess=2, guess_rate=1.0, eased=0.0, max_dead_steps=1)
+    rollout = model.Rollout(guess_rate=1.0, eased=0.0, max_dead_steps=1)
     batches = iter(make_sudoku_ds(puzzle_data, True, 2, seed=0))
     first = next(batches)
     step = jax.jit(lambda batch, kept: rollout(BACKBONE, PARAMS, batch, jax.random.key(0), kept))
@@ -28,7 +28,7 @@ def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess
     episode = kept["episode"]
     np.testing.assert_array_equal(episode["clean"], first["canvas"][..., 0])
     clues = (first["prompt"][:, 1:] >= ONE).sum(1)
-    np.testing.assert_array_equal((episode["canvas"] == episode["clean"]).sum(1), clues + 1)
+    np.testing.assert_array_equal((episode["canvas"] == episode["clean"]).sum(1), clues + 2)
     assert abs(episode["state"]).max() > 0
 
     wrong = (episode["clean"][0, 0] - ONE + 1) % 9 + ONE

@@ -84,30 +84,44 @@ def test_margin_reveals_the_widest_gaps_and_enough_to_end_in_time(steps, canvas)
     )
 
 
-def test_search_guesses_backs_up_with_the_saved_state_and_restarts():
-    search = model.Search(first_wait=1, wait=1, jitter=0.0)
-    probs = [[0.95, 0.05, 0, 0], [0.55, 0.45, 0, 0], [0.4, 0.3, 0.3, 0]]
+def searched(search, doubts):
+    """The canvas and state after each pass of a model that counts its passes in its state."""
+    probs = [[0.9, 0.1, 0, 0], [0.55, 0.45, 0, 0], [0.4, 0.3, 0.3, 0]]
     canvas, state = jnp.full(3, MASK), jnp.float32(0)
-    trail, history = search.start(canvas, state), []
-    for doubt in (9.0, -9.0, 9.0, 9.0, 9.0, 9.0, 9.0):
-        canvas, _, done, trail, state = search.move(
-            view(canvas, probs=probs, doubt=doubt, state=state + 1), trail
-        )
-        history.append((canvas.tolist(), int(state), bool(done)))
-    assert history == [
-        ([MASK, 8, MASK], 1, False),  # Doubt before any guess is ignored.
-        ([8, 8, MASK], 2, False),
-        ([9, 8, MASK], 2, False),
-        ([MASK, 9, MASK], 1, False),
-        ([MASK, MASK, MASK], 0, False),
-        ([MASK, 8, MASK], 1, False),
-        ([MASK, 9, MASK], 1, False),
+    frontier, history = search.start(canvas, state), []
+    for doubt in doubts:
+        seen = view(canvas, probs=probs, doubt=doubt, state=state + 1)
+        canvas, _, _, frontier, state = search.move(seen, frontier)
+        history.append((canvas.tolist(), int(state)))
+    return history
+
+
+def test_search_backs_up_with_the_saved_state_and_returns_to_what_it_doubted_least():
+    assert searched(model.Search(jitter=0.0), [-9.0, 3.0, 9.0, 9.0]) == [
+        ([MASK, 8, MASK], 1),  # The most even position, and its likelier token.
+        ([MASK, 9, MASK], 1),
+        ([8, 8, MASK], 2),
+        ([9, 8, MASK], 2),
     ]
+
+
+def test_search_starts_again_when_a_forgotten_fork_would_be_next():
+    assert searched(model.Search(jitter=0.0, width=1), [-9.0, 9.0, -9.0]) == [
+        ([MASK, 8, MASK], 1),
+        ([MASK, MASK, MASK], 0),
+        ([MASK, 8, MASK], 1),
+    ]
+
+
+def test_search_tries_every_canvas_once_before_it_starts_again():
+    *tried, last = searched(model.Search(jitter=0.0), [0.0] * 19)
+    assert len({tuple(canvas) for canvas, _ in tried}) == 2 + 2 * 2 + 2 * 2 * 3
+    assert last == ([MASK] * 3, 0)
 
 
 @pytest.mark.parametrize(
     ("doubt", "verifier", "done"),
-    [(-9.0, None, True), (0.5, None, False), (-9.0, lambda x: x[0] != 8, False)],
+    [(-9.0, None, True), (-1.0, None, False), (-9.0, lambda x: x[0] != 8, False)],
 )
 def test_search_stops_on_the_model_s_word_unless_it_has_a_verifier(doubt, verifier, done):
     search, canvas = model.Search(verifier=verifier), jnp.full(2, MASK)
