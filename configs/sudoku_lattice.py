@@ -1,6 +1,6 @@
 """A recurrent denoiser built for Sudoku, with a sampler that guesses and backs up.
 
-About 12 minutes on two CPU cores; docs/results.md has its scores.
+10 to 13 minutes on two CPU cores; docs/results.md has its scores.
 
 python train.py --cfg=configs/sudoku_lattice.py
 """
