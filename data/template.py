@@ -58,7 +58,7 @@ class Template:
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         """As `encode` on each. A batch of grids takes one table look-up for all its cells."""
-        if (cells := _spaced_digits(texts)) is None or self._digit_tables is None:
+        if (cells := spaced_digits(texts)) is None or self._digit_tables is None:
             return list(map(self.encode, texts))
         first, middle, last = self._digit_tables
         inner = middle.take(cells[:, 1:-1], 0).reshape(len(cells), -1)
@@ -120,7 +120,7 @@ class Template:
         return bool(alone) and self._tokenizer.encode(anchor + part[:64])[: len(alone)] == alone
 
 
-def _spaced_digits(texts: Sequence[str]) -> np.ndarray | None:
+def spaced_digits(texts: Sequence[str]) -> np.ndarray | None:
     """`[texts, digits]`, if every text is the same number of digits joined by single spaces."""
     joined = " ".join(texts).encode(errors="replace")
     if len(set(map(len, texts))) != 1 or len(texts[0]) < 5 or len(texts[0]) % 2 == 0:

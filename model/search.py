@@ -65,10 +65,10 @@ class Search:
 
     def start(self, canvas: jax.Array, state: State) -> Frontier:
         never = jnp.float32(-jnp.inf)
-        spent = jnp.full(self.ranks, never)
-        empty = Forks(canvas, state, jnp.int32(0), jnp.zeros(self.ranks, jnp.int32), spent, spent)
-        forks = jax.tree.map(lambda x: jnp.zeros((self.width, *x.shape), x.dtype), empty)
-        forks = forks._replace(promise=forks.promise + never)
+        tokens, weights = jnp.zeros(self.ranks, jnp.int32), jnp.zeros(self.ranks)
+        shapes = Forks(canvas, state, jnp.int32(0), tokens, weights, weights)
+        forks = jax.tree.map(lambda x: jnp.zeros((self.width, *x.shape), x.dtype), shapes)
+        forks = forks._replace(promise=jnp.full_like(forks.promise, never))
         return Frontier(forks, jnp.float32(0), never, (canvas, state))
 
     def temperature_at(self, step: jax.Array) -> jax.Array:

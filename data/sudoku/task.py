@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...layout import Layout
 from .. import manifest
 from ..task import Examples, OnBadRow, Task, refuse
+from ..template import spaced_digits
 from ..tokenizers import CellTokenizer
 from ..writer import write_dataset
 from . import grid, symmetry
@@ -25,9 +26,7 @@ def grids_of(texts: Sequence[str]) -> np.ndarray:
 
 
 def _are_grids(texts: Sequence[str]) -> bool:
-    chars = np.frombuffer(" ".join(texts).encode(), np.uint8)
-    spaced = (chars[1::2] == ord(" ")).all() and (chars[::2] - np.uint8(ord("0")) < 10).all()
-    return bool(spaced) and set(map(len, texts)) <= {161}
+    return not texts or ((cells := spaced_digits(texts)) is not None and cells.shape[1] == 81)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
