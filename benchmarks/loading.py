@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from diffcanvas import model
-from diffcanvas.model import gemma_params
-from diffcanvas.model.export import write_hub_folder
-from diffcanvas.model.weights import nest
+from diffcanvas.model.checkpoints.export import write_hub_folder
+from diffcanvas.model.networks.transformer import parameters
+from diffcanvas.model.ops.projection import nest
 
 CONFIG = model.GemmaConfig(
     num_embed=262_144,
@@ -34,7 +34,7 @@ def counter(file, name):
 
 
 def write(folder):
-    shapes = gemma_params.shapes(CONFIG)
+    shapes = parameters.shapes(CONFIG)
     write_hub_folder(folder, CONFIG, nest({p: np.ones(s, np.float32) for p, s in shapes.items()}))
 
 

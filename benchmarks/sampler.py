@@ -31,10 +31,11 @@ import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 
 from diffcanvas import model  # noqa: E402
-from diffcanvas.model import gemma_config, gemma_params  # noqa: E402
-from diffcanvas.model.engine import Engine  # noqa: E402
-from diffcanvas.model.slots import Decoder  # noqa: E402
-from diffcanvas.model.weights import nest  # noqa: E402
+from diffcanvas.model.engine.loop import Engine  # noqa: E402
+from diffcanvas.model.engine.slots import Decoder  # noqa: E402
+from diffcanvas.model.networks.transformer import config as gemma_config  # noqa: E402
+from diffcanvas.model.networks.transformer import parameters  # noqa: E402
+from diffcanvas.model.ops.projection import nest  # noqa: E402
 
 CANVAS = PROMPT = 256
 
@@ -66,10 +67,10 @@ SHAPES = {
 
 def random_params(config, dtype):
     def make(key, path, shape):
-        return gemma_params.initial_value(key, path, shape).astype(dtype)
+        return parameters.initial_value(key, path, shape).astype(dtype)
 
     make = jax.jit(make, static_argnums=(1, 2))
-    shapes = gemma_params.shapes(config).items()
+    shapes = parameters.shapes(config).items()
     return nest(
         {
             path: make(jax.random.key(i), path.partition("/")[2], shape)
@@ -137,7 +138,7 @@ def main():
     print(f"A plain matmul does {peak / 1e9:,.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         if args.peer_python:
-            from diffcanvas.model.export import write_hub_folder
+            from diffcanvas.model.checkpoints.export import write_hub_folder
 
             write_hub_folder(pathlib.Path(scratch), config, params)
         for batch in args.batches:

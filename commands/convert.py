@@ -63,12 +63,12 @@ def write(args: argparse.Namespace, task: "Task", chunks: Iterable["Examples"]) 
 
 
 def _task(name: str | None, file: str) -> "Task":
-    from ..data import Task, text_files
-    from ..data.sudoku import Sudoku, formats
+    from ..data import Task, pairs
+    from ..data.sudoku import Sudoku, parsing
 
     if name is None:
-        keys = set() if file == "-" else text_files.column_names(file)
-        is_text = "prompt" in keys or (keys and not formats.starts_with_puzzles(file))
+        keys = set() if file == "-" else pairs.column_names(file)
+        is_text = "prompt" in keys or (keys and not parsing.starts_with_puzzles(file))
         name = "text" if is_text else "sudoku"
     if name in ("sudoku", "text"):
         return Sudoku() if name == "sudoku" else Task()

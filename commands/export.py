@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     from etils import epath
 
     from ..data import load_tokenizer
-    from ..model.export import write_hub_folder
+    from ..model.checkpoints.export import write_hub_folder
     from . import runs
 
     out = pathlib.Path(args.out).resolve()

@@ -5,7 +5,7 @@ import typing
 from .source import BagzSource
 from .sudoku import make_sudoku_ds
 from .task import Examples, Task
-from .tokenizers import Tokenizer, load_tokenizer
+from .tokenizing.tokenizers import Tokenizer, load_tokenizer
 
 if typing.TYPE_CHECKING:
     from .pipeline import CanvasDataset

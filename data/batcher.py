@@ -12,10 +12,10 @@ import numpy as np
 
 from ..common.errors import UserError
 from . import records
-from .admission import Admission
 from .canvases import Batch, length_bucket, make_batch
 from .source import BagzSource
 from .task import Examples, Task
+from .tokenizing.admission import Admission
 
 
 def read_examples(source: BagzSource, task: Task, indices: Sequence[int]) -> Examples:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .admission import Admitted
-from .tokenizers import PAD
+from .tokenizing.admission import Admitted
+from .tokenizing.tokenizers import PAD
 
 type Batch = dict[str, np.ndarray]
 

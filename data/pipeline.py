@@ -16,12 +16,12 @@ from kauldron import kd
 from kauldron.data import iterators
 
 from ..common.errors import UserError
-from .admission import Admission, Admitted
 from .batcher import TrainingBatcher, follow_parent, read_examples
 from .canvases import Batch, batch_shapes, make_batch, pad
 from .source import BagzSource
 from .task import Examples, Task, concatenate
-from .tokenizers import Tokenizer, load_tokenizer
+from .tokenizing.admission import Admission, Admitted
+from .tokenizing.tokenizers import Tokenizer, load_tokenizer
 
 _SCAN_CHUNK = 1024
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from ..common.errors import UserError
-from .text_files import read_pairs
+from .pairs import read_pairs
 
 type OnBadRow = Callable[[str], None]
 """Gets a message that names a row's file, line and fault. If it returns, the row is skipped."""

@@ -13,13 +13,13 @@ from kauldron.evals import run_strategies
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
-from ..data.admission import Admitted
 from ..data.canvases import length_bucket
 from ..data.pipeline import CanvasDataset
+from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
-from ..model.engine import Completion, Engine
-from ..model.samplers import Sampler
-from ..model.slots import Decoder
+from ..model.engine.loop import Completion, Engine
+from ..model.engine.slots import Decoder
+from ..model.samplers.sampler import Sampler
 from . import throughput
 from .scores import Scorer, Scores
 

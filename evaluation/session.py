@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import jax
 from etils import epath
 
-from ..data.admission import Admitted
 from ..data.task import Examples
+from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from . import report, terminal
 from .results import Result, hardware

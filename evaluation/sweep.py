@@ -11,10 +11,10 @@ import numpy as np
 import tqdm
 
 from ..common.errors import UserError
-from ..data.admission import Admitted
+from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
-from ..model.engine import Clock, Completion, Engine
-from ..model.weights import FORMATS, quantize, size_in_bytes
+from ..model.engine.loop import Clock, Completion, Engine
+from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .results import FORMAT_VERSION, hardware
 from .throughput import Limits

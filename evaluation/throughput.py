@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from ..model.engine import Completion
+    from ..model.engine.loop import Completion
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

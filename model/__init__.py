@@ -1,15 +1,15 @@
 """Backbones, objectives, samplers and weights. Importing this needs JAX and etils alone."""
 
-from .gemma import Gemma
-from .gemma_config import GemmaConfig
-from .lattice import Lattice
+from .checkpoints.pretrained import Pretrained, from_pretrained, pretrained_config
 from .lora import LoRA
+from .networks.lattice import Lattice
+from .networks.transformer.config import GemmaConfig
+from .networks.transformer.gemma import Gemma
 from .noise import MaskingNoise, UniformNoise
-from .objective import Denoising
-from .pretrained import Pretrained, from_pretrained, pretrained_config
-from .rollout import Rollout
-from .samplers import DDIM, EntropyBound, Margin
-from .search import Search
+from .objectives.denoising import Denoising
+from .objectives.rollout import Rollout
+from .samplers.sampler import DDIM, EntropyBound, Margin
+from .samplers.search import Search
 
 __all__ = [
     "DDIM",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..layout import Layout
-from .readout import Readout
+from .ops.readout import Readout
 
 type Params = dict[str, Any]
 type State = Any

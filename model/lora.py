@@ -10,7 +10,7 @@ import numpy as np
 
 from ..common.errors import UserError
 from .backbone import Backbone, Params
-from .weights import LowRank, flatten, nest
+from .ops.projection import LowRank, flatten, nest
 
 _EXPERTS = r"layer_\d+/mlp/(gating_einsum|linear)/w"
 TARGETS = {

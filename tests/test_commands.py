@@ -10,9 +10,9 @@ from helpers import COMMAND, ONE_EVALUATOR, TINY, puzzles, result_file, run
 from tensorboard.backend.event_processing import event_accumulator
 
 from diffcanvas.common import lock
-from diffcanvas.data.template import Template
+from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.model.engine import Engine
+from diffcanvas.model.engine.loop import Engine
 from diffcanvas.training.checkpointer import saved_steps
 
 PAIRS = puzzles(5, seed=9)

@@ -10,9 +10,9 @@ from helpers import small_config, tokens
 from diffcanvas import model
 from diffcanvas.evaluation.sweep import Sweep
 from diffcanvas.evaluation.throughput import Limits
-from diffcanvas.model import programs
-from diffcanvas.model.engine import Engine
-from diffcanvas.model.slots import Decoder
+from diffcanvas.model.engine import programs
+from diffcanvas.model.engine.loop import Engine
+from diffcanvas.model.engine.slots import Decoder
 
 BACKBONE = model.Gemma(config=small_config(attention_types="L"))
 DECODER = Decoder(

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import Task
-from diffcanvas.data.lines import zstd
+from diffcanvas.data.formats.lines import zstd
 from diffcanvas.data.sudoku import Sudoku
 
 PAIRS = puzzles(3, seed=5)

@@ -11,8 +11,8 @@ from helpers import REFERENCE, result_file, run, tokens
 
 from diffcanvas import model
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.model.pretrained import Model
-from diffcanvas.model.weights import flatten
+from diffcanvas.model.checkpoints.pretrained import Model
+from diffcanvas.model.ops.projection import flatten
 from diffcanvas.training import configuration
 
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (

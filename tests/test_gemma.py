@@ -9,8 +9,9 @@ from helpers import REFERENCE, small_config, tokens
 
 from diffcanvas import model
 from diffcanvas.data import sudoku
-from diffcanvas.model import attention, experts, gemma_config
-from diffcanvas.model.weights import LowRank, quantize, size_in_bytes
+from diffcanvas.model.networks.transformer import config as gemma_config
+from diffcanvas.model.ops import attention, experts
+from diffcanvas.model.ops.projection import LowRank, quantize, size_in_bytes
 
 EXPECTED = np.load(REFERENCE / "expected.npz")
 CASES = ("short", "medium", "past_window")
@@ -147,5 +148,5 @@ def test_the_26b_shape_is_the_gemma_package_s_preset():
 
 def test_the_model_package_imports_without_the_training_stack():
     heavy = "{'tensorflow', 'grain', 'kauldron', 'flax', 'gemma', 'orbax'}"
-    script = f"import sys, diffcanvas.model.engine; print({heavy} & sys.modules.keys())"
+    script = f"import sys, diffcanvas.model.engine.loop; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -8,10 +8,10 @@ from helpers import examples, small_config, tokens
 from diffcanvas import model
 from diffcanvas.configs.sudoku_lora import TEMPLATE
 from diffcanvas.data import load_tokenizer
-from diffcanvas.data.admission import Admission, Admitted
 from diffcanvas.data.canvases import make_batch
-from diffcanvas.model.engine import Engine
-from diffcanvas.model.slots import Decoder
+from diffcanvas.data.tokenizing.admission import Admission, Admitted
+from diffcanvas.model.engine.loop import Engine
+from diffcanvas.model.engine.slots import Decoder
 
 KEY = jax.random.key(0)
 

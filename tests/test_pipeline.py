@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import CanvasDataset, Task, load_tokenizer, make_sudoku_ds
-from diffcanvas.data.admission import Admitted
 from diffcanvas.data.canvases import make_batch
 from diffcanvas.data.sudoku import grid
+from diffcanvas.data.tokenizing.admission import Admitted
 from diffcanvas.data.writer import write_dataset
 
 

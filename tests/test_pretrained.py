@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from diffcanvas import model
 from diffcanvas.model import lora
-from diffcanvas.model.export import write_hub_folder
-from diffcanvas.model.tensors import INDEX, CheckpointError, Orbax, Safetensors
-from diffcanvas.model.weights import flatten, nest
+from diffcanvas.model.checkpoints.export import write_hub_folder
+from diffcanvas.model.checkpoints.tensors import INDEX, CheckpointError, Orbax, Safetensors
+from diffcanvas.model.ops.projection import flatten, nest
 
 SHARD = "model-00002-of-00004.safetensors"
 

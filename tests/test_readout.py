@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from diffcanvas.model.readout import Readout, believe
+from diffcanvas.model.ops.readout import Readout, believe
 
 
 @pytest.mark.parametrize("vocab", [50, 4096, 5003])

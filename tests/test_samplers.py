@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from diffcanvas import model
-from diffcanvas.model.readout import Belief
-from diffcanvas.model.samplers import View
+from diffcanvas.model.ops.readout import Belief
+from diffcanvas.model.samplers.sampler import View
 
 MASK = 4
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diffcanvas.data import load_tokenizer
-from diffcanvas.data.admission import Admission
-from diffcanvas.data.template import Template
-from diffcanvas.data.tokenizers import ByteTokenizer
+from diffcanvas.data.tokenizing.admission import Admission
+from diffcanvas.data.tokenizing.template import Template
+from diffcanvas.data.tokenizing.tokenizers import ByteTokenizer
 
 SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
 TEMPLATES = [

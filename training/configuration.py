@@ -16,7 +16,7 @@ from kauldron import konfig, kontext
 from kauldron.konfig import configdict_proxy, py_flag_utils
 
 from ..common.errors import UserError
-from ..data.tokenizers import BUILT_IN
+from ..data.tokenizing.tokenizers import BUILT_IN
 from . import record
 from .trainer import Trainer
 

@@ -10,10 +10,10 @@ from kauldron import kontext
 
 from ..common.errors import UserError
 from ..model.backbone import Backbone, Params
+from ..model.checkpoints.pretrained import Pretrained
 from ..model.lora import LoRA, attach
-from ..model.objective import Batch, Losses, Objective
-from ..model.pretrained import Pretrained
-from ..model.weights import flatten
+from ..model.objectives.denoising import Batch, Losses, Objective
+from ..model.ops.projection import flatten
 
 FROZEN = "frozen"
 KEPT = "kept"

@@ -5,7 +5,7 @@ from typing import Any
 import optax
 
 from ..model.backbone import Backbone
-from ..model.weights import flatten, nest
+from ..model.ops.projection import flatten, nest
 
 
 def trapezoid(peak: float, steps: int, warm_up: int = 50, decay: float = 0.6) -> optax.Schedule:

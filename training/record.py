@@ -9,7 +9,7 @@ from etils import epath
 
 from ..common.errors import UserError
 from ..common.files import write_atomically
-from ..model.weights import flatten
+from ..model.ops.projection import flatten
 
 FORMAT_VERSION = 1
 NAME = "run.json"

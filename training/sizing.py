@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from ..model.gemma import Gemma
-from ..model.programs import matmul_flops, prepare, require
+from ..model.engine.programs import matmul_flops, prepare, require
+from ..model.networks.transformer.gemma import Gemma
 from .trainer import Trainer
 
 SAMPLED_DEPTHS = (2, 8)  # Six apart: Gemma repeats five local layers and a global one.

@@ -11,7 +11,7 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
-from ..model.programs import Executor, Program, Specialization, prepare, require, shapes_of
+from ..model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
 from ..model.sharding import device_mesh
 from .module import FROZEN, KEPT, DiffusionModel
 

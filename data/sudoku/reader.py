@@ -8,7 +8,7 @@ import numpy as np
 from ...common.errors import UserError
 from ..task import Examples, OnBadRow
 from . import grid
-from .formats import Entry, entries
+from .parsing import Entry, entries
 
 _CHUNK = 4096
 _NONE = "0" * 81

@@ -13,8 +13,8 @@ from ...common.errors import UserError
 from ...layout import Layout
 from .. import manifest
 from ..task import Examples, OnBadRow, Task, refuse
-from ..template import spaced_digits
-from ..tokenizers import CellTokenizer
+from ..tokenizing.template import spaced_digits
+from ..tokenizing.tokenizers import CellTokenizer
 from ..writer import write_dataset
 from . import grid, symmetry
 from .reader import explain, read_puzzles

@@ -1,0 +1,1 @@
+"""Reading pretrained weights by row range, and writing them out again."""

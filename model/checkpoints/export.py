@@ -1,0 +1,92 @@
+"""Writing weights as a Hub-format folder that `transformers` loads."""
+
+import json
+import pathlib
+import shutil
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from .. import lora
+from ..backbone import Params
+from ..families import diffusion_gemma
+from ..networks.transformer import parameters
+from ..networks.transformer.config import GemmaConfig
+from ..ops.projection import LowRank, flatten
+from .pretrained import Pretrained
+from .tensors import INDEX, Safetensors
+
+FORMAT_VERSION = 1
+_SHARD_BYTES = 4 * 2**30
+
+
+def write_hub_folder(
+    out: pathlib.Path,
+    config: GemmaConfig,
+    params: Params,
+    *,
+    base: Pretrained | None = None,
+    dtype: str | None = None,
+) -> None:
+    """Fuses any LoRA. What `params` lacks, such as the vision tower, is copied from `base`.
+
+    Tensors keep the type that `base` stores them in, unless `dtype` is given.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        metadata = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
+        safetensors.numpy.save_file(pending, out / f"part-{len(shards)}", metadata)
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in _tensors(params, base, narrow=not dtype):
+        if sum(x.nbytes for x in pending.values()) > _SHARD_BYTES:
+            flush()
+        pending[name] = tensor.astype(jnp.dtype(dtype)) if dtype else tensor
+        total += pending[name].nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        shard = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        (out / f"part-{index}").rename(out / shard)
+        weight_map |= dict.fromkeys(names, shard)
+
+    hub_config = diffusion_gemma.format_config(config)
+    for path in base.folder.iterdir() if base else ():
+        if path.name == "config.json":
+            hub_config = json.loads(path.read_text())
+        elif path.suffix in (".json", ".model", ".jinja") and path.name != INDEX:
+            with path.open("rb") as source, (out / path.name).open("wb") as target:
+                shutil.copyfileobj(source, target)  # type: ignore[misc]
+    hub_config |= {"dtype": dtype} if dtype else {}
+    (out / "config.json").write_text(json.dumps(hub_config, indent=2))
+    metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
+    (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
+
+
+def _tensors(
+    params: Params, base: Pretrained | None, *, narrow: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    written: set[str] = set()
+    for path, weight in flatten(params).items():
+        if isinstance(weight, LowRank):
+            weight = lora.fuse(weight, parameters.input_axes(path))
+        weight = np.asarray(weight)
+        if base and narrow:
+            weight = weight.astype(
+                base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype
+            )
+        stored = diffusion_gemma.storage(path, weight.ndim).to_stored(weight)
+        written |= stored.keys()
+        yield from stored.items()
+    if base and isinstance(base.tensors, Safetensors):
+        for name in sorted(base.tensors.index.keys() - written):
+            info = base.tensors.index[name]
+            blocks = list(base.tensors.blocks(name, 0, info.rows))
+            yield name, np.concatenate(blocks).reshape(info.shape)

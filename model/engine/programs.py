@@ -1,0 +1,165 @@
+"""Preparing a program from shapes alone, apart from running it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.extend
+from jax.interpreters import partial_eval
+
+from ...common.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """Where, and for which model, a plan was made."""
+
+    jax_version: str
+    backend: str
+    device_kind: str
+    mesh: tuple[int, ...]
+    model: str
+
+    @classmethod
+    def here(cls, model: str) -> "Binding":
+        kind = jax.devices()[0].device_kind
+        return cls(jax.__version__, jax.default_backend(), kind, (jax.device_count(),), model)
+
+
+@dataclasses.dataclass(frozen=True)
+class Specialization:
+    batch: int
+    prompt_bucket: int
+    canvas: int
+    dtype: str
+    sampler: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Plain data. Bytes are per device, and FLOPs are those of the matmuls on all devices."""
+
+    binding: Binding
+    specialization: Specialization
+    flops: int
+    argument_bytes: int
+    output_bytes: int  # Beyond the arguments that they overwrite.
+    temporary_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsupported:
+    """Why this backend cannot run a program."""
+
+    binding: Binding
+    specialization: Specialization
+    reason: str
+
+
+class PlanMismatchError(ValueError):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A jitted function and the shapes of its arguments. It holds no arrays."""
+
+    function: Any
+    shapes: tuple[Any, ...]
+    model: str
+    specialization: Specialization
+    compiler_options: Mapping[str, Any] | None = None
+
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
+        return self.function.trace(*self.shapes)
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self.traced.lower().compile(dict(self.compiler_options or {}))
+
+
+def prepare(program: Program) -> Plan | Unsupported:
+    binding = Binding.here(program.model)
+    try:
+        memory: Any = program.compiled.memory_analysis()
+    except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        return Unsupported(binding, program.specialization, str(error).partition("\n")[0])
+    return Plan(
+        binding,
+        program.specialization,
+        flops=matmul_flops(program.traced.jaxpr.jaxpr),
+        argument_bytes=memory.argument_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        temporary_bytes=memory.temp_size_in_bytes,
+    )
+
+
+def require(plan: Plan | Unsupported) -> Plan:
+    if isinstance(plan, Unsupported):
+        raise UserError(f"The {plan.binding.backend} backend cannot run this model: {plan.reason}")
+    return plan
+
+
+class Executor:
+    """Runs a plan. It never compiles after it is made: other shapes are an error."""
+
+    def __init__(self, plan: Plan, program: Program) -> None:
+        _expect("binding", plan.binding, Binding.here(program.model))
+        _expect("specialization", plan.specialization, program.specialization)
+        self.plan = plan
+        self._shapes = program.shapes
+        self._compiled = program.compiled
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            return self._compiled(*args)
+        except TypeError:
+            expected, actual = _describe(self._shapes), _describe(args)
+            for path in expected | actual:
+                _expect(f"argument {path}", expected.get(path), actual.get(path))
+            raise
+
+
+def _expect(what: str, expected: Any, actual: Any) -> None:
+    if expected != actual:
+        raise PlanMismatchError(f"Wrong {what} for this plan: expected {expected}, got {actual}.")
+
+
+def _describe(tree: Any) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def shapes_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+
+def matmul_flops(jaxpr: Any) -> int:
+    """Counts every turn of a scan, which XLA's own estimate does not, and one of a while loop."""
+    return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def _flops(jaxpr: Any) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name in ("dot_general", "ragged_dot_general"):
+            left, right, out = (v.aval.shape for v in (*equation.invars[:2], equation.outvars[0]))
+            numbers = params.get("dimension_numbers")
+            numbers = numbers or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+            work = 2 * math.prod(out) * math.prod(left[axis] for axis in numbers[0][0])
+            # The gradient of the experts' weights has an axis of experts that share the rows.
+            total += work // out[0] if name != "dot_general" and len(right) == 2 else work
+            continue
+        inner = [_flops(part) for part in jax.extend.core.jaxprs_in_params(params)]
+        if name == "cond":  # Of one branch for each platform, the last does no padded work.
+            inner = inner[-1:] if params.get("branches_platforms") else [max(inner)]
+        devices = params["mesh"].size if name == "shard_map" else 1
+        total += sum(inner) * devices * (params["length"] if name == "scan" else 1)
+    return total

@@ -1,0 +1,160 @@
+"""The device side of sampling: a batch of slots, each denoising its own canvas at its own step."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...common.errors import UserError
+from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
+from ..noise import Noise, alphabet_size
+from ..ops.readout import Belief, believe
+from ..samplers.sampler import Sampler, View
+
+
+class Slots(NamedTuple):
+    """Every array has the slot as its first axis."""
+
+    active: jax.Array
+    step: jax.Array
+    key: jax.Array
+    known: jax.Array
+    canvas: jax.Array
+    answer: jax.Array
+    cache: Cache
+    state: State
+    memory: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decoder:
+    """How a model is sampled. Its methods are the pure functions that the engine compiles.
+
+    Attributes:
+      stop_tokens: an answer ends before the first of these.
+      answer_tokens: if given, logits are computed for these tokens alone.
+    """
+
+    backbone: Backbone
+    noise: Noise
+    sampler: Sampler
+    canvas_size: int
+    num_canvases: int = 1
+    stop_tokens: tuple[int, ...] = ()
+    answer_tokens: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.sampler.masking not in (None, self.noise.visible):
+            raise UserError(
+                f"The {type(self.sampler).__name__} sampler does not work on a model trained with "
+                f"{type(self.noise).__name__}. Choose another sampler or evaluator."
+            )
+        if self.sampler.steps < 1:
+            raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
+
+    def prefill(self, capacity: int, params: Params, tokens: jax.Array, count: jax.Array) -> Cache:
+        """A new cache with room for `capacity` tokens."""
+        cache = self.backbone.encode(params, tokens, count)[1]
+
+        def widen(x: jax.Array) -> jax.Array:
+            return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
+
+        return cache._replace(layers=jax.tree.map(widen, cache.layers))
+
+    def extend(self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache) -> Cache:
+        return self.backbone.encode(params, tokens, count, cache)[1]
+
+    def fresh(self, cache: Cache, prompt: jax.Array, seeds: jax.Array) -> Slots:
+        """Slots at the start of a canvas. `seeds` is `[slots, 2]` raw key data."""
+        known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
+        canvas = pin(jax.vmap(self._noise)(seeds), known)
+        state = self.backbone.start(len(canvas), self.canvas_size)
+        return Slots(
+            active=jnp.ones(len(canvas), bool),
+            step=jnp.zeros(len(canvas), jnp.int32),
+            key=seeds,
+            known=known,
+            canvas=canvas,
+            answer=canvas,
+            cache=cache,
+            state=state,
+            memory=jax.vmap(self.sampler.start)(canvas, state),
+        )
+
+    def idle(self, count: int, tree: Any, rows: tuple[tuple[tuple[int, ...], Any], ...]) -> Slots:
+        """`count` empty slots, from the structure of one and each array's row shape and dtype."""
+        return tree.unflatten([jnp.zeros((count, *shape), dtype) for shape, dtype in rows])
+
+    def insert(
+        self, slots: Slots, index: jax.Array, cache: Cache, prompt: jax.Array, seeds: jax.Array
+    ) -> Slots:
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
+            slots,
+            self.fresh(cache, prompt, seeds),
+        )
+
+    def extract(self, slots: Slots, index: jax.Array) -> Cache:
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
+
+    def run(self, params: Params, slots: Slots, limit: jax.Array) -> tuple[Slots, jax.Array]:
+        """Denoises until a slot finishes its canvas, for at most `limit` passes.
+
+        Also returns all that the host needs as one array: each slot's active flag, steps, answer.
+        """
+
+        def unfinished(carry: tuple[jax.Array, Slots]) -> jax.Array:
+            return (carry[0] < limit) & (carry[1].active == slots.active).all()
+
+        def advance(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
+            return carry[0] + 1, self.step(params, carry[1])
+
+        after = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), slots))[1]
+        return after, jnp.column_stack([after.active, after.step, after.answer])
+
+    def step(self, params: Params, slots: Slots) -> Slots:
+        """One pass. Idle slots compute too, but their answer and step count stay as they are."""
+        denoised = self.backbone.denoise(params, slots.canvas, slots.cache, slots.state)
+        readout = self.backbone.readout(params)
+        if self.answer_tokens and not self.backbone.layout:
+            readout = readout.only(self.answer_tokens)
+        keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
+            slots.key, slots.step
+        )
+        temperature = jax.vmap(self.sampler.temperature_at)(slots.step)
+        belief = believe(readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks)
+        view = View(
+            step=slots.step,
+            canvas=slots.canvas,
+            free=slots.known == UNKNOWN,
+            belief=_certain_where_known(belief, slots.known),
+            doubt=denoised.doubt,
+            state=self.backbone.feed_back(denoised.state, belief.expected),
+            noise=jax.vmap(self._noise)(keys[:, 1]),
+            alphabet=jnp.full_like(slots.step, alphabet_size(self.backbone)),
+            key=keys[:, 2],
+        )
+        move = jax.vmap(self.sampler.move)(view, slots.memory)
+        return slots._replace(
+            active=slots.active & ~move.done & (slots.step + 1 < self.sampler.steps),
+            step=slots.step + slots.active,
+            canvas=pin(move.canvas, slots.known),
+            answer=jnp.where(slots.active[:, None], pin(move.answer, slots.known), slots.answer),
+            state=move.state,
+            memory=move.memory,
+        )
+
+    def _noise(self, key: jax.Array) -> jax.Array:
+        return self.noise.sample(key, (self.canvas_size,), self.backbone)
+
+
+def _certain_where_known(belief: Belief, known: jax.Array) -> Belief:
+    free = known == UNKNOWN
+    certain = jnp.arange(belief.top_probs.shape[-1]) == 0
+    return belief._replace(
+        sample=pin(belief.sample, known),
+        entropy=belief.entropy * free,
+        top_tokens=pin(belief.top_tokens, known[..., None]),
+        top_probs=jnp.where(free[..., None], belief.top_probs, certain),
+    )

@@ -1,0 +1,133 @@
+"""A recurrent denoiser built for Sudoku, with one small state for each (cell, digit) candidate."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...common.errors import UserError
+from ...layout import Layout
+from ..backbone import Cache, Denoised, Params, State
+from ..ops.layers import rms_norm
+from ..ops.projection import Weight, project
+from ..ops.readout import Readout
+from ..sharding import by_example
+
+# Inside a pass, arrays are [digit, channel, band, row, stack, column, batch]: with the batch last,
+# every sum over a unit is a sum of whole vectors.
+_POOLS = ((4, 5), (2, 3), (3, 5), (0,))  # Row, column, box and cell.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lattice:
+    """See `Backbone`. All candidates share all weights, so relabelling digits changes nothing.
+
+    Each layer lets a candidate hear `messages` pooled features from its rivals in each of its row,
+    column, box and cell. What those features mean is learnt. A pass goes through the layers
+    `rounds` times.
+    """
+
+    layout: Layout
+    vocab_size: int
+    channels: int = 16
+    messages: int = 4
+    hidden: int = 32
+    layers: int = 2
+    rounds: int = 4
+    dtype: ClassVar[str] = "float32"
+
+    def __post_init__(self) -> None:
+        row, column = np.divmod(np.arange(81), 9)
+        sudoku = [row, column, row // 3 * 3 + column // 3]
+        if (
+            not np.array_equal(self.layout.coordinates, sudoku)
+            or len(self.layout.answer_tokens) != 9
+        ):
+            raise UserError("The lattice needs Sudoku's layout: rows, columns, boxes and 9 digits.")
+        if self.rounds < 1:
+            raise UserError(f"The lattice needs at least one round, not {self.rounds}.")
+
+    def init(self, key: jax.Array) -> Params:
+        keys = iter(jax.random.split(key, 2 + 4 * self.layers))
+        channels, heard = self.channels, len(_POOLS) * self.messages
+
+        def normal(outputs: int, inputs: int, gain: float = 1.0) -> jax.Array:
+            return jax.random.normal(next(keys), (outputs, inputs)) * (gain * inputs**-0.5)
+
+        return {
+            "marks": normal(channels, 3),
+            "outputs": normal(2, channels, 0.3),
+            **{
+                f"layer_{i}": {
+                    "send": normal(heard, channels),
+                    "own": normal(self.hidden, channels),
+                    "heard": normal(self.hidden, heard, 0.5),
+                    "bias": jnp.zeros(self.hidden),
+                    "update": normal(channels, self.hidden, 0.5),
+                }
+                for i in range(self.layers)
+            },
+        }
+
+    def input_axes(self, path: str) -> tuple[int, ...]:
+        return (-1,) if path.startswith("layer_") and not path.endswith("bias") else ()
+
+    def encode(
+        self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """The clues are on the canvas, so there is nothing to remember."""
+        length = count if cache is None else cache.length + count
+        return jnp.zeros((*tokens.shape, 9)), Cache(length, ())
+
+    def start(self, batch: int, canvas_size: int) -> State:
+        return jnp.zeros((batch, 9, self.channels, 3, 3, 3, 3))
+
+    def denoise(self, params: Params, canvas: jax.Array, cache: Cache, state: State) -> Denoised:
+        return by_example(self._pass, params, canvas, state)
+
+    def feed_back(self, state: State, expected: jax.Array) -> State:
+        return state
+
+    def readout(self, params: Params) -> Readout:
+        return Readout(jnp.eye(9), jnp.array(sorted(self.layout.answer_tokens)), None)
+
+    def _pass(self, params: Params, canvas: jax.Array, state: State) -> Denoised:
+        digits = jnp.array(sorted(self.layout.answer_tokens)).reshape(9, 1, 1, 1, 1, 1, 1)
+        written = canvas.T.reshape(3, 3, 3, 3, -1) == digits
+        this, another, blank = 2 * params["marks"].T.reshape(3, -1, 1, 1, 1, 1, 1)
+        marks = jnp.where(written, this, jnp.where(written.any(0), another, blank))
+        state = jnp.moveaxis(state, 0, -1)
+        for _ in range(self.rounds):
+            x = state + marks
+            for index in range(self.layers):
+                x += _layer(params[f"layer_{index}"], x)
+            state = _normalise(x)
+        logits, alarms = jnp.unstack(_mix(params["outputs"], x).reshape(9, 2, 81, -1), axis=1)
+        doubt = jax.nn.logsumexp(alarms, (0, 1), b=1 / 729)  # One candidate can raise it alone.
+        return Denoised(logits.T, jnp.moveaxis(state, -1, 0), doubt)
+
+
+_normalise = functools.partial(rms_norm, eps=1e-6, axis=1)
+
+
+def _layer(params: Params, x: jax.Array) -> jax.Array:
+    own = _normalise(x)
+    sent = jnp.exp(jnp.minimum(_mix(params["send"], own), 20))
+    totals = [
+        jnp.broadcast_to(part.sum(axes, keepdims=True), part.shape)
+        for part, axes in zip(jnp.split(sent, len(_POOLS), 1), _POOLS, strict=True)
+    ]
+    # A soft maximum over the eight rivals. Leaving a trace of its own keeps rounding above zero.
+    heard = jnp.log((jnp.concatenate(totals, 1) - 0.9999 * sent) / 8 + 1e-6)
+    hidden = _mix(params["own"], own) + _mix(params["heard"], heard)
+    return _mix(params["update"], jax.nn.relu(hidden + params["bias"].reshape(-1, 1, 1, 1, 1, 1)))
+
+
+def _mix(w: Weight, x: jax.Array) -> jax.Array:
+    """Mixes channels. One matmul for each digit halves the time of the weight's gradient."""
+    matrix = project(jnp.eye(x.shape[1]), w, (-1,)).T  # Whatever form the weight has.
+    y = jnp.broadcast_to(matrix, (9, *matrix.shape)) @ x.reshape(9, x.shape[1], -1)
+    return y.reshape(9, -1, *x.shape[2:])

@@ -1,0 +1,1 @@
+"""One decoder, described by a config."""

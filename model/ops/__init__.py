@@ -1,0 +1,1 @@
+"""The arithmetic that networks share. Each op picks the kernel for its devices."""
