@@ -13,9 +13,9 @@ from diffcanvas.common.errors import UserError
 _COMMANDS = {
     "train": "Train a config, or resume it, and evaluate the last step.",
     "eval": "Score a saved step.",
-    "predict": "Answer the puzzles or prompts in a file.",
-    "convert": "Check puzzle or text files and write them as a dataset.",
-    "generate": "Write a dataset of seeded puzzles.",
+    "predict": "Answer the prompts in a file.",
+    "convert": "Check files of examples and write them as a dataset.",
+    "generate": "Write a dataset of a task's seeded examples.",
     "check": "Admit a config's whole dataset, with no model.",
     "plan": "Estimate a config's memory and FLOPs from shapes alone.",
     "export": "Write a fine-tuned model as a Hub-format folder.",
@@ -27,6 +27,7 @@ _COMMANDS = {
 
 def run(argv: Sequence[str]) -> None:
     """Runs a command in this process. A user's mistake is a `UserError`."""
+    flags, overrides = split_overrides(argv)
     parser = argparse.ArgumentParser(prog="diffcanvas", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -34,7 +35,8 @@ def run(argv: Sequence[str]) -> None:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    flags, overrides = split_overrides(argv)
+        if flags[:1] == [name] and hasattr(module, "add_dependent_arguments"):
+            module.add_dependent_arguments(command, flags[1:])
     args = parser.parse_args(flags)
     if overrides and "cfg" not in args:
         parser.error(f"this command takes no --cfg.{next(iter(overrides))}")

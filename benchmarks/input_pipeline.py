@@ -1,15 +1,14 @@
 """The Sudoku pipeline beside a chain of stock per-record `gm.data` transforms, in one process."""
 
-import io
 import itertools
 import pathlib
+import runpy
 import tempfile
 import time
 
 import bagz
 import grain
 import numpy as np
-import sentencepiece
 import tensorflow as tf
 from gemma import gm
 
@@ -25,25 +24,14 @@ BATCH, LENGTH, RECORDS, BATCHES = 64, 256, 2048, 192
 def train_tokenizer(path):
     """Like Gemma's in what matters here: BPE, single digits, and its first token ids."""
     words = TEMPLATE.replace("<|turn>", " ").replace("<turn|>", " ")
-    trained = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([words, "0 1 2 3 4 5 6 7 8 9"] * 10),
-        model_writer=trained,
-        model_type="bpe",
-        vocab_size=420,
-        hard_vocab_limit=False,
-        byte_fallback=True,
+    helpers = runpy.run_path(pathlib.Path(__file__).parents[1] / "tests" / "helpers.py")
+    helpers["write_sentencepiece"](
+        path,
+        f"{words} 0 1 2 3 4 5 6 7 8 9",
         split_digits=True,
         add_dummy_prefix=False,
         normalization_rule_name="identity",
-        user_defined_symbols=["<mask>", "<|turn>", "<turn|>"],
-        pad_id=0,
-        eos_id=1,
-        bos_id=2,
-        unk_id=3,
-        minloglevel=2,
     )
-    path.write_bytes(trained.getvalue())
     return gm.text.Gemma4Tokenizer(path=path)
 
 
@@ -60,13 +48,17 @@ def stock_batches(path, tokenizer):
         prompt, answer = example["prompt"], example["canvas"]
         canvas = np.where(answer == 0, 1, answer)
         tokens = np.concatenate([prompt, canvas])
+        length = np.int32(np.count_nonzero(prompt))
+        target = np.append(tokens[1:], 0)
+        target[length - 1] = canvas[0]
         return {
             "prompt": prompt,
+            "prompt_length": length,
             "canvas": canvas[:, None],
             "canvas_id": np.zeros(LENGTH, np.int32),
             "canvas_mask": np.ones(LENGTH, bool),
-            "encoder_target": np.append(tokens[1:], 0),
-            "encoder_target_mask": np.append((tokens[:-1] > 0) & (tokens[1:] > 0), False),
+            "encoder_target": target,
+            "encoder_target_mask": (tokens > 0) & (target > 0),
         }
 
     order = np.concatenate([epoch_order(RECORDS, 0, epoch) for epoch in range(8)]).tolist()

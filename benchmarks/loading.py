@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from diffcanvas import model
+from diffcanvas.common.trees import nest
 from diffcanvas.model.checkpoints.export import write_hub_folder
 from diffcanvas.model.networks.transformer import parameters
-from diffcanvas.model.ops.projection import nest
 
 CONFIG = model.GemmaConfig(
     num_embed=262_144,

@@ -31,11 +31,11 @@ import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 
 from diffcanvas import model  # noqa: E402
+from diffcanvas.common.trees import nest  # noqa: E402
 from diffcanvas.model.engine.loop import Engine  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
-from diffcanvas.model.networks.transformer import config as gemma_config  # noqa: E402
+from diffcanvas.model.families import diffusion_gemma  # noqa: E402
 from diffcanvas.model.networks.transformer import parameters  # noqa: E402
-from diffcanvas.model.ops.projection import nest  # noqa: E402
 
 CANVAS = PROMPT = 256
 
@@ -61,7 +61,7 @@ def small(vocab, width, layers, experts, expert_dim):
 SHAPES = {
     "100m": small(262_144, 256, 6, 32, 192),  # Gemma's vocabulary, which is most of the work.
     "100m_32k": small(32_768, 512, 6, 32, 256),  # The experts are most of the work.
-    "26b": gemma_config.DIFFUSION_GEMMA_26B,
+    "26b": diffusion_gemma.CONFIG_26B,
 }
 
 

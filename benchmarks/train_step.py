@@ -29,6 +29,7 @@ params = jax.jit(backbone.init)(key)
 tokens = np.random.default_rng(0).integers(5, 262_144, (2, 512), np.int32)
 batch = {
     "prompt": tokens[:, :256],
+    "prompt_length": np.full(2, 256, np.int32),
     "canvas": tokens[:, 256:, None],
     "canvas_mask": np.ones((2, 256), bool),
     "encoder_target": np.roll(tokens, -1, 1),

@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Separates `--cfg.FIELD=VALUE`, in all of Abseil's spellings, from the other arguments."""
+    """Separates `--cfg.FIELD=VALUE`, in all of Abseil's spellings, from the other arguments.
+
+    Their values stay text until a config is loaded, so that no other command imports konfig.
+    """
     flags, overrides, rest = [], {}, list(argv)
     while rest:
         name, equals, value = (argument := rest.pop(0)).partition("=")
@@ -34,6 +37,10 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 def add_evaluators(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval_names", type=list_of(str), help="evaluators, separated by commas")
+
+
+def add_examples(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--examples", "--puzzles", metavar="FILE", help=purpose)
 
 
 def add_distributed(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """`diffcanvas bench`."""
 
 import argparse
+import dataclasses
 import json
 
 from . import arguments, process
@@ -10,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     parser.add_argument("--out", metavar="DIR", help="default: the workdir")
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
-    parser.add_argument("--puzzles", metavar="FILE", help="draw requests from this file")
+    arguments.add_examples(parser, "draw requests from this file")
     counts = arguments.list_of(arguments.positive)
     parser.add_argument("--concurrency", type=counts, help="default: 1,2,4,8,16,32,64")
     parser.add_argument(
@@ -41,9 +42,12 @@ def run(args: argparse.Namespace) -> None:
     sweep = Sweep(limits=limits, **{name: value for name, value in given.items() if value})
     trainer = runs.open_run(args)
     step = trainer.choose_step(args.step)
-    names = [args.eval_name] if args.eval_name else list(trainer.evals)[:1]
-    (request,) = runs.admit(trainer, names, args.puzzles)
-    measured = sweep.run(request.evaluator, trainer.weights_at(step), request.admitted)
+    names = args.eval_name and [args.eval_name]
+    ((evaluator, pool),) = runs.admit(args, trainer, names, args.examples, just_one=True).requests
+    seeds = tuple((evaluator.seed + offset) % 2**32 for offset in sweep.seeds)
+    measured = dataclasses.replace(sweep, seeds=seeds).run(
+        evaluator, trainer.weights_at(step), pool
+    )
     out = epath.Path(args.out or trainer.workdir)
     write_atomically(out / results.SWEEP, json.dumps(measured | {"step": step}, indent=1))
     report.write([out], out / report.NAME)

@@ -1,12 +1,10 @@
 """`diffcanvas convert`."""
 
 import argparse
-import pkgutil
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ..common.errors import UserError
 from . import arguments
 
 if TYPE_CHECKING:
@@ -16,16 +14,20 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE")
     arguments.add_dataset_output(parser)
-    parser.add_argument("--task", help="sudoku, text or MODULE:CLASS; default: from the first file")
+    parser.add_argument(
+        "--task", help="a built-in's name or MODULE:CLASS; default: from the first file"
+    )
     parser.add_argument("--skip_bad_rows", action="store_true", help="list them and go on")
 
 
 def run(args: argparse.Namespace) -> None:
     import tqdm
 
+    from ..data import registry
     from ..data.task import refuse
 
-    task, skipped = _task(args.task, args.files[0]), 0
+    task = registry.detect(args.files[0]) if args.task is None else registry.find(args.task)
+    skipped = 0
 
     def skip(message: str) -> None:
         nonlocal skipped
@@ -60,20 +62,3 @@ def write(args: argparse.Namespace, task: "Task", chunks: Iterable["Examples"]) 
         f"({', '.join(task.features)}) to {args.out}. {written.duplicates:,} duplicates"
         + (" were kept, each in the split of its first copy." if written.duplicates else ".")
     )
-
-
-def _task(name: str | None, file: str) -> "Task":
-    from ..data import Task, pairs
-    from ..data.sudoku import Sudoku, parsing
-
-    if name is None:
-        keys = set() if file == "-" else pairs.column_names(file)
-        is_text = "prompt" in keys or (keys and not parsing.starts_with_puzzles(file))
-        name = "text" if is_text else "sudoku"
-    if name in ("sudoku", "text"):
-        return Sudoku() if name == "sudoku" else Task()
-    try:
-        sys.path.append(".")
-        return pkgutil.resolve_name(name)()
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(f"--task={name} is not sudoku, text or a MODULE:CLASS ({error}).") from None

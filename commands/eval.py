@@ -1,6 +1,7 @@
 """`diffcanvas eval`."""
 
 import argparse
+from collections.abc import Iterable
 
 from ..common.errors import UserError
 from . import arguments, process
@@ -9,7 +10,7 @@ from . import arguments, process
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_evaluators(parser)
-    parser.add_argument("--puzzles", metavar="FILE", help="score this file, not the config's data")
+    arguments.add_examples(parser, "score this file, not the config's data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
     parser.add_argument(
@@ -26,7 +27,6 @@ def run(args: argparse.Namespace) -> None:
     if args.follow and (args.out or args.step is not None):
         raise UserError("--follow scores every step into the workdir; drop --step and --out.")
     process.start(args)
-    from ..evaluation import session
     from ..training import configuration, follow
     from . import runs
 
@@ -35,14 +35,12 @@ def run(args: argparse.Namespace) -> None:
         workdir = workdir or configuration.load_run(args.cfg, args.overrides).workdir
         follow.wait_for_first_step(workdir, args.patience)
     trainer = runs.open_run(args)
-    steps = (
-        follow.new_steps(trainer, args.patience)
-        if args.follow
-        else [trainer.choose_step(args.step)]
-    )
-    requests = runs.admit(trainer, args.eval_names, args.puzzles)
-    frozen = trainer.trainstep.frozen_weights()
-    for step in steps:
-        session.evaluate(
-            requests, trainer.weights_at(step, frozen), step, trainer.workdir, args.out
+    steps: Iterable[int]
+    if args.follow:
+        from_the_record = not args.cfg and "num_train_steps" not in args.overrides
+        steps = follow.new_steps(
+            trainer.workdir, trainer.num_train_steps, args.patience, open_ended=from_the_record
         )
+    else:
+        steps = [trainer.choose_step(args.step)]
+    trainer.score(runs.admit(args, trainer, args.eval_names, args.examples), steps, args.out)

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from etils import epath
 
+    from ..common.files import folder_if_used
     from ..data import load_tokenizer
     from ..model.checkpoints.export import write_hub_folder
     from . import runs
@@ -30,11 +31,14 @@ def run(args: argparse.Namespace) -> None:
     base, step = trainer.model.pretrained, trainer.choose_step(args.step)
     if base is None:
         raise UserError(
-            f"{trainer.workdir} was not fine-tuned from a DiffusionGemma checkpoint, so its model "
+            f"{trainer.workdir} was not fine-tuned from a pretrained checkpoint, so its model "
             "has no Hub format. Use the workdir itself with `diffcanvas predict`."
         )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+    runs.warn_of_unused(args, trainer)
+    with (
+        folder_if_used(epath.Path(out.parent)),
+        tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch,
+    ):
         partial = pathlib.Path(scratch) / "export"
         write_hub_folder(
             partial, base.config, trainer.weights_at(step), base=base, dtype=args.dtype

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from ..evaluation.terminal import print_table
     from ..training import configuration, sizing
 
-    trainer = configuration.resolve(configuration.load(args.cfg, args.overrides))
+    trainer = configuration.resolve_shapes(configuration.load(args.cfg, args.overrides))
     need = sizing.estimate(trainer, full_depth=args.full_depth)
     fit = {} if args.memory_gib is None else {"fits": need.total_bytes <= args.memory_gib * 2**30}
     if args.json:

@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> None:
     trainer = runs.open_run(args)
     step = trainer.choose_step(args.step)
     names = args.eval_name and [args.eval_name]
-    (request,) = runs.admit(trainer, names, args.file, need_answers=False)
-    evaluator, admitted = request.evaluator, request.admitted
+    session = runs.admit(args, trainer, names, args.file, need_answers=False)
+    ((evaluator, admitted),) = session.requests
     scores = evaluator.score(evaluator.engine(trainer.weights_at(step), admitted), admitted)
     for answer, row in zip(admitted.examples.answers, scores.rows, strict=True):
         if not answer:  # There was nothing to compare with.

@@ -1,6 +1,8 @@
 """The first steps of every command that uses a trained model."""
 
 import argparse
+import sys
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -8,35 +10,72 @@ from ..common.errors import UserError
 from ..data.batcher import read_examples
 from ..data.source import BagzSource
 from ..data.task import Examples, Task, concatenate
-from ..evaluation import session
-from ..training import Trainer, configuration
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.session import Session
+from ..training import Trainer, configuration, record, settings
+
+_FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
+_CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
+_ONLY_IN_TRAINING = ("augment", "num_workers")
 
 
 def open_run(args: argparse.Namespace) -> Trainer:
-    trainer = configuration.resolve(configuration.load_run(args.cfg, args.overrides))
+    cfg = configuration.load_run(args.cfg, args.overrides)
+    trainer = configuration.resolve(cfg).with_recorded_tokens()
     trainer.check_fit()
     return trainer
 
 
 def admit(
+    args: argparse.Namespace,
     trainer: Trainer,
     names: list[str] | None,
     file: str | None,
     *,
+    just_one: bool = False,
     need_answers: bool = True,
-) -> list[session.Request]:
-    """With no names: every evaluator or, on a user's file, the first."""
-    names = names or list(trainer.evals)[: 1 if file else None]
-    if not names:
-        raise UserError("The config has no evaluators.")
-    for name in names:
-        if name not in trainer.evals:
-            raise UserError(
-                f"There is no evaluator {name!r}; there are {', '.join(trainer.evals)}."
-            )
-    evaluators = [trainer.evals[name] for name in names]
+) -> Session:
+    """With no names: all evaluators or, for `just_one` or a file, the first that samples."""
+    sampling = [name for name, e in trainer.evals.items() if isinstance(e, Evaluator)]
+    must_sample = just_one or file is not None
+    if not (names := names or (sampling[:1] if must_sample else list(trainer.evals))):
+        raise UserError(f"The config has no evaluators{' that sample' * bool(trainer.evals)}.")
+    evaluators = trainer.evaluators(names)
+    if must_sample and (others := [name for name in names if name not in sampling]):
+        raise UserError(f"{others[0]} samples no answers. Choose among: {', '.join(sampling)}.")
+
+    used = ["eval_ds", *(f"evals.{name}" for name in names)]
+    unused = [f"eval_ds.{field}" for field in _ONLY_IN_TRAINING + _CHOOSE_RECORDS * bool(file)]
+    if set(names) - set(sampling):
+        used += ["seed", "rng_streams", "train_losses", "train_metrics", "train_summaries"]
+    if any(getattr(evaluator, "seed", None) == trainer.seed for evaluator in evaluators):
+        used += ["seed"]
+    if getattr(args, "follow", False):
+        used += ["num_train_steps"]
+    warn_of_unused(args, trainer, used, unused)
     examples = _read(file, evaluators[0].ds.task, need_answers) if file else None
-    return session.admit(evaluators, examples, file)
+    return Session(evaluators, examples, file)
+
+
+def warn_of_unused(
+    args: argparse.Namespace, trainer: Trainer, used: Sequence[str] = (), unused: Sequence[str] = ()
+) -> None:
+    """Names each override that reaches no field under `used`, or only those under `unused`.
+
+    It is no error, so that a script can give every command the flags that it trained with.
+    """
+    run = record.read(trainer.workdir)
+    used = [*used, "workdir", "sharding", *(() if run else ("model", "train_ds"))]
+    unused = [*unused, *(f"eval_ds.{field}" for field in _FROM_THE_RECORD if run)]
+    for field, reached in configuration.effects(args.cfg, args.overrides, run).items():
+        if not any(
+            settings.is_under(n, used) and not settings.is_under(n, unused) for n in reached
+        ):
+            print(
+                f"Warning: --cfg.{field} has no effect here. This command does not use it, or uses "
+                f"what is recorded in {trainer.workdir}.",
+                file=sys.stderr,
+            )
 
 
 def _read(file: str, task: Task, need_answers: bool) -> Examples:

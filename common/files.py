@@ -20,6 +20,21 @@ def cache_folder() -> pathlib.Path:
     return pathlib.Path(root) / "diffcanvas"
 
 
+@contextlib.contextmanager
+def folder_if_used(folder: epath.Path) -> Iterator[None]:
+    """Makes a folder and its parents, and removes again those of them that stay empty."""
+    parents = [] if is_remote(folder) else folder.parents
+    made = [path for path in (folder, *parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        for path in made:
+            with contextlib.suppress(OSError):  # Another job may be using it by now.
+                if not any(path.iterdir()):
+                    path.rmdir()
+
+
 def write_atomically(path: epath.PathLike, text: str) -> None:
     with _replacing(path) as partial:
         partial.write_text(text)

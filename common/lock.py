@@ -58,7 +58,8 @@ def _leaseholder(folder: epath.Path) -> str | None:
     if not (folder / _LEASE).exists():
         return None
     holder, _, expiry = (folder / _LEASE).read_text().partition(" ")
-    return holder if float(expiry or "inf") > time.time() else None
+    # A file system that is no bucket may show the file empty while it is being renewed.
+    return (holder or "unknown") if float(expiry or "inf") > time.time() else None
 
 
 @contextlib.contextmanager

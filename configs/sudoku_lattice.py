@@ -10,7 +10,6 @@ from kauldron import konfig
 from diffcanvas.configs import sudoku as small_gemma
 
 with konfig.imports():
-    import optax
     from kauldron import kd
 
     from diffcanvas import evaluation, model, training
@@ -31,12 +30,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.model = training.DiffusionModel(
         backbone=model.Lattice(layout=sudoku.layout(), vocab_size=96), objective=model.Rollout()
     )
-    cfg.optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0),
-        training.muon(
-            cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9, weight_decay=0.03
-        ),
-    )
+    cfg.optimizer["1"].weight_decay = 0.03  # Of Muon, the second in the chain.
     cfg.train_losses = {
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "doubt")
     }

@@ -5,7 +5,8 @@ import typing
 from .source import BagzSource
 from .sudoku import make_sudoku_ds
 from .task import Examples, Task
-from .tokenizing.tokenizers import Tokenizer, load_tokenizer
+from .tokenizing.loading import load_tokenizer
+from .tokenizing.tokenizer import Tokenizer
 
 if typing.TYPE_CHECKING:
     from .pipeline import CanvasDataset

@@ -1,4 +1,4 @@
-"""Records to batches. This is all that a worker process runs, and it needs no Kauldron or JAX."""
+"""Records to batches. A worker process runs only this, and imports Kauldron only for transforms."""
 
 import dataclasses
 import functools
@@ -6,13 +6,14 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..common.errors import UserError
+from ..common.shapes import Int
 from . import records
-from .canvases import Batch, length_bucket, make_batch
+from .canvases import Batch, Collator
 from .source import BagzSource
 from .task import Examples, Task
 from .tokenizing.admission import Admission
@@ -39,11 +40,11 @@ class TrainingBatcher:
     task: Task
     admission: Admission
     rows: Sequence[int]
-    shape: dict[str, int]  # The keywords of `make_batch`.
+    collator: Collator
     batch_size: int
     seed: int
     augment: bool
-    bucket_prompts: bool
+    transform: Callable[[Batch, Sequence[int]], Batch] | None  # Takes a seed too.
 
     def __call__(self, step: int) -> Batch | UserError:
         """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
@@ -52,11 +53,9 @@ class TrainingBatcher:
             if self.augment:
                 rng = np.random.default_rng([self.seed, step])
                 examples = self.task.augment(examples, rng)
-            admitted, shape = self.admission.admit(examples), dict(self.shape)
-            if self.bucket_prompts:
-                longest = max(map(len, admitted.prompts))
-                shape["prompt_len"] = length_bucket(longest, shape["prompt_len"])
-            return make_batch(admitted, **shape)
+            admitted = self.admission.admit(examples)
+            batch = self.collator(admitted.prompts, admitted.answers)
+            return self.transform(batch, [self.seed, step, 1]) if self.transform else batch
         except UserError as error:
             return error
 
@@ -69,7 +68,7 @@ class TrainingBatcher:
 
 
 @functools.lru_cache(maxsize=1)
-def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+def epoch_order(count: int, seed: int, epoch: int) -> Int[np.ndarray, "count"]:
     """Grain's own shuffle takes half as long for each record as all the rest of this module."""
     return np.random.default_rng([seed, epoch, count]).permutation(count)
 

@@ -1,19 +1,21 @@
 """From admitted tokens to the arrays of a batch."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from .tokenizing.admission import Admitted
-from .tokenizing.tokenizers import PAD
+from ..common.shapes import Bool, Int
 
 type Batch = dict[str, np.ndarray]
 
 
-def pad(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
+def pad(
+    rows: Sequence[Int[np.ndarray, "length"]], width: int, token: int
+) -> tuple[Int[np.ndarray, "rows width"], Bool[np.ndarray, "rows width"]]:
     """Right-padded rows, and where they are real."""
     real = np.arange(width) < np.array([len(row) for row in rows], np.int32)[:, None]
-    padded = np.full(real.shape, PAD, np.int32)
+    padded = np.full(real.shape, token, np.int32)
     padded[real] = np.concatenate([np.zeros(0, np.int32), *rows])
     return padded, real
 
@@ -23,43 +25,46 @@ def length_bucket(length: int, limit: int) -> int:
     return min(limit, max(64, 1 << (length - 1).bit_length()))
 
 
-def canvases_used(lengths: np.ndarray, num_canvases: int, canvas_size: int) -> np.ndarray:
-    """An answer that ends with its canvas takes one more for its EOS, if there is one."""
-    return np.minimum(lengths // canvas_size + 1, num_canvases)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Collator:
+    """Pads examples into a batch. The sizes are those of `CanvasDataset`."""
 
+    prompt_len: int
+    num_canvases: int
+    canvas_size: int
+    eos: int
+    pad: int
+    bucket_prompts: bool = False
 
-def make_batch(
-    admitted: Admitted, *, prompt_len: int, num_canvases: int, canvas_size: int, eos: int
-) -> Batch:
-    prompt, in_prompt = pad(admitted.prompts, prompt_len)
-    canvas, in_answer = pad(admitted.answers, num_canvases * canvas_size)
-    canvas_id = np.arange(num_canvases, dtype=np.int32).repeat(canvas_size)
-    canvas_mask = canvas_id < canvases_used(in_answer.sum(1), num_canvases, canvas_size)[:, None]
-    canvas[canvas_mask & ~in_answer] = eos
+    def __call__(
+        self,
+        prompts: Sequence[Int[np.ndarray, "length"]],
+        answers: Sequence[Int[np.ndarray, "length"]],
+    ) -> Batch:
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        width = self.prompt_len
+        if self.bucket_prompts:
+            width = length_bucket(int(lengths.max()), width)
+        prompt, in_prompt = pad(prompts, width, self.pad)
+        canvas, in_answer = pad(answers, self.num_canvases * self.canvas_size, self.pad)
 
-    tokens, real = np.hstack([prompt, canvas]), np.hstack([in_prompt, canvas_mask])
-    target, counted = np.zeros_like(tokens), np.zeros_like(real)
-    target[:, :-1], counted[:, :-1] = tokens[:, 1:], real[:, :-1] & real[:, 1:]
-    return {
-        "prompt": prompt,
-        "canvas": canvas[..., None],
-        "canvas_id": np.tile(canvas_id, (len(prompt), 1)),
-        "canvas_mask": canvas_mask,
-        "encoder_target": target,
-        "encoder_target_mask": counted,
-    }
+        # An answer that ends with its canvas takes one more for its EOS, if there is one.
+        canvas_id = np.arange(self.num_canvases, dtype=np.int32).repeat(self.canvas_size)
+        canvas_mask = canvas_id <= in_answer.sum(1, keepdims=True) // self.canvas_size
+        canvas[canvas_mask & ~in_answer] = self.eos
 
-
-def batch_shapes(
-    batch_size: int, *, prompt_len: int, num_canvases: int, canvas_size: int
-) -> dict[str, tuple[tuple[int, ...], type]]:
-    """The shapes and dtypes of `make_batch`, known without data or a tokenizer."""
-    answer = num_canvases * canvas_size
-    return {
-        "prompt": ((batch_size, prompt_len), np.int32),
-        "canvas": ((batch_size, answer, 1), np.int32),
-        "canvas_id": ((batch_size, answer), np.int32),
-        "canvas_mask": ((batch_size, answer), np.bool_),
-        "encoder_target": ((batch_size, prompt_len + answer), np.int32),
-        "encoder_target_mask": ((batch_size, prompt_len + answer), np.bool_),
-    }
+        tokens, real = np.hstack([prompt, canvas]), np.hstack([in_prompt, canvas_mask])
+        target, counted = np.full_like(tokens, self.pad), np.zeros_like(real)
+        target[:, :-1], counted[:, :-1] = tokens[:, 1:], real[:, :-1] & real[:, 1:]
+        # The encoder reads the answer straight after the prompt, whatever padding lies between.
+        rows = np.flatnonzero(lengths)
+        target[rows, lengths[rows] - 1], counted[rows, lengths[rows] - 1] = canvas[rows, 0], True
+        return {
+            "prompt": prompt,
+            "prompt_length": lengths,
+            "canvas": canvas[..., None],
+            "canvas_id": np.tile(canvas_id, (len(prompt), 1)),
+            "canvas_mask": canvas_mask,
+            "encoder_target": target,
+            "encoder_target_mask": counted,
+        }

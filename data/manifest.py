@@ -3,10 +3,12 @@
 import dataclasses
 import hashlib
 import json
+from typing import Any
 
 from etils import epath
 
 from ..common.errors import UserError
+from ..common.versions import read_versioned
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -47,18 +49,12 @@ class Manifest:
 
 
 def read(path: epath.Path) -> Manifest:
-    try:
-        fields = json.loads(path.read_bytes())
-        version = fields.pop("format_version")
-        if version == FORMAT_VERSION:
-            splits = fields.pop("splits")
-            shards = {
-                name: [Shard(**s) for s in splits[name]["shards"]] for name in ("train", "eval")
-            }
-            return Manifest(splits=shards, **fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Convert the data again.") from None
-    raise UserError(f"{path} has format version {version}; upgrade diffcanvas to read it.")
+    def parse(version: int, fields: dict[str, Any]) -> Manifest:
+        splits = fields.pop("splits")
+        shards = {name: [Shard(**s) for s in splits[name]["shards"]] for name in ("train", "eval")}
+        return Manifest(splits=shards, **fields)
+
+    return read_versioned(path, FORMAT_VERSION, parse, "Convert the data again.")
 
 
 def locate(folder: epath.Path, name: str) -> epath.Path:

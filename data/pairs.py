@@ -1,4 +1,4 @@
-"""Reads prompts and responses from JSON Lines or CSV. Their text is kept exactly."""
+"""Reads prompts and responses from a file of any format. Their text is kept exactly."""
 
 import contextlib
 import itertools
@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..common.errors import UserError
+from . import formats
+from .formats.delimited import csv_rows, parse_header
+from .formats.json_lines import json_row
 from .formats.lines import read_lines
-from .formats.tables import column_key, csv_rows, find_column, json_row, parse_header
+from .formats.rows import column_key, find_column
 
 _PROMPTS = ("prompt", "question", "instruction", "input", "source")
 _RESPONSES = ("response", "completion", "answer", "output", "target")
@@ -17,23 +20,27 @@ _LINES_ABOVE_HEADER = 20
 def read_pairs(
     path: str, features: tuple[str, str], on_bad_row: Callable[[str], None], need_answers: bool
 ) -> Iterator[tuple[int, str, str]]:
-    """Yields each row's line number, prompt and response, which is empty if none is needed."""
+    """Yields each row's number, prompt and response, which is empty if none is needed."""
     names = ((column_key(features[0]), *_PROMPTS), (column_key(features[1]), *_RESPONSES))
-    found = False
+    found, place = False, formats.places_in(path)
     for number, row in _rows(path, names, need_answers):
         found = True
         try:
             keys, values = json_row(row) if isinstance(row, str) else row
             yield number, *_pair(keys, values, names, need_answers)
         except UserError as error:
-            on_bad_row(f"{path}, line {number}: {error}.")
+            on_bad_row(f"{place(number)}: {error}.")
     if not found:
         raise UserError(f"{path} has no rows.")
 
 
 def _rows(
     path: str, names: tuple[tuple[str, ...], ...], need_answers: bool
-) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]:
+) -> Iterator[tuple[int, str | tuple[list[str], list[Any]]]]:
+    """Keys and values, or a JSON line still to be parsed, so that a bad one can be skipped."""
+    if (rows := formats.read_rows(path)) is not None:
+        yield from ((row.number, (row.keys, row.values)) for row in rows)
+        return
     lines = read_lines(path)
     above: list[tuple[int, str]] = []
     for number, line in enumerate(lines, 1):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -16,12 +16,15 @@ from kauldron import kd
 from kauldron.data import iterators
 
 from ..common.errors import UserError
+from ..common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
+from . import transforms as transforms_lib
 from .batcher import TrainingBatcher, follow_parent, read_examples
-from .canvases import Batch, batch_shapes, make_batch, pad
+from .canvases import Batch, Collator, pad
 from .source import BagzSource
 from .task import Examples, Task, concatenate
 from .tokenizing.admission import Admission, Admitted
-from .tokenizing.tokenizers import Tokenizer, load_tokenizer
+from .tokenizing.loading import load_tokenizer
+from .tokenizing.tokenizer import Tokenizer
 
 _SCAN_CHUNK = 1024
 
@@ -44,34 +47,48 @@ class CanvasDataset(kd.data.Pipeline):
     Attributes:
       bagz_path: see `BagzSource`. A folder gives its `train` or `eval` split, by `training`.
       training: shuffle and repeat. Otherwise, one pass in order, whose last batch is padded.
+      batch_size: of all processes together. For a sampler, it is the number of slots.
+      prompt_len: the longest prompt, in tokens. Above 1,024 it only adds padding.
+      num_canvases, canvas_size: an answer may have their product in tokens.
+      slice_start, slice_stop: the records to use, as in a Python slice.
+      prompt_template: the prompt, with `{text}` where a record's input goes.
+      num_workers: processes that make training batches; with 0, this one does.
       tokenizer: see `load_tokenizer`.
+      special_tokens: in place of the tokenizer's own, as in `{"bos": None, "mask": "<unused0>"}`.
+      task: names the records' features, and checks and augments them.
+      transforms: `kd.data` or Grain maps, for each example of a batch once it is padded.
       skip_long: leave out records that are too long, and list them, rather than stop.
       augment: apply the task's augmentation in training.
-      bucket_prompts: pad a training batch's prompts to a length bucket, not to `prompt_len`.
+      bucket_prompts: pad a batch's prompts to a length bucket, not to `prompt_len`.
       default_data: has a `make()` that returns a folder, for when there is no `bagz_path`.
     """
 
     bagz_path: epath.PathLike | None
     training: bool
-    batch_size: int
-    prompt_len: int
-    num_canvases: int
-    canvas_size: int
-    slice_start: int | None = None
-    slice_stop: int | None = None
+    batch_size: Count
+    prompt_len: Count
+    num_canvases: Count
+    canvas_size: Count
+    slice_start: Integer | None = None
+    slice_stop: Integer | None = None
     prompt_template: str = "{text}"
-    num_workers: int = 0
+    num_workers: Whole = 0
     tokenizer: Any = "bytes"
+    special_tokens: Mapping[str, Any] | None = None
     task: Task = dataclasses.field(default_factory=Task)
+    transforms: transforms_lib.Transforms = ()
     skip_long: bool = False
     augment: bool = False
     bucket_prompts: bool = False
     default_data: Any = None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "prompt_len", "num_canvases", "canvas_size"):
-            if getattr(self, name) < 1:
-                raise UserError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        check_fields(self)
+        if isinstance(self.seed, int | float | str):  # It may also be a reference to the trainer's.
+            check_value("CanvasDataset.seed", self.seed, Seed)
+        if not isinstance(self.special_tokens or {}, Mapping):
+            raise UserError(f"special_tokens must be a dict, not {self.special_tokens!r}.")
+        transforms_lib.check(self.transforms)
 
     @functools.cached_property
     def progress(self) -> Progress:
@@ -79,7 +96,8 @@ class CanvasDataset(kd.data.Pipeline):
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.tokenizer)
+        tokenizer = load_tokenizer(self.tokenizer)
+        return tokenizer.with_special(self.special_tokens) if self.special_tokens else tokenizer
 
     @functools.cached_property
     def admission(self) -> Admission:
@@ -117,7 +135,8 @@ class CanvasDataset(kd.data.Pipeline):
 
     def request(self, examples: Examples | None = None) -> Admitted:
         """Admits all of `examples`, or of this dataset, before any of it can run."""
-        examples = concatenate(list(self.scan())) if examples is None else examples
+        if examples is None:
+            return self._admitted
         admitted = self.admission.admit(examples, _report_skip if self.skip_long else None)
         _report_skipped(len(examples), len(admitted.examples))
         return admitted
@@ -129,11 +148,15 @@ class CanvasDataset(kd.data.Pipeline):
         return tuple(sorted(tokens | set(self.loaded_tokenizer.stop_tokens))) if tokens else ()
 
     @functools.cached_property
-    def element_spec(self) -> dict[str, enp.ArraySpec]:
+    def element_spec(self) -> Any:
+        """For training, it comes from a made-up example, so it needs no data and no tokenizer."""
         if not self.training:
             return super().element_spec
-        shapes = batch_shapes(self.host_batch_size, **self._shape)
-        return {name: enp.ArraySpec(*spec) for name, spec in shapes.items()}
+        collator = Collator(**self._sizes, eos=0, pad=0)
+        batch = self._transformed(collator([np.zeros(1, np.int32)], [np.zeros(0, np.int32)]), [0])
+        return jax.tree.map(
+            lambda x: enp.ArraySpec((self.host_batch_size, *x.shape[1:]), x.dtype), batch
+        )
 
     def __iter__(self) -> Any:
         self._assert_root_cfg_resolved()
@@ -144,31 +167,47 @@ class CanvasDataset(kd.data.Pipeline):
             raise TypeError("A training dataset has no end.")
         return -(-len(self._rows) // self.batch_size)
 
+    def training_batch(self, step: int) -> Batch:
+        """One batch, made in this process."""
+        return self._own_rows(self._batcher(step))
+
     def training_batches(self, first_step: int) -> Iterator[Batch]:
-        batcher = TrainingBatcher(
-            source=self.source,
-            task=self.task,
-            admission=self.admission,
-            rows=self._rows,
-            shape=self._shape | {"eos": self.loaded_tokenizer.eos},
-            batch_size=self.batch_size,
-            seed=self.seed,
-            augment=self.augment,
-            bucket_prompts=self.bucket_prompts,
-        )
-        batches = grain.MapDataset.range(first_step, 2**62).map(batcher)
+        batches = grain.MapDataset.range(first_step, 2**62).map(self._batcher)
         stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         if self.num_workers:
             options = grain.multiprocessing.MultiprocessingOptions(num_workers=self.num_workers)
             stream = stream.mp_prefetch(options, worker_init_fn=follow_parent)
         iterator = iter(stream)
         try:
-            for batch in iterator:
-                if isinstance(batch, UserError):
-                    raise batch
-                yield self._own_rows(batch)
+            yield from map(self._own_rows, iterator)
         finally:
             iterator.close()
+
+    @functools.cached_property
+    def _admitted(self) -> Admitted:
+        return self.request(concatenate(list(self.scan())))
+
+    @functools.cached_property
+    def _batcher(self) -> TrainingBatcher:
+        transform = functools.partial(transforms_lib.apply, self.transforms)
+        return TrainingBatcher(
+            source=self.source,
+            task=self.task,
+            admission=self.admission,
+            rows=self._rows,
+            collator=self._collator,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            augment=self.augment,
+            transform=transform if self.transforms else None,
+        )
+
+    @property
+    def _collator(self) -> Collator:
+        special = self.loaded_tokenizer.special_ids
+        return Collator(
+            **self._sizes, eos=special.eos, pad=special.pad, bucket_prompts=self.bucket_prompts
+        )
 
     @functools.cached_property
     def _rows(self) -> Sequence[int]:
@@ -185,28 +224,35 @@ class CanvasDataset(kd.data.Pipeline):
         return rows
 
     @property
-    def _shape(self) -> dict[str, int]:
+    def _sizes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("prompt_len", "num_canvases", "canvas_size")}
 
-    def _own_rows(self, batch: Batch) -> Batch:
+    def _transformed(self, batch: Batch, seed: Sequence[int]) -> Batch:
+        return transforms_lib.apply(self.transforms, batch, seed) if self.transforms else batch
+
+    def _own_rows(self, batch: Batch | UserError) -> Batch:
+        if isinstance(batch, UserError):
+            raise batch
         start = jax.process_index() * self.host_batch_size
-        return {name: rows[start : start + self.host_batch_size] for name, rows in batch.items()}
+        return jax.tree.map(lambda rows: rows[start : start + self.host_batch_size], batch)
 
     def _evaluation_batches(self) -> Iterator[Batch]:
-        whole = self.request()
-        input_name, answer_name = self.task.features
+        whole, collator = self.request(), self._collator
         for start in range(0, len(whole.examples), self.batch_size):
-            rows = range(len(whole.examples))[start : start + self.batch_size]
-            part = whole.take(rows)
-            batch = make_batch(part, **self._shape, eos=self.loaded_tokenizer.eos)
-            inputs = [self.admission.plain_template.encode(text) for text in part.examples.inputs]
-            batch[f"{input_name}_tokens"] = pad(inputs, self.prompt_len)[0]
-            batch[f"{answer_name}_tokens"] = pad(part.answers, self.admission.answer_limit)[0]
-            batch["example_mask"] = np.ones(len(rows), bool)
-            filler = [(0, self.batch_size - len(rows))]
-            yield self._own_rows(
-                {name: np.pad(x, filler + [(0, 0)] * (x.ndim - 1)) for name, x in batch.items()}
-            )
+            part = whole.take(range(len(whole.examples))[start : start + self.batch_size])
+            batch = collator(part.prompts, part.answers)
+            bare = (self.admission.plain_template.encode_all(part.examples.inputs), part.answers)
+            widths = (self.prompt_len, self.admission.answer_limit)
+            for name, rows, width in zip(self.task.features, bare, widths, strict=True):
+                batch[f"{name}_tokens"], real = pad(rows, width, collator.pad)
+                batch[f"{name}_tokens_length"] = real.sum(1, dtype=np.int32)
+            batch["example_mask"] = np.ones(len(part.examples), bool)
+            batch = self._transformed(batch, [self.seed, start])
+            yield self._own_rows(jax.tree.map(self._filled, batch))
+
+    def _filled(self, rows: np.ndarray) -> np.ndarray:
+        """To a whole batch, with zeros: each mask and length then says that a row is empty."""
+        return np.pad(rows, [(0, self.batch_size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
 def _report_skip(message: str) -> None:
@@ -231,7 +277,7 @@ class TrainingIterator(iterators.Iterator):
         progress, began = self.source.progress, time.perf_counter()
         batch = next(self._batches)
         self.position["step"] += 1
-        progress.tokens += int(np.count_nonzero(batch["prompt"]) + batch["canvas_mask"].sum())
+        progress.tokens += int(batch["prompt_length"].sum() + batch["canvas_mask"].sum())
         progress.waited += time.perf_counter() - began
         return batch
 

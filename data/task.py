@@ -8,6 +8,8 @@ from typing import NoReturn
 import numpy as np
 
 from ..common.errors import UserError
+from ..common.shapes import Int
+from . import formats
 from .pairs import read_pairs
 
 type OnBadRow = Callable[[str], None]
@@ -47,6 +49,18 @@ class Task:
 
     features: tuple[str, str] = ("prompt", "response")
 
+    def recognizes(self, path: str) -> bool:
+        """Whether a file that was given without `--task` looks like this task's."""
+        return False
+
+    def generate(self, count: int, seed: int) -> Iterator[Examples]:
+        """Seeded examples, in chunks. A subclass's further arguments become flags of `generate`."""
+        raise UserError(f"The {type(self).__name__} task has no generator. Convert a file instead.")
+
+    def is_correct(self, prompt: str, answer: str, reference: str) -> bool:
+        """Judges a model's answer. A task with many right answers checks it against the prompt."""
+        return answer.strip() == reference.strip()
+
     def answer_samples(self) -> list[str]:
         """Texts that between them have every token an answer can contain, if there are few."""
         return []
@@ -57,7 +71,7 @@ class Task:
     def augment(self, examples: Examples, rng: np.random.Generator) -> Examples:
         return examples
 
-    def split_keys(self, inputs: Sequence[str]) -> np.ndarray:
+    def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """Stable, uniform `uint64`s. Inputs with the same key land in the same split."""
         digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in inputs]
         return np.frombuffer(b"".join(digests), "<u8")
@@ -80,7 +94,8 @@ class Task:
 
 def _from_rows(path: str, rows: list[tuple[int, str, str]]) -> Examples:
     lines, inputs, answers = zip(*rows, strict=True)
-    return Examples(inputs, answers, lambda i: f"{path}, line {lines[i]}")
+    place = formats.places_in(path)
+    return Examples(inputs, answers, lambda i: place(lines[i]))
 
 
 def concatenate(chunks: Sequence[Examples]) -> Examples:

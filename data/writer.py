@@ -92,9 +92,7 @@ def _write_shards(
 def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
     """A local folder for new shards. On the way out, a staged manifest takes effect."""
     with contextlib.ExitStack() as stack:
-        if not out.exists():
-            out.mkdir(parents=True, exist_ok=True)
-            stack.callback(lambda: any(out.iterdir()) or out.rmdir())
+        stack.enter_context(files.folder_if_used(out))
         stack.enter_context(lock.exclusive(out))
         _settle(out)
         stack.callback(_settle, out)

@@ -2,6 +2,7 @@
 
 import typing
 
+from .accuracy import TaskScorer
 from .scores import Scorer, Scores
 from .sudoku import SudokuRules, SudokuScorer
 from .text import TextScorer
@@ -9,7 +10,15 @@ from .text import TextScorer
 if typing.TYPE_CHECKING:
     from .evaluator import Evaluator
 
-__all__ = ["Evaluator", "Scorer", "Scores", "SudokuRules", "SudokuScorer", "TextScorer"]
+__all__ = [
+    "Evaluator",
+    "Scorer",
+    "Scores",
+    "SudokuRules",
+    "SudokuScorer",
+    "TaskScorer",
+    "TextScorer",
+]
 
 
 def __getattr__(name: str) -> typing.Any:

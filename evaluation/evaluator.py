@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,17 @@ from kauldron.evals import run_strategies
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..common.ranges import Integer, check_value
+from ..common.shapes import Int
 from ..data.canvases import length_bucket
 from ..data.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.loop import Completion, Engine
 from ..model.engine.slots import Decoder
-from ..model.samplers.sampler import Sampler
+from ..model.samplers import Sampler
 from . import throughput
+from .publishing import Outcome, publish
 from .scores import Scorer, Scores
 
 _SAMPLES = 4
@@ -39,8 +43,11 @@ class Evaluator(kd.evals.EvaluatorBase):
     """Scores every record once. The dataset's batch size is the engine's number of slots.
 
     Attributes:
+      sampler, scorer: how answers are made, and judged.
+      ds: by default the trainer's `eval_ds`.
       run: `kd.evals.EveryNSteps(n)` also evaluates during training.
       answer_tokens_only: compute logits just for the tokens that the task lists.
+      seed: of the sampler; by default the trainer's.
     """
 
     sampler: Sampler
@@ -48,16 +55,51 @@ class Evaluator(kd.evals.EvaluatorBase):
     ds: CanvasDataset = config_util.ROOT_CFG_REF.eval_ds
     run: run_strategies.RunStrategy = AtEnd()
     answer_tokens_only: bool = False
-    seed: int = 0
+    seed: int = config_util.ROOT_CFG_REF.seed
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> None:
-        from . import session
-
+        """Scores the dataset, and writes the result and the report into the workdir."""
         with jax.transfer_guard("allow"):
             params = self.base_cfg.model.weights(state.params, state.collections)
-            session.evaluate(session.admit([self]), params, step, self.base_cfg.workdir)
+            outcome = self.measure(params, self.ds.request(), step)
+            publish([outcome], params, step, self.base_cfg.workdir)
+
+    def measure(
+        self,
+        params: Params,
+        request: Admitted,
+        step: int,
+        dataset: str | None = None,
+        *,
+        trace: bool = True,
+    ) -> Outcome:
+        """Samples, scores and logs. `dataset` names the examples, if they are not from `ds`."""
+        engine = self.engine(params, request)
+        scores = self.score(engine, request)
+        if jax.process_index() == 0:
+            self.log(step, scores, dataset)
+        traced = {}
+        if trace:
+            # A solved example that took more steps than most shows the most.
+            effort = [(row["correct"], row["steps"]) for row in scores.rows]
+            shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
+            traced = {"row": shown, "steps": self.trace(engine, request.prompts[shown])}
+        own = (self.name, self.sampler, self.scorer, self.seed, self.answer_tokens_only)
+        settings = describe((*own, self.ds.batch_size))
+        settings += repr([self.base_cfg.model.identity(), request.examples.answers]).encode()
+        return Outcome(
+            name=self.name,
+            metrics=scores.metrics,
+            settings=settings + b"".join(prompt.tobytes() for prompt in request.prompts),
+            sampler=repr(self.sampler),
+            rows=scores.rows,
+            trace=traced,
+        )
 
     def decoder(self) -> Decoder:
+        check_value(f"evals.{self.name}.seed", self.seed, Integer)
+        if not isinstance(self.ds, CanvasDataset):
+            raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
         if getattr(self.sampler, "verifier", None) and "verifier" not in self.name:
             raise UserError(f"{self.name} consults the task's rules: put 'verifier' in its name.")
         answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None
@@ -99,7 +141,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         }
         return Scores(scores.metrics | throughput.measure(done) | settings, scores.rows)
 
-    def trace(self, engine: Engine, prompt: np.ndarray) -> list[dict[str, Any]]:
+    def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[dict[str, Any]]:
         """The model's best answer after some of its passes, from the first to the last."""
         canvases: list[list[int]] = []
         engine.generate([prompt], seed=self.seed, watch=lambda x: canvases.append(x[0].tolist()))
@@ -119,3 +161,8 @@ class Evaluator(kd.evals.EvaluatorBase):
         if (picture := self.scorer.picture(samples)) is not None:
             self.writer.write_images(step, {f"{prefix}grids": picture})
         self.writer.flush()
+
+
+def describe(settings: Any) -> bytes:
+    """The same in every process: objects' addresses are left out."""
+    return re.sub(r" at 0x\w+", "", repr(settings)).encode()

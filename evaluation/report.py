@@ -72,7 +72,8 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
 
 def _read(folder: epath.Path, name: str) -> Run:
     sweep = read_json(folder / SWEEP) if (folder / SWEEP).exists() else None
-    run = Run(name, read_curves(folder), read_results(folder), sweep)
+    sampled = [result for result in read_results(folder) if result.sampled]
+    run = Run(name, read_curves(folder), sampled, sweep)
     if not (run.curves or run.history or run.sweep):
         raise UserError(f"{folder} has no training figures, metrics.json or {SWEEP} to report.")
     return run
@@ -163,7 +164,7 @@ def _by_budget(label: str, result: Result) -> Series:
 
 
 def _by_evaluator(label: str, result: Result, x_name: str) -> Series:
-    rated = [(m, next(iter(m))) for m in sorted(result.metrics.values(), key=lambda m: m[x_name])]
+    rated = [(m, next(iter(m))) for m in sorted(result.sampled.values(), key=lambda m: m[x_name])]
     rated = [(m, name) for m, name in rated if f"{name}_low" in m]
     ranges = [(m[f"{name}_low"], m[f"{name}_high"]) for m, name in rated]
     return Series(

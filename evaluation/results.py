@@ -10,6 +10,7 @@ from etils import epath
 
 from ..common.errors import UserError
 from ..common.files import write_atomically
+from ..common.versions import read_versioned
 
 FORMAT_VERSION = 1
 CURVES = "training.jsonl"
@@ -22,8 +23,13 @@ class Result:
     """One step's weights on one dataset."""
 
     metrics: dict[str, dict[str, float]]  # By evaluator.
-    rows: list[dict[str, Any]]  # From the first evaluator.
+    rows: list[dict[str, Any]]  # From the first evaluator that samples.
     details: dict[str, Any]
+
+    @property
+    def sampled(self) -> dict[str, dict[str, float]]:
+        """The metrics of the evaluators that sample, which all have throughput."""
+        return {name: m for name, m in self.metrics.items() if name in self.details["samplers"]}
 
     def write(self, folder: epath.Path) -> None:
         """`metrics.json` comes last, and marks a whole result."""
@@ -39,7 +45,7 @@ def read_results(folder: epath.Path) -> list[Result]:
     found = [*folder.glob(_METRICS), *folder.glob(f"eval/*/*/{_METRICS}")]
     results = [
         Result(
-            read_json(path),
+            _read_metrics(path),
             list(map(json.loads, path.with_name(_PREDICTIONS).read_text().splitlines())),
             read_json(path.with_name(_DETAILS)),
         )
@@ -54,13 +60,15 @@ def read_curves(workdir: epath.PathLike) -> list[dict[str, float]]:
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
+    return read_versioned(path, FORMAT_VERSION, lambda version, fields: fields)
+
+
+def _read_metrics(path: epath.Path) -> dict[str, dict[str, float]]:
+    """Its keys are all evaluators, so its version stands in the details beside it."""
     try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
-    if fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise UserError(f"{path} has a newer format; upgrade diffcanvas to read it.")
-    return fields
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error!r}).") from None
 
 
 def hardware() -> str:

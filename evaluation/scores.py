@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common.shapes import Bool, Int
 from ..data.task import Examples
 
 
@@ -28,12 +29,16 @@ class Scorer(abc.ABC):
         """A row, for `predict` to print."""
         return str(row["prediction"])
 
-    def picture(self, rows: Sequence[dict[str, Any]]) -> np.ndarray | None:
-        """`[rows, height, width, 3]` bytes for TensorBoard."""
+    def picture(
+        self, rows: Sequence[dict[str, Any]]
+    ) -> Int[np.ndarray, "rows height width 3"] | None:
+        """Bytes for TensorBoard."""
         return None
 
 
-def rate_with_interval(name: str, hits: Sequence[bool] | np.ndarray) -> dict[str, float]:
+def rate_with_interval(
+    name: str, hits: Sequence[bool] | Bool[np.ndarray, "examples"]
+) -> dict[str, float]:
     low, high = wilson(int(np.sum(hits)), len(hits))
     return {name: float(np.mean(hits)), f"{name}_low": low, f"{name}_high": high}
 

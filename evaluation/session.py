@@ -1,96 +1,87 @@
-"""Running several evaluators on one step's weights: admit everything, sample, write, report."""
+"""Several evaluators on a saved step: ours, which sample, and any of Kauldron's."""
 
-import dataclasses
-import hashlib
-import re
-import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
-import jax
-from etils import epath
+import numpy as np
+from kauldron import kd
 
+from ..common.errors import UserError
+from ..data.pipeline import CanvasDataset
 from ..data.task import Examples
 from ..data.tokenizing.admission import Admitted
-from ..model.backbone import Params
-from . import report, terminal
-from .results import Result, hardware
-
-if TYPE_CHECKING:
-    from .evaluator import Evaluator
+from .evaluator import Evaluator, describe
+from .keys import explaining_keys
+from .publishing import Outcome, dataset_name, publish
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    evaluator: "Evaluator"
-    admitted: Admitted
-    file: str | None  # Where the examples came from, if not from the config's dataset.
+class Session:
+    """Making one admits all of the input, and needs no weights. It can then score any step.
+
+    Args:
+      examples, file: a user's own examples in place of each evaluator's dataset, and their source.
+    """
+
+    def __init__(
+        self,
+        evaluators: Iterable[kd.evals.EvaluatorBase],
+        examples: Examples | None = None,
+        file: str | None = None,
+    ) -> None:
+        self.file = file
+        self.requests: list[tuple[Evaluator, Admitted]] = []
+        self.others: list[Any] = []  # Those that do not sample.
+        admitted: dict[CanvasDataset, Admitted] = {}  # Evaluators may share a dataset.
+        for evaluator in evaluators:
+            if not isinstance(evaluator, Evaluator):
+                self.others.append(evaluator)
+                if isinstance(ds := getattr(evaluator, "ds", None), CanvasDataset):
+                    _check_ends(ds, evaluator)
+                    ds.request()
+                continue
+            evaluator.decoder()  # Refuses a sampler that does not suit the model.
+            if evaluator.ds not in admitted:
+                admitted[evaluator.ds] = evaluator.ds.request(examples)
+            self.requests.append((evaluator, admitted[evaluator.ds]))
+
+    @property
+    def needs_optimizer(self) -> bool:
+        """Kauldron's way to evaluate an average of the weights is a transform that reads it."""
+        transforms = (getattr(e, "init_transform", None) for e in self.others if not e.discard_opt)
+        return any(t and not isinstance(t, kd.ckpts.NoopTransform) for t in transforms)
+
+    def run(self, state: kd.train.TrainState, step: int, out: str | None = None) -> None:
+        trainer = [*(evaluator for evaluator, _ in self.requests), *self.others][0].base_cfg
+        params, dataset = (
+            trainer.model.weights(state.params, state.collections),
+            dataset_name(self.file),
+        )
+        outcomes = [
+            evaluator.measure(params, admitted, step, dataset, trace=index == 0)
+            for index, (evaluator, admitted) in enumerate(self.requests)
+        ]
+        outcomes += [_measure(evaluator, state, step) for evaluator in self.others]
+        publish(outcomes, params, step, trainer.workdir, file=self.file, out=out)
 
 
-def admit(
-    evaluators: Iterable["Evaluator"], examples: Examples | None = None, file: str | None = None
-) -> list[Request]:
-    """Tokenizes each dataset once, however many evaluators share it. It needs no weights."""
-    requests: list[Request] = []
-    for evaluator in evaluators:
-        evaluator.decoder()
-        shared = next((r.admitted for r in requests if r.evaluator.ds is evaluator.ds), None)
-        requests.append(Request(evaluator, shared or evaluator.ds.request(examples), file))
-    return requests
+def _check_ends(ds: CanvasDataset, evaluator: Any) -> None:
+    if ds.training and isinstance(evaluator, kd.evals.Evaluator) and not evaluator.num_batches:
+        raise UserError(
+            f"{evaluator.name} reads a training set, which has no end. Set num_batches."
+        )
 
 
-def evaluate(
-    requests: list[Request], params: Params, step: int, workdir: epath.Path, out: str | None = None
-) -> Result:
-    first, lead = requests[0], jax.process_index() == 0
-    dataset = re.sub(r"[^\w.-]", "_", epath.Path(first.file).name) if first.file else None
-    metrics, rows, trace = {}, [], {}
-    for request in requests:
-        evaluator = request.evaluator
-        engine = evaluator.engine(params, request.admitted)
-        scores = evaluator.score(engine, request.admitted)
-        metrics[evaluator.name] = scores.metrics
-        if lead:
-            evaluator.log(step, scores, dataset)
-        if request is first:
-            rows = scores.rows
-            # A solved example that took more steps than most shows the most.
-            ranked = sorted(range(len(rows)), key=lambda i: (rows[i]["correct"], rows[i]["steps"]))
-            shown = ranked[len(ranked) * 9 // 10]
-            trace = {
-                "row": shown,
-                "steps": evaluator.trace(engine, request.admitted.prompts[shown]),
-            }
-
-    details = {
-        "step": step,
-        "dataset": dataset or "eval",
-        "time": time.time(),
-        "hardware": hardware(),
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
-        "samplers": {r.evaluator.name: repr(r.evaluator.sampler) for r in requests},
-        "trace": trace,
-    }
-    result = Result(metrics, rows, details)
-    if lead:
-        name = f"{details['dataset']}-{_digest(requests)}"
-        folder = epath.Path(out) if out else workdir / "eval" / f"step_{step}" / name
-        result.write(folder)
-        home = folder if out else workdir
-        report.write([home], home / report.NAME)
-        terminal.print_result(result)
-        print(f"Metrics and predictions: {folder}\nReport: {home / report.NAME}")
-        print(f"Checkpoints and TensorBoard events: {workdir}")
-    return result
-
-
-def _digest(requests: list[Request]) -> str:
-    """Covers the model, the examples and the settings, so that no result overwrites another."""
-    digest = hashlib.sha256()
-    for request in requests:
-        e, examples = request.evaluator, request.admitted.examples
-        settings = (e.name, e.sampler, e.scorer, e.seed, e.answer_tokens_only, e.ds.batch_size)
-        digest.update(re.sub(r" at 0x\w+", "", repr(settings)).encode())
-        digest.update(repr([e.base_cfg.model.identity(), examples.answers]).encode())
-        digest.update(b"".join(prompt.tobytes() for prompt in request.admitted.prompts))
-    return digest.hexdigest()[:8]
+def _measure(evaluator: Any, state: kd.train.TrainState, step: int) -> Outcome:
+    """One of Kauldron's, which writes to TensorBoard by itself."""
+    figures: dict[str, Any] = {}
+    with explaining_keys():
+        aux = evaluator.evaluate(state, step)
+    if isinstance(aux, kd.train.AuxiliariesState):
+        computed = aux.compute(flatten=True)
+        figures = computed.loss_values | computed.metric_values
+    names = ("name", "losses", "metrics", "num_batches", "ds", "init_transform")
+    return Outcome(
+        name=evaluator.name,
+        metrics={name: float(x) for name, x in figures.items() if np.ndim(x) == 0},
+        settings=describe([getattr(evaluator, name, None) for name in names]),
+    )

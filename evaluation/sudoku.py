@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common.shapes import Bool, Int
 from ..data.sudoku import grid
 from ..data.sudoku.task import grids_of
 from ..data.task import Examples
@@ -77,7 +78,7 @@ class SudokuScorer(Scorer):
         verdict = "solved" if row["valid"] else "NOT SOLVED: it breaks a rule or a clue"
         return "\n".join([f"{'puzzle':25}{verdict}", *(f"{a}    {b}" for a, b in pairs), ""])
 
-    def picture(self, rows: Sequence[dict[str, Any]]) -> np.ndarray:
+    def picture(self, rows: Sequence[dict[str, Any]]) -> Int[np.ndarray, "rows height width 3"]:
         from PIL import Image, ImageDraw
 
         pictures = []
@@ -102,6 +103,6 @@ class SudokuRules:
 
     layout: Layout
 
-    def __call__(self, canvas: Any) -> Any:
+    def __call__(self, canvas: Int[Any, "81"]) -> Bool[Any, ""]:
         present = canvas[grid.UNITS][..., None] == np.array(self.layout.answer_tokens)
         return present.any(1).all()

@@ -4,23 +4,22 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 import tqdm
 
 from ..common.errors import UserError
+from ..common.shapes import Int
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.loop import Clock, Completion, Engine
 from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
+from .evaluator import Evaluator
 from .results import FORMAT_VERSION, hardware
 from .throughput import Limits
-
-if TYPE_CHECKING:
-    from .evaluator import Evaluator
 
 type Point = dict[str, Any]
 
@@ -51,7 +50,7 @@ class Sweep:
         if any(not rate > 0 for rate in self.rates):
             raise UserError("An arrival rate must be above zero.")
 
-    def run(self, evaluator: "Evaluator", params: Params, pool: Admitted) -> dict[str, Any]:
+    def run(self, evaluator: Evaluator, params: Params, pool: Admitted) -> dict[str, Any]:
         chunk = -(-max(map(len, pool.prompts)) // 4)
         input_axes = evaluator.decoder().backbone.input_axes
         points: list[Point] = []
@@ -99,7 +98,7 @@ class Sweep:
     def measure(
         self,
         engine: Engine,
-        prompts: Sequence[np.ndarray],
+        prompts: Sequence[Int[np.ndarray, "length"]],
         judge: Callable[[Sequence[int], Sequence[Completion]], list[bool]],
         rate: float | None = None,
         clock: Clock = time,

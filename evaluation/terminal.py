@@ -29,7 +29,16 @@ def headline(metrics: dict[str, float]) -> tuple[str, str]:
 
 
 def print_result(result: Result) -> None:
-    first = next(iter(result.metrics.values()))
+    for name, metrics in result.metrics.items():
+        if metrics and name not in result.sampled:
+            row = [name, *(f"{value:.4g}" for value in metrics.values())]
+            print_table(f"Step {result.details['step']}", ["evaluator", *metrics], [row])
+    if result.sampled:
+        _print_sampled(result)
+
+
+def _print_sampled(result: Result) -> None:
+    first = next(iter(result.sampled.values()))
     layout = "with" if first["layout"] else "without"
     print_table(
         f"Step {result.details['step']}, {len(result.rows):,} examples of "
@@ -43,7 +52,7 @@ def print_result(result: Result) -> None:
                 f"{m['examples_per_second']:,.1f}",
                 f"{m['output_tokens_per_second']:,.0f}",
             ]
-            for name, m in result.metrics.items()
+            for name, m in result.sampled.items()
         ],
     )
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from ..common.errors import UserError
 from ..common.files import is_remote
 from ..training import configuration
+from ..training.settings import absolute
 
 # How long an evaluation job waits for its training job, which in a cloud may be queued.
 _PATIENCE = {False: 60, True: 6 * 3600}
@@ -42,7 +43,11 @@ def expand(
         workdir = f"{cfg.workdir.rstrip('/')}/{index}_{label}" if swept else cfg.workdir
         aux = cfg.get("aux", {})
         weights = [aux.get("checkpoint"), aux.get("tokenizer")]
-        paths = [workdir, aux.get("data"), *(p for p in weights if p and os.path.isabs(p))]
+        paths = [
+            workdir,
+            aux.get("data"),
+            *(p for p in weights if p and (os.path.isabs(p) or absolute(p) != p)),
+        ]
         for path in paths if cloud else ():
             if path and not is_remote(path):
                 raise UserError(f"A cloud job cannot reach {path}. Put it in a gs:// bucket.")

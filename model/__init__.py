@@ -1,18 +1,21 @@
 """Backbones, objectives, samplers and weights. Importing this needs JAX and etils alone."""
 
-from .checkpoints.pretrained import Pretrained, from_pretrained, pretrained_config
+from .backbone import Backbone
+from .checkpoints.loaded import from_pretrained
+from .checkpoints.pretrained import Pretrained, pretrained_config
 from .lora import LoRA
 from .networks.lattice import Lattice
 from .networks.transformer.config import GemmaConfig
 from .networks.transformer.gemma import Gemma
 from .noise import MaskingNoise, UniformNoise
 from .objectives.denoising import Denoising
+from .objectives.objective import Objective
 from .objectives.rollout import Rollout
-from .samplers.sampler import DDIM, EntropyBound, Margin
-from .samplers.search import Search
+from .samplers import DDIM, EntropyBound, Margin, Move, Sampler, Search, View
 
 __all__ = [
     "DDIM",
+    "Backbone",
     "Denoising",
     "EntropyBound",
     "Gemma",
@@ -21,10 +24,14 @@ __all__ = [
     "LoRA",
     "Margin",
     "MaskingNoise",
+    "Move",
+    "Objective",
     "Pretrained",
     "Rollout",
+    "Sampler",
     "Search",
     "UniformNoise",
+    "View",
     "from_pretrained",
     "pretrained_config",
 ]

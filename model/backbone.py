@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
+from ..common.shapes import Float, Int, Key
 from ..layout import Layout
 from .ops.readout import Readout
 
@@ -18,14 +19,16 @@ UNKNOWN = -1
 class Cache(NamedTuple):
     """What the encoder has read. Entries from `length` on are never attended to."""
 
-    length: jax.Array  # [batch]
+    length: Int[Array, "batch"]
     layers: Any  # A pytree of [batch, capacity, ...].
 
 
 class Denoised(NamedTuple):
-    hidden: jax.Array  # [batch, canvas, width], for the readout.
+    hidden: Float[Array, "batch canvas embed"]  # For the readout.
     state: State
-    doubt: jax.Array  # [batch]: the logit that the canvas is beyond repair; -inf if not modelled.
+    doubt: Float[
+        Array, "batch"
+    ]  # The logit that the canvas is beyond repair; -inf if not modelled.
 
 
 class Backbone(Protocol):
@@ -40,35 +43,46 @@ class Backbone(Protocol):
     @property
     def layout(self) -> Layout | None: ...
 
-    def init(self, key: jax.Array) -> Params: ...
+    def init(self, key: Key[Array, ""]) -> Params: ...
 
     def input_axes(self, path: str) -> tuple[int, ...]:
         """The axes, from the end, that a weight contracts; empty if it is not a projection."""
 
     def encode(
-        self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache]:
+        self,
+        params: Params,
+        tokens: Int[Array, "batch length"],
+        count: Int[Array, "batch"],
+        cache: Cache | None = None,
+    ) -> tuple[Float[Array, "batch length embed"], Cache]:
         """Reads the first `count` tokens of each row, after those in `cache` if there is one."""
 
     def start(self, batch: int, canvas_size: int) -> State:
         """The state before a canvas's first step."""
 
-    def denoise(self, params: Params, canvas: jax.Array, cache: Cache, state: State) -> Denoised:
+    def denoise(
+        self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
+    ) -> Denoised:
         """One pass over a noisy canvas."""
 
-    def feed_back(self, state: State, expected: jax.Array) -> State:
+    def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
         """Adds a step's prediction, as its expected row of the readout table, to the state."""
 
     def readout(self, params: Params) -> Readout: ...
 
 
-def known_tokens(layout: Layout | None, prompt: jax.Array, canvas_size: int) -> jax.Array:
-    """`[batch, canvas]`: the tokens that the prompt gives away, and `UNKNOWN` elsewhere."""
+def known_tokens(
+    layout: Layout | None, prompt: Int[Array, "batch prompt"], canvas_size: int
+) -> Int[Array, "batch canvas"]:
+    """The tokens that the prompt gives away, and `UNKNOWN` elsewhere."""
     if layout is None:
         return jnp.full((len(prompt), canvas_size), UNKNOWN, jnp.int32)
     mirrored = prompt[:, layout.prompt_start : layout.prompt_start + layout.size]
     return jnp.where(jnp.isin(mirrored, jnp.array(layout.answer_tokens)), mirrored, UNKNOWN)
 
 
-def pin(canvas: jax.Array, known: jax.Array) -> jax.Array:
+def pin(
+    canvas: Int[Array, "*batch canvas"], known: Int[Array, "*batch canvas"]
+) -> Int[Array, "*batch canvas"]:
+    """Writes the known tokens over a canvas."""
     return jnp.where(known == UNKNOWN, canvas, known)

@@ -7,10 +7,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..common.errors import UserError
+from ..common.ranges import Count, check_fields
+from ..common.shapes import Float, Key
+from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
-from .ops.projection import LowRank, flatten, nest
+from .ops.projection import LowRank
 
 _EXPERTS = r"layer_\d+/mlp/(gating_einsum|linear)/w"
 TARGETS = {
@@ -27,15 +31,17 @@ class LoRA:
     """Trains `a @ b`, unscaled, beside each frozen weight. Every expert gets its own pair.
 
     Attributes:
+      rank: the inner size of `a @ b`.
       targets: names from `TARGETS`, or regular expressions for whole weight paths.
     """
 
-    rank: int = 8
+    rank: Count = 8
     targets: tuple[str, ...] = ("attention", "mlp", "self_conditioner", "router")
 
-    def init(self, backbone: Backbone, key: jax.Array) -> Params:
-        if self.rank < 1:
-            raise UserError(f"The LoRA rank must be at least 1, not {self.rank}.")
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def init(self, backbone: Backbone, key: Key[Array, ""]) -> Params:
         weights = flatten(jax.eval_shape(backbone.init, key))
         factors = {}
         for index, path in enumerate(self._matches([p for p in weights if backbone.input_axes(p)])):
@@ -68,7 +74,7 @@ def attach(frozen: Params, factors: Params) -> Params:
     return nest(weights)
 
 
-def fuse(weight: LowRank, axes: tuple[int, ...]) -> np.ndarray:
+def fuse(weight: LowRank, axes: tuple[int, ...]) -> Float[np.ndarray, "*weight"]:
     """The one float32 weight that computes the same, on the host."""
     base, a, b = (np.asarray(x, np.float32) for x in weight)
     experts = a.shape[: a.ndim - len(axes) - 1]

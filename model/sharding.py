@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 AXIS = "devices"
 
 
 def device_mesh() -> jax.sharding.Mesh:
     return jax.sharding.Mesh(jax.devices(), (AXIS,))
+
+
+def replicated() -> NamedSharding:
+    return NamedSharding(device_mesh(), PartitionSpec())
 
 
 def by_example(fn: Callable[..., Any], weights: Any, *batched: Any) -> Any:

@@ -3,6 +3,8 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Tiny models spend their time compiling, which this makes about three times as fast.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis
 import jax
@@ -20,10 +22,12 @@ def private_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     compiled = str(tmp_path_factory.getbasetemp() / "compiled")
     jax.config.update("jax_compilation_cache_dir", compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
         patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         yield
 
 
@@ -34,6 +38,13 @@ def puzzle_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("puzzles")
     helpers.run("generate", "--count=80", "--eval_fraction=0.4", f"--out={folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def sums_data(tmp_path_factory):
+    import helpers
+
+    return helpers.write_pairs(tmp_path_factory.mktemp("sums"), helpers.SUMS)
 
 
 @pytest.fixture(scope="session")

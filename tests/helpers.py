@@ -8,10 +8,15 @@ import sys
 
 import numpy as np
 import sentencepiece
+from tensorboard.backend.event_processing import event_accumulator
+from tensorboard.util import tensor_util
 
 from diffcanvas import cli, model
-from diffcanvas.data import Examples
+from diffcanvas.data import Examples, Task
+from diffcanvas.data.canvases import Collator
 from diffcanvas.data.sudoku import generator
+from diffcanvas.data.writer import write_dataset
+from diffcanvas.training import configuration
 
 REFERENCE = pathlib.Path(__file__).parent / "fixtures" / "reference_checkpoint"
 COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
@@ -24,6 +29,19 @@ TINY = [
     "--cfg.train_ds.batch_size=4",
     "--cfg.evals={}",
 ]
+TINY_TEXT = [
+    "--cfg=text",
+    "--cfg.model.backbone.config.attention_types=G",
+    "--cfg.model.backbone.config.embed_dim=16",
+    "--cfg.model.backbone.config.hidden_dim=16",
+    "--cfg.optimizer=py::optax.adam(0.01)",
+    "--cfg.aux.prompt_len=8",
+    "--cfg.aux.num_canvases=1",
+    "--cfg.aux.canvas_size=4",
+    "--cfg.evals.entropy_bound.sampler.steps=2",
+]
+SUMS = [(f"{i}+{j}", str(i + j)) for i in range(0, 14, 2) for j in range(7)]
+SENTENCE = "solve the grid then reply with digits 0 1 2 3 4 5 6 7 8 9 user model system <a> b|c"
 ONE_EVALUATOR = (
     "--cfg.evals.margin=py::diffcanvas.evaluation.Evaluator("
     "sampler=diffcanvas.model.Margin(steps=4), scorer=diffcanvas.evaluation.SudokuScorer())"
@@ -71,23 +89,52 @@ def tokens(seed, *shape, high=40):
     return np.random.default_rng(seed).integers(5, high, shape, np.int32)
 
 
-def write_sentencepiece(path, **options):
-    text = "solve the grid then reply with digits 0 1 2 3 4 5 6 7 8 9 user model system <a> b|c"
+def collate(prompts, answers, prompt_len, num_canvases=2, canvas_size=4, pad=0):
+    sizes = {"prompt_len": prompt_len, "num_canvases": num_canvases, "canvas_size": canvas_size}
+    return Collator(**sizes, eos=1, pad=pad)(list(prompts), list(answers))
+
+
+def write_pairs(folder, pairs, eval_fraction=0.25):
+    prompts, answers = zip(*pairs, strict=True)
+    write_dataset(folder, Task(), [examples(prompts, answers)], eval_fraction=eval_fraction)
+    return folder
+
+
+def trainer_of(*flags):
+    """From the flags of `train`."""
+    fields = dict(str(flag).split("=", 1) for flag in flags)
+    name = fields.pop("--cfg")
+    overrides = {field.removeprefix("--cfg."): value for field, value in fields.items()}
+    return configuration.resolve(configuration.load(name, overrides))
+
+
+def snapshot(folder):
+    """Every file's bytes, and every folder."""
+    return {path: path.is_file() and path.read_bytes() for path in pathlib.Path(folder).rglob("*")}
+
+
+def scalars(folder):
+    """What TensorBoard has in one folder, as `{tag: {step: value}}`."""
+    events = event_accumulator.EventAccumulator(str(folder), {"tensors": 0}).Reload()
+    return {
+        tag: {e.step: tensor_util.make_ndarray(e.tensor_proto) for e in events.Tensors(tag)}
+        for tag in events.Tags()["tensors"]
+    }
+
+
+def write_sentencepiece(path, text=SENTENCE, **options):
+    """Like Gemma's in its first ids, unless `options` say otherwise."""
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([text] * 20),
         model_writer=trained,
         model_type="bpe",
-        vocab_size=380,
+        vocab_size=420,
         hard_vocab_limit=False,
         byte_fallback=True,
         user_defined_symbols=["<mask>", "<|turn>", "<turn|>", "<|tool_response>"],
-        pad_id=0,
-        eos_id=1,
-        bos_id=2,
-        unk_id=3,
         minloglevel=2,
-        **options,
+        **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3} | options,
     )
     path.write_bytes(trained.getvalue())
     return path

@@ -42,7 +42,7 @@ def test_a_dataset_is_written_to_a_bucket_and_read_through_a_checked_copy(tmp_pa
 
 def test_a_workdir_s_record_and_report_live_in_a_bucket(tmp_path):
     workdir = epath.Path("gs://bucket/run")
-    written = record.Record({}, {}, {}, load_tokenizer("bytes").save(workdir))
+    written = record.Record({}, {}, {}, load_tokenizer("bytes").save(workdir), {})
     written.write(workdir)
     (workdir / results.CURVES).write_text('{"step": 0, "losses/total": 2.5}\n')
     run("report", workdir)

@@ -1,13 +1,12 @@
+import contextlib
 import json
-import pathlib
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, ONE_EVALUATOR, TINY, puzzles, result_file, run
-from tensorboard.backend.event_processing import event_accumulator
+from helpers import COMMAND, ONE_EVALUATOR, TINY, puzzles, result_file, run, scalars, snapshot
 
 from diffcanvas.common import lock
 from diffcanvas.data.tokenizing.template import Template
@@ -44,8 +43,7 @@ def test_the_last_step_is_saved_evaluated_logged_and_reported(finished, puzzle_d
     assert (metrics["sudoku_count"], metrics["denoising_steps"], metrics["layout"]) == (count, 4, 1)
     assert metrics["tokens_per_forward"] == 81 / 4
     assert 0 < read_curves(finished)[-1]["perf_stats/input_wait_share"] < 1
-    tags = event_accumulator.EventAccumulator(str(finished / "margin")).Reload().Tags()["tensors"]
-    assert {"metrics/sudoku_accuracy", "samples", "grids"} <= set(tags)
+    assert {"metrics/sudoku_accuracy", "samples", "grids"} <= scalars(finished / "margin").keys()
     page = (finished / "report.html").read_text()
     assert 'class="bad"' in page
     assert not re.search(r'(src|href)="(?!#)', page)
@@ -103,6 +101,7 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
     assert "Warning" not in capsys.readouterr().err
     train(workdir, "--cfg.num_train_steps=9", "--cfg.seed=1", "--cfg.evaluate_at_end=False")
     assert saved_steps(workdir) == [3, 6, 7, 9]
+    assert json.loads((workdir / "run.json").read_text())["config"]["seed"] == 1
     assert re.search(r"Warning.*\n  seed: 0 -> 1\nResuming from step 7", capsys.readouterr().err)
 
 
@@ -118,19 +117,74 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
         ("--cfg.aux.data=nowhere.bagz", "nowhere.bagz is missing"),
         ("--cfg.train_ds.prompt_template=Solve {text}", "layout needs"),
         ("--cfg.evals.margin.sampler=py::diffcanvas.model.DDIM()", "DDIM sampler does not work"),
+        ("--cfg.model.backbone.layout=None", "model.backbone.layout.prompt_start: 1 -> unset"),
+        ("--cfg.optimizer=py::optax.sgd(0.1)", "another optimizer(?s:.*)optax:adam -> optax:sgd"),
+        ("--cfg.optimizer=py::optax.adam(", "Cannot apply --cfg.optimizer"),
+        ("--cfg.model.objective=py::diffcanvas.model.Rollout()", "episodes of another objective"),
+        ("--cfg.train_losses.canvas.values=preds.canvs", "cannot read its input(?s:.*)canvs"),
+        ("--cfg.train_ds.prompt_len=80", "the prompt has 82 tokens"),
+        ("--cfg.checkpointer=None", "cfg.checkpointer must be a Checkpointer"),
+        ("--cfg.log_metrics_every=0", "log_metrics_every must be a whole number, at least 1"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(workdir, train, flag, message):
-    before = (workdir / "run.json").read_text()
+    before = snapshot(workdir)
     with pytest.raises(ValueError, match=message):
         train(workdir, "--cfg.num_train_steps=9", flag)
-    assert (workdir / "run.json").read_text() == before
+    assert snapshot(workdir) == before
+
+
+def test_a_refused_first_job_leaves_no_workdir(tmp_path, train):
+    with pytest.raises(ValueError, match="the prompt has 82 tokens"):
+        train(tmp_path / "runs/new", "--cfg.train_ds.prompt_len=80")
+    assert snapshot(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.backbone.config.old_name": "3"}, "old_name: 3 -> unset"),
+        ({"model.backbone.config.embed_dim": None}, "embed_dim: unset -> 16"),
+        ({"model.backbone.self_conditioning": None}, "self_conditioning: True -> False"),
+        ({"model.backbone.config.norm_eps": None}, None),  # It has its default.
+    ],
+)
+def test_a_field_that_only_one_side_knows_is_not_ignored(workdir, train, change, message):
+    fields = json.loads((workdir / "run.json").read_text())
+    fields["identity"] = {k: v for k, v in (fields["identity"] | change).items() if v}
+    (workdir / "run.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        train(workdir, "--cfg.evaluate_at_end=False")
+
+
+@pytest.mark.parametrize(
+    ("flag", "warns"),
+    [
+        ("--cfg.aux.learning_rate=0.5", True),
+        ("--cfg.model.backbone.config.embed_dim=64", True),
+        ("--cfg.eval_ds.canvas_size=9", True),
+        ("--cfg.eval_ds.slice_stop=2", True),  # The file takes the dataset's place.
+        ("--cfg.train_ds.batch_size=8", True),
+        ("--cfg.train_ds.batch_size=4", False),  # As it was trained.
+        ("--cfg.eval_ds.batch_size=3", False),
+        ("--cfg.evals.margin.sampler.steps=2", False),
+        ("--cfg.seed=5", False),
+    ],
+)
+@pytest.mark.parametrize("config", [[], ["--cfg=sudoku"]])
+def test_an_override_that_a_command_does_not_use_is_named(workdir, capsys, config, flag, warns):
+    (workdir / "empty.txt").touch()  # Refused after the warnings, and before any compiling.
+    with pytest.raises(ValueError, match="has no puzzles"):
+        run("predict", *config, f"--cfg.workdir={workdir}", flag, workdir / "empty.txt")
+    assert (f"{flag.partition('=')[0]} has no effect" in capsys.readouterr().err) == warns
 
 
 def test_a_damaged_checkpoint_is_named_on_resume(workdir, train):
     shutil.rmtree(workdir / "checkpoints/ckpt_7/default/ocdbt.process_0")
+    before = snapshot(workdir)
     with pytest.raises(ValueError, match=r"Cannot read the checkpoint .*ckpt_7"):
         train(workdir, "--cfg.num_train_steps=9")
+    assert snapshot(workdir) == before
 
 
 def test_two_runs_cannot_share_a_workdir(workdir, train):
@@ -146,6 +200,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_checkpoint(wor
             workdir, "--cfg.num_train_steps=11", "--cfg.checkpointer.save_interval_steps=50", *flags
         )
     assert saved_steps(workdir)[-1] == 7
+    assert "1e+38" not in (workdir / "run.json").read_text()
 
 
 def test_the_follower_scores_each_step_and_gives_up_when_training_has_died(workdir):
@@ -224,24 +279,6 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
         5,
         1023,
     ]
-    monkeypatch.delattr(Engine, "_compile")
+    monkeypatch.delattr(Engine, "__init__")
     with pytest.raises(ValueError, match=r"c.jsonl, line 2: the prompt has 1025 tokens"):
         run("predict", f"--cfg.workdir={tmp_path}/run", write("c.jsonl", ["short", "x" * 1024]))
-
-
-def test_the_task_in_the_docs_works_from_outside_the_package(tmp_path, monkeypatch):
-    page = (pathlib.Path(__file__).parents[1] / "docs/tasks.md").read_text()
-    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    (tmp_path / "sums.txt").write_text(
-        "".join(f"{i}+{j}={i + j}\n" for i in range(7) for j in range(7))
-    )
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    run("convert", "sums.txt", "--task=sums:Sums", "--out=data")
-    small = [
-        "--cfg.model.backbone.config.attention_types=G",
-        "--cfg.optimizer=py::optax.adam(0.01)",
-    ]
-    run("train", "--cfg=sums_config.py", "--cfg.aux.data=data", "--cfg.num_train_steps=1", *small)
-    assert next(iter(result_file(tmp_path / "runs/sums_config")["entropy_bound"])) == "sum_accuracy"

@@ -7,6 +7,7 @@ import lzma
 import re
 import zipfile
 
+import pyarrow.parquet
 import pytest
 from helpers import puzzles
 from hypothesis import given
@@ -186,3 +187,18 @@ def test_text_survives_csv_and_json_lines_exactly(tmp_path_factory, pairs, kind)
 def test_a_bad_text_row_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(Task(), tmp_path / "f", content)
+
+
+def test_parquet_serves_every_task_and_names_a_bad_row(tmp_path):
+    path = str(tmp_path / "a.PARQUET")
+    columns = {"Question": [dots(P), None, "1" * 81], "answer": [S, None, S], "id": [1, None, 3]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+    faults = []
+    (chunk,) = Sudoku().read(path, faults.append)
+    assert (chunk.inputs, chunk.answers) == ([" ".join(P)], [" ".join(S)])
+    assert faults == [f"{path}, row 3: the clues conflict: the digit 1 stands twice in row 1."]
+    (chunk,) = Task(features=("question", "id")).read(path)
+    assert (chunk.answers, chunk.where(1)) == (("1", "3"), f"{path}, row 3")
+    (tmp_path / "a.PARQUET").write_bytes((tmp_path / "a.PARQUET").read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"Cannot read .* as Parquet"):
+        list(Task().read(path))

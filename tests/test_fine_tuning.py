@@ -10,9 +10,9 @@ import pytest
 from helpers import REFERENCE, result_file, run, tokens
 
 from diffcanvas import model
+from diffcanvas.common.trees import flatten
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.model.checkpoints.pretrained import Model
-from diffcanvas.model.ops.projection import flatten
+from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.training import configuration
 
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (

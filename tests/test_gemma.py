@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import REFERENCE, small_config, tokens
+from helpers import REFERENCE, collate, small_config, tokens
 
 from diffcanvas import model
 from diffcanvas.data import sudoku
-from diffcanvas.model.networks.transformer import config as gemma_config
+from diffcanvas.model.families import diffusion_gemma
 from diffcanvas.model.ops import attention, experts
 from diffcanvas.model.ops.projection import LowRank, quantize, size_in_bytes
 
@@ -55,6 +56,24 @@ def test_chunked_prefill_gives_the_logits_of_transformers(reference):
 def test_denoise_refuses_a_prompt_of_1025_tokens(reference):
     with pytest.raises(ValueError, match=r"1025 tokens.*1024"):
         reference.denoise(tokens(0, 1, 1025), tokens(1, 1, 8))
+
+
+def test_given_its_length_a_prompt_may_end_in_token_0_and_be_padded_with_anything(reference):
+    canvas = tokens(1, 3, 8)
+    prompts = np.array([[2, 9, 0, 0, 0], [2, 9, 0, 7, 8], [2, 9, 0, 0, 0]])
+    logits = reference.denoise(prompts, canvas[:1].repeat(3, 0), prompt_length=[3, 3, 2])
+    np.testing.assert_allclose(logits[0], logits[1], atol=1e-5)
+    assert abs(logits[0] - logits[2]).max() > 1e-3
+    with pytest.raises(ValueError, match="prompt_length needs 3 whole numbers from 0 to 5"):
+        reference.denoise(prompts, canvas, prompt_length=[3, 3, 6])
+
+
+def test_a_profile_can_tell_the_parts_apart(reference):
+    objective, batch = model.Denoising(num_canvases=2), collate([[2, 9]], [[5, 6]], 4)
+    step = jax.jit(lambda p: objective(reference.backbone, p, batch, jax.random.key(0), ())[0])
+    program = step.lower(reference.params).as_text(debug_info=True)
+    for scope in ("encoder", "denoiser", "attention", "experts", "readout"):
+        assert re.search(rf'loc\("([^"]*/)?{scope}/[\w/()]+"', program), scope
 
 
 def test_with_a_layout_the_first_layer_carries_a_change_along_its_row_only():
@@ -143,7 +162,7 @@ def test_the_26b_shape_is_the_gemma_package_s_preset():
     from gemma import gm
 
     preset = model.GemmaConfig.from_gemma(gm.nn.Gemma4_26B_A4B.config)
-    assert preset == gemma_config.DIFFUSION_GEMMA_26B
+    assert preset == diffusion_gemma.CONFIG_26B
 
 
 def test_the_model_package_imports_without_the_training_stack():

@@ -3,24 +3,16 @@ import numpy as np
 import optax
 import plain
 import pytest
-from helpers import examples, small_config, tokens
+from helpers import collate, examples, small_config, tokens, write_pairs
 
 from diffcanvas import model
 from diffcanvas.configs.sudoku_lora import TEMPLATE
-from diffcanvas.data import load_tokenizer
-from diffcanvas.data.canvases import make_batch
-from diffcanvas.data.tokenizing.admission import Admission, Admitted
+from diffcanvas.data import CanvasDataset, load_tokenizer
+from diffcanvas.data.tokenizing.admission import Admission
 from diffcanvas.model.engine.loop import Engine
 from diffcanvas.model.engine.slots import Decoder
 
 KEY = jax.random.key(0)
-
-
-def batch_of(prompts, answers, prompt_len, num_canvases=2, canvas_size=4):
-    admitted = Admitted(None, list(prompts), list(answers))
-    return make_batch(
-        admitted, prompt_len=prompt_len, num_canvases=num_canvases, canvas_size=canvas_size, eos=1
-    )
 
 
 def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding():
@@ -30,8 +22,7 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
         jax.jit(backbone.init)(KEY),
     )
     prompts, answers = tokens(0, 6, 7, high=4500), tokens(1, 6, 6, high=4500)
-    padded, exact = batch_of(prompts, answers, 10), batch_of(prompts, answers, 7)
-    exact["encoder_target_mask"][:, 6] = False  # A padded prompt's last token has no target.
+    padded, exact = collate(prompts, answers, 10), collate(prompts, answers, 7)
 
     def total(losses):
         return jax.jit(jax.value_and_grad(lambda p: sum(losses(p).values())))(params)
@@ -39,6 +30,56 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
     ours = total(lambda p: objective(backbone, p, padded, KEY, ())[0])
     theirs = total(lambda p: plain.losses(objective, backbone, p, exact, KEY))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
+
+
+def test_an_example_has_the_same_losses_at_any_padding_through_the_pipeline(tmp_path):
+    write_pairs(tmp_path, [("seven!", "answer")], eval_fraction=0)
+    backbone = model.Gemma(config=small_config(num_embed=263))
+    objective, params = model.Denoising(num_canvases=2), jax.jit(backbone.init)(KEY)
+    found = []
+    for prompt_len in (7, 40):  # The first has no padding at all.
+        sizes = {"batch_size": 1, "prompt_len": prompt_len, "num_canvases": 2, "canvas_size": 4}
+        batch = next(iter(CanvasDataset(bagz_path=tmp_path, training=True, seed=0, **sizes)))
+        assert batch["encoder_target_mask"].sum() == 7 + 8 - 1  # All tokens but the first.
+        found.append(jax.jit(lambda batch: objective(backbone, params, batch, KEY, ())[0])(batch))
+    for name in ("canvas", "encoder"):
+        assert np.ptp([losses[name] for losses in found]) < 1e-5
+
+
+def test_per_token_outputs_are_those_of_the_full_logits_in_the_order_of_the_batch():
+    backbone = model.Gemma(config=small_config(num_embed=4500))
+    objective = model.Denoising(num_canvases=2, self_conditioning=0, noise=model.MaskingNoise())
+    params, prompts, answers = jax.jit(backbone.init)(KEY), tokens(0, 6, 3), tokens(1, 6, 6)
+    batch = collate(prompts, answers, 5)
+
+    @jax.jit
+    def both():
+        losses = objective(backbone, params, batch, KEY, ())[0]
+        index, _, noisy, _ = objective.corrupt(backbone, batch, jax.random.split(KEY)[0])
+        sequence = np.hstack([prompts, batch["canvas"][..., 0]])
+        encoded, cache = backbone.encode(params, sequence, 3 + 4 * index)
+        hidden = backbone.denoise(params, noisy, cache, backbone.start(6, 4)).hidden
+        return (
+            losses,
+            losses.tokens,
+            index,
+            *map(backbone.readout(params).logits, (encoded, hidden)),
+        )
+
+    losses, per_token, index, encoder_logits, canvas_logits = jax.device_get(both())
+    places = {
+        "encoder": np.tile(np.r_[0:3, 5:13], (6, 1)),  # Around the two tokens of padding.
+        "canvas": 4 * index[:, None] + np.arange(4),
+    }
+    for name, logits in (("encoder", encoder_logits), ("canvas", canvas_logits)):
+        loss, prediction, target, mask = (
+            np.take_along_axis(x[..., 0], places[name], 1) for x in per_token[name]
+        )
+        expected = optax.softmax_cross_entropy_with_integer_labels(logits, target)
+        np.testing.assert_allclose(loss[mask], expected[mask], atol=1e-4)
+        np.testing.assert_array_equal(prediction, logits.argmax(-1))
+        assert mask.sum() == per_token[name].mask.sum() > 0
+        assert losses[name] == pytest.approx(loss[mask].mean(), abs=1e-5)
 
 
 def test_no_clean_token_of_the_noised_canvas_reaches_the_denoiser():
@@ -56,12 +97,12 @@ def test_no_clean_token_of_the_noised_canvas_reaches_the_denoiser():
     loss = jax.jit(lambda batch: objective(backbone, params, batch, KEY, ()))
     prompts, answers = [tokens(i, 3 + i % 3) for i in range(12)], tokens(1, 12, 8)
     index = np.array(
-        objective.corrupt(backbone, batch_of(prompts, answers, 6), jax.random.split(KEY)[0])[0]
+        objective.corrupt(backbone, collate(prompts, answers, 6), jax.random.split(KEY)[0])[0]
     )
     assert set(index) == {0, 1}
     later = np.arange(8) >= 4 * index[:, None]
     for changed in (answers, np.where(later, 5, answers), np.where(later, answers, 5)):
-        jax.block_until_ready(loss(batch_of(prompts, changed, 6)))
+        jax.block_until_ready(loss(collate(prompts, changed, 6)))
     jax.effects_barrier()
     original, hidden_changed, earlier_changed = seen[1::2]
     np.testing.assert_array_equal(original, hidden_changed)
@@ -73,7 +114,7 @@ def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_templ
     admitted = Admission(tokenizer, TEMPLATE, prompt_len=256, answer_len=16).admit(
         examples(["1 2"], ["3 4"])
     )
-    batch = make_batch(admitted, prompt_len=256, num_canvases=2, canvas_size=8, eos=1)
+    batch = collate(admitted.prompts, admitted.answers, 256, canvas_size=8)
     backbone = model.Gemma(config=small_config(num_embed=263))
     index, clean, _, scored = model.Denoising(num_canvases=2).corrupt(backbone, batch, KEY)
     assert (index.tolist(), clean[0].tolist()) == ([0], [*tokenizer.encode("3 4"), 1, 1, 1, 1, 1])
@@ -91,7 +132,7 @@ def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_templ
 def test_a_tiny_model_learns_a_task_of_two_canvases_and_generates_it(noise, samplers):
     prompts = [np.array([2] * (1 + start % 2) + [start], np.int32) for start in range(5, 13)]
     answers = [np.arange(start, start + 3 + start % 5, dtype=np.int32) for start in range(5, 13)]
-    batch = batch_of(prompts * 4, answers * 4, 4)
+    batch = collate(prompts * 4, answers * 4, 4)
     backbone = model.Gemma(config=small_config(embed_dim=32, hidden_dim=64, attention_types="G"))
     objective = model.Denoising(noise=noise, num_canvases=2, encoder_weight=0.1, skew=2.0)
     optimizer = optax.adam(optax.linear_schedule(1e-2, 0, 900))

@@ -2,14 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import examples
+from helpers import collate, examples
 from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import CanvasDataset, Task, load_tokenizer, make_sudoku_ds
-from diffcanvas.data.canvases import make_batch
 from diffcanvas.data.sudoku import grid
-from diffcanvas.data.tokenizing.admission import Admitted
 from diffcanvas.data.writer import write_dataset
 
 
@@ -24,15 +22,15 @@ def texts(batch):
 
 
 def test_a_batch_equals_one_made_by_hand():
-    admitted = Admitted(None, [np.array([2, 9])], [np.array([5, 6, 7])])
-    batch = make_batch(admitted, prompt_len=3, num_canvases=3, canvas_size=2, eos=1)
+    batch = collate([[2, 9]], [[5, 6, 7]], 3, num_canvases=3, canvas_size=2)
     assert {name: x.ravel().tolist() for name, x in batch.items()} == {
         "prompt": [2, 9, 0],
+        "prompt_length": [2],
         "canvas": [5, 6, 7, 1, 0, 0],
         "canvas_id": [0, 0, 1, 1, 2, 2],
         "canvas_mask": [1, 1, 1, 1, 0, 0],
-        "encoder_target": [9, 0, 5, 6, 7, 1, 0, 0, 0],
-        "encoder_target_mask": [1, 0, 0, 1, 1, 1, 0, 0, 0],
+        "encoder_target": [9, 5, 5, 6, 7, 1, 0, 0, 0],
+        "encoder_target_mask": [1, 1, 0, 1, 1, 1, 0, 0, 0],
     }
     assert {x.dtype.name for x in batch.values()} == {"int32", "bool"}
 
@@ -40,10 +38,7 @@ def test_a_batch_equals_one_made_by_hand():
 @given(canvases=st.integers(1, 4), size=st.integers(1, 5), data=st.data())
 def test_an_answer_is_whole_and_ends_in_eos_unless_it_fills_every_canvas(canvases, size, data):
     length = data.draw(st.integers(0, canvases * size))
-    admitted = Admitted(None, [np.array([2])], [np.full(length, 9)])
-    canvas = make_batch(admitted, prompt_len=1, num_canvases=canvases, canvas_size=size, eos=1)[
-        "canvas"
-    ]
+    canvas = collate([[2]], [np.full(length, 9)], 1, canvases, size)["canvas"]
     fill = 0 if length == canvases * size else size - length % size
     assert canvas.ravel().tolist() == [9] * length + [1] * fill + [0] * (
         canvases * size - length - fill

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas import model
+from diffcanvas.common.errors import CheckpointError
+from diffcanvas.common.trees import flatten, nest
 from diffcanvas.model import lora
 from diffcanvas.model.checkpoints.export import write_hub_folder
-from diffcanvas.model.checkpoints.tensors import INDEX, CheckpointError, Orbax, Safetensors
-from diffcanvas.model.ops.projection import flatten, nest
+from diffcanvas.model.checkpoints.tensors import INDEX, Orbax, Safetensors
 
 SHARD = "model-00002-of-00004.safetensors"
 

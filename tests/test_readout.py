@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from diffcanvas.model.ops.readout import Readout, believe
+from diffcanvas.model.ops.readout import Readout, argmax
+from diffcanvas.model.ops.softmax import summarize
 
 
 @pytest.mark.parametrize("vocab", [50, 4096, 5003])
@@ -15,10 +16,11 @@ def test_a_belief_summarises_the_full_softmax(vocab):
     probs = scipy.special.softmax(
         30 * np.tanh(hidden @ table.T / 30) / temperature[:, None, None], -1
     )
-    belief = jax.jit(believe, static_argnums=4)(
+    belief = jax.jit(summarize, static_argnums=4)(
         Readout(table, None, 30.0), hidden, temperature, jax.random.split(jax.random.key(0)), 3
     )
     np.testing.assert_array_equal(belief.top_tokens, np.argsort(-probs)[..., :3])
+    np.testing.assert_array_equal(argmax(Readout(table, None, 30.0), hidden), probs.argmax(-1))
     np.testing.assert_allclose(belief.top_probs, -np.sort(-probs)[..., :3], atol=1e-4)
     np.testing.assert_allclose(belief.entropy, scipy.stats.entropy(probs, axis=-1), atol=1e-4)
     np.testing.assert_allclose(belief.expected, probs @ table, atol=1e-4)
@@ -28,7 +30,7 @@ def test_samples_drawn_in_pieces_follow_the_softmax():
     chances = {3: 0.1, 7: 0.2, 900: 0.3, 2100: 0.15, 4999: 0.25}
     table = np.full((5000, 1), -40.0)
     table[list(chances), 0] = np.log(list(chances.values()))
-    samples = jax.jit(believe)(
+    samples = jax.jit(summarize)(
         Readout(table, None, None),
         jnp.ones((1, 4000, 1)),
         jnp.ones(1),
@@ -42,5 +44,5 @@ def test_samples_drawn_in_pieces_follow_the_softmax():
 def test_a_restricted_readout_answers_in_the_listed_tokens():
     readout = Readout(jnp.eye(10), None, None).only([7, 2, 5])
     hidden = jnp.array([[[9.0, 0, 1, 0, 0, 3, 0, 2, 0, 0]]])
-    belief = believe(readout, hidden, jnp.ones(1), jax.random.split(jax.random.key(0), 1), 3)
+    belief = summarize(readout, hidden, jnp.ones(1), jax.random.split(jax.random.key(0), 1), 3)
     assert belief.top_tokens.ravel().tolist() == [5, 7, 2]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from diffcanvas import model
-from diffcanvas.model.ops.readout import Belief
-from diffcanvas.model.samplers.sampler import View
+from diffcanvas.model.samplers import Belief, View
 
 MASK = 4
 
@@ -105,7 +104,7 @@ def test_search_backs_up_with_the_saved_state_and_returns_to_what_it_doubted_lea
     ]
 
 
-def test_search_starts_again_when_a_forgotten_fork_would_be_next():
+def test_search_starts_again_when_an_evicted_node_would_be_next():
     assert searched(model.Search(jitter=0.0, width=1), [-9.0, 9.0, -9.0]) == [
         ([MASK, 8, MASK], 1),
         ([MASK, MASK, MASK], 0),

@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
+from helpers import examples
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diffcanvas.data.sudoku import generator, grid, solver, symmetry
+from diffcanvas.data.sudoku import Sudoku, generator, grid, solver, symmetry
 
 PUZZLES, SOLUTIONS = np.concatenate(
     [np.stack(chunk) for chunk in generator.generate(64, seed=3)], 1
@@ -71,3 +73,12 @@ def test_a_symmetry_keeps_the_solution_and_the_side_of_the_split(seed):
 
 def test_different_puzzles_have_different_split_keys():
     assert len(set(symmetry.invariant(PUZZLES))) == 64
+
+
+@pytest.mark.parametrize("bad", ["1 2 3", "1" * 161, " ".join("x" * 81), " ".join("1" * 82), ""])
+@pytest.mark.parametrize("feature", ["puzzle", "solution"])
+def test_a_record_that_is_not_a_grid_is_named(feature, bad):
+    texts = {name: [" ".join("0" * 81)] * 2 for name in ("puzzle", "solution")}
+    texts[feature][1] = bad
+    with pytest.raises(ValueError, match=f"record 1: the {feature} is not 81 digits"):
+        Sudoku().check(examples(*texts.values()))

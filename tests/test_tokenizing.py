@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from diffcanvas.data import load_tokenizer
 from diffcanvas.data.tokenizing.admission import Admission
+from diffcanvas.data.tokenizing.built_in import ByteTokenizer
 from diffcanvas.data.tokenizing.template import Template
-from diffcanvas.data.tokenizing.tokenizers import ByteTokenizer
 
 SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
 TEMPLATES = [
@@ -115,12 +115,6 @@ def test_a_huge_input_is_refused_without_being_tokenized(monkeypatch):
     monkeypatch.delattr(ByteTokenizer, "_encode_plain")
     with pytest.raises(ValueError, match="1048577 characters"):
         admission.admit(examples(["x" * (2**20 + 1)]))
-
-
-def test_a_tokenizer_whose_token_0_is_text_is_refused(tmp_path):
-    tokenizers.Tokenizer(tokenizers.models.BPE({"!": 0, "a": 1}, [])).save(str(tmp_path / "t.json"))
-    with pytest.raises(ValueError, match="not padding"):
-        load_tokenizer(tmp_path / "t.json")
 
 
 def test_the_cells_tokenizer_spends_one_token_on_a_cell():

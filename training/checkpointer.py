@@ -6,18 +6,22 @@ import functools
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
+from jax import Array
 from jax.experimental import multihost_utils
 from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..common.ranges import Count, Whole, check_fields, check_value
+from ..common.shapes import Bool
+from . import migrations
 from .step import join_frozen, split_frozen
 
 
@@ -27,7 +31,18 @@ class StoppedError(SystemExit):
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Checkpointer(kd.ckpts.Checkpointer):
+    """Kauldron's, with its fields. `last_step` is saved whatever the interval."""
+
     last_step: int = config_util.ROOT_CFG_REF.num_train_steps
+
+    def __post_init__(self) -> None:
+        optional = Count | None
+        check_fields(self, save_interval_steps=Count, max_to_keep=optional, keep_period=optional)
+        steps = self.save_on_steps or ()
+        if not isinstance(steps, Collection):
+            raise UserError(f"Checkpointer.save_on_steps must be a list of steps, not {steps!r}.")
+        for step in steps:
+            check_value("Each of Checkpointer.save_on_steps", step, Whole)
 
     def should_save(self, step: int) -> bool:
         if jax.process_count() > 1 and multihost_utils.reached_preemption_sync_point(step):
@@ -58,6 +73,8 @@ class Checkpointer(kd.ckpts.Checkpointer):
                 f"Saving step {step} failed: {str(error).partition(' [')[0]}\n"
                 f"{_last_good(self.workdir)} Free some space, and run the same command again."
             ) from None
+        while self._after_save:
+            self._after_save.pop()()
         if self._stop.is_set():
             print(f"\nStopped on request, with step {step} saved. The same command resumes.")
             raise StoppedError(128 + signal.SIGTERM)
@@ -69,9 +86,19 @@ class Checkpointer(kd.ckpts.Checkpointer):
                 "Use `eval.py`, with --follow to follow a run, to evaluate checkpoints."
             )
         trained, frozen = split_frozen(state.train_state)
-        with _reading(self.workdir, self.latest_step):
+        step = options.get("step", -1)
+        step = self.latest_step if step == -1 else step
+        old = step is not None and migrations.lacks_prompt_lengths(
+            stored_shapes(self.workdir, step)
+        )
+        trained = migrations.without_prompt_lengths(trained) if old else trained
+        with _reading(self.workdir, step):
             state = super().restore(state._replace(train_state=trained), **options)
-        return state._replace(train_state=join_frozen(state.train_state, frozen))
+        trained = migrations.with_prompt_lengths(state.train_state) if old else state.train_state
+        return state._replace(train_state=join_frozen(trained, frozen))
+
+    def after_next_save(self, action: Callable[[], None]) -> None:
+        self._after_save[:] = [action]
 
     @contextlib.contextmanager
     def saving_on_sigterm(self) -> Iterator[None]:
@@ -88,9 +115,13 @@ class Checkpointer(kd.ckpts.Checkpointer):
     def _stop(self) -> threading.Event:
         return threading.Event()
 
+    @functools.cached_property
+    def _after_save(self) -> list[Callable[[], None]]:
+        return []
+
 
 @jax.jit
-def _all_finite(tree: Any) -> jax.Array:
+def _all_finite(tree: Any) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
@@ -113,13 +144,26 @@ def saved_steps(workdir: epath.PathLike) -> list[int]:
     return sorted(int(m[1]) for m, path in found if m and ocp.utils.is_checkpoint_finalized(path))
 
 
-def restore_params(workdir: epath.PathLike, step: int, shapes: Any) -> Any:
-    """The trained weights alone, placed as `shapes` says."""
-    item = {"params": shapes}
+def array_shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    """By the paths that Orbax stores them under."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def stored_shapes(workdir: epath.PathLike, step: int) -> dict[str, tuple[int, ...]]:
+    with _reading(workdir, step) as path:
+        return array_shapes(ocp.PyTreeCheckpointer().metadata(path / "default").item_metadata.tree)
+
+
+def restore_part(workdir: epath.PathLike, step: int, name: str, shapes: Any) -> Any:
+    """One field of the saved `TrainState`, placed as `shapes` says."""
+    item = {name: shapes}
     restore_args = ocp.checkpoint_utils.construct_restore_args(item)
     args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
     with _reading(workdir, step) as path:
-        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)["params"]
+        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)[name]
 
 
 @contextlib.contextmanager
@@ -131,5 +175,5 @@ def _reading(workdir: epath.PathLike, step: int | None) -> Iterator[epath.Path]:
         cause = str(error).partition("\n")[0][:300]
         raise UserError(
             f"Cannot read the checkpoint {path}: {cause}\nIf it is damaged, remove that folder to "
-            "use the step before. If you changed the optimizer, change it back."
+            "use the step before."
         ) from None

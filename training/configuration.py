@@ -1,29 +1,26 @@
 """From `--cfg` and its overrides, or a workdir's record, to a trainer."""
 
-import ast
-import contextlib
 import importlib.util
 import inspect
-import json
-import os
 import pathlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from etils import epath
-from kauldron import konfig, kontext
-from kauldron.konfig import configdict_proxy, py_flag_utils
+from kauldron import konfig
+from kauldron.konfig import module_configdict
 
 from ..common.errors import UserError
-from ..data.tokenizing.tokenizers import BUILT_IN
-from . import record
+from ..data.tokenizing.built_in import BUILT_IN
+from . import overrides as overrides_lib
+from . import record, settings
 from .trainer import Trainer
 
 _BUNDLED = pathlib.Path(__file__).parents[1] / "configs"
 _MAIN_WORKDIR = "runs/sudoku"
-_PATH_FIELDS = ("data", "checkpoint", "tokenizer")
-_TRAINED_WITH = ("prompt_template", "num_canvases", "canvas_size")
+_ARGS = "__args__."  # konfig's prefix for the fields of a config's `ConfigArgs`.
+TRAINED_WITH = ("prompt_template", "num_canvases", "canvas_size")
 
 
 def config_file(name: str) -> pathlib.Path:
@@ -48,12 +45,13 @@ def load(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
     spec.loader.exec_module(module)
     if not hasattr(module, "get_config"):
         raise UserError(f"{path} has no get_config().")
-    cfg = module.get_config(argument) if argument else module.get_config()
+    cfg = _build(module, argument, overrides)
     inherited = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
     if not cfg.get("workdir") or cfg.workdir in inherited:
         cfg.workdir = f"runs/{path.stem}"
     for field, text in overrides.items():
-        override(cfg, field, text)
+        if not field.startswith(_ARGS):
+            overrides_lib.apply(cfg, field, text)
     return cfg
 
 
@@ -72,55 +70,57 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
     if cfg is None:
         cfg = _from_json(run.config)
         for field, text in overrides.items():
-            for target in run.links.get(field.removeprefix("aux."), ()) if "." in field else ():
-                override(cfg, target, text)
-            override(cfg, field, text)
+            _apply_to_recorded(cfg, run, field, text)
+    if run.format_version == 1 and "seed" not in overrides:
+        cfg.seed = 0  # Its evaluators sampled with this, whatever the run's seed.
+
     trained = _from_json(run.config)
-    asked, recorded = (record.settings(json.loads(c.model.to_json())) for c in (cfg, trained))
-    if asked != recorded and any(f.startswith(("model.", "aux.checkpoint")) for f in overrides):
-        print(
-            f"Warning: using the model recorded in {workdir}, not the overrides.", file=sys.stderr
-        )
     cfg.model = trained.model
     tokenizer = run.tokenizer if run.tokenizer in BUILT_IN else str(workdir / run.tokenizer)
     keep_prompt_len = not any(field.endswith("prompt_len") for field in overrides)
-    for split in ("train_ds", "eval_ds"):
-        for field in _TRAINED_WITH + ("prompt_len",) * keep_prompt_len:
-            if field in trained[split]:
-                _replace(cfg[split], field, trained[split][field])
+    for split in [split for split in ("train_ds", "eval_ds") if cfg.get(split)]:
+        recorded = trained.get(split) or trained.train_ds
+        for field in TRAINED_WITH + ("prompt_len",) * keep_prompt_len:
+            if field in recorded:
+                _replace(cfg[split], field, recorded[field])
         _replace(cfg[split], "tokenizer", tokenizer)
-        if not cfg[split].get("bagz_path") and trained[split].get("bagz_path"):
-            _replace(cfg[split], "bagz_path", trained[split].bagz_path)
+        if not cfg[split].get("bagz_path") and recorded.get("bagz_path"):
+            _replace(cfg[split], "bagz_path", recorded.bagz_path)
     return cfg
 
 
-def override(cfg: konfig.ConfigDict, field: str, text: str) -> None:
-    """Kauldron's own override, but a field that nothing reads is an error."""
-    parent_path, _, key = field.rpartition(".")
-    try:
-        current = None
-        if "*" not in field:
-            parent = kontext.get_by_path(cfg, parent_path) if parent_path else cfg
-            if isinstance(parent, konfig.ConfigDict) and "[" not in key:
-                _check_known(parent, key, field)
-                current = parent.get(key)
-        value = _parse(text, keep_text=isinstance(current, str) or field == "workdir")
-        if key in _PATH_FIELDS and isinstance(value, str) and value not in BUILT_IN:
-            value = os.path.abspath(value) if os.path.exists(value) else value
-        kontext.set_by_path(cfg, field, value)
-    except (KeyError, AttributeError, IndexError):
-        raise UserError(
-            f"Unknown config field cfg.{field}: there is no cfg.{parent_path}."
-        ) from None
-    except TypeError:
-        kind = type(current).__name__
-        raise UserError(f"--cfg.{field}={text} has the wrong type; it needs {kind}.") from None
+def effects(
+    name: str | None, overrides: Mapping[str, str], run: record.Record | None
+) -> dict[str, set[str]]:
+    """The settings that each override reaches. One that only repeats the record's is left out."""
+    arguments = {field: text for field, text in overrides.items() if field.startswith(_ARGS)}
+    cfg = load(name, arguments) if name or run is None else _from_json(run.config)  # type: ignore[arg-type]
+    first = now = settings.by_name(settings.to_json(cfg))
+    reached = {}
+    for field, text in overrides.items():
+        if field not in arguments:
+            _apply_to_recorded(cfg, None if name else run, field, text)
+            before, now = now, settings.by_name(settings.to_json(cfg))
+            reached[field] = settings.differing(before, now) | {field}
+    news = settings.differing(settings.by_name(run.config) if run else first, now)
+    return {
+        field: names
+        for field, names in reached.items()
+        if any(settings.is_under(new, names if "*" in field else [field]) for new in news)
+    }
 
 
 def resolve(cfg: konfig.ConfigDict) -> Trainer:
     if not isinstance(trainer := resolve_part(cfg), Trainer):
         raise UserError("get_config() must return a diffcanvas.training.Trainer().")
     return trainer
+
+
+def resolve_shapes(cfg: konfig.ConfigDict) -> Trainer:
+    """A trainer to measure, not to run. No shape depends on the tokenizer, so none is fetched."""
+    if "tokenizer" in cfg.train_ds and not cfg.train_ds.get("special_tokens"):
+        _replace(cfg.train_ds, "tokenizer", "bytes")
+    return resolve(cfg)
 
 
 def resolve_part(cfg: konfig.ConfigDict) -> Any:
@@ -131,27 +131,29 @@ def resolve_part(cfg: konfig.ConfigDict) -> Any:
         raise UserError(cause if isinstance(error, UserError) else f"Bad config: {cause}") from None
 
 
-def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
-    if key in parent or field == f"evals.{key}":
-        return
-    known = [name for name in parent if not name.startswith("_")]
-    if "__qualname__" in parent:
-        target: Any = configdict_proxy.import_qualname(parent["__qualname__"])
-        target = target.__init__ if inspect.isclass(target) else target
-        parameters = inspect.signature(target).parameters
-        if key in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
-            return
-        known = [name for name in parameters if name[0] != "_" and name != "self"]
-    raise UserError(f"Unknown config field cfg.{field}. The fields here are: {', '.join(known)}.")
+def _build(module: Any, argument: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
+    """konfig calls `get_config`, with the text after a colon or with its `ConfigArgs`."""
+    builder = module_configdict.ModuleConfigDict(module=module, cli_str_arg=argument)
+    for field, text in overrides.items():
+        if field.startswith(_ARGS):
+            if field.removeprefix(_ARGS) not in _argument_names(module):
+                raise UserError(f"Unknown config field cfg.{field}: ConfigArgs does not have it.")
+            builder["__args__"][field.removeprefix(_ARGS)] = overrides_lib.parse_value(text)
+    return builder.get_module_config()
 
 
-def _parse(text: str, *, keep_text: bool) -> Any:
-    if text.startswith("py::"):
-        return py_flag_utils.maybe_parse_py_flag_value(text)
-    if not keep_text:
-        with contextlib.suppress(ValueError, SyntaxError):
-            return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    return text
+def _argument_names(module: Any) -> Collection[str]:
+    return inspect.signature(module.ConfigArgs).parameters if hasattr(module, "ConfigArgs") else ()
+
+
+def _apply_to_recorded(
+    cfg: konfig.ConfigDict, run: record.Record | None, field: str, text: str
+) -> None:
+    """A recorded config has lost its references, so a field of `aux` is passed on by hand."""
+    if run and field.startswith("aux."):
+        for target in run.links.get(field.removeprefix("aux."), ()):
+            overrides_lib.apply(cfg, target, text)
+    overrides_lib.apply(cfg, field, text)
 
 
 def _replace(node: konfig.ConfigDict, field: str, value: Any) -> None:

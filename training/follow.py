@@ -10,8 +10,8 @@ from jax.experimental import multihost_utils
 from ..common import lock
 from ..common.errors import UserError
 from .checkpointer import saved_steps
-from .trainer import Trainer
 
+PATIENCE = 60.0
 _POLL_SECONDS = 0.5
 
 
@@ -24,21 +24,32 @@ def wait_for_first_step(workdir: epath.PathLike, patience: float) -> None:
         )
 
 
-def new_steps(trainer: Trainer, patience: float) -> Iterator[int]:
-    """Each saved step in turn, up to the config's last."""
+def new_steps(
+    workdir: epath.PathLike, last_step: int, patience: float, *, open_ended: bool = False
+) -> Iterator[int]:
+    """Each saved step in turn, up to `last_step`.
+
+    Args:
+      open_ended: go on for as long as a job holds the workdir. One that extends a run records its
+        new last step only when it first saves.
+    """
     done = -1
 
     def pending() -> list[int]:
-        return [step for step in saved_steps(trainer.workdir) if step > done]
+        return [step for step in saved_steps(workdir) if step > done]
 
-    while done < trainer.num_train_steps:
-        step = pending()[0] if _wait(pending, trainer.workdir, patience) else -1
-        if (step := int(multihost_utils.broadcast_one_to_all(np.int32(step)))) < 0:
+    while done < last_step or open_ended:
+        found = _wait(pending, workdir, patience if done < last_step else 0)
+        step = int(multihost_utils.broadcast_one_to_all(np.int32(pending()[0] if found else -1)))
+        if step >= 0:
+            yield (done := step)
+        elif done >= last_step:
+            return
+        else:
             raise UserError(
-                f"Training in {trainer.workdir} has died before step {trainer.num_train_steps}: no "
-                f"job has held the workdir for {patience:g} seconds."
+                f"Training in {workdir} has died before step {last_step}: no job has held the "
+                f"workdir for {patience:g} seconds."
             )
-        yield (done := step)
 
 
 def _wait(ready: Callable[[], object], workdir: epath.PathLike, patience: float) -> bool:

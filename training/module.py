@@ -1,28 +1,35 @@
 """A backbone and an objective, as the Flax module that Kauldron trains."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
 from kauldron import kontext
+from kauldron.utils.train_property import train_property
 
 from ..common.errors import UserError
+from ..common.trees import flatten
 from ..model.backbone import Backbone, Params
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.lora import LoRA, attach
-from ..model.objectives.denoising import Batch, Losses, Objective
-from ..model.ops.projection import flatten
+from ..model.objectives.objective import Batch, Objective
 
+# Collections, by their names in checkpoints.
 FROZEN = "frozen"
-KEPT = "kept"
+CARRY = "kept"
 
 
 class DiffusionModel(nn.Module):
     """Its `params` are the trained weights alone: with a LoRA, the rest is the `frozen` collection.
 
-    It returns the objective's losses by name, for `kd.losses.Value(values="preds.<name>")`.
+    `preds.<name>` is one of the objective's losses, and `preds.tokens.<name>` its `PerToken`.
+
+    Attributes:
+      backbone, objective: the network, and what training it minimises.
+      pretrained: the weights to start from.
+      lora: train only these adapters, and leave the pretrained weights frozen.
     """
 
     backbone: Backbone
@@ -31,18 +38,34 @@ class DiffusionModel(nn.Module):
     lora: LoRA | None = None
     batch: kontext.Key = "batch"
 
+    is_training = train_property()
+
     def __post_init__(self) -> None:
         if self.lora and not self.pretrained:
             raise UserError("A LoRA needs pretrained weights to adapt.")
         super().__post_init__()
 
-    def __call__(self, batch: Batch) -> Losses:
+    def __call__(self, batch: Batch) -> dict[str, Any]:
         params = self.weights(self.variables["params"], self.variables)
-        kept = self.get_variable(KEPT, "objective", ())
-        losses, kept = self.objective(self.backbone, params, batch, self.make_rng("default"), kept)
-        if jax.tree.leaves(kept):
-            self.put_variable(KEPT, "objective", kept)
-        return losses
+        # Training's carry holds training's examples, which must not stand in for an evaluator's.
+        carried = self.has_variable(CARRY, "objective") and not self._evaluating()
+        carry: Any
+        if carried:
+            carry = self.get_variable(CARRY, "objective")
+        else:
+            carry = self.objective.start(self.backbone, batch)
+        key = self.make_rng("default")
+        losses, carry = self.objective(self.backbone, params, batch, key, carry)
+        if carried:
+            self.put_variable(CARRY, "objective", carry)
+        return {**losses, "tokens": getattr(losses, "tokens", {})}
+
+    @nn.nowrap
+    def _evaluating(self) -> bool:
+        try:
+            return not self.is_training
+        except ValueError:  # A bare `apply`, outside Kauldron.
+            return False
 
     @nn.nowrap
     def weights(self, params: Any, collections: Mapping[str, Any]) -> Params:
@@ -50,19 +73,34 @@ class DiffusionModel(nn.Module):
         return attach(jax.lax.stop_gradient(collections[FROZEN]), params) if self.lora else params
 
     @nn.nowrap
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, str]:
         """The settings that give saved weights their meaning."""
-        parts = {
-            "backbone": self.backbone,
-            "objective.noise": self.objective.noise,
-            "pretrained": self.pretrained,
-            "lora": self.lora,
-        }
-        settings: dict[str, Any] = {}
-        for name, part in parts.items():
-            settings[f"model.{name}"] = type(part).__name__
+        settings = {}
+        for name, part in self._parts().items():
+            settings[name] = type(part).__name__
             fields = dataclasses.asdict(part) if dataclasses.is_dataclass(part) else {}  # type: ignore[arg-type]
             for path, value in flatten(fields).items():
                 if path not in ("remat", "dtype"):
-                    settings[f"model.{name}.{path.replace('/', '.')}"] = repr(value)
+                    settings[f"{name}.{path.replace('/', '.')}"] = repr(value)
         return settings
+
+    @nn.nowrap
+    def defaults(self) -> dict[str, str]:
+        """The default of each setting of `identity` that has one."""
+        return dict(pair for item in self._parts().items() for pair in _defaults(*item))
+
+    @nn.nowrap
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model.backbone": self.backbone,
+            "model.objective.noise": self.objective.noise,
+            "model.pretrained": self.pretrained,
+            "model.lora": self.lora,
+        }
+
+
+def _defaults(name: str, part: Any) -> Iterator[tuple[str, str]]:
+    for field in dataclasses.fields(part) if dataclasses.is_dataclass(part) else ():
+        yield from _defaults(f"{name}.{field.name}", getattr(part, field.name))
+        if field.default is not dataclasses.MISSING:
+            yield f"{name}.{field.name}", repr(field.default)

@@ -4,12 +4,15 @@ from typing import Any
 
 import optax
 
+from ..common.ranges import NonNegative, Share, check_value
+from ..common.trees import flatten, nest
 from ..model.backbone import Backbone
-from ..model.ops.projection import flatten, nest
 
 
 def trapezoid(peak: float, steps: int, warm_up: int = 50, decay: float = 0.6) -> optax.Schedule:
     """Rises, holds, and falls linearly to zero over the last `decay` of the steps."""
+    _check(peak, warm_up)
+    check_value("The schedule's decay", decay, Share)
     hold = int(steps * (1 - decay))
     warm_up = max(1, min(warm_up, hold))
     rise = optax.linear_schedule(peak / warm_up, peak, warm_up)
@@ -20,9 +23,14 @@ def trapezoid(peak: float, steps: int, warm_up: int = 50, decay: float = 0.6) ->
 
 def cosine(peak: float, steps: int, warm_up: int) -> optax.Schedule:
     """Falls to a tenth. A short run spends at most half of its steps warming up."""
-    return optax.warmup_cosine_decay_schedule(
-        0, peak, min(warm_up, steps // 2), max(steps, 1), peak / 10
-    )
+    _check(peak, warm_up)
+    steps = max(steps, 1)
+    return optax.warmup_cosine_decay_schedule(0, peak, min(warm_up, steps // 2), steps, peak / 10)
+
+
+def _check(peak: float, warm_up: int) -> None:
+    check_value("The learning_rate", peak, NonNegative)
+    check_value("The schedule's warm_up", warm_up, NonNegative)
 
 
 def muon(rate: optax.Schedule, backbone: Backbone, **options: Any) -> optax.GradientTransformation:

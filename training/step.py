@@ -1,19 +1,22 @@
 """Kauldron's training step, as a prepared program over a state that is placed from its shapes."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.experimental import checkify
 from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..evaluation.keys import explaining_keys
 from ..model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
-from ..model.sharding import device_mesh
-from .module import FROZEN, KEPT, DiffusionModel
+from ..model.sharding import device_mesh, replicated
+from .module import CARRY, FROZEN, DiffusionModel
 
 
 def split_frozen(state: kd.train.TrainState) -> tuple[kd.train.TrainState, dict[str, Any]]:
@@ -26,6 +29,14 @@ def join_frozen(state: kd.train.TrainState, frozen: dict[str, Any]) -> kd.train.
     return state.replace(collections={**state.collections, **frozen})
 
 
+class Outputs(NamedTuple):
+    """What a step computes beyond its losses. Each choice is a program of its own."""
+
+    metrics: bool = True
+    summaries: bool = True
+    checks: frozenset = frozenset()  # Checkify's error categories.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class TrainStep(kd.train.TrainStep):
     """Pretrained weights go straight to their devices, and are never first made at random."""
@@ -34,17 +45,20 @@ class TrainStep(kd.train.TrainStep):
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
 
     @functools.cached_property
-    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def batch_shapes(self) -> Any:
         size, devices = self.train_ds.batch_size, jax.device_count()
         if size % devices:
             raise UserError(
                 f"The batch size {size} is global and does not divide over {devices} devices. "
                 "Set --cfg.train_ds.batch_size to a multiple."
             )
-        return {
-            name: jax.ShapeDtypeStruct((size, *s.shape[1:]), s.dtype, sharding=self.sharding.batch)
-            for name, s in self.train_ds.element_spec.items()
-        }
+
+        def of_all_processes(spec: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
+            return jax.ShapeDtypeStruct((size, *spec.shape[1:]), dtype)
+
+        shapes = jax.tree.map(of_all_processes, self.train_ds.element_spec)
+        return _placed(shapes, self.sharding.batch)
 
     @functools.cached_property
     def weight_shapes(self) -> tuple[Any, dict[str, Any]]:
@@ -52,33 +66,37 @@ class TrainStep(kd.train.TrainStep):
         model, key = self.model, jax.random.key(0)
 
         def placed(init: Any) -> Any:
-            shapes = _placed(jax.eval_shape(init, key), _replicated())
-            return kd.sharding.with_sharding_constraint(shapes, self.sharding.params)
+            shapes = _placed(jax.eval_shape(init, key), replicated())
+            return self._sharded(shapes, "params")
 
         base = placed(model.backbone.init)
         if model.pretrained:
             base = model.pretrained.describe(base)
         if model.lora:
-            return placed(functools.partial(model.lora.init, model.backbone)), {FROZEN: base}
+            # The frozen weights are placed like `params`, unless `sharding.collections` is set.
+            frozen = self._collections({FROZEN: base})[FROZEN]
+            return placed(functools.partial(model.lora.init, model.backbone)), {FROZEN: frozen}
         return jax.tree.map(lambda x: x.update(dtype=jnp.float32), base), {}
 
     @functools.cached_property
     def state_shapes(self) -> kd.train.TrainState:
-        params, collections = self.weight_shapes
-        kept = jax.eval_shape(self._kept)
+        params, frozen = self.weight_shapes
         by_path = dict(jax.tree.leaves_with_path(params))
 
         def like_its_weight(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            # Optax keeps a weight's moments under a path that ends in the weight's own.
             owners = (by_path.get(path[i:]) for i in range(len(path)))
             twins = [owner for owner in owners if owner is not None and owner.shape == leaf.shape]
-            return leaf.update(sharding=twins[0].sharding if twins else _replicated())
+            return leaf.update(sharding=twins[0].sharding if twins else replicated())
 
-        optimizer = jax.eval_shape(self.optimizer.init, params)
+        moments = jax.tree.map_with_path(
+            like_its_weight, jax.eval_shape(self.optimizer.init, params)
+        )
         return kd.train.TrainState(
-            step=jax.ShapeDtypeStruct((), jnp.int32, sharding=_replicated()),
+            step=jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated()),
             params=params,
-            collections=collections | _placed(kept, self.sharding.batch),
-            opt_state=jax.tree.map_with_path(like_its_weight, optimizer),
+            collections=self._collections(frozen),
+            opt_state=self._sharded(moments, "opt_state"),
         )
 
     def initial_params(self, *, placeholder: bool = False) -> Any:
@@ -103,61 +121,136 @@ class TrainStep(kd.train.TrainStep):
         pretrained, shapes = self.model.pretrained, self.weight_shapes[1]
         return {FROZEN: pretrained.load(shapes[FROZEN])} if pretrained and shapes else {}
 
-    def init(self, elem_spec: Any = None, *, skip_transforms: bool = False, **_: Any) -> Any:
-        def complete(params: Any) -> kd.train.TrainState:
-            optimizer = self.optimizer.init(params)
-            return kd.train.TrainState(
-                step=jnp.int32(0), params=params, collections=self._kept(), opt_state=optimizer
-            )
+    def init(
+        self,
+        elem_spec: Any = None,
+        *,
+        model_method: str | None = None,
+        skip_transforms: bool = False,
+        skip_optimizer: bool = False,
+    ) -> kd.train.TrainState:
+        """In Kauldron's order, so that the optimizer starts from the transformed weights."""
+        if model_method not in (None, "__call__"):
+            raise UserError(f"A DiffusionModel has no model_method {model_method!r} to initialise.")
+        shardings = _shardings(self.state_shapes)
 
-        shardings = _shardings(split_frozen(self.state_shapes)[0])
-        frozen, params = self.frozen_weights(), self.initial_params(placeholder=skip_transforms)
-        state = jax.jit(complete, out_shardings=shardings, donate_argnums=0)(params)
-        state = join_frozen(state, frozen)
-        return state if skip_transforms else self.init_transform.transform(state)
+        def transformed(transform: Any, state: kd.train.TrainState) -> kd.train.TrainState:
+            if skip_transforms:
+                return state
+            # A transform may hand back arrays from anywhere, and the program takes only these.
+            wanted = shardings.replace(opt_state=None) if state.opt_state is None else shardings
+            return jax.device_put(transform(state), wanted)
 
-    def program(self, batch: dict[str, jax.ShapeDtypeStruct]) -> Program:
+        carry_shardings = split_frozen(shardings)[0].collections
+        step, carry = jax.jit(
+            lambda: (jnp.int32(0), self._first_carry()),
+            out_shardings=(shardings.step, carry_shardings),
+        )()
+        state = kd.train.TrainState(
+            step=step,
+            params=self.initial_params(placeholder=skip_transforms),
+            collections=carry | self.frozen_weights(),
+            opt_state=None,
+        )
+        state = transformed(self.init_transform.transform, state)
+        if not skip_optimizer:
+            state = state.replace(opt_state=self.initial_opt_state(state.params))
+        return transformed(self.init_transform.transform_after_optimizer, state)
+
+    def initial_opt_state(self, params: Any) -> Any:
+        # A step donates both, so an optimizer that stores the weights needs its own copy of them.
+        return jax.jit(
+            lambda params: jax.tree.map(jnp.copy, self.optimizer.init(params)),
+            out_shardings=_shardings(self.state_shapes.opt_state),
+        )(params)
+
+    def program(self, batch: Any, outputs: Outputs | None = None) -> Program:
         """Takes the state, the frozen weights and a batch. The frozen weights are only read."""
+        metrics, summaries, checks = outputs or Outputs()
 
         def step(state: kd.train.TrainState, frozen: dict[str, Any], batch: Any) -> tuple[Any, Any]:
-            with jax.sharding.use_abstract_mesh(device_mesh().abstract_mesh):
-                state, context = self._step(join_frozen(state, frozen), batch)
+            state, error = join_frozen(state, frozen), None
+            with self._mesh():
+                if checks:
+                    error, (state, context) = checkify.checkify(self._step, checks)(state, batch)
+                else:
+                    state, context = self._step(state, batch)
             aux = context.get_aux_state(
-                return_losses=True, return_metrics=True, return_summaries=True
+                return_losses=True, return_metrics=metrics, return_summaries=summaries
             )
-            return split_frozen(state)[0], aux.replace(error=None)
+            aux = kd.sharding.with_sharding_constraint(aux.replace(error=error), self.sharding.aux)
+            return split_frozen(state)[0], aux
 
         (state, frozen), canvas = split_frozen(self.state_shapes), self.train_ds.canvas_size
         size, bucket = batch["prompt"].shape
         return Program(
-            jax.jit(step, out_shardings=(_shardings(state), _replicated()), donate_argnums=0),
+            jax.jit(step, out_shardings=(_shardings(state), None), donate_argnums=0),
             (state, frozen, batch),
             repr(self.model.backbone),
             Specialization(size, bucket, canvas, self.model.backbone.dtype),
         )
 
-    def step(self, state: kd.train.TrainState, batch: Any, **_: Any) -> tuple[Any, Any]:
-        """Always returns the losses: Kauldron would compile once for each choice of outputs."""
+    def executor(self, batch: Any, outputs: Outputs) -> Executor:
+        """Compiled on first use. Without metrics or summaries, there is one for each bucket."""
+        outputs = Outputs(
+            outputs.metrics and bool(self.aux.metrics),
+            outputs.summaries and bool(self.aux.summaries),
+            frozenset(outputs.checks),
+        )
+        if (key := (batch["prompt"].shape, outputs)) not in self._executors:
+            with jax.transfer_guard("allow"), explaining_keys():
+                program = self.program(shapes_of(batch), outputs)
+                self._executors[key] = Executor(require(prepare(program)), program)
+        return self._executors[key]
+
+    def step(
+        self,
+        state: kd.train.TrainState,
+        batch: Any,
+        *,
+        return_losses: bool = True,
+        return_metrics: bool = True,
+        return_summaries: bool = True,
+        checkify_error_categories: frozenset = frozenset(),
+    ) -> tuple[kd.train.TrainState, Any]:
+        """The losses cost nothing, so it returns them at every step and saves a compilation."""
+        outputs = Outputs(return_metrics, return_summaries, checkify_error_categories)
         state, frozen = split_frozen(state)
-        if (bucket := batch["prompt"].shape[1]) not in self._executors:
-            with jax.transfer_guard("allow"):
-                program = self.program(shapes_of(batch))
-                self._executors[bucket] = Executor(require(prepare(program)), program)
-        state, aux = self._executors[bucket](state, frozen, batch)
+        state, aux = self.executor(batch, outputs)(state, frozen, batch)
         return join_frozen(state, frozen), aux
 
     @functools.cached_property
-    def _executors(self) -> dict[int, Executor]:
+    def _executors(self) -> dict[Any, Executor]:
         return {}
 
-    def _kept(self) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _mesh(self) -> Iterator[None]:
+        with (
+            self.sharding.set_global_mesh(),
+            jax.sharding.use_abstract_mesh(device_mesh().abstract_mesh),
+        ):
+            yield
+
+    def _first_carry(self) -> dict[str, Any]:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes)
-        kept = self.model.objective.start(self.model.backbone, batch)
-        return {KEPT: {"objective": kept}} if jax.tree.leaves(kept) else {}
+        carry = self.model.objective.start(self.model.backbone, batch)
+        return {CARRY: {"objective": carry}} if jax.tree.leaves(carry) else {}
 
+    def _collections(self, frozen: dict[str, Any]) -> dict[str, Any]:
+        """The shapes of all of them, since `sharding.collections` may be a tree over all."""
+        carry = _placed(jax.eval_shape(self._first_carry), self.sharding.batch)
+        return self._sharded(frozen | carry, "collections")
 
-def _replicated() -> NamedSharding:
-    return NamedSharding(device_mesh(), PartitionSpec())
+    def _sharded(self, shapes: Any, field: str) -> Any:
+        """With the placements of `sharding.<field>`, wherever that is not None."""
+        try:
+            shapes = kd.sharding.with_sharding_constraint(shapes, getattr(self.sharding, field))
+            for leaf in jax.tree.leaves(shapes):
+                leaf.sharding.check_compatible_aval(leaf.shape)
+                leaf.sharding.shard_shape(leaf.shape)
+        except (ValueError, IndexError) as error:
+            raise UserError(f"cfg.sharding.{field} does not fit its arrays: {error}") from None
+        return shapes
 
 
 def _placed(shapes: Any, sharding: Any) -> Any:

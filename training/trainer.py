@@ -2,29 +2,44 @@
 
 import contextlib
 import dataclasses
-import json
+import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.experimental import multihost_utils
+import jax.numpy as jnp
+from jax.experimental import checkify, multihost_utils
 from kauldron import kd
 
 from ..common import lock
 from ..common.errors import UserError
-from ..evaluation import session
+from ..common.files import folder_if_used
+from ..common.ranges import Count, Seed, Whole, check_fields, check_value
+from ..data.pipeline import CanvasDataset
+from ..evaluation.keys import explaining_keys
+from ..evaluation.session import Session
 from ..model.backbone import Params
-from . import record
-from .checkpointer import Checkpointer, restore_params, saved_steps
-from .module import KEPT, DiffusionModel
-from .step import TrainStep
+from . import follow, record, resuming, settings, wiring
+from .checkpointer import Checkpointer, restore_part, saved_steps
+from .module import FROZEN, DiffusionModel
+from .step import Outputs, TrainStep, split_frozen
 from .writer import Writer
+
+# Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
+_OUR_PARTS = {
+    "model": DiffusionModel,
+    "train_ds": CanvasDataset,
+    "trainstep": TrainStep,
+    "checkpointer": Checkpointer,
+}
 
 
 class Trainer(kd.train.Trainer):
     """`train()` checks the job, locks and records the workdir, trains or resumes, and evaluates.
 
     Attributes:
+      train_losses: if there are none, all of the objective's.
       evaluate_at_end: turn off when another job follows the checkpoints.
     """
 
@@ -40,41 +55,59 @@ class Trainer(kd.train.Trainer):
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.
             object.__setattr__(self, "workdir", self.workdir.resolve())
-        if not isinstance(self.num_train_steps, int) or self.num_train_steps < 0:
-            raise UserError(f"num_train_steps must be a count, not {self.num_train_steps!r}.")
+        self._check_settings()
+        wired = {
+            "model": wiring.with_mask_token(self.model, self.train_ds),
+            "train_losses": wiring.losses_for(self.model.objective, self.train_losses),
+            "rng_streams": wiring.with_noise_in_evaluation(self.rng_streams),
+        }
+        for name, value in wired.items():
+            object.__setattr__(self, name, value)
         super().__post_init__()
 
     def train(self) -> Any:
         """Returns Kauldron's last state and figures, or None if the run was already finished."""
-        self.check_fit()
-        lead = jax.process_index() == 0
-        with contextlib.ExitStack() as stack:
-            if lead:
-                self.workdir.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(lock.exclusive(self.workdir))
-            steps = saved_steps(self.workdir)
-            finished = bool(steps) and steps[-1] >= self.num_train_steps
-            self._check_resumable(steps)
-            evaluators = list(self.evals.values()) if self.evaluate_at_end else []
-            self._check_data(evaluators)
-            requests = session.admit(evaluators)
-            multihost_utils.sync_global_devices("checked")
-            outcome = None
-            if finished:
-                _say(f"{self.workdir} is already trained to step {steps[-1]}.")
-            else:
-                if lead:
-                    self._record()
-                _say(
-                    f"Resuming from step {steps[-1]}." if steps else f"Training in {self.workdir}."
+        for name, kind in _OUR_PARTS.items():
+            if not isinstance(getattr(self, name), kind):
+                raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
+        resumes = saved_steps(self.workdir) and not self.train_ds.special_tokens
+        return (self.with_recorded_tokens() if resumes else self)._train()
+
+    def continuous_eval(self, names: str | list[str]) -> dict[str, Any]:
+        """As `eval --follow`. Kauldron's own waits for ever after a killed run."""
+        follow.wait_for_first_step(self.workdir, follow.PATIENCE)
+        trainer = self.with_recorded_tokens()
+        trainer.check_fit()
+        session = Session(trainer.evaluators([names] if isinstance(names, str) else names))
+        trainer.score(
+            session, follow.new_steps(self.workdir, self.num_train_steps, follow.PATIENCE)
+        )
+        return {}
+
+    def evaluators(self, names: Iterable[str]) -> list[kd.evals.EvaluatorBase]:
+        for name in names:
+            if name not in self.evals:
+                raise UserError(
+                    f"There is no evaluator {name!r}; there are {', '.join(self.evals)}."
                 )
-                with self.checkpointer.saving_on_sigterm():
-                    outcome = super().train()
-            steps = saved_steps(self.workdir)
-            if requests and steps and steps[-1] >= self.num_train_steps:
-                params = self.weights_at(steps[-1], outcome and outcome[0].collections)
-                session.evaluate(requests, params, steps[-1], self.workdir)
-        return outcome
+        return [self.evals[name] for name in names]
+
+    def score(
+        self, session: Session, steps: Iterable[int], out: str | None = None, loaded: Any = None
+    ) -> None:
+        """Runs a session on saved steps. `loaded` is as for `weights_at`."""
+        frozen = loaded or self.trainstep.frozen_weights()
+        for step in steps:
+            params, opt_state = self._params_at(step), None
+            if session.needs_optimizer and step == 0:
+                opt_state = self.trainstep.initial_opt_state(params)
+            elif session.needs_optimizer:
+                shapes = self.trainstep.state_shapes.opt_state
+                opt_state = restore_part(self.workdir, step, "opt_state", shapes)
+            state = kd.train.TrainState(
+                step=jnp.int32(step), params=params, collections=frozen, opt_state=opt_state
+            )
+            session.run(state, step, out)
 
     def weights_at(self, step: int, loaded: Any = None) -> Params:
         """What the backbone runs on. Step 0 needs no checkpoint.
@@ -82,11 +115,7 @@ class Trainer(kd.train.Trainer):
         Args:
           loaded: collections that hold the frozen weights, if those are already in memory.
         """
-        if step == 0:
-            params = self.trainstep.initial_params()
-        else:
-            params = restore_params(self.workdir, step, self.trainstep.weight_shapes[0])
-        return self.model.weights(params, loaded or self.trainstep.frozen_weights())
+        return self.model.weights(self._params_at(step), loaded or self.trainstep.frozen_weights())
 
     def choose_step(self, step: int | None) -> int:
         """`step`, or the latest, if there are weights for it."""
@@ -102,63 +131,160 @@ class Trainer(kd.train.Trainer):
 
     def check_fit(self) -> None:
         """Refuses parts that would run together but give nonsense."""
-        ds, backbone = self.train_ds, self.model.backbone
-        tokenizer = ds.loaded_tokenizer
-        if len(tokenizer.pieces) > backbone.vocab_size:
-            raise UserError(
-                f"The tokenizer has {len(tokenizer.pieces)} tokens and the model only "
-                f"{backbone.vocab_size}."
-            )
-        if getattr(self.model.objective, "num_canvases", 1) != ds.num_canvases:
-            raise UserError("The objective and the dataset disagree on num_canvases.")
-        if layout := backbone.layout:
-            empty = len(ds.admission.prompt_template.encode(""))
-            answer_tokens = set(ds.answer_tokens()) - set(tokenizer.stop_tokens)
-            fits = (ds.num_canvases, ds.canvas_size, empty) == (1, layout.size, layout.prompt_start)
-            if not fits or not answer_tokens <= set(layout.answer_tokens):
-                raise UserError(
-                    f"The model's layout needs one canvas of {layout.size} tokens, the tokenizer "
-                    "that it was made for, and no text in the prompt template. Undo the change, or "
-                    "set --cfg.model.backbone.layout=None."
-                )
+        wiring.check_fit(self.model, self.train_ds, _datasets(self.evals.values()))
 
-    def _identity(self) -> dict[str, str]:
-        ds = self.train_ds
-        identity = self.model.identity() | {
-            "tokenizer": ds.loaded_tokenizer.fingerprint[:16],
-            "train_ds.canvas_size": str(ds.canvas_size),
+    def with_recorded_tokens(self) -> "Trainer":
+        """A run keeps the special tokens that it began with, whatever its tokenizer says now."""
+        if (run := record.read(self.workdir)) is None:
+            return self
+        tokenizer = self.train_ds.loaded_tokenizer
+        try:
+            if tokenizer.with_special(run.special_tokens).special_ids == tokenizer.special_ids:
+                return self
+        except UserError:  # Another vocabulary altogether, which the run's identity refuses.
+            return self
+
+        def pinned(ds: Any) -> Any:
+            ours = isinstance(ds, CanvasDataset)
+            return dataclasses.replace(ds, special_tokens=run.special_tokens) if ours else ds
+
+        evals = {
+            n: e.replace(ds=pinned(e.ds)) if hasattr(e, "ds") else e for n, e in self.evals.items()
         }
-        if KEPT in self.trainstep.state_shapes.collections:  # It has a row for each example.
-            identity["train_ds.batch_size"] = str(ds.batch_size)
-        return identity
+        return self.replace(
+            train_ds=pinned(self.train_ds), eval_ds=pinned(self.eval_ds), evals=evals
+        )
 
-    def _check_resumable(self, steps: list[int]) -> None:
-        if not steps:
-            return
+    def _check_settings(self) -> None:
+        check_fields(
+            self,
+            seed=Seed,
+            num_train_steps=Whole,
+            stop_after_steps=Whole | None,
+            log_metrics_every=Count,
+            log_summaries_every=Count,
+        )
+        if set(self.checkify_error_categories) & checkify.index_checks:
+            raise UserError(
+                "checkify_error_categories has index_checks, which JAX cannot apply to this "
+                "model's gradient. Use float_checks or user_checks."
+            )
+        for name, evaluator in (self.evals or {}).items():
+            if isinstance(run := getattr(evaluator, "run", None), kd.evals.EveryNSteps):
+                check_value(f"evals.{name}.run.n", run.n, Count)
+            check_value(
+                f"evals.{name}.num_batches", getattr(evaluator, "num_batches", 1), Count | None
+            )
+
+    def _train(self) -> Any:
+        self.check_fit()
+        with contextlib.ExitStack() as stack:
+            if jax.process_index() == 0:
+                stack.enter_context(folder_if_used(self.workdir))
+                stack.enter_context(lock.exclusive(self.workdir))
+
+            # All that can refuse the job comes before anything is written.
+            last = max(saved_steps(self.workdir), default=None)
+            finished = last is not None and last >= self.num_train_steps
+            run = None if last is None else self._check_resumable(last, restoring=not finished)
+            evaluators = list(self.evals.values()) if self.evaluate_at_end else []
+            self._check_data(evaluators)
+            session = Session(evaluators)
+            if not finished:
+                self._rehearse(last or 0)
+            multihost_utils.sync_global_devices("checked")
+
+            outcome = None
+            if finished:
+                _say(f"{self.workdir} is already trained to step {last}.")
+            else:
+                _say(f"Resuming from step {last}." if run else f"Training in {self.workdir}.")
+                outcome = self._run_loop(run)
+            last = max(saved_steps(self.workdir), default=-1)
+            if evaluators and last >= self.num_train_steps:
+                self.score(session, [last], loaded=outcome and split_frozen(outcome[0])[1])
+        return outcome
+
+    def _run_loop(self, resumed: record.Record | None) -> Any:
+        if resumed:  # The record describes the checkpoints, so it changes when they do.
+            self.checkpointer.after_next_save(functools.partial(self._record, resumed.tokenizer))
+        else:
+            self._record()
+        try:
+            with self.checkpointer.saving_on_sigterm():
+                return super().train()
+        except checkify.JaxRuntimeError as error:
+            raise UserError(f"A check of checkify_error_categories failed: {error}") from None
+
+    def _rehearse(self, step: int) -> None:
+        """Makes the first batch and compiles its step, which the loop then finds ready."""
+        trainstep, (params, frozen) = self.trainstep, self.trainstep.weight_shapes
+        if self.model.pretrained:
+            self.model.pretrained.check(frozen.get(FROZEN, params))
+        batch = kd.sharding.device_put(self.train_ds.training_batch(step), self.sharding.batch)
+        trainstep.executor(batch, Outputs(checks=self.checkify_error_categories))
+        state = trainstep.state_shapes
+        for evaluator in self.evals.values():
+            if isinstance(evaluator, kd.evals.Evaluator):
+                first = next(iter(evaluator.ds_iter))
+                with explaining_keys():
+                    jax.eval_shape(evaluator.step, step_nr=0, state=state, batch=first)
+
+    def _params_at(self, step: int) -> Any:
+        if step == 0:
+            return self.trainstep.initial_params()
+        return restore_part(self.workdir, step, "params", self.trainstep.weight_shapes[0])
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, str]:
+        return self.model.identity() | {
+            "tokenizer": self.train_ds.loaded_tokenizer.fingerprint[:16],
+            "train_ds.canvas_size": str(self.train_ds.canvas_size),
+        }
+
+    def _check_resumable(self, step: int, *, restoring: bool) -> record.Record:
         if (run := record.read(self.workdir)) is None:
             raise UserError(f"{self.workdir} has checkpoints but no {record.NAME}; use another.")
-        run.check_resumable(self._identity(), self.workdir)
-        if changed := run.changed_settings(json.loads(self.raw_cfg.to_json())):
+        resuming.check_identity(run, self._identity, self.model.defaults(), self.workdir)
+        changed = resuming.changed_settings(run, settings.to_json(self.raw_cfg))
+        if restoring:
+            shapes = split_frozen(self.trainstep.state_shapes)[0]
+            resuming.check_state(shapes, self.workdir, step, changed)
+        if changed:
             _say(f"Warning: these settings differ from the run's so far:\n{changed}")
+        return run
 
     def _check_data(self, evaluators: list[Any]) -> None:
         train = self.train_ds
         rows = train.sliced
-        for ds in {id(evaluator.ds): evaluator.ds for evaluator in evaluators}.values():
+        for ds in _datasets(evaluators):
             shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
             if ds.source.paths == train.source.paths and shared:
                 _say(
                     f"Warning: {len(shared)} records of {train.source.name} are both trained on "
                     "and evaluated. `diffcanvas convert` makes a proper split."
                 )
+            readers = [e for e in evaluators if getattr(e, "ds", None) is ds]
+            if ds.transforms and all(hasattr(e, "sampler") for e in readers):
+                _say("Warning: an evaluation set has transforms, but samplers read no batches.")
 
-    def _record(self) -> None:
+    def _record(self, saved_tokenizer: str | None = None) -> None:
+        if jax.process_index() > 0:
+            return
+        tokenizer = self.train_ds.loaded_tokenizer
         record.Record(
-            config=json.loads(self.raw_cfg.to_json()),
-            links=record.aux_links(self.raw_cfg),
-            identity=self._identity(),
-            tokenizer=self.train_ds.loaded_tokenizer.save(self.workdir),
+            config=settings.to_json(self.raw_cfg),
+            links=settings.aux_links(self.raw_cfg),
+            identity=resuming.with_absolute_source(self._identity),
+            tokenizer=saved_tokenizer or tokenizer.save(self.workdir),
+            special_tokens=dataclasses.asdict(tokenizer.special_ids),
         ).write(self.workdir)
+
+
+def _datasets(evaluators: Iterable[Any]) -> list[CanvasDataset]:
+    """Each once, however many evaluators share it."""
+    found = (getattr(evaluator, "ds", None) for evaluator in evaluators)
+    return list(dict.fromkeys(ds for ds in found if isinstance(ds, CanvasDataset)))
 
 
 def _say(message: str) -> None:

@@ -25,7 +25,8 @@ class Writer(metric_writer.KDMetricWriter):
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
 
     def write_step_metrics(self, *, step: int, aux: Any, **options: Any) -> None:
-        if not all(map(math.isfinite, aux.compute(flatten=True).loss_values.values())):
+        losses = aux.compute(flatten=True).loss_values if self.collection == "train" else {}
+        if not all(map(math.isfinite, losses.values())):
             raise not_finite("loss is", step, self.workdir)
         super().write_step_metrics(step=step, aux=aux, **options)
 

@@ -26,10 +26,14 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
 
 
-def read_lines(path: str) -> Iterator[str]:
-    """Lines with their endings; `-` is standard input. Bytes that are not UTF-8 are escaped."""
+def require_file(path: str) -> None:
     if path != "-" and not epath.Path(path).exists():
         raise UserError(f"The file {path} is missing.")
+
+
+def read_lines(path: str) -> Iterator[str]:
+    """Lines with their endings; `-` is standard input. Bytes that are not UTF-8 are escaped."""
+    require_file(path)
     try:
         with _open(path) as stream:
             text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numba
 import numpy as np
 
+from ...common.shapes import Int
 from .solver import search
 
 _EASIEST_CLUES = 50
@@ -14,7 +15,7 @@ _PUZZLES_PER_JOB = 32
 
 
 @numba.njit(cache=True, nogil=True)
-def _minimise(puzzle: np.ndarray, order: np.ndarray) -> None:
+def _minimise(puzzle: Int[np.ndarray, "81"], order: Int[np.ndarray, "81"]) -> None:
     found = np.empty((2, 81), np.uint8)
     for cell in order:
         clue = puzzle[cell]
@@ -25,7 +26,9 @@ def _minimise(puzzle: np.ndarray, order: np.ndarray) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _neighbour(puzzle: np.ndarray, solution: np.ndarray, orders: np.ndarray) -> np.ndarray:
+def _neighbour(
+    puzzle: Int[np.ndarray, "81"], solution: Int[np.ndarray, "81"], orders: Int[np.ndarray, "3 81"]
+) -> Int[np.ndarray, "81"]:
     """Drops two clues, adds others until one solution is left, and minimises again."""
     puzzle, found = puzzle.copy(), np.empty((2, 81), np.uint8)
     dropped = 0
@@ -42,13 +45,13 @@ def _neighbour(puzzle: np.ndarray, solution: np.ndarray, orders: np.ndarray) -> 
     return puzzle
 
 
-def _hardness(puzzle: np.ndarray) -> int:
+def _hardness(puzzle: Int[np.ndarray, "81"]) -> int:
     """Guesses to prove the solution unique: the fewer of two cell orders, so luck counts less."""
     found = np.empty((2, 81), np.uint8)
     return min(search(puzzle, found)[1], search(puzzle[::-1].copy(), found)[1])
 
 
-def _solved_grid(rng: np.random.Generator) -> np.ndarray:
+def _solved_grid(rng: np.random.Generator) -> Int[np.ndarray, "81"]:
     found = np.empty((1, 81), np.uint8)
     while True:
         # Three boxes that share no unit, and a few scattered digits that may not fit.
@@ -60,7 +63,7 @@ def _solved_grid(rng: np.random.Generator) -> np.ndarray:
             return found[0]
 
 
-def _puzzle(rng: np.random.Generator, easy_share: float, climb: int) -> np.ndarray:
+def _puzzle(rng: np.random.Generator, easy_share: float, climb: int) -> Int[np.ndarray, "2 81"]:
     solution = _solved_grid(rng)
     puzzle = solution.copy()
     _minimise(puzzle, rng.permutation(81))
@@ -79,14 +82,13 @@ def _puzzle(rng: np.random.Generator, easy_share: float, climb: int) -> np.ndarr
 
 def generate(
     count: int, *, seed: int = 0, easy_share: float = 0.5, climb: int = 0
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields `[n, 81]` puzzles and their solutions, the same on any number of cores.
+) -> Iterator[tuple[Int[np.ndarray, "n 81"], Int[np.ndarray, "n 81"]]]:
+    """Yields puzzles and their solutions, the same on any number of cores.
 
-    Every puzzle starts minimal. `easy_share` of them get clues back, up to 50 in all; the others
-    take `climb` steps of hill climbing towards puzzles that need more guesses.
+    `Generated` explains the arguments.
     """
 
-    def job(start: int) -> tuple[np.ndarray, np.ndarray]:
+    def job(start: int) -> tuple[Int[np.ndarray, "n 81"], Int[np.ndarray, "n 81"]]:
         indices = range(start, min(start + _PUZZLES_PER_JOB, count))
         pairs = [_puzzle(np.random.default_rng([seed, i]), easy_share, climb) for i in indices]
         puzzles, solutions = np.stack(pairs, 1)

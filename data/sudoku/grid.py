@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...common.shapes import Bool, Int
+
 ROW, COLUMN = np.divmod(np.arange(81), 9)
 BOX = ROW // 3 * 3 + COLUMN // 3
 UNITS = np.concatenate(
@@ -15,12 +17,12 @@ PEERS = np.array(
 )
 
 
-def from_digits(texts: Sequence[str]) -> np.ndarray:
-    """`[n, 81]` grids from strings of exactly 81 digits."""
+def from_digits(texts: Sequence[str]) -> Int[np.ndarray, "n 81"]:
+    """From strings of exactly 81 digits."""
     return np.frombuffer("".join(texts).encode(), np.uint8).reshape(-1, 81) - np.uint8(ord("0"))
 
 
-def to_spaced(grids: np.ndarray) -> list[str]:
+def to_spaced(grids: Int[np.ndarray, "n 81"]) -> list[str]:
     """The spelling in records: 81 digits joined by single spaces."""
     chars = np.full((len(grids), 161), ord(" "), np.uint8)
     chars[:, ::2] = grids + ord("0")
@@ -28,14 +30,17 @@ def to_spaced(grids: np.ndarray) -> list[str]:
     return [text[start : start + 161] for start in range(0, len(text), 161)]
 
 
-def repeats(grids: np.ndarray) -> np.ndarray:
-    """`[n, 27]`: whether a digit stands twice in each row, column and box."""
+def repeats(grids: Int[np.ndarray, "n 81"]) -> Bool[np.ndarray, "n 27"]:
+    """Whether a digit stands twice in each row, column and box."""
+    # One bit for each digit: the sum and the OR of a unit's bits differ only if one repeats.
     bits = ((np.uint16(1) << grids) & np.uint16(0x3FE)).T[UNITS]
     return (bits.sum(1, dtype=np.uint16) != np.bitwise_or.reduce(bits, 1)).T
 
 
-def solves(grids: np.ndarray, puzzles: np.ndarray) -> np.ndarray:
-    """`[n]`: whether each grid is full, obeys the rules and keeps its puzzle's clues."""
+def solves(
+    grids: Int[np.ndarray, "n 81"], puzzles: Int[np.ndarray, "n 81"]
+) -> Bool[np.ndarray, "n"]:
+    """Whether each grid is full, obeys the rules and keeps its puzzle's clues."""
     kept = (grids > 0) & ((puzzles == 0) | (puzzles == grids))
     return kept.all(1) & ~repeats(grids).any(1)
 

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
+from .. import formats
+from ..formats.delimited import csv_rows, parse_header
+from ..formats.json_lines import json_row
 from ..formats.lines import read_lines
-from ..formats.tables import column_key, csv_rows, find_column, json_row, parse_header
+from ..formats.rows import Row, column_key, find_column
 
 _PUZZLES = (
     "puzzle",
@@ -42,6 +45,20 @@ class Entry(NamedTuple):
 
 
 def entries(path: str) -> Iterator[Entry]:
+    rows = formats.read_rows(path)
+    return _from_lines(path) if rows is None else map(_from_row, rows)
+
+
+def _from_row(row: Row) -> Entry:
+    try:
+        if (puzzle := find_column(row.keys, _PUZZLES)) is None:
+            raise UserError(f"the row has no 'puzzle'; its keys are {row.keys}")
+        return _from_columns(row.number, row.values, puzzle, find_column(row.keys, _SOLUTIONS))
+    except UserError as error:
+        return Entry(row.number, fault=str(error))
+
+
+def _from_lines(path: str) -> Iterator[Entry]:
     lines = read_lines(path)
     loose = _LooseText()
     number = 0
@@ -177,10 +194,7 @@ class _LooseText:
         text = line.strip().lstrip("\ufeff")
         try:
             if text.startswith("{"):
-                keys, values = json_row(text)
-                if (puzzle := find_column(keys, _PUZZLES)) is None:
-                    raise UserError(f"the object has no 'puzzle'; its keys are {keys}")
-                return _from_columns(number, values, puzzle, find_column(keys, _SOLUTIONS))
+                return _from_row(Row(number, *json_row(text)))
             grids = self._grids(text.partition(" #")[0])
         except UserError as error:
             return Entry(number, fault=str(error))

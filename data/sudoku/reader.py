@@ -1,11 +1,13 @@
-"""The one puzzle reader: checks what `formats` finds, and solves what has no solution."""
+"""The one puzzle reader: checks what `parsing` finds, and solves what has no solution."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.shapes import Int
+from .. import formats
 from ..task import Examples, OnBadRow
 from . import grid
 from .parsing import Entry, entries
@@ -15,10 +17,10 @@ _NONE = "0" * 81
 
 
 def read_puzzles(path: str, on_bad_row: OnBadRow) -> Iterator[Examples]:
-    found = False
+    found, place = False, formats.places_in(path)
     for chunk in itertools.batched(_with_solutions_below(entries(path)), _CHUNK):
         found = True
-        yield _check(path, chunk, on_bad_row)
+        yield _check(place, chunk, on_bad_row)
     if not found:
         raise UserError(f"{path} has no puzzles. docs/data.md lists the formats that are read.")
 
@@ -40,7 +42,7 @@ def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
         yield waiting
 
 
-def _check(path: str, chunk: Sequence[Entry], on_bad_row: OnBadRow) -> Examples:
+def _check(place: Callable[[int], str], chunk: Sequence[Entry], on_bad_row: OnBadRow) -> Examples:
     puzzles = grid.from_digits([entry.puzzle or _NONE for entry in chunk])
     solutions = grid.from_digits([entry.solution or _NONE for entry in chunk])
     faults = {i: entry.fault for i, entry in enumerate(chunk) if entry.fault}
@@ -53,17 +55,19 @@ def _check(path: str, chunk: Sequence[Entry], on_bad_row: OnBadRow) -> Examples:
     for i in np.flatnonzero(~grid.solves(solutions, puzzles) | (counts != 1)).tolist():
         faults.setdefault(i, explain(puzzles[i], solutions[i], counts[i]))
     for i in sorted(faults):
-        on_bad_row(f"{path}, line {chunk[i].line}: {faults[i]}.")
+        on_bad_row(f"{place(chunk[i].line)}: {faults[i]}.")
     good = [i for i in range(len(chunk)) if i not in faults]
     lines = [chunk[i].line for i in good]
     return Examples(
         grid.to_spaced(puzzles[good]),
         grid.to_spaced(solutions[good]),
-        lambda i: f"{path}, line {lines[i]}",
+        lambda i: place(lines[i]),
     )
 
 
-def explain(puzzle: np.ndarray, solution: np.ndarray, solutions: int = 1) -> str:
+def explain(
+    puzzle: Int[np.ndarray, "81"], solution: Int[np.ndarray, "81"], solutions: int = 1
+) -> str:
     """What is wrong with a pair that is not a puzzle and its solution."""
     if repeat := _repeat(puzzle):
         return f"the clues conflict: {repeat}"
@@ -77,7 +81,7 @@ def explain(puzzle: np.ndarray, solution: np.ndarray, solutions: int = 1) -> str
     return f"the solution breaks the rules: {_repeat(solution)}"
 
 
-def _repeat(digits: np.ndarray) -> str | None:
+def _repeat(digits: Int[np.ndarray, "81"]) -> str | None:
     if not len(units := np.flatnonzero(grid.repeats(digits[None])[0])):
         return None
     digit = np.bincount(digits[grid.UNITS[units[0]]])[1:].argmax() + 1

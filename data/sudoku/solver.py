@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 
+from ...common.shapes import Int
 from .grid import PEERS, UNITS
 
 _ALL = 0x1FF  # Bit d - 1 stands for digit d.
@@ -11,7 +12,7 @@ _DIGIT = np.array([mask.bit_length() for mask in range(_ALL + 1)], np.uint8)
 
 
 @numba.njit(cache=True, nogil=True)
-def _propagate(options: np.ndarray, queue: np.ndarray, queued: int) -> bool:
+def _propagate(options: Int[np.ndarray, "81"], queue: Int[np.ndarray, "81"], queued: int) -> bool:
     """Applies naked and hidden singles, from the cells in `queue`. False on a contradiction."""
     while True:
         while queued:
@@ -53,7 +54,7 @@ def _propagate(options: np.ndarray, queue: np.ndarray, queued: int) -> bool:
 
 
 @numba.njit(cache=True, nogil=True)
-def _branch(options: np.ndarray) -> tuple[int, int]:
+def _branch(options: Int[np.ndarray, "81"]) -> tuple[int, int]:
     """The (cell, bit) with the fewest alternatives, in its cell or a unit; cell -1 when solved."""
     fewest, best, bit = 10, -1, 0
     for cell in range(81):
@@ -74,7 +75,9 @@ def _branch(options: np.ndarray) -> tuple[int, int]:
 
 
 @numba.njit(cache=True, nogil=True)
-def search(puzzle: np.ndarray, found: np.ndarray) -> tuple[int, int]:
+def search(
+    puzzle: Int[np.ndarray, "81"], found: Int[np.ndarray, "solutions 81"]
+) -> tuple[int, int]:
     """Fills the rows of `found` with solutions. Returns how many, and the guesses it took."""
     stack = np.empty((82, 81), np.uint16)
     changed = np.empty(82, np.int64)
@@ -110,7 +113,7 @@ def search(puzzle: np.ndarray, found: np.ndarray) -> tuple[int, int]:
 
 
 @numba.njit(cache=True, nogil=True)
-def solve(puzzles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def solve(puzzles: Int[np.ndarray, "n 81"]) -> tuple[Int[np.ndarray, "n 81"], Int[np.ndarray, "n"]]:
     """For `[n, 81]` puzzles: a solution of each, and how many it has (0, 1, or 2 for more)."""
     solutions = np.zeros_like(puzzles)
     counts = np.zeros(len(puzzles), np.int64)

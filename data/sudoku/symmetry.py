@@ -2,12 +2,16 @@
 
 import numpy as np
 
+from ...common.shapes import Int
 
-def shuffle(grids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Applies one random symmetry to each of the `n` in `[..., n, 81]`."""
+
+def shuffle(
+    grids: Int[np.ndarray, "*alike n 81"], rng: np.random.Generator
+) -> Int[np.ndarray, "*alike n 81"]:
+    """Applies one random symmetry to each of the `n`, the same along the leading axes."""
     count = grids.shape[-2]
 
-    def lines() -> np.ndarray:
+    def lines() -> Int[np.ndarray, "n 9"]:
         bands = rng.random((count, 3, 1)).argsort(1)
         return (3 * bands + rng.random((count, 3, 3)).argsort(2)).reshape(count, 9)
 
@@ -18,7 +22,7 @@ def shuffle(grids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return labels[each, grids[..., each, cells.reshape(count, 81)]]
 
 
-def invariant(puzzles: np.ndarray) -> np.ndarray:
+def invariant(puzzles: Int[np.ndarray, "n 81"]) -> Int[np.ndarray, "n"]:
     """A `uint64` hash of each puzzle that no symmetry changes.
 
     Every clue starts with the same colour, and twice takes a new one from the colours in its
@@ -38,7 +42,7 @@ def invariant(puzzles: np.ndarray) -> np.ndarray:
     return _mix(colours.reshape(-1, 81).sum(1))
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def _mix(x: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
     """SplitMix64's finaliser."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,47 +1,72 @@
 """Sudoku as a task: its records, its layout and its built-in puzzles."""
 
+import contextlib
 import dataclasses
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 import numpy as np
 import tqdm
 
 from ...common import files, lock
 from ...common.errors import UserError
+from ...common.ranges import Count, Seed, Share, Whole, check_fields
+from ...common.shapes import Int
 from ...layout import Layout
 from .. import manifest
+from ..pairs import column_names
 from ..task import Examples, OnBadRow, Task, refuse
+from ..tokenizing.built_in import CellTokenizer
 from ..tokenizing.template import spaced_digits
-from ..tokenizing.tokenizers import CellTokenizer
 from ..writer import write_dataset
 from . import grid, symmetry
+from .parsing import starts_with_puzzles
 from .reader import explain, read_puzzles
 
 
-def grids_of(texts: Sequence[str]) -> np.ndarray:
+def grids_of(texts: Sequence[str]) -> Int[np.ndarray, "texts 81"]:
     chars = np.frombuffer(" ".join(texts).encode(), np.uint8)
     return chars[::2].reshape(-1, 81) - np.uint8(ord("0"))
 
 
-def _are_grids(texts: Sequence[str]) -> bool:
-    return not texts or ((cells := spaced_digits(texts)) is not None and cells.shape[1] == 81)
+def _checked_grids(
+    texts: Sequence[str], what: str, examples: Examples
+) -> Int[np.ndarray, "texts 81"]:
+    if (grids := spaced_digits(texts)) is not None and grids.shape[1] == 81:
+        return grids
+    bad = next(i for i, text in enumerate(texts) if not re.fullmatch("[0-9]( [0-9]){80}", text))
+    raise UserError(f"{examples.where(bad)}: the {what} is not 81 digits joined by single spaces.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sudoku(Task):
     features: tuple[str, str] = ("puzzle", "solution")
 
+    def recognizes(self, path: str) -> bool:
+        with contextlib.suppress(UserError):
+            return "prompt" not in column_names(path) and starts_with_puzzles(path)
+        return False
+
+    def generate(
+        self,
+        count: int,
+        seed: int,
+        easy_share: Annotated[float, "the rest are minimal"] = 0.5,
+        climb: Annotated[int, "hill-climbing steps that make minimal puzzles harder"] = 0,
+    ) -> Iterator[Examples]:
+        return Generated(count=count, seed=seed, easy_share=easy_share, climb=climb).chunks()
+
     def answer_samples(self) -> list[str]:
         return [f"{digit} {digit}" for digit in range(1, 10)]
 
     def check(self, examples: Examples) -> None:
-        for name, texts in zip(self.features, (examples.inputs, examples.answers), strict=True):
-            if not _are_grids(texts):
-                where = examples.where([_are_grids([text]) for text in texts].index(False))
-                raise UserError(f"{where}: the {name} is not 81 digits joined by single spaces.")
-        puzzles, solutions = grids_of(examples.inputs), grids_of(examples.answers)
+        if not len(examples):
+            return
+        puzzles = _checked_grids(examples.inputs, self.features[0], examples)
+        solutions = _checked_grids(examples.answers, self.features[1], examples)
         for i in np.flatnonzero(~grid.solves(solutions, puzzles)).tolist():
             raise UserError(f"{examples.where(i)}: {explain(puzzles[i], solutions[i])}.")
 
@@ -50,7 +75,7 @@ class Sudoku(Task):
         puzzles, solutions = symmetry.shuffle(pairs, rng)
         return Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), examples.where)
 
-    def split_keys(self, inputs: Sequence[str]) -> np.ndarray:
+    def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """A puzzle and all its symmetries share a key, so augmentation leaks nothing."""
         return symmetry.invariant(grids_of(inputs))
 
@@ -71,19 +96,20 @@ def layout() -> Layout:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generated:
-    """A seeded set of puzzles. The fields are those of `generator.generate`."""
+    """A seeded set of puzzles, each with exactly one solution.
 
-    count: int
-    seed: int = 0
-    easy_share: float = 0.5
-    climb: int = 0
+    Attributes:
+      easy_share: every puzzle starts minimal, and this share get clues back, up to 50 in all.
+      climb: the steps of hill climbing that make each of the others harder.
+    """
+
+    count: Count
+    seed: Seed = 0
+    easy_share: Share = 0.5
+    climb: Whole = 0
 
     def __post_init__(self) -> None:
-        if self.count < 1 or min(self.seed, self.climb) < 0 or not 0 <= self.easy_share <= 1:
-            raise UserError(
-                "The count must be positive, the seed and climb not negative, and the easy share "
-                "between 0 and 1."
-            )
+        check_fields(self)
 
     def chunks(self) -> Iterator[Examples]:
         from .generator import generate  # Numba is slow to import.

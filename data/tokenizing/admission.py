@@ -7,16 +7,19 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, MAX_RECORD_BYTES, TooLongError, check_length
+from ...common.shapes import Int
 from ..task import Examples
 from .template import Template
-from .tokenizers import Tokenizer
+from .tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Admitted:
     examples: Examples
-    prompts: list[np.ndarray]  # BOS, template and text.
-    answers: list[np.ndarray]
+    prompts: list[
+        Int[np.ndarray, "length"]
+    ]  # The template and the text, after BOS if there is one.
+    answers: list[Int[np.ndarray, "length"]]
 
     def take(self, rows: Sequence[int]) -> "Admitted":
         prompts, answers = ([tokens[i] for i in rows] for tokens in (self.prompts, self.answers))

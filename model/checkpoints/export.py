@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from ...common.trees import flatten
 from .. import lora
 from ..backbone import Params
 from ..families import diffusion_gemma
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
-from ..ops.projection import LowRank, flatten
+from ..ops.projection import LowRank
 from .pretrained import Pretrained
 from .tensors import INDEX, Safetensors
 
@@ -32,7 +33,8 @@ def write_hub_folder(
 ) -> None:
     """Fuses any LoRA. What `params` lacks, such as the vision tower, is copied from `base`.
 
-    Tensors keep the type that `base` stores them in, unless `dtype` is given.
+    Tensors keep the type that `base` stores them in, unless `dtype` is given. Without a base,
+    the folder is a DiffusionGemma.
     """
     out.mkdir(parents=True, exist_ok=True)
     shards: list[list[str]] = []
@@ -73,6 +75,7 @@ def write_hub_folder(
 def _tensors(
     params: Params, base: Pretrained | None, *, narrow: bool
 ) -> Iterator[tuple[str, np.ndarray]]:
+    family = base.family if base else diffusion_gemma.FAMILY
     written: set[str] = set()
     for path, weight in flatten(params).items():
         if isinstance(weight, LowRank):
@@ -82,7 +85,7 @@ def _tensors(
             weight = weight.astype(
                 base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype
             )
-        stored = diffusion_gemma.storage(path, weight.ndim).to_stored(weight)
+        stored = family.storage(path, weight.ndim).to_stored(weight)
         written |= stored.keys()
         yield from stored.items()
     if base and isinstance(base.tensors, Safetensors):

@@ -11,16 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from ...common.errors import UserError
+from ...common.errors import CheckpointError
 
 WHOLE_READ_LIMIT = 8 * 2**20
 INDEX = "model.safetensors.index.json"
 _HEADER_LIMIT = 100 * 2**20
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64", "I64": "int64"}
-
-
-class CheckpointError(UserError):
-    pass
 
 
 @dataclasses.dataclass(frozen=True)

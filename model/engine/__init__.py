@@ -1,1 +1,5 @@
-"""Runs a sampler on many requests: `loop` on the host, `slots` on the device."""
+"""Runs a sampler on many requests at once.
+
+`slots` has the pure functions for the device, `prepared` compiles them by way of `programs`, and
+`loop` calls them from the host.
+"""

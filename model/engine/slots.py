@@ -5,26 +5,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from ...common.errors import UserError
+from ...common.shapes import Bool, Int, Key
 from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
 from ..noise import Noise, alphabet_size
-from ..ops.readout import Belief, believe
+from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
 
 
 class Slots(NamedTuple):
     """Every array has the slot as its first axis."""
 
-    active: jax.Array
-    step: jax.Array
-    key: jax.Array
-    known: jax.Array
-    canvas: jax.Array
-    answer: jax.Array
+    active: Bool[Array, "slots"]  # Whether the canvas is still being denoised.
+    step: Int[Array, "slots"]
+    key: Int[Array, "slots 2"]  # Raw key data, which the host can make without the device.
+    known: Int[Array, "slots canvas"]  # See `known_tokens`.
+    canvas: Int[Array, "slots canvas"]  # The input to the next pass.
+    answer: Int[Array, "slots canvas"]  # What would be committed now.
     cache: Cache
-    state: State
-    memory: Any
+    state: State  # The backbone's.
+    memory: Any  # The sampler's.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,20 +55,26 @@ class Decoder:
         if self.sampler.steps < 1:
             raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
 
-    def prefill(self, capacity: int, params: Params, tokens: jax.Array, count: jax.Array) -> Cache:
+    def prefill(
+        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
+    ) -> Cache:
         """A new cache with room for `capacity` tokens."""
         cache = self.backbone.encode(params, tokens, count)[1]
 
-        def widen(x: jax.Array) -> jax.Array:
+        def widen(x: Any) -> Any:
             return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
 
         return cache._replace(layers=jax.tree.map(widen, cache.layers))
 
-    def extend(self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache) -> Cache:
+    def extend(
+        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
+    ) -> Cache:
         return self.backbone.encode(params, tokens, count, cache)[1]
 
-    def fresh(self, cache: Cache, prompt: jax.Array, seeds: jax.Array) -> Slots:
-        """Slots at the start of a canvas. `seeds` is `[slots, 2]` raw key data."""
+    def fresh(
+        self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
+    ) -> Slots:
+        """One slot, at the start of a canvas."""
         known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
         canvas = pin(jax.vmap(self._noise)(seeds), known)
         state = self.backbone.start(len(canvas), self.canvas_size)
@@ -87,7 +95,12 @@ class Decoder:
         return tree.unflatten([jnp.zeros((count, *shape), dtype) for shape, dtype in rows])
 
     def insert(
-        self, slots: Slots, index: jax.Array, cache: Cache, prompt: jax.Array, seeds: jax.Array
+        self,
+        slots: Slots,
+        index: Int[Array, ""],
+        cache: Cache,
+        prompt: Int[Array, "1 prompt"],
+        seeds: Int[Array, "1 2"],
     ) -> Slots:
         return jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
@@ -95,19 +108,22 @@ class Decoder:
             self.fresh(cache, prompt, seeds),
         )
 
-    def extract(self, slots: Slots, index: jax.Array) -> Cache:
+    def extract(self, slots: Slots, index: Int[Array, ""]) -> Cache:
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
 
-    def run(self, params: Params, slots: Slots, limit: jax.Array) -> tuple[Slots, jax.Array]:
+    def run(
+        self, params: Params, slots: Slots, limit: Int[Array, ""]
+    ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
         """Denoises until a slot finishes its canvas, for at most `limit` passes.
 
-        Also returns all that the host needs as one array: each slot's active flag, steps, answer.
+        Also returns all that the host needs as one array, for one transfer: each slot's active
+        flag, steps and answer.
         """
 
-        def unfinished(carry: tuple[jax.Array, Slots]) -> jax.Array:
+        def unfinished(carry: tuple[Int[Array, ""], Slots]) -> Bool[Array, ""]:
             return (carry[0] < limit) & (carry[1].active == slots.active).all()
 
-        def advance(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
+        def advance(carry: tuple[Int[Array, ""], Slots]) -> tuple[Int[Array, ""], Slots]:
             return carry[0] + 1, self.step(params, carry[1])
 
         after = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), slots))[1]
@@ -119,11 +135,12 @@ class Decoder:
         readout = self.backbone.readout(params)
         if self.answer_tokens and not self.backbone.layout:
             readout = readout.only(self.answer_tokens)
+        # Three for each slot and pass: for the model's sample, fresh noise, and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
             slots.key, slots.step
         )
         temperature = jax.vmap(self.sampler.temperature_at)(slots.step)
-        belief = believe(readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks)
+        belief = summarize(readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks)
         view = View(
             step=slots.step,
             canvas=slots.canvas,
@@ -145,11 +162,12 @@ class Decoder:
             memory=move.memory,
         )
 
-    def _noise(self, key: jax.Array) -> jax.Array:
+    def _noise(self, key: Key[Array, ""]) -> Int[Array, "canvas"]:
         return self.noise.sample(key, (self.canvas_size,), self.backbone)
 
 
-def _certain_where_known(belief: Belief, known: jax.Array) -> Belief:
+def _certain_where_known(belief: Belief, known: Int[Array, "slots canvas"]) -> Belief:
+    """The model is not trained on known positions, so its doubts there must not reach a sampler."""
     free = known == UNKNOWN
     certain = jnp.arange(belief.top_probs.shape[-1]) == 0
     return belief._replace(

@@ -1,1 +1,19 @@
-"""One file for each kind of checkpoint."""
+"""One file for each kind of checkpoint: its config, tensor names and special tokens."""
+
+from ...common.errors import CheckpointError
+from ...common.plugins import find_in
+from .family import Family
+
+
+def known() -> list[Family]:
+    return find_in(__name__, "FAMILY")
+
+
+def of_type(model_type: object, source: str) -> Family:
+    families = {family.model_type: family for family in known()}
+    if not isinstance(model_type, str) or model_type not in families:
+        raise CheckpointError(
+            f"{source} has the model type {model_type!r}, which diffcanvas does not support. It "
+            f"reads {', '.join(sorted(families))}."
+        )
+    return families[model_type]

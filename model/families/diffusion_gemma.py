@@ -1,14 +1,28 @@
-"""How the Hub's DiffusionGemma names and shapes what `gemma_params` lists."""
+"""DiffusionGemma: its config, its tensors' names and shapes, and its special tokens."""
 
-import dataclasses
-import math
 import re
 from typing import Any
 
-import numpy as np
-
-from ..checkpoints.tensors import CheckpointError
+from ...common.errors import CheckpointError
+from ...common.special_tokens import SpecialTokens
 from ..networks.transformer.config import GemmaConfig
+from .family import Family, Release, Storage
+
+CONFIG_26B = GemmaConfig(
+    num_embed=262_144,
+    embed_dim=2816,
+    hidden_dim=2112,
+    num_heads=16,
+    head_dim=256,
+    num_kv_heads=8,
+    attention_types="LLLLLG" * 5,
+    num_global_kv_heads=2,
+    global_key_size=512,
+    k_eq_v_global=True,
+    num_experts=128,
+    expert_dim=704,
+    top_k_experts=8,
+)
 
 _RENAMED = {
     "embedder/input_embedding": "embed_tokens.weight",
@@ -27,8 +41,7 @@ _RENAMED = {
     "mlp/router_scale": "router.scale",
     "mlp/per_expert_scale": "router.per_expert_scale",
 }
-# Name: (the stored tensors, which are stacked if several; which stored axis each of ours is; the
-# two stored axes that the file joins into one, by the first of them).
+# The fields of `Storage`.
 _RESHAPED: dict[str, tuple[tuple[str, ...], tuple[int, ...], int | None]] = {
     "attn/q_einsum/w": (("self_attn.q_proj.weight",), (0, 2, 1), 0),
     "attn/k_einsum/w": (("self_attn.k_proj.weight",), (0, 2, 1), 0),
@@ -48,41 +61,6 @@ _RESHAPED: dict[str, tuple[tuple[str, ...], tuple[int, ...], int | None]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Storage:
-    """How one weight lies in a checkpoint; the fields are those of `_RESHAPED`."""
-
-    names: tuple[str, ...]
-    axes: tuple[int, ...]
-    joined: int | None = None
-
-    @property
-    def stacked(self) -> bool:
-        return len(self.names) > 1
-
-    @property
-    def row_axis(self) -> int:
-        """Our axis along which a slice is a range of stored rows."""
-        return self.stacked + self.axes.index(0)
-
-    def split_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of each stored tensor before any axes are joined."""
-        return tuple(shape[self.stacked + axis] for axis in np.argsort(self.axes))
-
-    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        split, at = self.split_shape(shape), self.joined
-        return (
-            split if at is None else (*split[:at], math.prod(split[at : at + 2]), *split[at + 2 :])
-        )
-
-    def to_stored(self, weight: np.ndarray) -> dict[str, np.ndarray]:
-        shape, back = self.stored_shape(weight.shape), np.argsort(self.axes)
-        return {
-            name: np.ascontiguousarray(part.transpose(back)).reshape(shape)
-            for name, part in zip(self.names, weight if self.stacked else [weight], strict=True)
-        }
-
-
 def storage(path: str, ndim: int) -> Storage:
     prefix, as_is = "model.decoder.", tuple(range(ndim))
     if layer := re.fullmatch(r"layer_(\d+)/(.*)", path):
@@ -91,6 +69,12 @@ def storage(path: str, ndim: int) -> Storage:
             return Storage((f"model.encoder.language_model.layers.{layer[1]}.layer_scalar",), as_is)
     names, axes, joined = _RESHAPED.get(path) or ((_RENAMED[path],), as_is, None)
     return Storage(tuple(prefix + name for name in names), axes, joined)
+
+
+def orbax_storage(path: str, ndim: int) -> Storage:
+    """The `gemma` package has our names and shapes, but one scale for both roles."""
+    name = path.removesuffix("/w").replace("encoder_skip_scale", "skip_scale")
+    return Storage((name,), tuple(range(ndim)))
 
 
 _SIZES = {
@@ -115,13 +99,9 @@ _FIXED = {
 
 
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
-    """From a `config.json`. What would change the arithmetic and is not built here is refused."""
-
     def refuse(what: str) -> CheckpointError:
         return CheckpointError(f"{source} has {what}, which diffcanvas does not support.")
 
-    if hub.get("model_type") != "diffusion_gemma":
-        raise refuse(f"the model type {hub.get('model_type')!r} (not 'diffusion_gemma')")
     text = {"rms_norm_eps": 1e-6} | hub.get("text_config", {})
     for name in (*_SIZES.values(), "num_hidden_layers"):
         if text.get(name) is None:
@@ -188,3 +168,18 @@ def format_config(config: GemmaConfig) -> dict[str, Any]:
         "model_type": "diffusion_gemma",
         "text_config": text,
     }
+
+
+FAMILY = Family(
+    model_type="diffusion_gemma",
+    parse_config=parse_config,
+    storage=storage,
+    special_tokens=SpecialTokens(bos=2, eos=1, pad=0, mask=4, stop_tokens=(1, 106, 50)),
+    orbax_storage=orbax_storage,
+    releases={
+        "google/diffusiongemma-26B-A4B-it": Release(CONFIG_26B, "bfloat16", storage),
+        "gs://gemma-data/checkpoints/diffusiongemma-26B-A4B-it": Release(
+            CONFIG_26B, "bfloat16", orbax_storage
+        ),
+    },
+)

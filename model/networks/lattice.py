@@ -7,8 +7,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ...common.errors import UserError
+from ...common.ranges import Count, check_fields
+from ...common.shapes import Float, Int, Key
 from ...layout import Layout
 from ..backbone import Cache, Denoised, Params, State
 from ..ops.layers import rms_norm
@@ -25,36 +28,41 @@ _POOLS = ((4, 5), (2, 3), (3, 5), (0,))  # Row, column, box and cell.
 class Lattice:
     """See `Backbone`. All candidates share all weights, so relabelling digits changes nothing.
 
-    Each layer lets a candidate hear `messages` pooled features from its rivals in each of its row,
-    column, box and cell. What those features mean is learnt. A pass goes through the layers
-    `rounds` times.
+    Attributes:
+      layout: Sudoku's.
+      vocab_size: the tokenizer's, of which only the digits are ever written.
+      channels: the size of a candidate's state.
+      messages: how many pooled features a candidate gets from its rivals in each of its row,
+        column, box and cell. What those features mean is learnt.
+      hidden: the width of a layer's MLP.
+      layers, rounds: a pass goes through the same `layers` layers `rounds` times.
     """
 
     layout: Layout
-    vocab_size: int
-    channels: int = 16
-    messages: int = 4
-    hidden: int = 32
-    layers: int = 2
-    rounds: int = 4
+    vocab_size: Count
+    channels: Count = 16
+    messages: Count = 4
+    hidden: Count = 32
+    layers: Count = 2
+    rounds: Count = 4
     dtype: ClassVar[str] = "float32"
 
     def __post_init__(self) -> None:
+        check_fields(self)
         row, column = np.divmod(np.arange(81), 9)
         sudoku = [row, column, row // 3 * 3 + column // 3]
         if (
-            not np.array_equal(self.layout.coordinates, sudoku)
+            self.layout is None
+            or not np.array_equal(self.layout.coordinates, sudoku)
             or len(self.layout.answer_tokens) != 9
         ):
             raise UserError("The lattice needs Sudoku's layout: rows, columns, boxes and 9 digits.")
-        if self.rounds < 1:
-            raise UserError(f"The lattice needs at least one round, not {self.rounds}.")
 
-    def init(self, key: jax.Array) -> Params:
+    def init(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 2 + 4 * self.layers))
         channels, heard = self.channels, len(_POOLS) * self.messages
 
-        def normal(outputs: int, inputs: int, gain: float = 1.0) -> jax.Array:
+        def normal(outputs: int, inputs: int, gain: float = 1.0) -> Float[Array, "outputs inputs"]:
             return jax.random.normal(next(keys), (outputs, inputs)) * (gain * inputs**-0.5)
 
         return {
@@ -76,8 +84,12 @@ class Lattice:
         return (-1,) if path.startswith("layer_") and not path.endswith("bias") else ()
 
     def encode(
-        self, params: Params, tokens: jax.Array, count: jax.Array, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache]:
+        self,
+        params: Params,
+        tokens: Int[Array, "batch length"],
+        count: Int[Array, "batch"],
+        cache: Cache | None = None,
+    ) -> tuple[Float[Array, "batch length 9"], Cache]:
         """The clues are on the canvas, so there is nothing to remember."""
         length = count if cache is None else cache.length + count
         return jnp.zeros((*tokens.shape, 9)), Cache(length, ())
@@ -85,18 +97,22 @@ class Lattice:
     def start(self, batch: int, canvas_size: int) -> State:
         return jnp.zeros((batch, 9, self.channels, 3, 3, 3, 3))
 
-    def denoise(self, params: Params, canvas: jax.Array, cache: Cache, state: State) -> Denoised:
+    @jax.named_scope("denoiser")
+    def denoise(
+        self, params: Params, canvas: Int[Array, "batch 81"], cache: Cache, state: State
+    ) -> Denoised:
         return by_example(self._pass, params, canvas, state)
 
-    def feed_back(self, state: State, expected: jax.Array) -> State:
+    def feed_back(self, state: State, expected: Float[Array, "batch 81 9"]) -> State:
         return state
 
     def readout(self, params: Params) -> Readout:
         return Readout(jnp.eye(9), jnp.array(sorted(self.layout.answer_tokens)), None)
 
-    def _pass(self, params: Params, canvas: jax.Array, state: State) -> Denoised:
+    def _pass(self, params: Params, canvas: Int[Array, "batch 81"], state: State) -> Denoised:
         digits = jnp.array(sorted(self.layout.answer_tokens)).reshape(9, 1, 1, 1, 1, 1, 1)
         written = canvas.T.reshape(3, 3, 3, 3, -1) == digits
+        # A candidate's input says whether its cell holds this digit, another, or none.
         this, another, blank = 2 * params["marks"].T.reshape(3, -1, 1, 1, 1, 1, 1)
         marks = jnp.where(written, this, jnp.where(written.any(0), another, blank))
         state = jnp.moveaxis(state, 0, -1)
@@ -113,7 +129,9 @@ class Lattice:
 _normalise = functools.partial(rms_norm, eps=1e-6, axis=1)
 
 
-def _layer(params: Params, x: jax.Array) -> jax.Array:
+def _layer(
+    params: Params, x: Float[Array, "9 channels 3 3 3 3 batch"]
+) -> Float[Array, "9 channels 3 3 3 3 batch"]:
     own = _normalise(x)
     sent = jnp.exp(jnp.minimum(_mix(params["send"], own), 20))
     totals = [
@@ -126,7 +144,7 @@ def _layer(params: Params, x: jax.Array) -> jax.Array:
     return _mix(params["update"], jax.nn.relu(hidden + params["bias"].reshape(-1, 1, 1, 1, 1, 1)))
 
 
-def _mix(w: Weight, x: jax.Array) -> jax.Array:
+def _mix(w: Weight, x: Float[Array, "9 inputs *cells"]) -> Float[Array, "9 outputs *cells"]:
     """Mixes channels. One matmul for each digit halves the time of the weight's gradient."""
     matrix = project(jnp.eye(x.shape[1]), w, (-1,)).T  # Whatever form the weight has.
     y = jnp.broadcast_to(matrix, (9, *matrix.shape)) @ x.reshape(9, x.shape[1], -1)

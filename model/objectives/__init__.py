@@ -1,1 +1,1 @@
-"""What training minimises."""
+"""What training minimises: the protocol, and one file an objective."""

@@ -1,69 +1,55 @@
 """The diffusion training objective: denoise one canvas, and predict the encoder's next tokens."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from ..backbone import UNKNOWN, Backbone, Params, known_tokens
+from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.shapes import Bool, Float, Int, Key
+from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
 from ..noise import Noise, UniformNoise
-from ..ops.readout import believe, cross_entropy
-
-type Batch = Mapping[str, jax.Array]
-type Losses = dict[str, jax.Array]
-
-PAD = 0
+from ..ops.readout import Readout, argmax, cross_entropy
+from ..ops.softmax import summarize
+from .objective import Batch, Losses, Objective, PerToken, masked_mean, prompt_lengths
 
 
-class Objective(Protocol):
-    @property
-    def noise(self) -> Noise: ...
+class Corrupted(NamedTuple):
+    """One canvas of each example."""
 
-    def start(self, backbone: Backbone, batch: Batch) -> Any:
-        """What is kept from one optimizer step to the next: a pytree, batch axis first."""
-
-    def __call__(
-        self, backbone: Backbone, params: Params, batch: Batch, key: jax.Array, kept: Any
-    ) -> tuple[Losses, Any]:
-        """Weighted scalar losses, whose sum is minimised, and what to keep."""
-
-
-def prompt_lengths(prompt: jax.Array) -> jax.Array:
-    """Up to the last token that is not padding."""
-    return ((prompt != PAD) * jnp.arange(1, prompt.shape[1] + 1)).max(1)
-
-
-def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
+    canvas_index: Int[Array, "batch"]
+    clean: Int[Array, "batch canvas"]
+    noisy: Int[Array, "batch canvas"]
+    scored: Bool[Array, "batch canvas"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Denoising:
+class Denoising(Objective):
     """See `Objective`.
 
     Attributes:
+      noise: how tokens are corrupted, in training and in sampling.
       num_canvases: how many canvases a batch's `canvas` holds.
       self_conditioning: the share of examples that see a first, gradient-free prediction.
       encoder_weight: of the next-token loss over prompt and canvases.
       max_clean, skew: the share of tokens left clean is `max_clean * u**skew`, for uniform `u`.
     """
 
+    loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
     noise: Noise = dataclasses.field(default_factory=UniformNoise)
-    num_canvases: int = 1
-    self_conditioning: float = 0.5
-    encoder_weight: float = 1.0
-    max_clean: float = 1.0
-    skew: float = 1.0
+    num_canvases: Count = 1
+    self_conditioning: Share = 0.5
+    encoder_weight: NonNegative = 1.0
+    max_clean: Share = 1.0
+    skew: NonNegative = 1.0
 
-    def start(self, backbone: Backbone, batch: Batch) -> Any:
-        return ()
+    def __post_init__(self) -> None:
+        check_fields(self)
 
-    def corrupt(
-        self, backbone: Backbone, batch: Batch, key: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """Draws a canvas of each example: its index, clean and noisy tokens, and loss mask."""
+    def corrupt(self, backbone: Backbone, batch: Batch, key: Key[Array, ""]) -> Corrupted:
+        """Draws one of each example's canvases, and a noise level for it."""
         which_key, level_key, flip_key, noise_key = jax.random.split(key, 4)
         size = len(batch["canvas"])
         used = batch["canvas_mask"].reshape(size, self.num_canvases, -1).any(-1).sum(-1)
@@ -71,48 +57,102 @@ class Denoising:
         canvases = jnp.asarray(batch["canvas"]).reshape(size, self.num_canvases, -1)
         clean = canvases[jnp.arange(size), index]
         free = known_tokens(backbone.layout, batch["prompt"], clean.shape[1]) == UNKNOWN
-        kept_share = self.max_clean * jax.random.uniform(level_key, (size, 1)) ** self.skew
-        corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= kept_share)
+        clean_share = self.max_clean * jax.random.uniform(level_key, (size, 1)) ** self.skew
+        corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= clean_share)
         noisy = jnp.where(corrupted, self.noise.sample(noise_key, clean.shape, backbone), clean)
+        # A model that can see which tokens are clean would only copy them. A row that uses no
+        # canvas is the filler of an evaluation's last batch.
         scored = (corrupted if self.noise.visible else free) & (used > 0)[:, None]
-        return index, clean, noisy, scored
+        return Corrupted(index, clean, noisy, scored)
 
     def __call__(
-        self, backbone: Backbone, params: Params, batch: Batch, key: jax.Array, kept: Any
+        self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Losses, Any]:
         corrupt_key, condition_key = jax.random.split(key)
         index, clean, noisy, scored = self.corrupt(backbone, batch, corrupt_key)
-        size, canvas_size = clean.shape
-        readout = backbone.readout(params)
+        canvas_size, readout = clean.shape[1], backbone.readout(params)
 
         # The encoder reads the canvases right after the last real prompt token. Only its own loss
         # needs the last of them.
-        prompt_len = batch["prompt"].shape[1]
-        prompt_count = prompt_lengths(batch["prompt"])
-        read = self.num_canvases if self.encoder_weight else self.num_canvases - 1
-        places = jnp.arange(prompt_len + read * canvas_size)
-        source = places + (places >= prompt_count[:, None]) * (prompt_len - prompt_count[:, None])
-
-        def packed(x: jax.Array) -> jax.Array:
-            return jnp.take_along_axis(x, source, 1, mode="fill", fill_value=0)
-
-        tokens = packed(jnp.concatenate([batch["prompt"], batch["canvas"][..., 0]], 1))
+        canvases_read = self.num_canvases if self.encoder_weight else self.num_canvases - 1
+        packing = _Packing(prompt_lengths(batch), batch["prompt"].shape[1])
+        sequence = jnp.concatenate([batch["prompt"], batch["canvas"][..., 0]], 1)
+        sequence = packing.pack(sequence[:, : packing.width + canvases_read * canvas_size])
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
-        encoded, cache = backbone.encode(params, tokens, prompt_count + index * canvas_size)
+        encoded, cache = backbone.encode(params, sequence, packing.lengths + index * canvas_size)
 
-        state = backbone.start(size, canvas_size)
-        if self.self_conditioning:
-            fixed, fixed_cache = jax.lax.stop_gradient((params, cache))
-            first = backbone.denoise(fixed, noisy, fixed_cache, state)
-            keys = jax.random.split(condition_key, size)
-            expected = believe(backbone.readout(fixed), first.hidden, jnp.ones(size), keys).expected
-            shown = jax.random.bernoulli(condition_key, self.self_conditioning, (size, 1, 1))
-            state = backbone.feed_back(state, jnp.where(shown, expected, 0))
+        state = self._first_state(backbone, params, noisy, cache, condition_key)
         hidden = backbone.denoise(params, noisy, cache, state).hidden
-        losses = {"canvas": masked_mean(cross_entropy(readout, hidden, clean), scored)}
-        losses["encoder"] = jnp.float32(0)
-        if self.encoder_weight:
-            next_token = cross_entropy(readout, encoded, packed(batch["encoder_target"]))
-            counted = packed(batch["encoder_target_mask"])
-            losses["encoder"] = self.encoder_weight * masked_mean(next_token, counted)
-        return losses, kept
+        canvas_loss = cross_entropy(readout, hidden, clean)
+        losses = Losses({"canvas": masked_mean(canvas_loss, scored), "encoder": jnp.float32(0)})
+        losses.tokens["canvas"] = PerToken.of(
+            loss=self._among_all_canvases(canvas_loss, index),
+            prediction=self._among_all_canvases(argmax(readout, hidden), index),
+            target=batch["canvas"][..., 0],
+            mask=self._among_all_canvases(scored, index),
+        )
+        # A backbone that caches nothing, like the lattice, has no encoder to train.
+        if self.encoder_weight and jax.tree.leaves(cache.layers):
+            tokens = losses.tokens["encoder"] = _next_tokens(readout, encoded, batch, packing)
+            losses["encoder"] = self.encoder_weight * masked_mean(tokens.loss, tokens.mask)
+        return losses, carry
+
+    def _first_state(
+        self,
+        backbone: Backbone,
+        params: Params,
+        noisy: Int[Array, "batch canvas"],
+        cache: Cache,
+        key: Key[Array, ""],
+    ) -> State:
+        """Self-conditioning: some examples start from the model's own earlier prediction."""
+        size = len(noisy)
+        state = backbone.start(*noisy.shape)
+        if not self.self_conditioning:
+            return state
+        params, cache = jax.lax.stop_gradient((params, cache))
+        hidden = backbone.denoise(params, noisy, cache, state).hidden
+        keys = jax.random.split(key, size)
+        expected = summarize(backbone.readout(params), hidden, jnp.ones(size), keys).expected
+        shown = jax.random.bernoulli(key, self.self_conditioning, (size, 1, 1))
+        return backbone.feed_back(state, jnp.where(shown, expected, 0))
+
+    def _among_all_canvases(self, x: Any, index: Int[Array, "batch"]) -> Any:
+        """`[batch, canvas]` at its place in the batch's `canvas`, with zeros in the others."""
+        chosen = (index[:, None] == jnp.arange(self.num_canvases))[..., None]
+        return jnp.where(chosen, x[:, None], jnp.zeros((), x.dtype)).reshape(len(x), -1)
+
+
+class _Packing(NamedTuple):
+    """Moves each row's prompt padding from before its canvases to the end of the row, and back."""
+
+    lengths: Int[Array, "batch"]
+    width: int  # Of the padded prompts.
+
+    def pack(self, x: Any) -> Any:
+        places = jnp.arange(x.shape[1])
+        gap = self.width - self.lengths[:, None]
+        return self._take(x, jnp.where(places < self.lengths[:, None], places, places + gap))
+
+    def unpack(self, x: Any) -> Any:
+        places = jnp.arange(x.shape[1])
+        gap = self.width - self.lengths[:, None]
+        return self._take(x, jnp.where(places < self.width, places, places - gap))
+
+    def _take(self, x: Any, places: Int[Array, "batch length"]) -> Any:
+        """Places past the end repeat the last. Nothing real attends to them, or scores them."""
+        return jnp.take_along_axis(x, jnp.minimum(places, x.shape[1] - 1), 1)
+
+
+def _next_tokens(
+    readout: Readout, encoded: Float[Array, "batch length embed"], batch: Batch, packing: _Packing
+) -> PerToken:
+    """The encoder's loss, in the order of the batch's `encoder_target`."""
+    target = jnp.asarray(batch["encoder_target"])
+    return PerToken.of(
+        loss=packing.unpack(cross_entropy(readout, encoded, packing.pack(target))),
+        prediction=packing.unpack(argmax(readout, encoded)),
+        target=target,
+        # With a layout, the readout has no logit for a prompt's other tokens, such as a blank.
+        mask=jnp.logical_and(batch["encoder_target_mask"], readout.covers(target)),
+    )

@@ -6,24 +6,33 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+
+from ...common.shapes import Bool, Float
 
 _MASKED = -1e30
 
 
 class Keys(NamedTuple):
-    k: jax.Array  # [batch, keys, kv_heads, size]
-    v: jax.Array
-    mask: jax.Array | None = None  # Broadcasts to [batch, queries, keys].
+    """One run of keys and values: the cache's, or those of the tokens being read."""
+
+    k: Float[Array, "batch keys kv_heads size"]
+    v: Float[Array, "batch keys kv_heads size"]
+    mask: Bool[Array, "#batch #queries keys"] | None = None
 
 
-def attend(q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
-    """One softmax over all runs, for `[batch, queries, heads, size]`. Gemma does not scale."""
+def attend(
+    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
+) -> Float[Array, "batch queries heads size"]:
+    """One softmax over all runs. The scores are not scaled: Gemma's query norm does that."""
     if jax.default_backend() == "gpu" and _cudnn_accepts(q, runs):
         return attend_fused("cudnn", q, runs)
     return attend_plain(q, runs)
 
 
-def attend_plain(q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
+def attend_plain(
+    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
+) -> Float[Array, "batch queries heads size"]:
     batch, queries, _, size = q.shape
     grouped = q.reshape(batch, queries, runs[0].k.shape[2], -1, size)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -31,6 +40,8 @@ def attend_plain(q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
     for k, _, mask in runs:
         score = einsum("bqkgh,bskh->bkgqs", grouped, k)
         scores.append(score if mask is None else jnp.where(mask[:, None, None], score, _MASKED))
+    # The runs share one maximum and one total, which equals a softmax over them joined. Joining
+    # them would copy the cache at every pass.
     top = functools.reduce(jnp.maximum, [s.max(-1, keepdims=True) for s in scores])
     weights = [jnp.exp(s - jax.lax.stop_gradient(top)) for s in scores]
     mixed = sum(
@@ -42,7 +53,11 @@ def attend_plain(q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend_fused(kernel: Literal["xla", "cudnn"], q: jax.Array, runs: Sequence[Keys]) -> jax.Array:
+def attend_fused(
+    kernel: Literal["xla", "cudnn"],
+    q: Float[Array, "batch queries heads size"],
+    runs: Sequence[Keys],
+) -> Float[Array, "batch queries heads size"]:
     """A fused kernel on each run, with the results weighted by their softmax totals."""
     outputs, log_totals = [], []
     for k, v, mask in runs:
@@ -58,12 +73,12 @@ def attend_fused(kernel: Literal["xla", "cudnn"], q: jax.Array, runs: Sequence[K
 
 
 @attend_fused.defjvp
-def _attend_fused_jvp(kernel: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _attend_fused_jvp(kernel: str, primals: tuple, tangents: tuple) -> tuple:
     # JAX gives the softmax totals no gradient, so derivatives come from the plain form.
     return jax.jvp(attend_plain, primals, tangents)
 
 
-def _cudnn_accepts(q: jax.Array, runs: Sequence[Keys]) -> bool:
+def _cudnn_accepts(q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]) -> bool:
     """JAX checks the dtype, the head size and the card while it traces."""
     try:
         jax.eval_shape(functools.partial(attend_fused, "cudnn"), q, runs)

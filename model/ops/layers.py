@@ -3,27 +3,40 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from ...common.shapes import Float, Int
 from .projection import Weight, project
 
 
-def rms_norm(x: jax.Array, eps: float, scale: jax.Array | None = None, axis: int = -1) -> jax.Array:
+def rms_norm(
+    x: Float[Array, "*shape"],
+    eps: float,
+    scale: Float[Array, "features"] | None = None,
+    axis: int = -1,
+) -> Float[Array, "*shape"]:
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis, keepdims=True) + eps)
     return (wide if scale is None else wide * scale).astype(x.dtype)
 
 
-def gated(gate_and_up: jax.Array) -> jax.Array:
-    """`[..., 2, hidden]` to `[..., hidden]`."""
+def gated(gate_and_up: Float[Array, "*shape 2 hidden"]) -> Float[Array, "*shape hidden"]:
     return jax.nn.gelu(gate_and_up[..., 0, :]) * gate_and_up[..., 1, :]
 
 
-def feed_forward(params: dict[str, Weight], x: jax.Array) -> jax.Array:
+def feed_forward(
+    params: dict[str, Weight], x: Float[Array, "*shape embed"]
+) -> Float[Array, "*shape embed"]:
     return project(gated(project(x, params["gating_einsum"], (-1,))), params["linear"], (-2,))
 
 
-def rotate(x: jax.Array, positions: jax.Array, base: float, proportion: float) -> jax.Array:
-    """Turns the fastest `proportion` of the pairs in `[batch, length, heads, size]`."""
+def rotate(
+    x: Float[Array, "batch length heads size"],
+    positions: Int[Array, "batch length"],
+    base: float,
+    proportion: float,
+) -> Float[Array, "batch length heads size"]:
+    """Turns the fastest `proportion` of each head's pairs, which lie half a head apart."""
     half = x.shape[-1] // 2
     rates = (base ** (-np.arange(half) / half)).astype(np.float32)
     rates[int(proportion * half) :] = 0

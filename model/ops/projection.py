@@ -1,21 +1,25 @@
 """The forms that a projection's weight can take, and the one function that applies them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+
+from ...common.shapes import Float
+from ...common.trees import flatten, nest
 
 
 class Quantized(NamedTuple):
-    values: jax.Array
-    scale: jax.Array  # One for each output: the weight's shape without its input axes.
+    values: jax.Array  # In 8 bits, and of the weight's shape.
+    scale: Float[Array, "*outputs"]  # The weight's shape without its input axes.
 
 
 class LowRank(NamedTuple):
     base: jax.Array | Quantized
-    a: jax.Array  # [*inputs, rank]
-    b: jax.Array  # [rank, *outputs]
+    a: Float[Array, "*inputs rank"]
+    b: Float[Array, "rank *outputs"]
 
 
 type Weight = jax.Array | Quantized | LowRank
@@ -24,7 +28,9 @@ type Contract = Callable[[jax.Array, jax.Array, tuple[int, ...]], jax.Array]
 FORMATS = {"int8": (jnp.int8, 127.0), "fp8": (jnp.float8_e4m3fn, 448.0)}
 
 
-def _tensordot(x: jax.Array, w: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def _tensordot(
+    x: Float[Array, "... *inputs"], w: Float[Array, "*weight"], axes: tuple[int, ...]
+) -> Float[Array, "... *outputs"]:
     w, last = w.astype(x.dtype), tuple(range(-len(axes), 0))
     if axes == (-1,) and w.ndim > 2:  # Given more than a matrix, XLA would transpose the weight.
         y = _tensordot(x.reshape(-1, x.shape[-1]), w.reshape(-1, w.shape[-1]), axes)
@@ -33,13 +39,18 @@ def _tensordot(x: jax.Array, w: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 def project(
-    x: jax.Array, w: Weight, axes: tuple[int, ...], contract: Contract = _tensordot
-) -> jax.Array:
+    x: Float[Array, "... *inputs"],
+    w: Weight,
+    axes: tuple[int, ...],
+    contract: Contract = _tensordot,
+) -> Float[Array, "... *outputs"]:
     """Contracts the last axes of `x` with `axes` of `w`, whose other axes follow in order."""
     match w:
         case Quantized():
             y = contract(x, w.values, axes) * w.scale
         case LowRank():
+            # Axes count from the end, so that an axis of experts may stand in front: the inputs of
+            # `a` lie just before its rank, and the rank of `b` just before its outputs.
             low = contract(x, w.a, tuple(range(-len(axes) - 1, -1))).astype(x.dtype)
             y = project(x, w.base, axes, contract)
             y += contract(low, w.b, (x.ndim - len(axes) - y.ndim - 1,))
@@ -67,28 +78,6 @@ def quantize(
             for path, w in flatten(params).items()
         }
     )
-
-
-def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a": {"b": x}}` as `{"a/b": x}`."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}/{path}": leaf for path, leaf in flatten(value).items()}
-        else:
-            flat[name] = value
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, value in flat.items():
-        *parents, name = path.split("/")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = value
-    return tree
 
 
 def size_in_bytes(tree: Any) -> int:

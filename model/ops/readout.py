@@ -11,179 +11,128 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from ...common.shapes import Bool, Float, Int
 from ..sharding import by_example
 
-_PIECE = 2048  # Tokens scored at once.
-_BLOCK = 32  # Tokens that share one summary, when sampling.
-_NEVER = -1e30
+PIECE = 2048  # Rows of the table that are scored at once.
+NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
+
+einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Piece(NamedTuple):
+    rows: Float[Array, "*pieces piece embed"]
+    real: Bool[Array, "*pieces piece"] | None  # None if the table needed no padding.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Readout:
-    table: jax.Array  # [rows, width]
-    tokens: jax.Array | None  # The ascending token of each row, if not the whole vocabulary.
+    """The output embedding: a logit is a hidden state's dot product with a row of `table`."""
+
+    table: Float[Array, "rows embed"]
+    tokens: (
+        Int[Array, "rows"] | None
+    )  # The ascending token of each row, if not the whole vocabulary.
     softcap: float | None = dataclasses.field(metadata={"static": True})
 
     def only(self, tokens: Sequence[int]) -> "Readout":
-        kept = jnp.array(sorted(tokens), jnp.int32)
-        return Readout(self.table[self.row_of(kept)], kept, self.softcap)
+        listed = jnp.array(sorted(tokens), jnp.int32)
+        return Readout(self.table[self.row_of(listed)], listed, self.softcap)
 
-    def row_of(self, tokens: jax.Array) -> jax.Array:
+    def covers(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        """Whether each token has a row. `row_of` gives any other token a neighbour's."""
+        return self.token_of(self.row_of(tokens)) == tokens
+
+    def row_of(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return tokens if self.tokens is None else (self.tokens[:-1] < tokens[..., None]).sum(-1)
 
-    def token_of(self, rows: jax.Array) -> jax.Array:
+    def token_of(self, rows: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return rows if self.tokens is None else self.tokens[rows]
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+    def logits(self, hidden: Float[Array, "*shape embed"]) -> Float[Array, "*shape rows"]:
         return self.score("...d,vd->...v", hidden, self.table)
 
-    def score(self, equation: str, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        x = _einsum(equation, hidden, rows.astype(hidden.dtype))
+    @jax.named_scope("readout")
+    def score(
+        self, equation: str, hidden: Float[Array, "... embed"], rows: Float[Array, "... embed"]
+    ) -> Float[Array, "..."]:
+        """The logits of some rows of the table, paired with hidden states as `equation` says."""
+        x = einsum(equation, hidden, rows.astype(hidden.dtype))
         return x if self.softcap is None else jnp.tanh(x * (1 / self.softcap)) * self.softcap
 
+    def pieces(self) -> Piece:
+        """The table, padded to whole pieces, with a leading axis to scan over."""
+        rows, width = self.table.shape
+        if not (extra := -rows % PIECE):
+            return Piece(self.table.reshape(-1, PIECE, width), None)
+        real = (jnp.arange(rows + extra) < rows).reshape(-1, PIECE)
+        return Piece(jnp.pad(self.table, ((0, extra), (0, 0))).reshape(-1, PIECE, width), real)
 
-class Belief(NamedTuple):
-    """All that a sampler learns of one pass. Axes are `[batch, canvas, ...]`."""
-
-    sample: jax.Array
-    entropy: jax.Array
-    top_tokens: jax.Array  # [..., ranks], likeliest first.
-    top_probs: jax.Array
-    expected: jax.Array  # [..., width]: the probabilities times the table.
-
-
-_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-
-
-def _pieces(table: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """`[pieces, _PIECE, width]`, and which rows are real if some are padding."""
-    if not (extra := -len(table) % _PIECE):
-        return table.reshape(-1, _PIECE, table.shape[1]), None
-    real = (jnp.arange(len(table) + extra) < len(table)).reshape(-1, _PIECE)
-    return jnp.pad(table, ((0, extra), (0, 0))).reshape(*real.shape, -1), real
+    def piece_logits(
+        self, hidden: Float[Array, "n embed"], piece: Piece
+    ) -> Float[Array, "n piece"]:
+        logits = self.score("nd,vd->nv", hidden, piece.rows)
+        return logits if piece.real is None else jnp.where(piece.real, logits, NEVER)
 
 
-def _piece_logits(
-    readout: Readout, hidden: jax.Array, rows: jax.Array, real: jax.Array | None
-) -> jax.Array:
-    logits = readout.score("nd,vd->nv", hidden, rows)
-    return logits if real is None else jnp.where(real, logits, _NEVER)
-
-
-def cross_entropy(readout: Readout, hidden: jax.Array, targets: jax.Array) -> jax.Array:
-    """`[batch, length]` losses. The backward pass computes each piece's logits again."""
+@jax.named_scope("readout")
+def cross_entropy(
+    readout: Readout,
+    hidden: Float[Array, "batch length embed"],
+    targets: Int[Array, "batch length"],
+) -> Float[Array, "batch length"]:
+    """Each target's loss. Neither it nor its gradient holds more than one piece's logits."""
     return by_example(_cross_entropy, readout, hidden, targets)
 
 
-def _cross_entropy(readout: Readout, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+def _cross_entropy(
+    readout: Readout,
+    hidden: Float[Array, "batch length embed"],
+    targets: Int[Array, "batch length"],
+) -> Float[Array, "batch length"]:
     rows = readout.row_of(targets)
-    if len(readout.table) <= _PIECE:
+    if len(readout.table) <= PIECE:
         log_probs = jax.nn.log_softmax(readout.logits(hidden))
         return -(log_probs * jax.nn.one_hot(rows, len(readout.table))).sum(-1)
+
+    # The loss is logsumexp(all logits) - the target's logit. The second term needs one row of the
+    # table. The first is a logsumexp over the pieces' own logsumexps, one number a piece.
     flat = hidden.reshape(-1, hidden.shape[-1])
 
+    # The gradient of a logsumexp is the softmax, for which autodiff would save every piece's
+    # logits: the very array that we avoid. With `checkpoint` it saves the inputs alone, and the
+    # backward pass scores each piece again, at the price of one more matmul.
     @jax.checkpoint
-    def log_total(piece: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        return jax.nn.logsumexp(_piece_logits(readout, flat, *piece), -1)
+    def piece_logsumexp(piece: Piece) -> Float[Array, "n"]:
+        return jax.nn.logsumexp(readout.piece_logits(flat, piece), -1)
 
-    log_totals = jax.nn.logsumexp(jax.lax.map(log_total, _pieces(readout.table)), 0)
-    return log_totals.reshape(rows.shape) - readout.score(
-        "bld,bld->bl", hidden, readout.table[rows]
-    )
-
-
-def believe(
-    readout: Readout, hidden: jax.Array, temperature: jax.Array, keys: jax.Array, ranks: int = 1
-) -> Belief:
-    """Summarises the softmax at each example's temperature. Unused fields are compiled away."""
-    summarise = _believe_whole if len(readout.table) <= _PIECE else _believe_in_pieces
-    belief = by_example(functools.partial(summarise, ranks), readout, hidden, temperature, keys)
-    return belief._replace(
-        sample=readout.token_of(belief.sample), top_tokens=readout.token_of(belief.top_tokens)
-    )
+    logsumexp = jax.nn.logsumexp(jax.lax.map(piece_logsumexp, readout.pieces()), 0)
+    target_logits = readout.score("bld,bld->bl", hidden, readout.table[rows])
+    return logsumexp.reshape(rows.shape) - target_logits
 
 
-def _largest(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """As `lax.top_k`, which sorts every row on a CPU."""
-    places = jnp.arange(x.shape[-1])
-    values, indices = [], []
-    for _ in range(count):
-        values.append(x.max(-1, keepdims=True))
-        indices.append(jnp.where(x == values[-1], places, len(places) - 1).min(-1, keepdims=True))
-        x = jnp.where(places == indices[-1], -jnp.inf, x)
-    return jnp.concatenate(values, -1), jnp.concatenate(indices, -1)
+@jax.named_scope("readout")
+def argmax(
+    readout: Readout, hidden: Float[Array, "batch length embed"]
+) -> Int[Array, "batch length"]:
+    """The likeliest token at each position."""
+    return readout.token_of(by_example(_argmax, *jax.lax.stop_gradient((readout, hidden))))
 
 
-def _believe_whole(
-    ranks: int, readout: Readout, hidden: jax.Array, temperature: jax.Array, keys: jax.Array
-) -> Belief:
-    log_probs = jax.nn.log_softmax(readout.logits(hidden) / temperature[:, None, None])
-    probs = jnp.exp(log_probs)
-    top_probs, top_rows = _largest(probs, ranks)
-    return Belief(
-        sample=jax.vmap(jax.random.categorical)(keys, log_probs),
-        entropy=-(probs * log_probs).sum(-1),
-        top_tokens=top_rows,
-        top_probs=top_probs,
-        expected=_einsum("blv,vd->bld", probs, readout.table),
-    )
+def _argmax(
+    readout: Readout, hidden: Float[Array, "batch length embed"]
+) -> Int[Array, "batch length"]:
+    if len(readout.table) <= PIECE:
+        return readout.logits(hidden).argmax(-1)
+    flat = hidden.reshape(-1, hidden.shape[-1])
 
+    def best_of(piece: Piece) -> tuple[Float[Array, "n"], Int[Array, "n"]]:
+        logits = readout.piece_logits(flat, piece)
+        return logits.max(-1), logits.argmax(-1)
 
-def _believe_in_pieces(
-    ranks: int, readout: Readout, hidden: jax.Array, temperature: jax.Array, keys: jax.Array
-) -> Belief:
-    """One sweep keeps each block's mass and peak; the few blocks that matter are scored again."""
-    batch, length, width = hidden.shape
-    flat = hidden.reshape(-1, width)
-    sharpness = jnp.repeat(1 / temperature, length)[:, None]
-
-    def sweep(carry: tuple, piece: tuple[jax.Array, jax.Array | None]) -> tuple[tuple, tuple]:
-        top, total, surprise, expected = carry
-        logits = _piece_logits(readout, flat, *piece) * sharpness
-        peaks = logits.reshape(len(flat), -1, _BLOCK).max(-1)
-        new_top = jnp.maximum(top, peaks.max(-1, keepdims=True))
-        fade, logits = jnp.exp(top - new_top), logits - new_top
-        weights = jnp.exp(logits)
-        masses = weights.reshape(len(flat), -1, _BLOCK).sum(-1)
-        surprise = fade * (surprise + (new_top - top) * total)
-        surprise -= (weights * logits).sum(-1, keepdims=True)
-        total = fade * total + masses.sum(-1, keepdims=True)
-        mixed = _einsum("nv,vd->nd", weights.astype(flat.dtype), piece[0].astype(flat.dtype))
-        return (new_top, total, surprise, fade * expected + mixed), (
-            peaks,
-            jnp.log(masses) + new_top,
-        )
-
-    zeros = jnp.zeros((len(flat), 1))
-    start = (zeros + _NEVER, zeros, zeros, jnp.zeros(flat.shape))
-    sums, blocks = jax.lax.scan(sweep, start, _pieces(readout.table))
-    top, total, surprise, expected = (x.reshape(batch, length, -1) for x in sums)
-    peaks, log_masses = (x.swapaxes(0, 1).reshape(batch, length, -1) for x in blocks)
-
-    def rescore(chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rows = (chosen[..., None] * _BLOCK + jnp.arange(_BLOCK)).reshape(batch, length, -1)
-        logits = readout.score("bld,blvd->blv", hidden, readout.table[rows])
-        logits /= temperature[:, None, None]
-        return rows, jnp.where(rows < len(readout.table), logits, _NEVER)
-
-    def draw(logits: jax.Array, stage: int) -> jax.Array:
-        one = lambda key, x: jax.random.categorical(jax.random.fold_in(key, stage), x)  # noqa: E731
-        return jax.vmap(one)(keys, logits)[..., None]
-
-    # A piece, a block in it, then a token in that: a few hundred random numbers, not 262,144.
-    log_masses = log_masses.reshape(batch, length, -1, _PIECE // _BLOCK)
-    piece = draw(jax.nn.logsumexp(log_masses, -1), 0)
-    block = draw(jnp.take_along_axis(log_masses, piece[..., None], 2)[:, :, 0], 1)
-    rows, logits = rescore(piece * (_PIECE // _BLOCK) + block)
-    sample = jnp.take_along_axis(rows, draw(logits, 2), -1)[..., 0]
-    rows, logits = rescore(_largest(peaks, ranks)[1])
-    top_logits, places = _largest(logits, ranks)
-    return Belief(
-        sample=sample,
-        entropy=(jnp.log(total) + surprise / total)[..., 0],
-        top_tokens=jnp.take_along_axis(rows, places, -1),
-        top_probs=jnp.exp(top_logits - top) / total,
-        expected=expected / total,
-    )
+    maxima, offsets = jax.lax.map(best_of, readout.pieces())
+    winner = maxima.argmax(0)
+    return (winner * PIECE + offsets[winner, jnp.arange(len(flat))]).reshape(hidden.shape[:-1])

@@ -2,47 +2,55 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.scipy.special import logit
 
-from ...common.errors import UserError
+from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import State
-from .sampler import Move, View
+from .sampler import Move, Sampler, View
 
 
-class Forks(NamedTuple):
-    """Moments at which the search could write any of a position's likeliest tokens."""
+class Node(NamedTuple):
+    """A point in the search tree. Its children each write one of a position's likeliest tokens."""
 
-    canvas: jax.Array
+    canvas: Int[Array, "*width canvas"]
     state: State
-    position: jax.Array
-    tokens: jax.Array
-    paths: jax.Array  # For each token, the summed log-weights of the guesses up to and with it.
-    promise: jax.Array  # `paths` less the model's doubt; -inf once a token has been tried.
+    position: Int[Array, "*width"]
+    tokens: Int[Array, "*width ranks"]
+    path_scores: Float[
+        Array, "*width ranks"
+    ]  # The summed log-weights of the guesses down to each child.
+    priorities: Float[
+        Array, "*width ranks"
+    ]  # `path_scores` less the doubt; -inf once a child is tried.
 
 
 class Frontier(NamedTuple):
-    forks: Forks  # Every array has `width` rows.
-    path: jax.Array  # Of the canvas now being denoised.
-    forgotten: jax.Array  # The best promise that there was no room for.
-    origin: tuple[jax.Array, State]
+    """The search's memory: a priority queue of fixed size, since XLA's arrays cannot grow."""
+
+    nodes: Node
+    path_score: Float[Array, ""]  # Of the canvas now being denoised.
+    evicted: Float[Array, ""]  # The best priority that there was no room for.
+    root: tuple[Int[Array, "canvas"], State]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Search:
+class Search(Sampler):
     """Best-first search in which every judgement is the model's own.
 
-    Each pass leaves a fork, and the next starts from the most promising untried token of any fork.
-    Only guesses are written on the canvas; what follows from them lives in the model's state.
-    Doubt postpones a fork but never rules it out, because the model also doubts some right paths.
+    Each pass expands one node, and the next starts from the best untried child of any node. Only
+    guesses are written on the canvas; what follows from them lives in the model's state. Doubt
+    postpones a node but never rules it out, because the model also doubts some right paths.
 
     Attributes:
       steps: the budget of forward passes.
-      width: the forks kept, each with a copy of the model's state. When a forgotten one would be
-        next, the search starts again, and chance picks other positions.
+      width: the nodes in the frontier, each with a copy of the model's state. When an evicted one
+        would be next, the search starts again, and chance picks other positions.
       sure: done when every position's best token, and the canvas being sound, are this likely.
       trust: a guess weighs its probability to this power, which gives long shots an earlier turn.
       jitter: the part that chance has in the choice of a position.
@@ -52,71 +60,90 @@ class Search:
 
     ranks: ClassVar[int] = 4
     masking: ClassVar[bool | None] = True
-    steps: int = 4096
-    width: int = 128
-    sure: float = 0.9
-    trust: float = 0.5
-    jitter: float = 0.15
-    verifier: Callable[[jax.Array], jax.Array] | None = None
+    steps: Count = 4096
+    width: Count = 128
+    sure: Share = 0.9
+    trust: NonNegative = 0.5
+    jitter: NonNegative = 0.15
+    verifier: Callable[[Int[Array, "canvas"]], Bool[Array, ""]] | None = None
 
     def __post_init__(self) -> None:
-        if self.width < 1:
-            raise UserError(f"A search needs a width of at least 1, not {self.width}.")
+        check_fields(self)
 
-    def start(self, canvas: jax.Array, state: State) -> Frontier:
-        never = jnp.float32(-jnp.inf)
-        tokens, weights = jnp.zeros(self.ranks, jnp.int32), jnp.zeros(self.ranks)
-        shapes = Forks(canvas, state, jnp.int32(0), tokens, weights, weights)
-        forks = jax.tree.map(lambda x: jnp.zeros((self.width, *x.shape), x.dtype), shapes)
-        forks = forks._replace(promise=jnp.full_like(forks.promise, never))
-        return Frontier(forks, jnp.float32(0), never, (canvas, state))
-
-    def temperature_at(self, step: jax.Array) -> jax.Array:
-        return jnp.float32(1)
+    def start(self, canvas: Int[Array, "canvas"], state: State) -> Frontier:
+        tokens, scores = jnp.zeros(self.ranks, jnp.int32), jnp.zeros(self.ranks)
+        one = Node(canvas, state, jnp.int32(0), tokens, scores, scores)
+        nodes = jax.tree.map(lambda x: jnp.zeros((self.width, *x.shape), x.dtype), one)
+        nodes = nodes._replace(priorities=jnp.full_like(nodes.priorities, -jnp.inf))
+        return Frontier(nodes, jnp.float32(0), jnp.float32(-jnp.inf), (canvas, state))
 
     def pick(
-        self, top_probs: jax.Array, masked: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The position nearest an even choice between two tokens, and its tokens' log-weights."""
+        self,
+        top_probs: Float[Array, "canvas ranks"],
+        masked: Bool[Array, "canvas"],
+        key: Key[Array, ""],
+    ) -> tuple[Int[Array, ""], Float[Array, "ranks"]]:
+        """The position to branch on, and the log-weights of its tokens."""
+        # Best is a position whose top two tokens hold all of the probability, about evenly: one of
+        # just two children is then right, and either tells the model as much as a guess can.
         first, second = top_probs[:, 0], top_probs[:, 1]
         score = 2 * (first + second) - abs(first - 0.55)
         score += self.jitter * jax.random.uniform(key, score.shape)
         position = jnp.where(masked, score, -jnp.inf).argmax()
         return position, self.trust * jnp.log(top_probs[position])
 
-    def settled(self, top_probs: jax.Array, masked: jax.Array) -> jax.Array:
+    def settled(
+        self, top_probs: Float[Array, "*batch canvas ranks"], masked: Bool[Array, "*batch canvas"]
+    ) -> Bool[Array, "*batch"]:
+        """Whether the model is sure of every position that is still masked."""
         return (~masked | (top_probs[..., 0] > self.sure)).all(-1)
 
     def move(self, view: View, memory: Frontier) -> Move:
-        probs, tokens = view.belief.top_probs, view.belief.top_tokens
-        masked = view.free & (view.canvas == view.noise)
-        answer = jnp.where(masked, tokens[:, 0], view.canvas)
+        answer = jnp.where(view.masked, view.belief.top_tokens[:, 0], view.canvas)
         if self.verifier:
             done = self.verifier(answer)
         else:
-            done = self.settled(probs, masked) & (view.doubt < -logit(self.sure))
-
-        position, weights = self.pick(probs, masked, view.key)
-        paths = memory.path + weights
-        promise = jnp.where(masked.any(), paths + jax.nn.log_sigmoid(-view.doubt), -jnp.inf)
-        fork = Forks(view.canvas, view.state, position, tokens[position], paths, promise)
-        hopes = memory.forks.promise.max(1)
-        forks = jax.tree.map(lambda rows, x: rows.at[hopes.argmin()].set(x), memory.forks, fork)
-        forgotten = jnp.maximum(memory.forgotten, hopes.min())
-
-        row, rank = jnp.divmod(forks.promise.argmax(), self.ranks)
-        best = jax.tree.map(lambda rows: rows[row], forks)
-        restart = best.promise[rank] <= forgotten
-        canvas, state, path, forgotten, untried = jax.tree.map(
-            lambda anew, onward: jnp.where(restart, anew, onward),
-            (*memory.origin, 0.0, -jnp.inf, -jnp.inf),
-            (
-                best.canvas.at[best.position].set(best.tokens[rank]),
-                best.state,
-                best.paths[rank],
-                forgotten,
-                forks.promise.at[row, rank].set(-jnp.inf),
-            ),
-        )
-        frontier = Frontier(forks._replace(promise=untried), path, forgotten, memory.origin)
+            sound = view.doubt < -logit(self.sure)
+            done = self.settled(view.belief.top_probs, view.masked) & sound
+        canvas, state, frontier = _pop(_push(memory, self._expand(view, memory.path_score)))
         return Move(canvas, answer, done, frontier, state)
+
+    def _expand(self, view: View, path_score: Float[Array, ""]) -> Node:
+        position, log_weights = self.pick(view.belief.top_probs, view.masked, view.key)
+        path_scores = path_score + log_weights
+        # Doubt counts against these children only. Their own passes will judge them afresh.
+        priorities = path_scores + jax.nn.log_sigmoid(-view.doubt)
+        priorities = jnp.where(view.masked.any(), priorities, -jnp.inf)  # A full canvas is a leaf.
+        tokens = view.belief.top_tokens[position]
+        return Node(view.canvas, view.state, position, tokens, path_scores, priorities)
+
+
+def _push(frontier: Frontier, node: Node) -> Frontier:
+    """Puts a node in the place of the one whose best child is worst. An empty row's is -inf."""
+    best_child = frontier.nodes.priorities.max(1)
+    nodes = jax.tree.map(lambda rows, x: rows.at[best_child.argmin()].set(x), frontier.nodes, node)
+    return frontier._replace(nodes=nodes, evicted=jnp.maximum(frontier.evicted, best_child.min()))
+
+
+def _pop(frontier: Frontier) -> tuple[Int[Array, "canvas"], State, Frontier]:
+    """The canvas and state of the best untried child, or else of the root."""
+    nodes = frontier.nodes
+    row, rank = jnp.divmod(nodes.priorities.argmax(), nodes.priorities.shape[1])
+    parent = jax.tree.map(lambda rows: rows[row], nodes)
+    # To go on past an evicted node would leave a likelier branch unsearched for good. An empty
+    # frontier restarts too, as both sides are then -inf.
+    restart = parent.priorities[rank] <= frontier.evicted
+
+    def choose(anew: Any, onward: Any) -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(restart, a, b), anew, onward)
+
+    child = (parent.canvas.at[parent.position].set(parent.tokens[rank]), parent.state)
+    canvas, state = choose(frontier.root, child)
+    # Only the priorities are cleared on a restart. The other arrays are large, and now unreachable.
+    priorities = choose(-jnp.inf, nodes.priorities.at[row, rank].set(-jnp.inf))
+    frontier = frontier._replace(
+        nodes=nodes._replace(priorities=priorities),
+        path_score=choose(0.0, parent.path_scores[rank]),
+        evicted=choose(-jnp.inf, frontier.evicted),
+    )
+    return canvas, state, frontier

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from ....common.errors import UserError
+from ....common.ranges import Count, NonNegative, Positive, Share, Whole, check_fields
+
 
 class Heads(NamedTuple):
     """One layer's attention."""
@@ -19,31 +22,63 @@ class Heads(NamedTuple):
 class GemmaConfig:
     """The text fields of `gemma`'s `TransformerConfig`, whose own module imports TensorFlow.
 
-    `attention_types` has a letter for each layer: L for local (sliding), G for global.
+    Attributes:
+      num_embed: the size of the vocabulary.
+      embed_dim, hidden_dim: the widths of the residual stream and of the dense MLP.
+      num_heads, num_kv_heads, head_dim: query heads, the key heads that they share, and their size.
+      attention_types: a letter for each layer: L for local (sliding), G for global.
+      final_logit_softcap: logits are squashed by `tanh` to lie within this.
+      use_post_attn_norm, use_post_ffw_norm: normalise a branch before it joins the residual stream.
+      sliding_window_size: how many tokens a local layer sees.
+      num_global_kv_heads, global_key_size: for global layers, if they differ from local ones.
+      k_eq_v_global: global layers take their keys and values from one projection.
+      local_base_frequency, global_base_frequency: the bases of the rotary positions.
+      local_rope_proportion, global_rope_proportion: the share of a head that is rotated.
+      num_experts, expert_dim, top_k_experts: a mixture beside the dense MLP, if there are experts.
     """
 
-    num_embed: int
-    embed_dim: int
-    hidden_dim: int
-    num_heads: int
-    head_dim: int
-    num_kv_heads: int
+    num_embed: Count
+    embed_dim: Count
+    hidden_dim: Count
+    num_heads: Count
+    head_dim: Count
+    num_kv_heads: Count
     attention_types: str
-    final_logit_softcap: float | None = 30.0
+    final_logit_softcap: Positive | None = 30.0
     use_post_attn_norm: bool = True
     use_post_ffw_norm: bool = True
-    sliding_window_size: int = 1024
-    num_global_kv_heads: int | None = None
-    global_key_size: int | None = None
+    sliding_window_size: Whole | None = 1024
+    num_global_kv_heads: Whole | None = None
+    global_key_size: Whole | None = None
     k_eq_v_global: bool = False
-    local_base_frequency: float = 10_000.0
-    global_base_frequency: float = 1_000_000.0
-    local_rope_proportion: float = 1.0
-    global_rope_proportion: float = 0.25
-    num_experts: int = 0
-    expert_dim: int = 0
-    top_k_experts: int = 0
-    norm_eps: float = 1e-6
+    local_base_frequency: Positive = 10_000.0
+    global_base_frequency: Positive = 1_000_000.0
+    local_rope_proportion: Share = 1.0
+    global_rope_proportion: Share = 0.25
+    num_experts: Whole = 0
+    expert_dim: Whole = 0
+    top_k_experts: Whole = 0
+    norm_eps: NonNegative = 1e-6
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not self.attention_types or set(self.attention_types) - set("LG"):
+            raise UserError(
+                f"attention_types needs an L or a G for each layer, not {self.attention_types!r}."
+            )
+        for heads in map(self.heads, range(len(self.attention_types))):
+            if self.num_heads % heads.kv_heads:
+                raise UserError(
+                    f"num_heads ({self.num_heads}) must be a multiple of the number of key heads "
+                    f"({heads.kv_heads})."
+                )
+        if self.num_experts and not (
+            self.expert_dim and 0 < self.top_k_experts <= self.num_experts
+        ):
+            raise UserError(
+                f"With {self.num_experts} experts, expert_dim must be at least 1, and "
+                f"top_k_experts from 1 to {self.num_experts}."
+            )
 
     def heads(self, layer: int) -> Heads:
         if self.attention_types[layer] == "L":
@@ -70,20 +105,3 @@ class GemmaConfig:
         fields = {f.name: getattr(preset, f.name, f.default) for f in dataclasses.fields(cls)}
         fields["attention_types"] = "".join(kind.name[0] for kind in preset.attention_types)
         return cls(**fields)  # type: ignore[arg-type]
-
-
-DIFFUSION_GEMMA_26B = GemmaConfig(
-    num_embed=262_144,
-    embed_dim=2816,
-    hidden_dim=2112,
-    num_heads=16,
-    head_dim=256,
-    num_kv_heads=8,
-    attention_types="LLLLLG" * 5,
-    num_global_kv_heads=2,
-    global_key_size=512,
-    k_eq_v_global=True,
-    num_experts=128,
-    expert_dim=704,
-    top_k_experts=8,
-)

@@ -4,7 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from ....common.shapes import Float, Key
 from .config import GemmaConfig
 
 type Shapes = dict[str, tuple[int, ...]]
@@ -73,7 +75,7 @@ def shapes(config: GemmaConfig, *, self_conditioning: bool = True) -> Shapes:
     return found
 
 
-def initial_value(key: jax.Array, path: str, shape: tuple[int, ...]) -> jax.Array:
+def initial_value(key: Key[Array, ""], path: str, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
     """Unit-variance activations, and half of that where a block writes to the residual stream."""
     if path.endswith("query_norm/scale"):
         return jnp.full(shape, shape[0] ** -0.5, jnp.float32)  # Nothing else scales the scores.

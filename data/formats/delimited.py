@@ -1,32 +1,14 @@
-"""Rows with named columns, from CSV and JSON Lines."""
+"""CSV, with any of the usual separators."""
 
 import csv
-import json
-import re
 from collections.abc import Iterator
-from typing import Any
 
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES
+from .rows import column_key
 
 _DELIMITERS = ",;\t|"
-_NOT_JSON_LINES = "JSON Lines needs one whole object on each line, with no array around them"
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-
-
-def column_key(name: str) -> str:
-    """A header or JSON key, whatever its case, quotes and spacing."""
-    return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\"'#\ufeff\xa0").lower())
-
-
-def find_column(keys: list[str], names: tuple[str, ...]) -> int | None:
-    """The column with the earliest of `names` that is there."""
-    for name in names:
-        if keys.count(name) > 1:
-            raise UserError(f"there are {keys.count(name)} columns named {name!r}; keep one")
-        if name in keys:
-            return keys.index(name)
-    return None
 
 
 def parse_header(line: str, names: tuple[str, ...]) -> tuple[str, list[str]] | None:
@@ -53,14 +35,3 @@ def csv_rows(
         raise UserError(
             f"{path}, line {number}: this is not valid CSV ({error}). Check the row's quotes."
         ) from None
-
-
-def json_row(line: str) -> tuple[list[str], list[Any]]:
-    """The keys and values of one line's object. Numbers keep their spelling, as strings."""
-    try:
-        pairs = json.loads(line, object_pairs_hook=tuple, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{_NOT_JSON_LINES} ({error})") from None
-    if not isinstance(pairs, tuple):
-        raise UserError(_NOT_JSON_LINES)
-    return [column_key(key) for key, _ in pairs], [value for _, value in pairs]

@@ -1,0 +1,33 @@
+"""Finds the tokenizer that a config names."""
+
+from typing import Any
+
+from etils import epath
+
+from ...common.errors import UserError
+from ...common.hub import download, is_hub_id
+from . import sentence_piece, tokenizer_json
+from .built_in import BUILT_IN
+from .tokenizer import Tokenizer
+
+
+def load_tokenizer(source: Any) -> Tokenizer:
+    """From `cells`, `bytes`, a file, a checkpoint's folder or Hub id, or a `gm.text` tokenizer."""
+    if isinstance(source, Tokenizer):
+        return source
+    if hasattr(source, "special_tokens"):
+        return sentence_piece.GemmaTokenizer(source)
+    if source in BUILT_IN:
+        return BUILT_IN[source]()  # type: ignore[abstract]
+    path = epath.Path(download(source, tokenizer_json.FILES) if is_hub_id(str(source)) else source)
+    if path.is_dir():
+        found = [*path.glob("tokenizer.json"), *sorted(path.glob("*.model"))]
+        path = found[0] if found else path / "tokenizer.json"
+    if not path.exists():
+        raise UserError(
+            f"There is no tokenizer at {source}. Set --cfg.aux.tokenizer to a tokenizer.json, a "
+            "SentencePiece file, `cells` or `bytes`."
+        )
+    if path.suffix == ".json":
+        return tokenizer_json.JsonTokenizer(path)
+    return sentence_piece.from_file(path)

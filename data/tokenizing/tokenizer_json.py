@@ -1,0 +1,106 @@
+"""The Hub's `tokenizer.json`, and the files beside it that name its special tokens."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from ...common import files
+from ...common.errors import UserError
+from .tokenizer import GEMMA_CONTROL, Tokenizer
+
+FILES = ["tokenizer*", "generation_config.json", "chat_template.jinja"]
+# For a role that `tokenizer_config.json` does not name.
+_USUAL = {
+    "bos": ("<bos>", "<s>"),
+    "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>"),
+    "pad": ("<pad>", "[PAD]"),
+    "mask": ("<mask>", "[MASK]"),
+}
+
+
+class JsonTokenizer(Tokenizer):
+    """A `tokenizer.json`, with any truncation or padding that it asks for turned off."""
+
+    def __init__(self, path: epath.Path) -> None:
+        import tokenizers
+
+        self._path = path
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(path.read_text())
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{path} is not a valid tokenizer: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._settings = _read_beside(path, "tokenizer_config.json")
+
+        listed: Any = _read_beside(path, "generation_config.json").get("eos_token_id")
+        stops = listed if isinstance(listed, list) else [listed]
+        self.other_stops = tuple(token for token in stops if token in self.controls.values())
+        # With nothing to name it, EOS is where Gemma has it, if that is a control token.
+        unnamed = [*self.other_stops, *{Tokenizer.eos} & set(self.controls.values())]
+        if (eos := self._named("eos")) is None and not unnamed:
+            raise UserError(f"{path} has no <eos>, and no tokenizer_config.json names one.")
+        self.eos = unnamed[0] if eos is None else eos
+        self.pad = self.eos if (pad := self._named("pad")) is None else pad
+        self.bos, self.mask = self._opening_token(), self._named("mask")
+
+    @functools.cached_property
+    def pieces(self) -> Sequence[str]:
+        by_id = {token: piece for piece, token in self._inner.get_vocab().items()}
+        return [by_id.get(token, "") for token in range(max(by_id) + 1)]
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        return {
+            added.content: token
+            for token, added in self._inner.get_added_tokens_decoder().items()
+            if added.special or GEMMA_CONTROL.fullmatch(added.content)
+        }
+
+    def encode(self, text: str) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode(list(tokens))
+
+    def save(self, folder: epath.Path) -> str:
+        files.copy(self._path, folder / "tokenizer.json")
+        ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "mask": self.mask}
+        names = {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
+        settings = names | {"add_bos_token": self.bos is not None}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return "tokenizer.json"
+
+    def _named(self, role: str) -> int | None:
+        name = self._settings.get(f"{role}_token")
+        name = name["content"] if isinstance(name, dict) else name
+        found = map(self._inner.token_to_id, [name] if name else _USUAL[role])
+        return next((token for token in found if token is not None), None)
+
+    def _opening_token(self) -> int | None:
+        """Naming a BOS is not using one: SmolLM2 names one, and was trained without it."""
+        template = self._path.with_name("chat_template.jinja")
+        chat = template.read_text() if template.exists() else self._settings.get("chat_template")
+        asked = "bos_token" in str(chat) or self._settings.get("add_bos_token")
+        named = self._named("bos")
+        if asked is False:
+            return None
+        if asked and named is not None:
+            return named
+        encoded = self._inner.encode("a 1")  # With what the file's post-processor adds.
+        if encoded.special_tokens_mask[:1] == [1]:
+            return encoded.ids[0]
+        # Gemma always needs its BOS, but leaves adding it to the caller.
+        return named if named == self._inner.token_to_id("<bos>") else None
+
+
+def _read_beside(path: epath.Path, name: str) -> dict[str, Any]:
+    if not (beside := path.with_name(name)).exists():
+        return {}
+    try:
+        return dict(json.loads(beside.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{beside} is not a JSON object ({error}).") from None

@@ -1,0 +1,75 @@
+"""From what evaluators found at one step to a result's folder, the report and the closing table."""
+
+import dataclasses
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from . import report, terminal
+from .results import Result, hardware
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What one evaluator found.
+
+    Attributes:
+      settings: all that the figures depend on, apart from the step.
+      sampler: its description. None for an evaluator that does not sample, and so has no rows.
+      trace: one row's answer, pass by pass.
+    """
+
+    name: str
+    metrics: dict[str, float]
+    settings: bytes
+    sampler: str | None = None
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    trace: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def dataset_name(file: str | None) -> str | None:
+    """Of a user's file, as it can stand in a folder's name or a tag."""
+    return re.sub(r"[^\w.-]", "_", epath.Path(file).name) if file else None
+
+
+def publish(
+    outcomes: Sequence[Outcome],
+    params: Any,
+    step: int,
+    workdir: epath.Path,
+    *,
+    file: str | None = None,
+    out: str | None = None,
+) -> None:
+    """The rows and the trace are those of the first evaluator that samples."""
+    if jax.process_index() > 0:
+        return
+    sampled = [outcome for outcome in outcomes if outcome.sampler]
+    first = (sampled or outcomes)[0]
+    details = {
+        "step": step,
+        "dataset": dataset_name(file) or "eval",
+        "time": time.time(),
+        "hardware": hardware(),
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
+        "samplers": {outcome.name: outcome.sampler for outcome in sampled},
+        "trace": first.trace,
+    }
+    result = Result({outcome.name: outcome.metrics for outcome in outcomes}, first.rows, details)
+    # The folder's name covers the settings, so that no result overwrites another.
+    digest = hashlib.sha256(b"".join(outcome.settings for outcome in outcomes)).hexdigest()[:8]
+    name = f"{details['dataset']}-{digest}"
+    folder = epath.Path(out) if out else workdir / "eval" / f"step_{step}" / name
+    result.write(folder)
+    terminal.print_result(result)
+    print(f"Metrics and predictions: {folder}")
+    if sampled:
+        home = folder if out else workdir
+        report.write([home], home / report.NAME)
+        print(f"Report: {home / report.NAME}")
+    print(f"Checkpoints and TensorBoard events: {workdir}")

@@ -1,0 +1,101 @@
+"""A pretrained model in memory, to call directly."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ...common.errors import UserError
+from ...common.limits import MAX_INPUT_TOKENS, check_length
+from ...common.shapes import Float, Int
+from ...common.special_tokens import SpecialTokens
+from ...common.trees import nest
+from ..backbone import Params
+from ..networks.transformer import parameters
+from ..networks.transformer.gemma import Gemma
+from ..objectives.objective import length_before_padding
+from ..sharding import AXIS, device_mesh
+from .pretrained import Pretrained
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A backbone with its weights."""
+
+    backbone: Gemma = dataclasses.field(metadata={"static": True})
+    params: Params = dataclasses.field(repr=False)
+    special_tokens: SpecialTokens | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+
+    def denoise(
+        self,
+        prompt: Int[Any, "batch prompt"],
+        canvas: Int[Any, "batch canvas"],
+        self_conditioning_logits: Float[Any, "batch canvas vocab"] | None = None,
+        *,
+        prompt_length: Int[Any, "batch"] | None = None,
+    ) -> Float[Array, "batch canvas vocab"]:
+        """The logits of a noisy canvas after each right-padded prompt.
+
+        Args:
+          prompt_length: without it, a prompt ends at its last token that is not the model's pad.
+        """
+        prompt, canvas = np.asarray(prompt), np.asarray(canvas)
+        if prompt.ndim != 2 or canvas.ndim != 2 or len(prompt) != len(canvas):
+            raise UserError(
+                f"Expected [B, P] and [B, L] tokens, got {prompt.shape}, {canvas.shape}."
+            )
+        for tokens in (prompt, canvas):
+            if tokens.min() < 0 or tokens.max() >= self.backbone.vocab_size:
+                raise UserError(f"Tokens must lie in 0 to {self.backbone.vocab_size - 1}.")
+        count = self._lengths(prompt, prompt_length)
+        for row, length in enumerate(count.tolist()):
+            check_length(f"denoise(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
+        return self._denoise(prompt, count, canvas, self_conditioning_logits)
+
+    def _lengths(self, prompt: Int[Any, "batch prompt"], given: Any) -> Int[Any, "batch"]:
+        if given is None:
+            pad = self.special_tokens.pad if self.special_tokens else 0
+            return length_before_padding(prompt, pad)
+        lengths, (rows, width) = np.asarray(given), prompt.shape
+        if lengths.shape != (rows,) or not np.isin(lengths, np.arange(width + 1)).all():
+            raise UserError(f"prompt_length needs {rows} whole numbers from 0 to {width}.")
+        return lengths.astype(np.int32)
+
+    @jax.jit
+    def _denoise(
+        self,
+        prompt: Int[Array, "batch prompt"],
+        count: Int[Array, "batch"],
+        canvas: Int[Array, "batch canvas"],
+        logits: Float[Array, "batch canvas vocab"] | None,
+    ) -> Float[Array, "batch canvas vocab"]:
+        cache = self.backbone.encode(self.params, prompt, count)[1]
+        readout, state = self.backbone.readout(self.params), self.backbone.start(*canvas.shape)
+        if logits is not None:
+            expected = jax.nn.softmax(logits.astype(jnp.float32)) @ readout.table
+            state = self.backbone.feed_back(state, expected)
+        return readout.logits(self.backbone.denoise(self.params, canvas, cache, state).hidden)
+
+
+def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
+    """Weights keep their stored type, bit for bit; `dtype` is that of the arithmetic."""
+    checkpoint = Pretrained(os.fspath(folder_or_hub_id))
+    shapes = parameters.shapes(checkpoint.config)
+    split = NamedSharding(device_mesh(), PartitionSpec(AXIS))  # `describe` chooses the axis.
+    wanted = nest(
+        {
+            path: jax.ShapeDtypeStruct(shape, dtype, sharding=split if len(shape) > 1 else None)
+            for path, shape in shapes.items()
+        }
+    )
+    params = checkpoint.load(checkpoint.describe(wanted))
+    backbone = Gemma(config=checkpoint.config, dtype=dtype)
+    return Model(backbone, params, checkpoint.family.special_tokens)

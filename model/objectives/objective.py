@@ -1,0 +1,87 @@
+"""What the trainer needs from an objective, and what Kauldron's losses and metrics can read."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...common.shapes import Bool, Float, Int, Key
+from ..backbone import Backbone, Params
+from ..noise import Noise
+
+type Batch = Mapping[str, jax.Array]
+
+
+class PerToken(NamedTuple):
+    """One loss, position by position. Kauldron's metrics expect the last axis."""
+
+    loss: Float[Array, "batch length 1"]  # The cross-entropy, unweighted.
+    prediction: Int[Array, "batch length 1"]  # The likeliest token.
+    target: Int[Array, "batch length 1"]
+    mask: Bool[Array, "batch length 1"]  # The positions that the objective scores.
+
+    @classmethod
+    def of(cls, **fields: Any) -> "PerToken":
+        """From arrays without the last axis."""
+        return cls(**{name: jnp.asarray(x)[..., None] for name, x in fields.items()})
+
+
+@jax.tree_util.register_pytree_node_class
+class Losses(dict[str, Float[Array, ""]]):
+    """Weighted scalars by name, whose sum is minimised. A plain `dict` will do as well.
+
+    Attributes:
+      tokens: by the same names, for those that are means over tokens. What nothing reads of it is
+        compiled away.
+    """
+
+    def __init__(self, scalars: Any, tokens: Mapping[str, PerToken] | None = None) -> None:
+        super().__init__(scalars)
+        self.tokens = dict(tokens or {})
+
+    # To JAX it is the scalars alone, so that a jitted objective computes no more than those.
+    def tree_flatten(self) -> tuple[tuple, tuple[str, ...]]:
+        return tuple(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: tuple) -> "Losses":
+        return cls(zip(names, values, strict=True))
+
+
+class Objective(Protocol):
+    """A frozen, hashable rule for training any backbone."""
+
+    loss_names: ClassVar[tuple[str, ...]]
+    """The keys of the losses that it returns."""
+
+    if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
+
+        @property
+        def noise(self) -> Noise: ...
+
+    def start(self, backbone: Backbone, batch: Batch) -> Any:
+        """What is carried from one optimizer step to the next: a pytree, batch axis first."""
+        return ()
+
+    def __call__(
+        self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
+    ) -> tuple[Mapping[str, Float[Array, ""]], Any]:
+        """The losses, and the next carry."""
+
+
+def prompt_lengths(batch: Batch) -> Int[Array, "batch"]:
+    """The pipeline always gives them. A batch made by hand may pad with zeros instead."""
+    if "prompt_length" in batch:
+        return jnp.asarray(batch["prompt_length"])
+    return length_before_padding(batch["prompt"], 0)
+
+
+def length_before_padding(tokens: Int[Array, "batch length"], pad: int) -> Int[Array, "batch"]:
+    """For callers that give no lengths. It miscounts a row that really ends in `pad`."""
+    return ((tokens != pad) * jnp.arange(1, tokens.shape[1] + 1)).max(1)
+
+
+def masked_mean(values: Float[Array, "*shape"], mask: Bool[Array, "*shape"]) -> Float[Array, ""]:
+    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)

@@ -1,0 +1,162 @@
+"""What a sampler needs of the softmax over the vocabulary, computed without holding it."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...common.shapes import Float, Int, Key
+from ..sharding import by_example
+from .readout import NEVER, PIECE, Piece, Readout, einsum
+
+_BLOCK = 32  # Rows that share one maximum and one mass.
+
+
+class Belief(NamedTuple):
+    """The model's distribution over each position's clean token, in summary."""
+
+    sample: Int[Array, "*batch canvas"]
+    entropy: Float[Array, "*batch canvas"]
+    top_tokens: Int[Array, "*batch canvas ranks"]  # Likeliest first.
+    top_probs: Float[Array, "*batch canvas ranks"]
+    expected: Float[Array, "*batch canvas embed"]  # The probabilities times the table.
+
+
+@jax.named_scope("readout")
+def summarize(
+    readout: Readout,
+    hidden: Float[Array, "batch canvas embed"],
+    temperature: Float[Array, "batch"],
+    keys: Key[Array, "batch"],
+    ranks: int = 1,
+) -> Belief:
+    """The softmax at each example's temperature. Fields that go unused are compiled away."""
+    version = _summarize_whole if len(readout.table) <= PIECE else _summarize_in_pieces
+    belief = by_example(functools.partial(version, ranks), readout, hidden, temperature, keys)
+    return belief._replace(
+        sample=readout.token_of(belief.sample), top_tokens=readout.token_of(belief.top_tokens)
+    )
+
+
+def _top_k(
+    x: Float[Array, "*shape n"], k: int
+) -> tuple[Float[Array, "*shape k"], Int[Array, "*shape k"]]:
+    """As `lax.top_k`, which sorts every row on a CPU."""
+    places = jnp.arange(x.shape[-1])
+    values, indices = [], []
+    for _ in range(k):
+        values.append(x.max(-1, keepdims=True))
+        indices.append(jnp.where(x == values[-1], places, len(places) - 1).min(-1, keepdims=True))
+        x = jnp.where(places == indices[-1], -jnp.inf, x)
+    return jnp.concatenate(values, -1), jnp.concatenate(indices, -1)
+
+
+def _summarize_whole(
+    ranks: int,
+    readout: Readout,
+    hidden: Float[Array, "batch canvas embed"],
+    temperature: Float[Array, "batch"],
+    keys: Key[Array, "batch"],
+) -> Belief:
+    log_probs = jax.nn.log_softmax(readout.logits(hidden) / temperature[:, None, None])
+    probs = jnp.exp(log_probs)
+    top_probs, top_rows = _top_k(probs, ranks)
+    return Belief(
+        sample=jax.vmap(jax.random.categorical)(keys, log_probs),
+        entropy=-(probs * log_probs).sum(-1),
+        top_tokens=top_rows,
+        top_probs=top_probs,
+        expected=einsum("blv,vd->bld", probs, readout.table),
+    )
+
+
+class _Sums(NamedTuple):
+    """An online softmax, as in flash attention. Its weights are w = exp(logit - max)."""
+
+    max: Float[Array, "*n 1"]
+    total: Float[Array, "*n 1"]  # Of w.
+    surprisal: Float[Array, "*n 1"]  # Of -w log w.
+    expected: Float[Array, "*n embed"]  # Of w times the row.
+
+
+class _Blocks(NamedTuple):
+    max: Float[Array, "*n blocks"]
+    log_mass: Float[Array, "*n blocks"]
+
+
+def _add_piece(
+    readout: Readout,
+    hidden: Float[Array, "n embed"],
+    scale: Float[Array, "n 1"],
+    sums: _Sums,
+    piece: Piece,
+) -> tuple[_Sums, _Blocks]:
+    logits = readout.piece_logits(hidden, piece) * scale
+    block_max = logits.reshape(len(hidden), -1, _BLOCK).max(-1)
+    new_max = jnp.maximum(sums.max, block_max.max(-1, keepdims=True))
+    # When the maximum rises, each earlier w shrinks by `decay`, and its -log w grows by the rise.
+    decay, logits = jnp.exp(sums.max - new_max), logits - new_max
+    weights = jnp.exp(logits)
+    masses = weights.reshape(len(hidden), -1, _BLOCK).sum(-1)
+    surprisal = decay * (sums.surprisal + (new_max - sums.max) * sums.total)
+    mixed = einsum("nv,vd->nd", weights.astype(hidden.dtype), piece.rows.astype(hidden.dtype))
+    sums = _Sums(
+        max=new_max,
+        total=decay * sums.total + masses.sum(-1, keepdims=True),
+        surprisal=surprisal - (weights * logits).sum(-1, keepdims=True),
+        expected=decay * sums.expected + mixed,
+    )
+    return sums, _Blocks(block_max, jnp.log(masses) + new_max)
+
+
+def _summarize_in_pieces(
+    ranks: int,
+    readout: Readout,
+    hidden: Float[Array, "batch canvas embed"],
+    temperature: Float[Array, "batch"],
+    keys: Key[Array, "batch"],
+) -> Belief:
+    """One scan keeps each block's mass and maximum; the few blocks that matter are scored again."""
+    batch, length, width = hidden.shape
+    flat = hidden.reshape(-1, width)
+    add = functools.partial(_add_piece, readout, flat, jnp.repeat(1 / temperature, length)[:, None])
+    zeros = jnp.zeros((len(flat), 1))
+    start = _Sums(zeros + NEVER, zeros, zeros, jnp.zeros(flat.shape))
+    sums, blocks = jax.lax.scan(add, start, readout.pieces())
+    sums = jax.tree.map(lambda x: x.reshape(batch, length, -1), sums)
+    blocks = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, length, -1), blocks)
+
+    def rescore(
+        chosen: Int[Array, "batch canvas blocks"],
+    ) -> tuple[Int[Array, "batch canvas rows"], Float[Array, "batch canvas rows"]]:
+        rows = (chosen[..., None] * _BLOCK + jnp.arange(_BLOCK)).reshape(batch, length, -1)
+        # The last block may reach past the table. Those rows borrow the last one, and never win.
+        vectors = readout.table[jnp.minimum(rows, len(readout.table) - 1)]
+        logits = readout.score("bld,blvd->blv", hidden, vectors) / temperature[:, None, None]
+        return rows, jnp.where(rows < len(readout.table), logits, NEVER)
+
+    def draw(
+        logits: Float[Array, "batch canvas options"], stage: int
+    ) -> Int[Array, "batch canvas 1"]:
+        stage_keys = jax.vmap(lambda key: jax.random.fold_in(key, stage))(keys)
+        return jax.vmap(jax.random.categorical)(stage_keys, logits)[..., None]
+
+    # A piece, a block in it, then a token in that: a few hundred random numbers, not 262,144.
+    log_masses = blocks.log_mass.reshape(batch, length, -1, PIECE // _BLOCK)
+    piece = draw(jax.nn.logsumexp(log_masses, -1), 0)
+    block = draw(jnp.take_along_axis(log_masses, piece[..., None], 2)[:, :, 0], 1)
+    rows, logits = rescore(piece * (PIECE // _BLOCK) + block)
+    sample = jnp.take_along_axis(rows, draw(logits, 2), -1)[..., 0]
+
+    # The k likeliest tokens lie in the k blocks with the highest maxima.
+    rows, logits = rescore(_top_k(blocks.max, ranks)[1])
+    top_logits, places = _top_k(logits, ranks)
+    return Belief(
+        sample=sample,
+        entropy=(jnp.log(sums.total) + sums.surprisal / sums.total)[..., 0],
+        top_tokens=jnp.take_along_axis(rows, places, -1),
+        top_probs=jnp.exp(top_logits - sums.max) / sums.total,
+        expected=sums.expected / sums.total,
+    )

@@ -1,0 +1,41 @@
+"""Unmasking in the order of the top-two margin."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from ...common.ranges import Count, NonNegative, check_fields
+from .sampler import Move, Sampler, View
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Margin(Sampler):
+    """Reveals the masked positions with the widest gap between their top two probabilities.
+
+    Attributes:
+      steps: each pass reveals enough positions to end within this many.
+      sure: a position whose best token is likelier than this is revealed at once.
+    """
+
+    ranks: ClassVar[int] = 2
+    masking: ClassVar[bool | None] = True
+    steps: Count = 64
+    sure: NonNegative = 0.995
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def move(self, view: View, memory: tuple) -> Move:
+        masked = view.masked
+        first, second = view.belief.top_probs.T
+        gap = jnp.where(masked, first - second, -1)
+        # A position's rank is the number of others ahead of it.
+        places = jnp.arange(len(gap))
+        ahead = (gap > gap[:, None]) | ((gap == gap[:, None]) & (places < places[:, None]))
+        quota = -(-masked.sum() // jnp.maximum(self.steps - view.step, 1))
+        revealed = masked & ((ahead.sum(1) < quota) | (first > self.sure))
+        best = view.belief.top_tokens[:, 0]
+        canvas = jnp.where(revealed, best, view.canvas)
+        answer = jnp.where(masked, best, view.canvas)
+        return Move(canvas, answer, (revealed == masked).all(), memory, view.state)

@@ -1,0 +1,32 @@
+"""The main job, made small: the Gemma model learns, as its evaluator shows during training."""
+
+from helpers import ONE_EVALUATOR, run, scalars
+
+from diffcanvas.evaluation.results import read_results
+
+
+def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
+    run(
+        "generate", "--count=300", "--easy_share=1", "--eval_fraction=0.2", f"--out={tmp_path}/data"
+    )
+    run(
+        "train",
+        "--cfg=sudoku",
+        f"--cfg.workdir={tmp_path}/run",
+        f"--cfg.aux.data={tmp_path}/data",
+        "--cfg.num_train_steps=400",
+        "--cfg.train_ds.batch_size=4",
+        "--cfg.model.backbone.config.attention_types=GGG",
+        "--cfg.model.backbone.config.embed_dim=32",
+        "--cfg.model.backbone.config.hidden_dim=32",
+        "--cfg.model.backbone.config.head_dim=16",
+        "--cfg.evals={}",
+        ONE_EVALUATOR.replace("steps=4", "steps=32"),
+        "--cfg.evals.margin.run=py::kauldron.kd:evals.EveryNSteps(400)",
+        "--cfg.evaluate_at_end=False",  # So all results come from `Evaluator.evaluate`.
+    )
+    before, after = (result.metrics["margin"] for result in read_results(tmp_path / "run"))
+    assert before["sudoku_blank_accuracy"] < 0.2  # Chance is a ninth.
+    assert after["sudoku_blank_accuracy"] > 0.6
+    assert after["sudoku_accuracy_easy"] > 0.3
+    assert list(scalars(tmp_path / "run/margin")["metrics/sudoku_accuracy"]) == [0, 400]

@@ -1,0 +1,59 @@
+"""One `--cfg.FIELD=VALUE`. konfig parses and sets it; this adds the refusals that it lacks."""
+
+import inspect
+from typing import Any
+
+from kauldron import konfig, kontext
+from kauldron.konfig import configdict_proxy, module_configdict
+from ml_collections.config_flags import config_flags
+
+from ..common.errors import UserError
+
+# konfig's flag reads `sys.argv` and nothing else, so its two stages are called here directly.
+# `tests/test_kauldron.py` holds them to what the flag itself gives.
+parse_value = config_flags._LiteralParser().parse
+_set_all = module_configdict._apply_overrides
+
+_OPEN = ("evals", "train_losses", "train_metrics", "train_summaries")  # Any name is a new entry.
+
+
+def apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
+    """Unlike konfig, it refuses an unknown field, and keeps a text field's value as text."""
+    parent_path, _, key = field.rpartition(".")
+    current = None
+    try:
+        if parent_path in _OPEN and not cfg.get(parent_path):
+            cfg[parent_path] = {}
+        if "*" not in field:
+            parent = kontext.get_by_path(cfg, parent_path) if parent_path else cfg
+            if isinstance(parent, konfig.ConfigDict) and "[" not in key:
+                _check_known(parent, key, field)
+                current = parent.get(key)
+        is_text = isinstance(current, str) or field == "workdir"
+        _set_all(cfg, {field: text if is_text else parse_value(text)})
+    except UserError:
+        raise
+    except (KeyError, AttributeError, IndexError):
+        raise UserError(
+            f"Unknown config field cfg.{field}: there is no cfg.{parent_path}."
+        ) from None
+    except TypeError:
+        kind = type(current).__name__
+        raise UserError(f"--cfg.{field}={text} has the wrong type; it needs {kind}.") from None
+    except Exception as error:  # From the grammars of paths and of `py::`, or a pattern's misses.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot apply --cfg.{field}={text}: {cause}") from None
+
+
+def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
+    if key in parent or field.rpartition(".")[0] in _OPEN:
+        return
+    known = [name for name in parent if not name.startswith("_")]
+    if "__qualname__" in parent:
+        target: Any = configdict_proxy.import_qualname(parent["__qualname__"])
+        target = target.__init__ if inspect.isclass(target) else target
+        parameters = inspect.signature(target).parameters
+        if key in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+            return
+        known = [name for name in parameters if name[0] != "_" and name != "self"]
+    raise UserError(f"Unknown config field cfg.{field}. The fields here are: {', '.join(known)}.")

@@ -1,0 +1,103 @@
+"""What a config's parts take from each other, and the combinations that are refused."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kauldron import kd
+
+from ..common.errors import UserError
+from ..data.pipeline import CanvasDataset
+from ..model.noise import DefaultToken
+from ..model.objectives.denoising import Denoising
+from ..model.objectives.rollout import Rollout
+from .module import DiffusionModel
+
+
+def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
+    """Gives masking noise its token, unless the config chose one."""
+    objective: Any = model.objective
+    if not isinstance(current := getattr(objective.noise, "mask_token", None), DefaultToken):
+        return model
+    token = _mask_token(model, ds)
+    if (
+        token is None
+        or token == current
+        or "noise" not in getattr(objective, "__dataclass_fields__", ())
+    ):
+        return model  # `check_fit` refuses it, if it is wrong.
+    noise = dataclasses.replace(objective.noise, mask_token=DefaultToken(token))
+    return model.clone(objective=dataclasses.replace(objective, noise=noise))
+
+
+def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
+    """The tokenizer's own or else, if the model has one, the first row that no text uses."""
+    tokenizer = ds.loaded_tokenizer
+    if tokenizer.mask is not None:
+        return tokenizer.mask
+    return len(tokenizer.pieces) if len(tokenizer.pieces) < model.backbone.vocab_size else None
+
+
+def losses_for(objective: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A config's losses follow its objective, as long as they only pass on a built-in one's."""
+
+    def plain(names: Iterable[str]) -> dict[str, Any]:
+        return {name: kd.losses.Value(values=f"preds.{name}") for name in names}
+
+    standard = [plain(()), plain(Denoising.loss_names), plain(Rollout.loss_names)]
+    names = getattr(objective, "loss_names", None)
+    return plain(names) if names and dict(given or {}) in standard else given
+
+
+def with_noise_in_evaluation(streams: kd.train.RngStreams) -> kd.train.RngStreams:
+    """An objective always draws noise, and Kauldron gives evaluators no random numbers by default.
+
+    Theirs follow from the batch's number alone, so the losses of two steps compare.
+    """
+    default = dataclasses.replace(streams.streams["default"], eval=True)
+    others = [stream for stream in streams.stream_overwrites if stream.name != "default"]
+    return dataclasses.replace(streams, stream_overwrites=(*others, default))
+
+
+def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasDataset]) -> None:
+    """Refuses parts that would run together but give nonsense."""
+    backbone, tokenizer = model.backbone, ds.loaded_tokenizer
+    if len(tokenizer.pieces) > backbone.vocab_size:
+        raise UserError(
+            f"The tokenizer has {len(tokenizer.pieces)} tokens and the model only "
+            f"{backbone.vocab_size}."
+        )
+    for other in (each.loaded_tokenizer for each in others):
+        if (other.special_ids, other.fingerprint) != (tokenizer.special_ids, tokenizer.fingerprint):
+            raise UserError(
+                "Training and evaluation differ in their tokenizer or special_tokens. Give "
+                "cfg.train_ds and cfg.eval_ds the same."
+            )
+    if (canvases := getattr(model.objective, "num_canvases", 1)) != ds.num_canvases:
+        raise UserError(
+            "The objective and the dataset disagree on num_canvases: "
+            f"{type(model.objective).__name__} has {canvases}, and the dataset {ds.num_canvases}."
+        )
+    _check_mask(model, ds)
+    if layout := backbone.layout:
+        empty = len(ds.admission.prompt_template.encode(""))
+        answer_tokens = set(ds.answer_tokens()) - set(tokenizer.stop_tokens)
+        fits = (ds.num_canvases, ds.canvas_size, empty) == (1, layout.size, layout.prompt_start)
+        if not fits or not answer_tokens <= set(layout.answer_tokens):
+            raise UserError(
+                f"The model's layout needs one canvas of {layout.size} tokens, the tokenizer "
+                "that it was made for, and no text in the prompt template. Undo the change, or "
+                "set --cfg.model.backbone.layout=None."
+            )
+
+
+def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:
+    token, rows = getattr(model.objective.noise, "mask_token", None), model.backbone.vocab_size
+    if isinstance(token, DefaultToken) and token != _mask_token(model, ds):
+        raise UserError(
+            "Masking noise has no mask token from this tokenizer. Set the noise's mask_token, name "
+            "one in the datasets' special_tokens, or give the model a row more than the "
+            f"tokenizer's {len(ds.loaded_tokenizer.pieces)}."
+        )
+    if token is not None and token >= rows:
+        raise UserError(f"mask_token is {token}, and the model has only {rows} tokens.")
