@@ -64,6 +64,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def non_negative(text: str) -> float:
+    if not float(text) >= 0:  # NaN too.
+        raise ValueError(text)
+    return float(text)
+
+
 def list_of[T](item: Callable[[str], T]) -> Callable[[str], list[T]]:
     def values(text: str) -> list[T]:
         return [item(part.strip()) for part in text.split(",")]

@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--requests", type=arguments.positive, help="for a point and seed; default: 24"
     )
-    parser.add_argument("--ttft_limit_ms", type=float, default=1000.0)
-    parser.add_argument("--token_limit_ms", type=float, default=100.0)
+    parser.add_argument("--ttft_limit_ms", type=arguments.non_negative, default=1000.0)
+    parser.add_argument("--token_limit_ms", type=arguments.non_negative, default=100.0)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
     parser.add_argument(
         "--patience",
-        type=float,
+        type=arguments.non_negative,
         default=60,
         metavar="SECONDS",
         help="how long --follow waits while no training job holds the workdir (default: 60)",

@@ -2,10 +2,17 @@
 
 import argparse
 import pathlib
+import sys
 import tempfile
+from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
 from . import arguments
+
+if TYPE_CHECKING:
+    from etils import epath
+
+    from ..data import Tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +27,6 @@ def run(args: argparse.Namespace) -> None:
     from etils import epath
 
     from ..common.files import folder_if_used
-    from ..data import load_tokenizer
     from ..model.checkpoints.export import write_hub_folder
     from . import runs
 
@@ -43,10 +49,27 @@ def run(args: argparse.Namespace) -> None:
         write_hub_folder(
             partial, base.config, trainer.weights_at(step), base=base, dtype=args.dtype
         )
-        tokenizer, copied = trainer.train_ds.loaded_tokenizer, list(partial.glob("tokenizer*"))
-        if not copied or load_tokenizer(partial).fingerprint != tokenizer.fingerprint:
-            for path in copied:
-                path.unlink()
-            tokenizer.save(epath.Path(partial))
+        _add_tokenizer(epath.Path(partial), trainer.train_ds.loaded_tokenizer)
         partial.replace(out)
     print(f"Wrote step {step} to {out}.")
+
+
+def _add_tokenizer(folder: "epath.Path", tokenizer: "Tokenizer") -> None:
+    """The base's files, which the folder has by now, stay as far as they are true of the run."""
+    from ..data import load_tokenizer
+
+    copied = list(folder.glob("tokenizer*"))
+    base = load_tokenizer(folder) if copied else None
+    if base and list(base.pieces) != list(tokenizer.pieces):
+        for path in copied:
+            path.unlink()
+    elif base and base.special_ids == tokenizer.special_ids:
+        return
+    tokenizer.save(folder)
+    written = load_tokenizer(folder) if any(folder.glob("tokenizer*")) else tokenizer
+    if written.special_ids != tokenizer.special_ids:
+        print(
+            f"Warning: the exported files cannot express the run's {tokenizer.special_ids}. Pass "
+            "those to whatever loads the export.",
+            file=sys.stderr,
+        )

@@ -11,7 +11,7 @@ from . import arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser, required=True)
     parser.add_argument("--devices", type=arguments.positive, help="default: this machine's")
-    parser.add_argument("--memory_gib", type=float, help="of one device")
+    parser.add_argument("--memory_gib", type=arguments.non_negative, help="of one device")
     parser.add_argument("--full_depth", action="store_true", help="compile every layer: slow")
     parser.add_argument("--json", action="store_true")
 

@@ -17,6 +17,7 @@ from ..training import Trainer, configuration, record, settings
 _FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
+_ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no batches.
 
 
 def open_run(args: argparse.Namespace) -> Trainer:
@@ -46,8 +47,12 @@ def admit(
 
     used = ["eval_ds", *(f"evals.{name}" for name in names)]
     unused = [f"eval_ds.{field}" for field in _ONLY_IN_TRAINING + _CHOOSE_RECORDS * bool(file)]
+    unused += [f"evals.{name}.run" for name in names]
     if set(names) - set(sampling):
         used += ["seed", "rng_streams", "train_losses", "train_metrics", "train_summaries"]
+        used += ["checkify_error_categories"]
+    else:
+        unused += [f"eval_ds.{field}" for field in _ONLY_IN_BATCHES]
     if any(getattr(evaluator, "seed", None) == trainer.seed for evaluator in evaluators):
         used += ["seed"]
     if getattr(args, "follow", False):
@@ -65,7 +70,7 @@ def warn_of_unused(
     It is no error, so that a script can give every command the flags that it trained with.
     """
     run = record.read(trainer.workdir)
-    used = [*used, "workdir", "sharding", *(() if run else ("model", "train_ds"))]
+    used = [*used, "workdir", "sharding", *(() if run else ("model", "train_ds", "init_transform"))]
     unused = [*unused, *(f"eval_ds.{field}" for field in _FROM_THE_RECORD if run)]
     for field, reached in configuration.effects(args.cfg, args.overrides, run).items():
         if not any(

@@ -25,6 +25,7 @@ Seed = Annotated[
 ]
 Share = Annotated[float, _Range("a number from 0 to 1", numbers.Real, lambda x: 0 <= x <= 1)]
 Positive = Annotated[float, _Range("a number above 0", numbers.Real, lambda x: 0 < x < math.inf)]
+Rate = Annotated[float, _Range("finite and at least 0", numbers.Real, lambda x: 0 <= x < math.inf)]
 NonNegative = Annotated[float, _Range("a number, at least 0", numbers.Real, lambda x: x >= 0)]
 
 

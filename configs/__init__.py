@@ -1,1 +1,1 @@
-"""The bundled configs. Each is the only place that wires its job together."""
+"""The bundled configs. Each chooses the parts of one job."""

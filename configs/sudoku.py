@@ -1,6 +1,6 @@
 """Gemma 4 made small and given Sudoku's layout, trained from scratch.
 
-About 8 minutes on two CPU cores, for 99% of the Kaggle 9M set.
+About 10 minutes on two CPU cores, for 78% of its own held-out puzzles and 99% of Kaggle's 9M set.
 
 python train.py --cfg=configs/sudoku.py
 """
@@ -31,6 +31,8 @@ def get_config() -> konfig.ConfigDict:
         "canvas_size": 81,
     }
     cfg.train_ds = sudoku.make_sudoku_ds(training=True, batch_size=16, augment=True, **data)
+    # One way only: an override of the evaluation's data must not change the training's.
+    data["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
     cfg.eval_ds = sudoku.make_sudoku_ds(training=False, batch_size=16, **data)
 
     cfg.model = training.DiffusionModel(
@@ -42,7 +44,7 @@ def get_config() -> konfig.ConfigDict:
                 num_heads=2,
                 head_dim=32,
                 num_kv_heads=1,
-                attention_types="G" * 6,
+                attention_types="G" * 6,  # Two layers a kind of unit; one has a higher loss.
                 use_post_attn_norm=False,
                 use_post_ffw_norm=False,
             ),
@@ -66,13 +68,14 @@ def get_config() -> konfig.ConfigDict:
             cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps
         )
     }
-    cfg.optimizer = optax.chain(
+    cfg.optimizer = optax.chain(  # Muon learns this model faster than Adam.
         optax.clip_by_global_norm(1.0),
         training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9),
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
 
+    # At Margin's default threshold, overconfident cells cost about a point of accuracy.
     cfg.evals = {
         name: evaluation.Evaluator(
             sampler=model.Margin(steps=steps, sure=0.9999), scorer=evaluation.SudokuScorer()

@@ -30,7 +30,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.model = training.DiffusionModel(
         backbone=model.Lattice(layout=sudoku.layout(), vocab_size=96), objective=model.Rollout()
     )
-    cfg.optimizer["1"].weight_decay = 0.03  # Of Muon, the second in the chain.
+    cfg.optimizer["1"].weight_decay = 0.03  # Muon's. It shortens the longest searches.
     cfg.train_losses = {
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "doubt")
     }

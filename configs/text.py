@@ -46,6 +46,8 @@ def get_config() -> konfig.ConfigDict:
         "batch_size": 8,
     }
     cfg.train_ds = data.CanvasDataset(training=True, bucket_prompts=True, **shared)
+    # One way only: an override of the evaluation's data must not change the training's.
+    shared["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
     cfg.eval_ds = data.CanvasDataset(training=False, **shared)
 
     small = model.GemmaConfig(

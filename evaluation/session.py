@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 from kauldron import kd
 
@@ -11,7 +12,7 @@ from ..data.pipeline import CanvasDataset
 from ..data.task import Examples
 from ..data.tokenizing.admission import Admitted
 from .evaluator import Evaluator, describe
-from .keys import explaining_keys
+from .mistakes import explaining_checks, explaining_keys
 from .publishing import Outcome, dataset_name, publish
 
 
@@ -35,9 +36,8 @@ class Session:
         for evaluator in evaluators:
             if not isinstance(evaluator, Evaluator):
                 self.others.append(evaluator)
-                if isinstance(ds := getattr(evaluator, "ds", None), CanvasDataset):
-                    _check_ends(ds, evaluator)
-                    ds.request()
+                if isinstance(evaluator, kd.evals.Evaluator):
+                    _admit_batches(evaluator)
                 continue
             evaluator.decoder()  # Refuses a sampler that does not suit the model.
             if evaluator.ds not in admitted:
@@ -64,17 +64,27 @@ class Session:
         publish(outcomes, params, step, trainer.workdir, file=self.file, out=out)
 
 
-def _check_ends(ds: CanvasDataset, evaluator: Any) -> None:
-    if ds.training and isinstance(evaluator, kd.evals.Evaluator) and not evaluator.num_batches:
+def _admit_batches(evaluator: kd.evals.Evaluator) -> None:
+    ds, name = evaluator.ds, f"evals.{evaluator.name}"
+    if not isinstance(ds, CanvasDataset):
+        return
+    if (ds.training or evaluator.cache) and not evaluator.num_batches:
+        raise UserError(f"{name} needs num_batches, to read a training set or to cache.")
+    if ds.batch_size % jax.device_count():
         raise UserError(
-            f"{evaluator.name} reads a training set, which has no end. Set num_batches."
+            f"The batch size {ds.batch_size} of {name} does not divide over {jax.device_count()} "
+            "devices. Set --cfg.eval_ds.batch_size to a multiple."
         )
+    if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
+        raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
+    if not ds.training:  # A training set is admitted a batch at a time.
+        ds.request()
 
 
 def _measure(evaluator: Any, state: kd.train.TrainState, step: int) -> Outcome:
     """One of Kauldron's, which writes to TensorBoard by itself."""
     figures: dict[str, Any] = {}
-    with explaining_keys():
+    with explaining_keys(), explaining_checks():
         aux = evaluator.evaluate(state, step)
     if isinstance(aux, kd.train.AuxiliariesState):
         computed = aux.compute(flatten=True)

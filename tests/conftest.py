@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -9,6 +10,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import hypothesis
 import jax
 import pytest
+
+# By default Python's collector keeps walking the objects of JAX, TensorFlow and every trace.
+gc.set_threshold(100_000, 50, 100)
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None

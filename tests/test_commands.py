@@ -119,6 +119,7 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
         ("--cfg.evals.margin.sampler=py::diffcanvas.model.DDIM()", "DDIM sampler does not work"),
         ("--cfg.model.backbone.layout=None", "model.backbone.layout.prompt_start: 1 -> unset"),
         ("--cfg.optimizer=py::optax.sgd(0.1)", "another optimizer(?s:.*)optax:adam -> optax:sgd"),
+        ("--cfg.optimizer=py::optax.adamw(0.1)", "another optimizer"),  # It has the same arrays.
         ("--cfg.optimizer=py::optax.adam(", "Cannot apply --cfg.optimizer"),
         ("--cfg.model.objective=py::diffcanvas.model.Rollout()", "episodes of another objective"),
         ("--cfg.train_losses.canvas.values=preds.canvs", "cannot read its input(?s:.*)canvs"),
@@ -164,6 +165,8 @@ def test_a_field_that_only_one_side_knows_is_not_ignored(workdir, train, change,
         ("--cfg.model.backbone.config.embed_dim=64", True),
         ("--cfg.eval_ds.canvas_size=9", True),
         ("--cfg.eval_ds.slice_stop=2", True),  # The file takes the dataset's place.
+        ("--cfg.eval_ds.seed=7", True),
+        ("--cfg.eval_ds.special_tokens={'bos': None}", True),
         ("--cfg.train_ds.batch_size=8", True),
         ("--cfg.train_ds.batch_size=4", False),  # As it was trained.
         ("--cfg.eval_ds.batch_size=3", False),

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import result_file, run, write_sentencepiece
+from helpers import result_file, run, snapshot, write_sentencepiece
 
 from diffcanvas.data import load_tokenizer
 from diffcanvas.evaluation.results import read_curves
@@ -52,6 +52,14 @@ def test_a_workdir_evaluates_as_it_did_and_resumes_with_the_same_loss(name, caps
     # Format 1's encoder loss lacked a target, so with that loss the next update is another.
     same = 2 if name == "lattice" else 1
     assert losses[:same] == pytest.approx(expected[:same], abs=1e-4)
+
+
+def test_a_muon_run_resumed_with_adamw_is_refused_and_keeps_its_record():
+    before, flags = snapshot("run"), pathlib.Path("flags.txt").read_text().splitlines()
+    with pytest.raises(ValueError, match="state of another optimizer") as raised:
+        run("train", *flags, "--cfg.num_train_steps=3", "--cfg.optimizer=py::optax.adamw(1e-3)")
+    assert "remove" not in str(raised.value)
+    assert snapshot("run") == before
 
 
 def test_a_run_keeps_the_bos_and_mask_that_its_tokenizer_would_no_longer_give():

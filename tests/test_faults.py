@@ -147,6 +147,7 @@ def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
     )
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_of_two_processes_saves_and_stops_both(tmp_path, puzzle_data, start_two):
     flags = [*TINY, f"--cfg.aux.data={puzzle_data}", f"--cfg.workdir={tmp_path}"]
     jobs = start_two(

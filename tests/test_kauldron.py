@@ -161,6 +161,52 @@ def test_overrides_mean_what_they_mean_to_konfig_s_own_flag(tmp_path, monkeypatc
     ours = configuration.load(name, overrides)
     assert json.loads(ours.to_json()) == json.loads(flag.value.to_json())
     assert (ours.model.lora.rank, ours.num_train_steps) == (3, 7)
+    for argument, message in (
+        ("rank=big", "Cannot read 'rank=big'"),
+        ("rnak=1", "no field 'rnak'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            configuration.load(f"{tmp_path}/config.py:{argument}", {})
+
+
+@pytest.mark.parametrize("name", ["sudoku", "sudoku_lora", "text"])
+def test_the_evaluation_s_data_follows_the_training_s_and_never_the_reverse(name):
+    def paths(**overrides):
+        cfg = configuration.load(name, {"aux.data": "a"} | overrides)
+        return cfg.train_ds.bagz_path, cfg.eval_ds.bagz_path
+
+    assert paths() == ("a", "a")
+    assert paths(**{"train_ds.bagz_path": "b"}) == ("b", "b")
+    assert paths(**{"eval_ds.bagz_path": "b"}) == ("a", "b")
+
+
+def test_a_config_may_compute_with_a_field_that_only_an_override_sets(tmp_path):
+    code = """
+        from kauldron import konfig
+        from diffcanvas.configs import sudoku
+
+        def get_config():
+            cfg = sudoku.get_config()
+            cfg.aux.epochs = konfig.required(int)
+            cfg.num_train_steps = cfg.ref.aux.epochs * 2
+            return cfg
+    """
+    (tmp_path / "config.py").write_text(textwrap.dedent(code))
+    reached = configuration.effects(f"{tmp_path}/config.py", {"aux.epochs": "2"}, None)
+    assert "num_train_steps" in reached["aux.epochs"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("evals.validation.cache=True", "needs num_batches"),
+        ("evals.validation.num_batches=0", "num_batches must be"),
+        ("evals.validation.ds=None", "Eval dataset missing"),
+    ],
+)
+def test_a_stock_evaluator_that_cannot_run_is_refused(documented, flag, message):
+    with pytest.raises(ValueError, match=message):
+        run("eval", f"--cfg.workdir={documented}", f"--cfg.{flag}")
 
 
 class Coin(grain.transforms.RandomMap):
@@ -200,12 +246,15 @@ class Ones(kd.ckpts.InitTransform):
         return state.replace(opt_state=jax.tree.map(lambda x: x + 1, state.opt_state))
 
 
-def test_init_transforms_run_before_and_after_the_optimizer_starts():
+def test_init_transforms_run_before_and_after_the_optimizer_starts(tmp_path):
     remembers = optax.GradientTransformation(lambda params: params, lambda g, s, _: (g, s))
-    trainer = trainer_of(*TINY).replace(init_transform=Ones(), optimizer=remembers)
+    trainer = trainer_of(*TINY, f"--cfg.workdir={tmp_path}").replace(
+        init_transform=Ones(), optimizer=remembers
+    )
     state = trainer.init_state()
     assert {float(x.max()) for x in jax.tree.leaves(state.params)} == {1}
     assert {float(x.min()) for x in jax.tree.leaves(state.opt_state)} == {2}
+    assert {float(x.max()) for x in jax.tree.leaves(trainer.weights_at(0))} == {1}
     assert trainer.init_state(skip_transforms=True, skip_optimizer=True).opt_state is None
 
 
@@ -215,14 +264,17 @@ def test_the_context_can_be_inspected_and_holds_no_logits():
     assert {x.shape[-1:] for x in jax.tree.leaves(shapes)} == {(), (1,)}
 
 
-def test_checkify_passes_a_sound_run_and_stops_one_that_makes_a_nan(tmp_path, sums_data):
-    flags = [*TINY_TEXT, f"--cfg.aux.data={sums_data}", "--cfg.evaluate_at_end=False"]
-    flags += ["--cfg.checkify_error_categories=py::jax.experimental.checkify:float_checks"]
-    run("train", *flags, f"--cfg.workdir={tmp_path}", "--cfg.num_train_steps=1")
-    assert np.isfinite(read_curves(tmp_path)[0]["losses/total"])
-    with pytest.raises(ValueError, match=r"checkify_error_categories failed: nan generated"):
-        bad = "--cfg.optimizer=py::optax.adam(0.01, eps_root=-1.0)"
-        run("train", *flags, f"--cfg.workdir={tmp_path}", "--cfg.num_train_steps=2", bad)
+def test_checkify_passes_sound_steps_and_stops_at_the_first_nan(tmp_path, puzzle_data):
+    trainer = trainer_of(
+        *TINY,
+        f"--cfg.aux.data={puzzle_data}",
+        f"--cfg.workdir={tmp_path}",
+        "--cfg.log_metrics_every=1",
+        "--cfg.checkify_error_categories=py::jax.experimental.checkify:float_checks",
+    )
+    with pytest.raises(ValueError, match="checkify_error_categories failed: nan generated"):
+        trainer.replace(optimizer=optax.sgd(lambda step: 0.01 * jnp.sqrt(1.5 - step))).train()
+    assert [row["step"] for row in read_curves(tmp_path)] == [0, 1]
 
 
 def test_the_checks_that_jax_cannot_make_are_refused_by_name():

@@ -23,9 +23,9 @@ def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess
     rollout = model.Rollout(guess_rate=1.0, eased=0.0, max_dead_steps=1)
     batches = iter(make_sudoku_ds(puzzle_data, True, 2, seed=0))
     first = next(batches)
-    step = jax.jit(lambda batch, kept: rollout(BACKBONE, PARAMS, batch, jax.random.key(0), kept))
-    kept = step(next(batches), step(first, rollout.start(BACKBONE, first))[1])[1]
-    episode = kept["episode"]
+    step = jax.jit(lambda batch, carry: rollout(BACKBONE, PARAMS, batch, jax.random.key(0), carry))
+    carry = step(next(batches), step(first, rollout.start(BACKBONE, first))[1])[1]
+    episode = carry["episode"]
     np.testing.assert_array_equal(episode["clean"], first["canvas"][..., 0])
     clues = (first["prompt"][:, 1:] >= ONE).sum(1)
     np.testing.assert_array_equal((episode["canvas"] == episode["clean"]).sum(1), clues + 2)
@@ -33,7 +33,7 @@ def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess
 
     wrong = (episode["clean"][0, 0] - ONE + 1) % 9 + ONE
     episode["canvas"] = episode["canvas"].at[0, 0].set(wrong)
-    assert step(first, kept)[1]["ended"].tolist() == [True, False]
+    assert step(first, carry)[1]["ended"].tolist() == [True, False]
 
 
 def test_the_config_learns_easy_puzzles_and_has_both_evaluators(tmp_path):

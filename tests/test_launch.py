@@ -16,6 +16,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
 
 
+@pytest.mark.slow
 def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_launch(
     tmp_path, puzzle_data
 ):

@@ -14,7 +14,7 @@ def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
         "--cfg=sudoku",
         f"--cfg.workdir={tmp_path}/run",
         f"--cfg.aux.data={tmp_path}/data",
-        "--cfg.num_train_steps=400",
+        "--cfg.num_train_steps=250",
         "--cfg.train_ds.batch_size=4",
         "--cfg.model.backbone.config.attention_types=GGG",
         "--cfg.model.backbone.config.embed_dim=32",
@@ -22,11 +22,11 @@ def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
         "--cfg.model.backbone.config.head_dim=16",
         "--cfg.evals={}",
         ONE_EVALUATOR.replace("steps=4", "steps=32"),
-        "--cfg.evals.margin.run=py::kauldron.kd:evals.EveryNSteps(400)",
+        "--cfg.evals.margin.run=py::kauldron.kd:evals.EveryNSteps(250)",
         "--cfg.evaluate_at_end=False",  # So all results come from `Evaluator.evaluate`.
     )
     before, after = (result.metrics["margin"] for result in read_results(tmp_path / "run"))
     assert before["sudoku_blank_accuracy"] < 0.2  # Chance is a ninth.
     assert after["sudoku_blank_accuracy"] > 0.6
     assert after["sudoku_accuracy_easy"] > 0.3
-    assert list(scalars(tmp_path / "run/margin")["metrics/sudoku_accuracy"]) == [0, 400]
+    assert list(scalars(tmp_path / "run/margin")["metrics/sudoku_accuracy"]) == [0, 250]

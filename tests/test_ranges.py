@@ -51,6 +51,7 @@ def test_every_numeric_field_refuses_nonsense(settings):
         ("train_ds.seed=-1", "seed must be"),
         ("eval_ds.batch_size=0", "batch_size must be"),
         ("aux.learning_rate=-0.1", "learning_rate must be"),
+        ("aux.learning_rate=1e999", "learning_rate must be finite"),
         ("schedules.learning_rate.decay=2", "decay must be"),
         ("evals.margin.run=py::kauldron.kd:evals.EveryNSteps(0)", r"evals.margin.run.n must be"),
         ("model.objective.max_clean=1.5", "max_clean must be a number from 0 to 1"),

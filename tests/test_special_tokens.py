@@ -1,11 +1,14 @@
 """Tokenizers that are not Gemma's: token 0 is text, padding is EOS, and there may be no BOS."""
 
 import json
+import shutil
 
 import pytest
 import tokenizers
+from etils import epath
 from helpers import TINY_TEXT, result_file, run, trainer_of, write_pairs, write_sentencepiece
 
+from diffcanvas.commands import export
 from diffcanvas.common.special_tokens import SpecialTokens
 from diffcanvas.data import CanvasDataset, load_tokenizer
 from diffcanvas.training import record
@@ -97,6 +100,17 @@ def test_masking_noise_takes_its_token_from_the_tokenizer(tmp_path, flags, outco
     else:
         with pytest.raises(ValueError, match=outcome):
             mask_token()
+
+
+def test_an_export_s_tokenizer_has_the_run_s_tokens_and_the_base_s_other_settings(tmp_path, capsys):
+    base = load_tokenizer(write_tokenizer(tmp_path / "base", chat_template="Hi"))
+    folder = epath.Path(shutil.copytree(tmp_path / "base", tmp_path / "export"))
+    export._add_tokenizer(folder, tuned := base.with_special({"bos": START, "mask": HIDE}))
+    assert load_tokenizer(folder).special_ids == tuned.special_ids
+    assert json.loads((folder / "tokenizer_config.json").read_text())["chat_template"] == "Hi"
+    assert capsys.readouterr().err == ""
+    export._add_tokenizer(folder, tuned.with_special({"stop_tokens": [STOP]}))
+    assert "cannot express" in capsys.readouterr().err
 
 
 def test_a_model_learns_to_tell_prompts_apart_by_trailing_zeros_and_to_stop(tmp_path, capsys):

@@ -24,6 +24,8 @@ from ..common.shapes import Bool
 from . import migrations
 from .step import join_frozen, split_frozen
 
+type Shapes = dict[str, tuple[int, ...] | None]
+
 
 class StoppedError(SystemExit):
     """The run saved and stopped on request. Its exit status is the usual one for SIGTERM."""
@@ -144,15 +146,23 @@ def saved_steps(workdir: epath.PathLike) -> list[int]:
     return sorted(int(m[1]) for m, path in found if m and ocp.utils.is_checkpoint_finalized(path))
 
 
-def array_shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-    """By the paths that Orbax stores them under."""
+def array_shapes(tree: Any) -> Shapes:
+    """By the paths that Orbax stores them under.
+
+    An empty node is listed with None: it is all that tells the state of AdamW from Adam's.
+    """
+
+    def childless(node: Any) -> bool:
+        structure: Any = jax.tree.structure(node)
+        return structure.num_nodes == 1
+
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(leaf.shape)
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path, simple=True, separator="/"): getattr(leaf, "shape", None)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=childless)
     }
 
 
-def stored_shapes(workdir: epath.PathLike, step: int) -> dict[str, tuple[int, ...]]:
+def stored_shapes(workdir: epath.PathLike, step: int) -> Shapes:
     with _reading(workdir, step) as path:
         return array_shapes(ocp.PyTreeCheckpointer().metadata(path / "default").item_metadata.tree)
 

@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import pathlib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -95,12 +95,19 @@ def effects(
     """The settings that each override reaches. One that only repeats the record's is left out."""
     arguments = {field: text for field, text in overrides.items() if field.startswith(_ARGS)}
     cfg = load(name, arguments) if name or run is None else _from_json(run.config)  # type: ignore[arg-type]
-    first = now = settings.by_name(settings.to_json(cfg))
+
+    def current() -> dict[str, Any]:
+        try:
+            return settings.by_name(settings.to_json(cfg))
+        except (TypeError, ValueError):  # It computes with a field that an override has yet to set.
+            return {}
+
+    first = now = current()
     reached = {}
     for field, text in overrides.items():
         if field not in arguments:
             _apply_to_recorded(cfg, None if name else run, field, text)
-            before, now = now, settings.by_name(settings.to_json(cfg))
+            before, now = now, current()
             reached[field] = settings.differing(before, now) | {field}
     news = settings.differing(settings.by_name(run.config) if run else first, now)
     return {
@@ -134,16 +141,20 @@ def resolve_part(cfg: konfig.ConfigDict) -> Any:
 def _build(module: Any, argument: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
     """konfig calls `get_config`, with the text after a colon or with its `ConfigArgs`."""
     builder = module_configdict.ModuleConfigDict(module=module, cli_str_arg=argument)
-    for field, text in overrides.items():
-        if field.startswith(_ARGS):
-            if field.removeprefix(_ARGS) not in _argument_names(module):
-                raise UserError(f"Unknown config field cfg.{field}: ConfigArgs does not have it.")
-            builder["__args__"][field.removeprefix(_ARGS)] = overrides_lib.parse_value(text)
+    given = {
+        field.removeprefix(_ARGS): text
+        for field, text in overrides.items()
+        if field.startswith(_ARGS)
+    }
+    known = inspect.signature(module.ConfigArgs).parameters if hasattr(module, "ConfigArgs") else {}
+    named = module_configdict._parse_kv_string_to_dict(argument) if known else {}
+    if known and argument and not named:  # konfig would go on with the defaults.
+        raise UserError(f"Cannot read {argument!r} after the config. Write name=1,other='text'.")
+    if unknown := (given.keys() | named.keys()) - known.keys():
+        raise UserError(f"The config's ConfigArgs has no field {min(unknown)!r}.")
+    for name, text in given.items():
+        builder["__args__"][name] = overrides_lib.parse_value(text)
     return builder.get_module_config()
-
-
-def _argument_names(module: Any) -> Collection[str]:
-    return inspect.signature(module.ConfigArgs).parameters if hasattr(module, "ConfigArgs") else ()
 
 
 def _apply_to_recorded(

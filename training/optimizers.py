@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from ..common.ranges import NonNegative, Share, check_value
+from ..common.ranges import NonNegative, Rate, Share, check_value
 from ..common.trees import flatten, nest
 from ..model.backbone import Backbone
 
@@ -29,7 +29,7 @@ def cosine(peak: float, steps: int, warm_up: int) -> optax.Schedule:
 
 
 def _check(peak: float, warm_up: int) -> None:
-    check_value("The learning_rate", peak, NonNegative)
+    check_value("The learning_rate", peak, Rate)
     check_value("The schedule's warm_up", warm_up, NonNegative)
 
 

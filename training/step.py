@@ -13,7 +13,7 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
-from ..evaluation.keys import explaining_keys
+from ..evaluation.mistakes import explaining_keys
 from ..model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
 from ..model.sharding import device_mesh, replicated
 from .module import CARRY, FROZEN, DiffusionModel
@@ -137,9 +137,16 @@ class TrainStep(kd.train.TrainStep):
         def transformed(transform: Any, state: kd.train.TrainState) -> kd.train.TrainState:
             if skip_transforms:
                 return state
+            after = transform(state)
+            before, now = (jax.tree.leaves(s.collections.get(FROZEN)) for s in (state, after))
+            if any(a is not b for a, b in zip(before, now, strict=True)):
+                raise UserError(
+                    "init_transform changed the frozen weights. Those are not saved, so the change "
+                    "would be lost: make it in the checkpoint that they come from."
+                )
             # A transform may hand back arrays from anywhere, and the program takes only these.
             wanted = shardings.replace(opt_state=None) if state.opt_state is None else shardings
-            return jax.device_put(transform(state), wanted)
+            return jax.device_put(after, wanted)
 
         carry_shardings = split_frozen(shardings)[0].collections
         step, carry = jax.jit(

@@ -17,7 +17,8 @@ from ..common.errors import UserError
 from ..common.files import folder_if_used
 from ..common.ranges import Count, Seed, Whole, check_fields, check_value
 from ..data.pipeline import CanvasDataset
-from ..evaluation.keys import explaining_keys
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.mistakes import explaining_checks, explaining_keys
 from ..evaluation.session import Session
 from ..model.backbone import Params
 from . import follow, record, resuming, settings, wiring
@@ -98,12 +99,7 @@ class Trainer(kd.train.Trainer):
         """Runs a session on saved steps. `loaded` is as for `weights_at`."""
         frozen = loaded or self.trainstep.frozen_weights()
         for step in steps:
-            params, opt_state = self._params_at(step), None
-            if session.needs_optimizer and step == 0:
-                opt_state = self.trainstep.initial_opt_state(params)
-            elif session.needs_optimizer:
-                shapes = self.trainstep.state_shapes.opt_state
-                opt_state = restore_part(self.workdir, step, "opt_state", shapes)
+            params, opt_state = self._saved(step, with_optimizer=session.needs_optimizer)
             state = kd.train.TrainState(
                 step=jnp.int32(step), params=params, collections=frozen, opt_state=opt_state
             )
@@ -115,7 +111,7 @@ class Trainer(kd.train.Trainer):
         Args:
           loaded: collections that hold the frozen weights, if those are already in memory.
         """
-        return self.model.weights(self._params_at(step), loaded or self.trainstep.frozen_weights())
+        return self.model.weights(self._saved(step)[0], loaded or self.trainstep.frozen_weights())
 
     def choose_step(self, step: int | None) -> int:
         """`step`, or the latest, if there are weights for it."""
@@ -139,9 +135,12 @@ class Trainer(kd.train.Trainer):
             return self
         tokenizer = self.train_ds.loaded_tokenizer
         try:
-            if tokenizer.with_special(run.special_tokens).special_ids == tokenizer.special_ids:
-                return self
+            same = tokenizer.with_special(run.special_tokens).special_ids == tokenizer.special_ids
         except UserError:  # Another vocabulary altogether, which the run's identity refuses.
+            return self
+        if same and not any(
+            ds.special_tokens for ds in [self.train_ds, *_datasets(self.evals.values())]
+        ):
             return self
 
         def pinned(ds: Any) -> Any:
@@ -210,11 +209,8 @@ class Trainer(kd.train.Trainer):
             self.checkpointer.after_next_save(functools.partial(self._record, resumed.tokenizer))
         else:
             self._record()
-        try:
-            with self.checkpointer.saving_on_sigterm():
-                return super().train()
-        except checkify.JaxRuntimeError as error:
-            raise UserError(f"A check of checkify_error_categories failed: {error}") from None
+        with self.checkpointer.saving_on_sigterm(), explaining_checks():
+            return super().train()
 
     def _rehearse(self, step: int) -> None:
         """Makes the first batch and compiles its step, which the loop then finds ready."""
@@ -230,10 +226,18 @@ class Trainer(kd.train.Trainer):
                 with explaining_keys():
                     jax.eval_shape(evaluator.step, step_nr=0, state=state, batch=first)
 
-    def _params_at(self, step: int) -> Any:
-        if step == 0:
-            return self.trainstep.initial_params()
-        return restore_part(self.workdir, step, "params", self.trainstep.weight_shapes[0])
+    def _saved(self, step: int, *, with_optimizer: bool = False) -> tuple[Any, Any]:
+        """The trained weights at a step and, on request, the optimizer's state."""
+        if step == 0 and step not in saved_steps(self.workdir):
+            if not with_optimizer and isinstance(self.init_transform, kd.ckpts.NoopTransform):
+                return self.trainstep.initial_params(), None
+            state = self.init_state()
+            return state.params, state.opt_state
+        params = restore_part(self.workdir, step, "params", self.trainstep.weight_shapes[0])
+        if not with_optimizer:
+            return params, None
+        shapes = self.trainstep.state_shapes.opt_state
+        return params, restore_part(self.workdir, step, "opt_state", shapes)
 
     @functools.cached_property
     def _identity(self) -> dict[str, str]:
@@ -265,8 +269,11 @@ class Trainer(kd.train.Trainer):
                     "and evaluated. `diffcanvas convert` makes a proper split."
                 )
             readers = [e for e in evaluators if getattr(e, "ds", None) is ds]
-            if ds.transforms and all(hasattr(e, "sampler") for e in readers):
-                _say("Warning: an evaluation set has transforms, but samplers read no batches.")
+            idle = [] if ds.training else ["augment", "num_workers"]
+            if all(isinstance(reader, Evaluator) for reader in readers):  # They read no batches.
+                idle += ["transforms"]
+            for field in (field for field in idle if getattr(ds, field)):
+                _say(f"Warning: {field} has no effect on the dataset of {readers[0].name}.")
 
     def _record(self, saved_tokenizer: str | None = None) -> None:
         if jax.process_index() > 0:

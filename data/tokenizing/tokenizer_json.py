@@ -15,7 +15,7 @@ FILES = ["tokenizer*", "generation_config.json", "chat_template.jinja"]
 # For a role that `tokenizer_config.json` does not name.
 _USUAL = {
     "bos": ("<bos>", "<s>"),
-    "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>"),
+    "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"),
     "pad": ("<pad>", "[PAD]"),
     "mask": ("<mask>", "[MASK]"),
 }
@@ -69,8 +69,9 @@ class JsonTokenizer(Tokenizer):
     def save(self, folder: epath.Path) -> str:
         files.copy(self._path, folder / "tokenizer.json")
         ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "mask": self.mask}
-        names = {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
-        settings = names | {"add_bos_token": self.bos is not None}
+        settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")  # An export's.
+        settings |= {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
+        settings["add_bos_token"] = self.bos is not None
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         return "tokenizer.json"
 

@@ -35,7 +35,9 @@ class Lattice:
       messages: how many pooled features a candidate gets from its rivals in each of its row,
         column, box and cell. What those features mean is learnt.
       hidden: the width of a layer's MLP.
-      layers, rounds: a pass goes through the same `layers` layers `rounds` times.
+      layers, rounds: a pass goes through the same `layers` layers `rounds` times. Shared layers
+        learn better than as many separate ones, and four rounds between guesses take less work in
+        all than two or six.
     """
 
     layout: Layout

@@ -46,11 +46,13 @@ class Search(Sampler):
     Each pass expands one node, and the next starts from the best untried child of any node. Only
     guesses are written on the canvas; what follows from them lives in the model's state. Doubt
     postpones a node but never rules it out, because the model also doubts some right paths.
+    On most puzzles this order needs fewer passes than depth-first.
 
     Attributes:
       steps: the budget of forward passes.
-      width: the nodes in the frontier, each with a copy of the model's state. When an evicted one
-        would be next, the search starts again, and chance picks other positions.
+      width: the nodes in the frontier, each with a copy of the model's state, without which it
+        is of little use. When an evicted one would be next, the search starts again, and chance
+        picks other positions.
       sure: done when every position's best token, and the canvas being sound, are this likely.
       trust: a guess weighs its probability to this power, which gives long shots an earlier turn.
       jitter: the part that chance has in the choice of a position.
@@ -85,7 +87,7 @@ class Search(Sampler):
     ) -> tuple[Int[Array, ""], Float[Array, "ranks"]]:
         """The position to branch on, and the log-weights of its tokens."""
         # Best is a position whose top two tokens hold all of the probability, about evenly: one of
-        # just two children is then right, and either tells the model as much as a guess can.
+        # just two children is then right. That beats a guess in a nearly sure position.
         first, second = top_probs[:, 0], top_probs[:, 1]
         score = 2 * (first + second) - abs(first - 0.55)
         score += self.jitter * jax.random.uniform(key, score.shape)

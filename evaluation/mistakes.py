@@ -1,15 +1,25 @@
-"""Mistakes in what a config's Kauldron losses and metrics read, which show only while tracing."""
+"""Errors from inside Kauldron's steps that are the config's fault, as short messages."""
 
 import contextlib
 from collections.abc import Iterator
 
+from jax.experimental import checkify
 from kauldron.ktyping import errors
 
 from ..common.errors import UserError
 
 
 @contextlib.contextmanager
+def explaining_checks() -> Iterator[None]:
+    try:
+        yield
+    except checkify.JaxRuntimeError as error:
+        raise UserError(f"A check of checkify_error_categories failed: {error}") from None
+
+
+@contextlib.contextmanager
 def explaining_keys() -> Iterator[None]:
+    """What a loss or metric reads is looked up only when its step is traced."""
     try:
         yield
     except (KeyError, errors.KTypeCheckError) as error:
