@@ -125,7 +125,7 @@ def resolve(cfg: konfig.ConfigDict) -> Trainer:
 
 def resolve_shapes(cfg: konfig.ConfigDict) -> Trainer:
     """A trainer to measure, not to run. No shape depends on the tokenizer, so none is fetched."""
-    if "tokenizer" in cfg.train_ds and not cfg.train_ds.get("special_tokens"):
+    if "tokenizer" in cfg.get("train_ds", {}) and not cfg.train_ds.get("special_tokens"):
         _replace(cfg.train_ds, "tokenizer", "bytes")
     return resolve(cfg)
 

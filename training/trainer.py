@@ -9,31 +9,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify, multihost_utils
+from jax.experimental import multihost_utils
 from kauldron import kd
 
 from ..common import lock
 from ..common.errors import UserError
 from ..common.files import folder_if_used
-from ..common.ranges import Count, Seed, Whole, check_fields, check_value
-from ..data.pipeline import CanvasDataset
-from ..evaluation.evaluator import Evaluator
-from ..evaluation.mistakes import explaining_checks, explaining_keys
+from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..model.backbone import Params
-from . import follow, record, resuming, settings, wiring
+from . import follow, preflight, record, resuming, settings, wiring
 from .checkpointer import Checkpointer, restore_part, saved_steps
-from .module import FROZEN, DiffusionModel
-from .step import Outputs, TrainStep, split_frozen
+from .module import DiffusionModel
+from .step import TrainStep, split_frozen
 from .writer import Writer
-
-# Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
-_OUR_PARTS = {
-    "model": DiffusionModel,
-    "train_ds": CanvasDataset,
-    "trainstep": TrainStep,
-    "checkpointer": Checkpointer,
-}
 
 
 class Trainer(kd.train.Trainer):
@@ -56,7 +45,7 @@ class Trainer(kd.train.Trainer):
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.
             object.__setattr__(self, "workdir", self.workdir.resolve())
-        self._check_settings()
+        preflight.check_settings(self)
         wired = {
             "model": wiring.with_mask_token(self.model, self.train_ds),
             "train_losses": wiring.losses_for(self.model.objective, self.train_losses),
@@ -68,9 +57,7 @@ class Trainer(kd.train.Trainer):
 
     def train(self) -> Any:
         """Returns Kauldron's last state and figures, or None if the run was already finished."""
-        for name, kind in _OUR_PARTS.items():
-            if not isinstance(getattr(self, name), kind):
-                raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
+        preflight.check_parts(self)
         resumes = saved_steps(self.workdir) and not self.train_ds.special_tokens
         return (self.with_recorded_tokens() if resumes else self)._train()
 
@@ -127,53 +114,13 @@ class Trainer(kd.train.Trainer):
 
     def check_fit(self) -> None:
         """Refuses parts that would run together but give nonsense."""
-        wiring.check_fit(self.model, self.train_ds, _datasets(self.evals.values()))
+        wiring.check_fit(self.model, self.train_ds, wiring.datasets_of(self.evals.values()))
 
     def with_recorded_tokens(self) -> "Trainer":
         """A run keeps the special tokens that it began with, whatever its tokenizer says now."""
-        if (run := record.read(self.workdir)) is None:
-            return self
-        tokenizer = self.train_ds.loaded_tokenizer
-        try:
-            same = tokenizer.with_special(run.special_tokens).special_ids == tokenizer.special_ids
-        except UserError:  # Another vocabulary altogether, which the run's identity refuses.
-            return self
-        if same and not any(
-            ds.special_tokens for ds in [self.train_ds, *_datasets(self.evals.values())]
-        ):
-            return self
-
-        def pinned(ds: Any) -> Any:
-            ours = isinstance(ds, CanvasDataset)
-            return dataclasses.replace(ds, special_tokens=run.special_tokens) if ours else ds
-
-        evals = {
-            n: e.replace(ds=pinned(e.ds)) if hasattr(e, "ds") else e for n, e in self.evals.items()
-        }
-        return self.replace(
-            train_ds=pinned(self.train_ds), eval_ds=pinned(self.eval_ds), evals=evals
-        )
-
-    def _check_settings(self) -> None:
-        check_fields(
-            self,
-            seed=Seed,
-            num_train_steps=Whole,
-            stop_after_steps=Whole | None,
-            log_metrics_every=Count,
-            log_summaries_every=Count,
-        )
-        if set(self.checkify_error_categories) & checkify.index_checks:
-            raise UserError(
-                "checkify_error_categories has index_checks, which JAX cannot apply to this "
-                "model's gradient. Use float_checks or user_checks."
-            )
-        for name, evaluator in (self.evals or {}).items():
-            if isinstance(run := getattr(evaluator, "run", None), kd.evals.EveryNSteps):
-                check_value(f"evals.{name}.run.n", run.n, Count)
-            check_value(
-                f"evals.{name}.num_batches", getattr(evaluator, "num_batches", 1), Count | None
-            )
+        run = record.read(self.workdir)
+        changes = wiring.for_special_tokens(self, run.special_tokens) if run else {}
+        return self.replace(**changes) if changes else self
 
     def _train(self) -> Any:
         self.check_fit()
@@ -187,10 +134,11 @@ class Trainer(kd.train.Trainer):
             finished = last is not None and last >= self.num_train_steps
             run = None if last is None else self._check_resumable(last, restoring=not finished)
             evaluators = list(self.evals.values()) if self.evaluate_at_end else []
-            self._check_data(evaluators)
+            for warning in preflight.data_warnings(self.train_ds, evaluators):
+                _say(f"Warning: {warning}")
             session = Session(evaluators)
             if not finished:
-                self._rehearse(last or 0)
+                preflight.rehearse(self, last or 0)
             multihost_utils.sync_global_devices("checked")
 
             outcome = None
@@ -211,20 +159,6 @@ class Trainer(kd.train.Trainer):
             self._record()
         with self.checkpointer.saving_on_sigterm(), explaining_checks():
             return super().train()
-
-    def _rehearse(self, step: int) -> None:
-        """Makes the first batch and compiles its step, which the loop then finds ready."""
-        trainstep, (params, frozen) = self.trainstep, self.trainstep.weight_shapes
-        if self.model.pretrained:
-            self.model.pretrained.check(frozen.get(FROZEN, params))
-        batch = kd.sharding.device_put(self.train_ds.training_batch(step), self.sharding.batch)
-        trainstep.executor(batch, Outputs(checks=self.checkify_error_categories))
-        state = trainstep.state_shapes
-        for evaluator in self.evals.values():
-            if isinstance(evaluator, kd.evals.Evaluator):
-                first = next(iter(evaluator.ds_iter))
-                with explaining_keys():
-                    jax.eval_shape(evaluator.step, step_nr=0, state=state, batch=first)
 
     def _saved(self, step: int, *, with_optimizer: bool = False) -> tuple[Any, Any]:
         """The trained weights at a step and, on request, the optimizer's state."""
@@ -258,23 +192,6 @@ class Trainer(kd.train.Trainer):
             _say(f"Warning: these settings differ from the run's so far:\n{changed}")
         return run
 
-    def _check_data(self, evaluators: list[Any]) -> None:
-        train = self.train_ds
-        rows = train.sliced
-        for ds in _datasets(evaluators):
-            shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
-            if ds.source.paths == train.source.paths and shared:
-                _say(
-                    f"Warning: {len(shared)} records of {train.source.name} are both trained on "
-                    "and evaluated. `diffcanvas convert` makes a proper split."
-                )
-            readers = [e for e in evaluators if getattr(e, "ds", None) is ds]
-            idle = [] if ds.training else ["augment", "num_workers"]
-            if all(isinstance(reader, Evaluator) for reader in readers):  # They read no batches.
-                idle += ["transforms"]
-            for field in (field for field in idle if getattr(ds, field)):
-                _say(f"Warning: {field} has no effect on the dataset of {readers[0].name}.")
-
     def _record(self, saved_tokenizer: str | None = None) -> None:
         if jax.process_index() > 0:
             return
@@ -286,12 +203,6 @@ class Trainer(kd.train.Trainer):
             tokenizer=saved_tokenizer or tokenizer.save(self.workdir),
             special_tokens=dataclasses.asdict(tokenizer.special_ids),
         ).write(self.workdir)
-
-
-def _datasets(evaluators: Iterable[Any]) -> list[CanvasDataset]:
-    """Each once, however many evaluators share it."""
-    found = (getattr(evaluator, "ds", None) for evaluator in evaluators)
-    return list(dict.fromkeys(ds for ds in found if isinstance(ds, CanvasDataset)))
 
 
 def _say(message: str) -> None:

@@ -1,0 +1,85 @@
+"""What can refuse a job before it writes anything. `resuming` has the checks for a later job."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import checkify
+from kauldron import kd
+
+from ..common.errors import UserError
+from ..common.ranges import Count, Seed, Whole, check_fields, check_value
+from ..data.pipeline import CanvasDataset
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.mistakes import explaining_keys
+from .checkpointer import Checkpointer
+from .module import FROZEN, DiffusionModel
+from .step import Outputs, TrainStep
+from .wiring import datasets_of
+
+# Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
+_OUR_PARTS = {
+    "model": DiffusionModel,
+    "train_ds": CanvasDataset,
+    "trainstep": TrainStep,
+    "checkpointer": Checkpointer,
+}
+
+
+def check_settings(trainer: kd.train.Trainer) -> None:
+    """Of the fields that Kauldron declares, and does not check."""
+    check_fields(
+        trainer,
+        seed=Seed,
+        num_train_steps=Whole,
+        stop_after_steps=Whole | None,
+        log_metrics_every=Count,
+        log_summaries_every=Count,
+    )
+    if set(trainer.checkify_error_categories) & checkify.index_checks:
+        raise UserError(
+            "checkify_error_categories has index_checks, which JAX cannot apply to this model's "
+            "gradient. Use float_checks or user_checks."
+        )
+    for name, evaluator in (trainer.evals or {}).items():
+        if isinstance(run := getattr(evaluator, "run", None), kd.evals.EveryNSteps):
+            check_value(f"evals.{name}.run.n", run.n, Count)
+        check_value(f"evals.{name}.num_batches", getattr(evaluator, "num_batches", 1), Count | None)
+
+
+def check_parts(trainer: kd.train.Trainer) -> None:
+    for name, kind in _OUR_PARTS.items():
+        if not isinstance(getattr(trainer, name), kind):
+            raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
+
+
+def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[str]:
+    """Opens every dataset, which refuses a missing or damaged one."""
+    rows = train.sliced
+    for ds in datasets_of(evaluators):
+        shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
+        if ds.source.paths == train.source.paths and shared:
+            yield (
+                f"{len(shared)} records of {train.source.name} are both trained on and evaluated. "
+                "`diffcanvas convert` makes a proper split."
+            )
+        readers = [e for e in evaluators if getattr(e, "ds", None) is ds]
+        idle = [] if ds.training else ["augment", "num_workers"]
+        if all(isinstance(reader, Evaluator) for reader in readers):  # They read no batches.
+            idle += ["transforms"]
+        for field in (field for field in idle if getattr(ds, field)):
+            yield f"{field} has no effect on the dataset of {readers[0].name}."
+
+
+def rehearse(trainer: kd.train.Trainer, step: int) -> None:
+    """Makes the first batch and compiles its step, which the loop then finds ready."""
+    trainstep, (params, frozen) = trainer.trainstep, trainer.trainstep.weight_shapes
+    if trainer.model.pretrained:
+        trainer.model.pretrained.check(frozen.get(FROZEN, params))
+    batch = kd.sharding.device_put(trainer.train_ds.training_batch(step), trainer.sharding.batch)
+    trainstep.executor(batch, Outputs(checks=trainer.checkify_error_categories))
+    for evaluator in trainer.evals.values():
+        if isinstance(evaluator, kd.evals.Evaluator):
+            first = next(iter(evaluator.ds_iter))
+            with explaining_keys():
+                jax.eval_shape(evaluator.step, step_nr=0, state=trainstep.state_shapes, batch=first)
