@@ -95,6 +95,7 @@ def start_two():
         job.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
     tmp_path, puzzle_data, start_two
 ):
