@@ -1,52 +1,132 @@
 """`diffcanvas plan`."""
 
 import argparse
-import dataclasses
 import json
+import os
+import pathlib
+from typing import Any
 
 from ..common.errors import UserError
 from . import arguments
 
+_GIB = 2**30
+_JAX_GPU_SHARE = 0.75  # Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser, required=True)
-    parser.add_argument("--devices", type=arguments.positive, help="default: this machine's")
-    parser.add_argument("--memory_gib", type=arguments.non_negative, help="of one device")
-    parser.add_argument("--full_depth", action="store_true", help="compile every layer: slow")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--target", help="such as h100:1, h100:8, a100:1 or v6e:2x4")
+    where.add_argument("--devices", type=arguments.positive, help="of this machine's backend")
+    parser.add_argument(
+        "--memory_gib", type=arguments.non_negative, help="of one device; default: the target's"
+    )
+    parser.add_argument(
+        "--slots", type=arguments.positive, help="canvases in a target's sampler pass; default: 1"
+    )
+    parser.add_argument("--dump", metavar="DIR", help="write the optimised programs there")
+    parser.add_argument("--full_depth", action="store_true", help="no effect: every plan is")
     parser.add_argument("--json", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.slots and not args.target:
+        raise UserError("--slots needs --target: without one, only the training step is planned.")
+    target = _choose_devices(args)
     import jax
 
-    if args.devices and args.devices > 1:
-        jax.config.update("jax_num_cpu_devices", args.devices)
-    if args.devices not in (None, jax.device_count()):
-        raise UserError(
-            f"This machine has {jax.device_count()} {jax.default_backend()} devices. Set "
-            f"JAX_PLATFORMS=cpu to plan for {args.devices} on the CPU backend."
-        )
-    from ..evaluation.terminal import print_table
     from ..training import configuration, sizing
 
     trainer = configuration.resolve_shapes(configuration.load(args.cfg, args.overrides))
-    need = sizing.estimate(trainer, full_depth=args.full_depth)
-    fit = {} if args.memory_gib is None else {"fits": need.total_bytes <= args.memory_gib * 2**30}
+    weights = sizing.bytes_per_device(trainer.trainstep.weight_shapes)
+    optimizer = sizing.bytes_per_device(trainer.trainstep.state_shapes.opt_state)
+    if args.dump:  # Before the minutes of compiling, in case it cannot be made.
+        pathlib.Path(args.dump).mkdir(parents=True, exist_ok=True)
+    devices, slots = target and target.devices(), args.slots or 1
+    sampler = sizing.sampler_pass(trainer, slots, devices) if target else None
+    step = sizing.train_step(trainer, devices)
+    for name, program in (("train_step", step), ("sampler_pass", sampler)):
+        if args.dump and program:
+            (pathlib.Path(args.dump) / f"{name}.txt").write_text(program.text)
+
+    plan: dict[str, Any] = {
+        "weights_bytes": weights,
+        "optimizer_bytes": optimizer,
+        "activation_bytes": max(0, step.total_bytes - weights - optimizer),
+        "total_bytes": step.total_bytes,
+        "flops_per_step": step.flops,
+        "collective_bytes": step.collective_bytes,
+        "backend": devices[0].platform if target else jax.default_backend(),
+        "extrapolated": False,
+    }
+    if target:
+        plan |= {"target": target.name, "layers_compiled": _layers(trainer.model.backbone)}
+        plan["sampler"] = sampler and {
+            "slots": slots,
+            "total_bytes": sampler.total_bytes,
+            "flops": sampler.flops,
+            "collective_bytes": sampler.collective_bytes,
+            "seconds_at_roofline": sampler.seconds_at_roofline(target.chip, target.count),
+        }
+    most = max(step.total_bytes, sampler.total_bytes if sampler else 0)
+    memory = target and target.chip.memory_bytes
+    if (memory := memory if args.memory_gib is None else args.memory_gib * _GIB) is not None:
+        plan["fits"] = most <= memory
     if args.json:
-        print(json.dumps(dataclasses.asdict(need) | fit))
+        print(json.dumps(plan))
         return
-    sizes = (need.weights_bytes, need.optimizer_bytes, need.activation_bytes, need.total_bytes)
-    print_table(
-        f"GiB on each of {jax.device_count()} devices, at a global batch of "
-        f"{trainer.train_ds.batch_size}, estimated by XLA's {need.backend} backend",
-        ["weights", "optimizer", "activations", "total", "FLOPs a step"],
-        [[*(f"{size / 2**30:.2f}" for size in sizes), f"{need.flops_per_step:.3g}"]],
-    )
-    if need.extrapolated:
-        print(
-            "Activations are extrapolated from the first {} and {} layers.".format(
-                *sizing.SAMPLED_DEPTHS
-            )
+    _print(plan, jax.device_count(), trainer.train_ds.batch_size)
+    if memory is not None:
+        print(f"It {'fits' if plan['fits'] else 'does not fit'} in {memory / _GIB:.4g} GiB.")
+    if target and not target.is_tpu and _JAX_GPU_SHARE * memory < most <= memory:
+        print("That is more than JAX takes by default: set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.")
+
+
+def _choose_devices(args: argparse.Namespace) -> Any:
+    """For a target, as many CPU devices stand in for its own until the programs are compiled."""
+    import jax
+
+    from ..model.targets import Target
+
+    target = Target.parse(args.target) if args.target is not None else None
+    if target:
+        target.require_compiler()
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        jax.config.update("jax_platforms", "cpu")
+    count = target.count if target else args.devices
+    if count and (count > 1 or target):
+        jax.config.update("jax_num_cpu_devices", count)
+    if count not in (None, jax.device_count()):
+        raise UserError(
+            f"This machine has {jax.device_count()} {jax.default_backend()} devices. Set "
+            f"JAX_PLATFORMS=cpu to plan for {count} on the CPU backend."
         )
-    if fit:
-        print(f"It {'fits' if fit['fits'] else 'does not fit'} in {args.memory_gib:g} GiB.")
+    return target
+
+
+def _layers(backbone: Any) -> int | None:
+    config = getattr(backbone, "config", None)
+    return len(config.attention_types) if config else getattr(backbone, "layers", None)
+
+
+def _print(plan: dict[str, Any], devices: int, batch_size: int) -> None:
+    from ..evaluation.terminal import print_table
+
+    def gib(figures: dict[str, Any], *names: str) -> list[str]:
+        return [f"{figures[f'{name}_bytes'] / _GIB:.2f}" for name in names]
+
+    compiler = plan.get("target") or f"XLA's {plan['backend']} backend"
+    parts = ("weights", "optimizer", "activation", "total", "collective")
+    print_table(
+        f"A training step of {batch_size} examples, compiled for {compiler}: GiB on each of "
+        f"{devices} devices",
+        ["weights", "optimizer", "activations", "total", "between devices", "FLOPs"],
+        [[*gib(plan, *parts), f"{plan['flops_per_step']:.3g}"]],
+    )
+    if sampler := plan.get("sampler"):
+        figures = [f"{sampler['flops']:.3g}", f"{sampler['seconds_at_roofline'] * 1e3:.3g}"]
+        print_table(
+            "A sampler's pass",
+            ["canvases", "total", "between devices", "FLOPs", "ms at the roofline"],
+            [[str(sampler["slots"]), *gib(sampler, "total", "collective"), *figures]],
+        )

@@ -70,7 +70,13 @@ def warn_of_unused(
     It is no error, so that a script can give every command the flags that it trained with.
     """
     run = record.read(trainer.workdir)
-    used = [*used, "workdir", "sharding", *(() if run else ("model", "train_ds", "init_transform"))]
+    used = [
+        *used,
+        "workdir",
+        "sharding",
+        "mesh",
+        *(() if run else ("model", "train_ds", "init_transform")),
+    ]
     unused = [*unused, *(f"eval_ds.{field}" for field in _FROM_THE_RECORD if run)]
     for field, reached in configuration.effects(args.cfg, args.overrides, run).items():
         if not any(

@@ -74,6 +74,7 @@ def get_config() -> konfig.ConfigDict:
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    cfg.mesh = model.Mesh()
 
     # At Margin's default threshold, overconfident cells cost about a point of accuracy.
     cfg.evals = {

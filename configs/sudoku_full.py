@@ -16,8 +16,12 @@ def get_config() -> konfig.ConfigDict:
     cfg.workdir = "runs/sudoku_full"
     cfg.model.lora = None
     cfg.schedules.learning_rate.warm_up = 1000
+    # Not `optax.adafactor`, which also scales each step by the weight's own size: about 1/50 here.
     cfg.optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adafactor(cfg.ref.schedules["learning_rate"])
+        optax.clip_by_global_norm(1.0),
+        optax.scale_by_factored_rms(),
+        optax.add_decayed_weights(1e-4),
+        optax.scale_by_learning_rate(cfg.ref.schedules["learning_rate"]),
     )
     cfg.checkpointer.max_to_keep = 2  # Each is 100 GB.
     return cfg

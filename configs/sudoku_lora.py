@@ -50,6 +50,10 @@ def get_config() -> konfig.ConfigDict:
         pretrained=model.Pretrained(cfg.ref.aux.checkpoint),
         lora=model.LoRA(rank=8),
     )
+    # Each of the `data` rows samples from its own copy of the weights, split along `model`.
+    cfg.mesh = model.Mesh(
+        data=1, embed="data", heads="model", hidden="model", experts="model", vocab="model"
+    )
     cfg.schedules.learning_rate = training.cosine(
         cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=100
     )

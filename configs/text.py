@@ -81,6 +81,7 @@ def get_config() -> konfig.ConfigDict:
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    cfg.mesh = model.Mesh()
     cfg.evals = {
         "entropy_bound": evaluation.Evaluator(
             sampler=model.EntropyBound(), scorer=evaluation.TextScorer()

@@ -22,6 +22,7 @@ from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.loop import Completion, Engine
 from ..model.engine.slots import Decoder
+from ..model.placement import for_sampling
 from ..model.samplers import Sampler
 from . import throughput
 from .publishing import Outcome, publish
@@ -116,10 +117,11 @@ class Evaluator(kd.evals.EvaluatorBase):
         )
 
     def engine(self, params: Params, request: Admitted, slots: int = 0, **options: Any) -> Engine:
-        devices = jax.device_count()
-        slots = slots or -(-min(self.ds.batch_size, len(request.prompts)) // devices) * devices
+        decoder, mesh = self.decoder(), self.base_cfg.mesh
+        ways = for_sampling(decoder.backbone, params, mesh)[0].example_ways
+        slots = slots or -(-min(self.ds.batch_size, len(request.prompts)) // ways) * ways
         sizes = {length_bucket(len(p), self.ds.admission.prompt_limit) for p in request.prompts}
-        return Engine(self.decoder(), params, slots=slots, buckets=sizes, **options)
+        return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
         texts = [self.ds.loaded_tokenizer.decode(answer.tokens) for answer in done]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from kauldron import kd
 
@@ -11,6 +10,7 @@ from ..common.errors import UserError
 from ..data.pipeline import CanvasDataset
 from ..data.task import Examples
 from ..data.tokenizing.admission import Admitted
+from ..model.sharding import check_divides
 from .evaluator import Evaluator, describe
 from .mistakes import explaining_checks, explaining_keys
 from .publishing import Outcome, dataset_name, publish
@@ -70,11 +70,7 @@ def _admit_batches(evaluator: kd.evals.Evaluator) -> None:
         return
     if (ds.training or evaluator.cache) and not evaluator.num_batches:
         raise UserError(f"{name} needs num_batches, to read a training set or to cache.")
-    if ds.batch_size % jax.device_count():
-        raise UserError(
-            f"The batch size {ds.batch_size} of {name} does not divide over {jax.device_count()} "
-            "devices. Set --cfg.eval_ds.batch_size to a multiple."
-        )
+    check_divides(ds.batch_size, "eval_ds.batch_size")
     if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
         raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
     if not ds.training:  # A training set is admitted a batch at a time.

@@ -12,6 +12,7 @@ from .objectives.denoising import Denoising
 from .objectives.objective import Objective
 from .objectives.rollout import Rollout
 from .samplers import DDIM, EntropyBound, Margin, Move, Sampler, Search, View
+from .sharding import Mesh
 
 __all__ = [
     "DDIM",
@@ -24,6 +25,7 @@ __all__ = [
     "LoRA",
     "Margin",
     "MaskingNoise",
+    "Mesh",
     "Move",
     "Objective",
     "Pretrained",

@@ -14,10 +14,14 @@ type State = Any
 """A pytree, batch axis first, that a backbone carries from one denoising step to the next."""
 
 UNKNOWN = -1
+IDLE = -1
 
 
 class Cache(NamedTuple):
-    """What the encoder has read. Entries from `length` on are never attended to."""
+    """What the encoder has read. Entries from `length` on are never attended to.
+
+    A `length` of `IDLE` marks a row whose result nobody reads, so a backbone may skip its work.
+    """
 
     length: Int[Array, "batch"]
     layers: Any  # A pytree of [batch, capacity, ...].
@@ -32,7 +36,11 @@ class Denoised(NamedTuple):
 
 
 class Backbone(Protocol):
-    """A frozen, hashable description of a network. Its weights are passed to every call."""
+    """A frozen, hashable description of a network. Its weights are passed to every call.
+
+    It may also have `logical_axes(path, ndim)`, to be sampled with its weights left in place. It
+    must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`.
+    """
 
     @property
     def vocab_size(self) -> int: ...

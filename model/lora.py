@@ -14,7 +14,7 @@ from ..common.ranges import Count, check_fields
 from ..common.shapes import Float, Key
 from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
-from .ops.projection import LowRank
+from .ops.projection import LowRank, widen
 
 _EXPERTS = r"layer_\d+/mlp/(gating_einsum|linear)/w"
 TARGETS = {
@@ -33,13 +33,18 @@ class LoRA:
     Attributes:
       rank: the inner size of `a @ b`.
       targets: names from `TARGETS`, or regular expressions for whole weight paths.
+      base_dtype: "int8" keeps the frozen projections and experts in 8 bits, with a scale for each
+        output. None keeps them as they are stored.
     """
 
     rank: Count = 8
     targets: tuple[str, ...] = ("attention", "mlp", "self_conditioner", "router")
+    base_dtype: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.base_dtype not in (None, "int8"):
+            raise UserError(f"LoRA.base_dtype must be int8 or None, not {self.base_dtype!r}.")
 
     def init(self, backbone: Backbone, key: Key[Array, ""]) -> Params:
         weights = flatten(jax.eval_shape(backbone.init, key))
@@ -76,7 +81,7 @@ def attach(frozen: Params, factors: Params) -> Params:
 
 def fuse(weight: LowRank, axes: tuple[int, ...]) -> Float[np.ndarray, "*weight"]:
     """The one float32 weight that computes the same, on the host."""
-    base, a, b = (np.asarray(x, np.float32) for x in weight)
+    base, a, b = (np.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
     experts = a.shape[: a.ndim - len(axes) - 1]
     rank = a.shape[-1]
     delta = a.reshape(*experts, -1, rank) @ b.reshape(*experts, rank, -1)

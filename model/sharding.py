@@ -1,12 +1,30 @@
-"""Data parallelism over sharded weights, on a mesh with one axis."""
+"""How weights and examples lie on the devices, and the context in which a program is traced.
 
-from collections.abc import Callable
+There are two arrangements. In training, each device takes its own examples, and gathers each
+block's weights for as long as it needs them. A sampler's pass has too few tokens to pay for that,
+so there the weights stay in place: each device runs its own heads and experts on every token, and
+the results are summed.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-AXIS = "devices"
+from ..common.errors import UserError
+from ..common.ranges import Count, check_fields
+from .chips import Kind
+
+AXIS = "devices"  # Kauldron's one axis, over all devices.
+DATA, MODEL = "data", "model"
+VOCAB_BLOCK = 32  # The readout works on blocks of this many rows, and none may span two devices.
+
+type LogicalAxes = tuple[str | None, ...]
+"""For each axis of a weight: `embed`, `heads`, `hidden`, `experts`, `vocab`, or None."""
 
 
 def device_mesh() -> jax.sharding.Mesh:
@@ -17,14 +35,169 @@ def replicated() -> NamedSharding:
     return NamedSharding(device_mesh(), PartitionSpec())
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mesh:
+    """The devices as a grid of `data` by `model`, and the side that splits each logical axis.
+
+    Sampling keeps one copy of the weights in each of the `data` rows, split as far as `heads`,
+    `hidden`, `experts` and `vocab` map to "model". Training splits them over both sides.
+
+    Attributes:
+      data: the number of rows. `model` has the rest of the devices.
+      embed, heads, hidden, experts, vocab: "data", "model" or "none".
+    """
+
+    data: Count = 1
+    embed: str = DATA
+    heads: str = MODEL
+    hidden: str = MODEL
+    experts: str = MODEL
+    vocab: str = MODEL
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name in ("embed", "heads", "hidden", "experts", "vocab"):
+            if (side := getattr(self, name)) not in (DATA, MODEL, "none", "None", None):
+                raise UserError(f"Mesh.{name} must be {DATA}, {MODEL} or none, not {side!r}.")
+
+    def grid(self) -> jax.sharding.Mesh:
+        devices = jax.devices()
+        if len(devices) % self.data:
+            raise UserError(
+                f"A mesh with data={self.data} does not divide {len(devices)} devices. Set "
+                "--cfg.mesh.data to a divisor."
+            )
+        return jax.sharding.Mesh(np.reshape(devices, (self.data, -1)), (DATA, MODEL))
+
+    def in_training(self, axes: LogicalAxes, shape: tuple[int, ...]) -> NamedSharding | None:
+        """A weight's placement, or None if its axes do not spread it over all devices."""
+        grid = self.grid()
+        unused = {side: count for side, count in grid.shape.items() if count > 1}
+        spec = []
+        for axis, size in zip(axes, shape, strict=True):
+            side = axis and getattr(self, axis)
+            spec.append(side if side in unused and size % unused[side] == 0 else None)
+            unused.pop(spec[-1], None)
+        return None if unused else NamedSharding(grid, PartitionSpec(*spec))
+
+    def in_sampling(self) -> "Arrangement":
+        grid = self.grid()
+        axes = ("heads", "hidden", "experts", "vocab") if grid.shape[MODEL] > 1 else ()
+        return Arrangement(grid, frozenset(a for a in axes if getattr(self, a) == MODEL), True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """What a program is traced for. Ops ask `current()`, and never the local backend.
+
+    Attributes:
+      mesh: it may describe devices that this machine does not have.
+      in_place: the logical axes that stay split along `model`.
+      sampling: no gradient is taken, and rows of the batch may be idle.
+      kernels: whose to use, if not those of the mesh's devices. For tests in interpret mode.
+    """
+
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
+    in_place: frozenset[str] = frozenset()
+    sampling: bool = False
+    kernels: Kind | None = None
+
+    @property
+    def kind(self) -> Kind:
+        device = self.mesh.abstract_mesh.abstract_device
+        return self.kernels or Kind.of(device.device_kind if device else "cpu")
+
+    @property
+    def absent_device(self) -> Any:
+        """The mesh's first device, if it is only a description that a compiler was given."""
+        if isinstance(self.mesh, jax.sharding.Mesh):
+            first = self.mesh.devices.flat[0]
+            return None if first in jax.devices() else first
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
+            stack.enter_context(_current(self))
+            if self.absent_device:  # tokamax picks its kernels for the default device.
+                stack.enter_context(jax.default_device(self.absent_device))
+            yield
+
+    def moved_to(self, devices: Sequence[Any]) -> "Arrangement":
+        return dataclasses.replace(self, mesh=_mesh_on(self.mesh, devices))
+
+    def splits(self, axis: str | None, size: int) -> bool:
+        """Whether each device holds only a part of a logical axis of this size."""
+        unit = VOCAB_BLOCK if axis == "vocab" else 1
+        return axis in self.in_place and size % (unit * self.mesh.shape[MODEL]) == 0
+
+    def spec(self, axes: LogicalAxes, shape: tuple[int, ...]) -> PartitionSpec:
+        pairs = zip(axes, shape, strict=True)
+        return PartitionSpec(*(MODEL if self.splits(*pair) else None for pair in pairs))
+
+    @property
+    def example_ways(self) -> int:
+        """Into how many parts a batch is cut."""
+        return self.mesh.shape[DATA] if self.in_place else max(1, self.mesh.size)
+
+    def examples(self, count: int) -> PartitionSpec:
+        """For arrays with the batch first. If it does not divide, every device has all of it."""
+        sides = DATA if self.in_place else self.mesh.axis_names
+        return PartitionSpec(None if count % self.example_ways else sides)
+
+    def keys(self, count: int, heads: int) -> PartitionSpec:
+        """For a cache's `[batch, length, heads, size]`."""
+        return PartitionSpec(*self.examples(count), None, *self.spec(("heads",), (heads,)))
+
+    def on_each_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """`fn` sees one device's part of each array. A kernel cannot be partitioned otherwise."""
+        if self.mesh.size <= 1:
+            return fn
+        return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+_current = jax.make_user_context(None)  # Unlike a global, it is part of the key of jit's cache.
+
+
+def for_training() -> Arrangement:
+    return Arrangement(device_mesh())
+
+
+def current() -> Arrangement:
+    return _current.value or Arrangement(jax.sharding.get_abstract_mesh())
+
+
+def _mesh_on(mesh: Any, devices: Sequence[Any]) -> jax.sharding.Mesh:
+    others = dict(zip(jax.devices(), devices, strict=True))
+    return jax.sharding.Mesh(np.vectorize(others.get, [object])(mesh.devices), mesh.axis_names)
+
+
+def moved_to(devices: Sequence[Any], tree: Any) -> Any:
+    """Shardings, or shapes that have them, with each of this process's devices swapped for one."""
+
+    def move(x: Any) -> Any:
+        if isinstance(x, NamedSharding):
+            return NamedSharding(_mesh_on(x.mesh, devices), x.spec)
+        return x.update(sharding=move(x.sharding))
+
+    return jax.tree.map(move, tree)
+
+
+def check_divides(batch_size: int, setting: str, microbatches: int = 1) -> None:
+    devices = jax.device_count()
+    if batch_size % (devices * microbatches):
+        parts = f"{microbatches} microbatches on each of " * (microbatches > 1)
+        raise UserError(
+            f"The batch size {batch_size} is global and does not divide over {parts}{devices} "
+            f"devices. Set --cfg.{setting} to a multiple of {devices * microbatches}."
+        )
+
+
 def by_example(fn: Callable[..., Any], weights: Any, *batched: Any) -> Any:
     """`fn(weights, *batched)`, where each device gathers the weights and takes its own examples.
 
     Left to itself, the compiler would gather every device's tokens to sort them by expert.
     """
-    devices = jax.sharding.get_abstract_mesh().shape.get(AXIS, 1)
-    if devices == 1 or len(jax.tree.leaves(batched)[0]) % devices:
-        return fn(weights, *batched)
-    in_specs = (PartitionSpec(), *[PartitionSpec(AXIS)] * len(batched))
-    mapped = jax.shard_map(fn, in_specs=in_specs, out_specs=PartitionSpec(AXIS), check_vma=False)
-    return mapped(weights, *batched)
+    spec = current().examples(len(jax.tree.leaves(batched)[0]))
+    in_specs = (PartitionSpec(), *[spec] * len(batched))
+    return current().on_each_device(fn, in_specs, spec)(weights, *batched)

@@ -11,8 +11,7 @@ from helpers import REFERENCE, collate, small_config, tokens
 from diffcanvas import model
 from diffcanvas.data import sudoku
 from diffcanvas.model.families import diffusion_gemma
-from diffcanvas.model.ops import attention, experts
-from diffcanvas.model.ops.projection import LowRank, quantize, size_in_bytes
+from diffcanvas.model.ops.projection import quantize, size_in_bytes
 
 EXPECTED = np.load(REFERENCE / "expected.npz")
 CASES = ("short", "medium", "past_window")
@@ -90,53 +89,6 @@ def test_with_a_layout_the_first_layer_carries_a_change_along_its_row_only():
     same, *others = hidden()
     for other in others:
         assert np.flatnonzero(abs(other - same).max(-1) > 1e-6).tolist() == list(range(18, 27))
-
-
-@pytest.mark.parametrize("run", [experts.run_in_tiles, experts.run_ragged])
-@pytest.mark.parametrize("form", ["plain", "lora", "int8", "int8 lora"])
-def test_experts_equal_a_loop_over_tokens_however_unevenly_they_are_chosen(run, form):
-    rng = np.random.default_rng(0)
-    x, gating, linear, a, b = (
-        rng.normal(size=shape).astype(np.float32) / 3
-        for shape in ((50, 8), (5, 2, 6, 8), (5, 6, 8), (5, 8, 3), (5, 3, 2, 6))
-    )
-    chosen = np.stack([np.zeros(50, int), rng.integers(2, 5, 50)], 1)
-    weight = gating
-    if "lora" in form:
-        weight = LowRank(gating, a, b)
-    if "int8" in form:
-        weight = quantize({"w": weight}, lambda _: (-1,), "int8")["w"]
-        stored = getattr(weight, "base", weight)
-        gating = np.array(stored.values * stored.scale[..., None])
-    if "lora" in form:
-        gating = gating + np.einsum("edr,ercf->ecfd", a, b)
-    gate, up = np.einsum("td,tkcfd->ctkf", x, gating[chosen])
-    expected = np.einsum("tkf,tkfd->tkd", jax.nn.gelu(gate) * up, linear[chosen])
-    np.testing.assert_allclose(jax.jit(run)(weight, linear, x, chosen), expected, atol=1e-5)
-
-
-def test_fused_attention_over_two_runs_equals_one_softmax_in_value_and_gradient():
-    rng = np.random.default_rng(0)
-    q, k, v = (
-        rng.normal(size=(2, n, h, 8)).astype(np.float32) for n, h in ((3, 4), (9, 2), (9, 2))
-    )
-    mask = np.arange(9) >= np.array([2, 5])[:, None, None]  # The second row's cache is empty.
-
-    def whole(q, k, v):
-        return (jax.nn.dot_product_attention(q, k, v, mask=mask[:, None], scale=1.0) ** 2).sum()
-
-    def fused(q, k, v):
-        runs = [
-            attention.Keys(k[:, :5], v[:, :5], mask[..., :5]),
-            attention.Keys(k[:, 5:], v[:, 5:]),
-        ]
-        return (attention.attend_fused("xla", q, runs) ** 2).sum()
-
-    np.testing.assert_allclose(jax.jit(fused)(q, k, v), whole(q, k, v), rtol=1e-5)
-    for ours, theirs in zip(
-        *(jax.jit(jax.grad(f, (0, 1, 2)))(q, k, v) for f in (fused, whole)), strict=True
-    ):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize(

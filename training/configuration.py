@@ -125,8 +125,9 @@ def resolve(cfg: konfig.ConfigDict) -> Trainer:
 
 def resolve_shapes(cfg: konfig.ConfigDict) -> Trainer:
     """A trainer to measure, not to run. No shape depends on the tokenizer, so none is fetched."""
-    if "tokenizer" in cfg.get("train_ds", {}) and not cfg.train_ds.get("special_tokens"):
-        _replace(cfg.train_ds, "tokenizer", "bytes")
+    for split in ("train_ds", "eval_ds"):
+        if "tokenizer" in (cfg.get(split) or {}) and not cfg[split].get("special_tokens"):
+            _replace(cfg[split], "tokenizer", "bytes")
     return resolve(cfg)
 
 

@@ -14,7 +14,8 @@ from ..common.trees import flatten
 from ..model.backbone import Backbone, Params
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.lora import LoRA, attach
-from ..model.objectives.objective import Batch, Objective
+from ..model.objectives.objective import Batch, Objective, Part
+from ..model.sharding import current, for_training
 
 # Collections, by their names in checkpoints.
 FROZEN = "frozen"
@@ -55,7 +56,11 @@ class DiffusionModel(nn.Module):
         else:
             carry = self.objective.start(self.backbone, batch)
         key = self.make_rng("default")
-        losses, carry = self.objective(self.backbone, params, batch, key, carry)
+        if isinstance(batch, Part):  # An objective that knows nothing of parts gets a key for each.
+            batch, key = dataclasses.replace(batch, key=key), jax.random.fold_in(key, batch.index)
+        # Kauldron's own evaluators trace this outside any arrangement.
+        with (current() if not current().mesh.empty else for_training()).tracing():
+            losses, carry = self.objective(self.backbone, params, batch, key, carry)
         if carried:
             self.put_variable(CARRY, "objective", carry)
         return {**losses, "tokens": getattr(losses, "tokens", {})}

@@ -12,6 +12,7 @@ from ..common.ranges import Count, Seed, Whole, check_fields, check_value
 from ..data.pipeline import CanvasDataset
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
+from ..model.sharding import Mesh
 from .checkpointer import Checkpointer
 from .module import FROZEN, DiffusionModel
 from .step import Outputs, TrainStep
@@ -33,9 +34,12 @@ def check_settings(trainer: kd.train.Trainer) -> None:
         seed=Seed,
         num_train_steps=Whole,
         stop_after_steps=Whole | None,
+        microbatches=Count,
         log_metrics_every=Count,
         log_summaries_every=Count,
     )
+    if not isinstance(trainer.mesh, Mesh):
+        raise UserError("cfg.mesh must be a diffcanvas.model.Mesh.")
     if set(trainer.checkify_error_categories) & checkify.index_checks:
         raise UserError(
             "checkify_error_categories has index_checks, which JAX cannot apply to this model's "

@@ -20,6 +20,8 @@ _HARMLESS = (
     "evaluate_at_end",
     "log_metrics_every",
     "log_summaries_every",
+    "mesh",
+    "microbatches",
     "sharding",
     "stop_after_steps",
     "train_ds.num_workers",

@@ -1,67 +1,69 @@
-"""What a training step needs on each device, from shapes alone."""
+"""What a training step and a sampler's pass need on each device, from shapes alone."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from ..model.engine.programs import matmul_flops, prepare, require
-from ..model.networks.transformer.gemma import Gemma
+from ..evaluation.evaluator import Evaluator
+from ..model.chips import Chip
+from ..model.engine.costs import collective_bytes
+from ..model.engine.prepared import Programs
+from ..model.engine.programs import Program, prepare, require
+from ..model.lora import attach
+from ..model.placement import for_sampling
+from ..model.sharding import moved_to
+from .module import FROZEN
 from .trainer import Trainer
-
-SAMPLED_DEPTHS = (2, 8)  # Six apart: Gemma repeats five local layers and a global one.
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimate:
-    weights_bytes: int
-    optimizer_bytes: int
-    activation_bytes: int  # Gradients included.
-    flops_per_step: int
-    backend: str
-    extrapolated: bool  # Whether the activations come from two shallower models.
+class Compiled:
+    """One program. Bytes are per device, and FLOPs are those of all devices."""
 
-    @property
-    def total_bytes(self) -> int:
-        return self.weights_bytes + self.optimizer_bytes + self.activation_bytes
+    total_bytes: int
+    argument_bytes: int
+    flops: int
+    collective_bytes: int
+    text: str = dataclasses.field(repr=False)
 
+    @classmethod
+    def of(cls, program: Program) -> "Compiled":
+        plan, text = require(prepare(program)), program.compiled.as_text() or ""
+        total = plan.argument_bytes + plan.output_bytes + plan.temporary_bytes
+        return cls(total, plan.argument_bytes, program.flops(), collective_bytes(text), text)
 
-def estimate(trainer: Trainer, *, full_depth: bool = False) -> Estimate:
-    """Compiling 30 layers takes many minutes, so a deep model's activations are extrapolated."""
-    step, backbone = trainer.trainstep, trainer.model.backbone
-    depth = len(backbone.config.attention_types) if isinstance(backbone, Gemma) else 0
-    few, more = SAMPLED_DEPTHS
-    if extrapolated := depth > more and not full_depth:
-        low, high = (_activation_bytes(_first_layers(trainer, count)) for count in (few, more))
-        activations = high + max(0, high - low) * (depth - more) // (more - few)
-    else:
-        activations = _activation_bytes(trainer)
-    return Estimate(
-        weights_bytes=_bytes_per_device(step.weight_shapes),
-        optimizer_bytes=_bytes_per_device(step.state_shapes.opt_state),
-        activation_bytes=activations,
-        flops_per_step=matmul_flops(step.program(step.batch_shapes).traced.jaxpr.jaxpr),
-        backend=jax.default_backend(),
-        extrapolated=extrapolated,
-    )
+    def seconds_at_roofline(self, chip: Chip, devices: int) -> float:
+        """If every weight is read once, and nothing else takes any time."""
+        return chip.seconds_at_roofline(self.flops / devices, self.argument_bytes)
 
 
-def _activation_bytes(trainer: Trainer) -> int:
-    # This program never runs, so its machine code need not be good. Its buffers are the same.
-    quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
-    program = trainer.trainstep.program(trainer.trainstep.batch_shapes)
-    plan = require(prepare(dataclasses.replace(program, compiler_options=quick)))
-    return plan.temporary_bytes + plan.output_bytes
+def train_step(trainer: Trainer, devices: Sequence[Any] | None = None) -> Compiled:
+    """At the longest prompts. `devices` stand in for this process's."""
+    program = trainer.trainstep.program(trainer.trainstep.batch_shapes, devices=devices)
+    if not devices and jax.default_backend() == "cpu":
+        # This program never runs, so its machine code need not be good. Its buffers are the same.
+        program = dataclasses.replace(
+            program, compiler_options={"xla_backend_optimization_level": 0}
+        )
+    return Compiled.of(program)
 
 
-def _first_layers(trainer: Trainer, count: int) -> Trainer:
-    gemma: Any = trainer.model.backbone
-    config = dataclasses.replace(gemma.config, attention_types=gemma.config.attention_types[:count])
-    backbone = dataclasses.replace(gemma, config=config)
-    return trainer.replace(model=trainer.model.clone(backbone=backbone))
+def sampler_pass(trainer: Trainer, slots: int, devices: Sequence[Any]) -> Compiled | None:
+    """The engine's loop of passes, as the first evaluator that samples would run it."""
+    evaluator = next((e for e in trainer.evals.values() if isinstance(e, Evaluator)), None)
+    if evaluator is None:
+        return None
+    decoder, (params, frozen) = evaluator.decoder(), trainer.trainstep.weight_shapes
+    weights = attach(frozen[FROZEN], params) if frozen else params
+    arrangement, weights = for_sampling(decoder.backbone, weights, trainer.mesh)
+    weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)
+    longest = evaluator.ds.admission.prompt_limit
+    return Compiled.of(Programs(decoder, weights, arrangement, slots, [longest]).run)
 
 
-def _bytes_per_device(shapes: Any) -> int:
+def bytes_per_device(shapes: Any) -> int:
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

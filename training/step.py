@@ -1,9 +1,8 @@
 """Kauldron's training step, as a prepared program over a state that is placed from its shapes."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +12,13 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..common.trees import flatten, nest
 from ..evaluation.mistakes import explaining_keys
+from ..model.checkpoints.pretrained import in_8_bits
 from ..model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
-from ..model.sharding import device_mesh, replicated
+from ..model.placement import logical_axes
+from ..model.sharding import Mesh, check_divides, for_training, moved_to, replicated
+from . import microbatches
 from .module import CARRY, FROZEN, DiffusionModel
 
 
@@ -43,15 +46,13 @@ class TrainStep(kd.train.TrainStep):
 
     model: DiffusionModel = config_util.ROOT_CFG_REF.model
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
+    mesh: Mesh = config_util.ROOT_CFG_REF.mesh
+    microbatches: int = config_util.ROOT_CFG_REF.microbatches
 
     @functools.cached_property
     def batch_shapes(self) -> Any:
-        size, devices = self.train_ds.batch_size, jax.device_count()
-        if size % devices:
-            raise UserError(
-                f"The batch size {size} is global and does not divide over {devices} devices. "
-                "Set --cfg.train_ds.batch_size to a multiple."
-            )
+        size = self.train_ds.batch_size
+        check_divides(size, "train_ds.batch_size", self.microbatches)
 
         def of_all_processes(spec: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
@@ -63,20 +64,14 @@ class TrainStep(kd.train.TrainStep):
     @functools.cached_property
     def weight_shapes(self) -> tuple[Any, dict[str, Any]]:
         """The trained weights, and the `frozen` collection if there is one, with placements."""
-        model, key = self.model, jax.random.key(0)
-
-        def placed(init: Any) -> Any:
-            shapes = _placed(jax.eval_shape(init, key), replicated())
-            return self._sharded(shapes, "params")
-
-        base = placed(model.backbone.init)
-        if model.pretrained:
-            base = model.pretrained.describe(base)
-        if model.lora:
-            # The frozen weights are placed like `params`, unless `sharding.collections` is set.
-            frozen = self._collections({FROZEN: base})[FROZEN]
-            return placed(functools.partial(model.lora.init, model.backbone)), {FROZEN: frozen}
-        return jax.tree.map(lambda x: x.update(dtype=jnp.float32), base), {}
+        model = self.model
+        if not model.lora:
+            return jax.tree.map(lambda x: x.update(dtype=jnp.float32), self._base_shapes), {}
+        frozen = self._collections[FROZEN]
+        frozen = in_8_bits(frozen) if model.lora.base_dtype else frozen
+        return self._like_params(functools.partial(model.lora.init, model.backbone)), {
+            FROZEN: frozen
+        }
 
     @functools.cached_property
     def state_shapes(self) -> kd.train.TrainState:
@@ -95,7 +90,7 @@ class TrainStep(kd.train.TrainStep):
         return kd.train.TrainState(
             step=jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated()),
             params=params,
-            collections=self._collections(frozen),
+            collections=self._collections | frozen,
             opt_state=self._sharded(moments, "opt_state"),
         )
 
@@ -171,13 +166,19 @@ class TrainStep(kd.train.TrainStep):
             out_shardings=_shardings(self.state_shapes.opt_state),
         )(params)
 
-    def program(self, batch: Any, outputs: Outputs | None = None) -> Program:
-        """Takes the state, the frozen weights and a batch. The frozen weights are only read."""
+    def program(
+        self, batch: Any, outputs: Outputs | None = None, devices: Sequence[Any] | None = None
+    ) -> Program:
+        """Takes the state, the frozen weights and a batch. The frozen weights are only read.
+
+        Args:
+          devices: to compile for, in place of this process's.
+        """
         metrics, summaries, checks = outputs or Outputs()
 
         def step(state: kd.train.TrainState, frozen: dict[str, Any], batch: Any) -> tuple[Any, Any]:
             state, error = join_frozen(state, frozen), None
-            with self._mesh():
+            with self.sharding.set_global_mesh():
                 if checks:
                     error, (state, context) = checkify.checkify(self._step, checks)(state, batch)
                 else:
@@ -185,16 +186,21 @@ class TrainStep(kd.train.TrainStep):
             aux = context.get_aux_state(
                 return_losses=True, return_metrics=metrics, return_summaries=summaries
             )
-            aux = kd.sharding.with_sharding_constraint(aux.replace(error=error), self.sharding.aux)
+            aux = aux.replace(error=error)
+            if not devices:
+                aux = kd.sharding.with_sharding_constraint(aux, self.sharding.aux)
             return split_frozen(state)[0], aux
 
-        (state, frozen), canvas = split_frozen(self.state_shapes), self.train_ds.canvas_size
+        shapes, arrangement = (*split_frozen(self.state_shapes), batch), for_training()
+        if devices:
+            shapes, arrangement = moved_to(devices, shapes), arrangement.moved_to(devices)
         size, bucket = batch["prompt"].shape
         return Program(
-            jax.jit(step, out_shardings=(_shardings(state), None), donate_argnums=0),
-            (state, frozen, batch),
+            jax.jit(step, out_shardings=(_shardings(shapes[0]), None), donate_argnums=0),
+            shapes,
             repr(self.model.backbone),
-            Specialization(size, bucket, canvas, self.model.backbone.dtype),
+            Specialization(size, bucket, self.train_ds.canvas_size, self.model.backbone.dtype),
+            arrangement,
         )
 
     def executor(self, batch: Any, outputs: Outputs) -> Executor:
@@ -230,21 +236,36 @@ class TrainStep(kd.train.TrainStep):
     def _executors(self) -> dict[Any, Executor]:
         return {}
 
-    @contextlib.contextmanager
-    def _mesh(self) -> Iterator[None]:
-        with (
-            self.sharding.set_global_mesh(),
-            jax.sharding.use_abstract_mesh(device_mesh().abstract_mesh),
-        ):
-            yield
+    def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[kd.train.TrainState, Any]:
+        if self.microbatches == 1:
+            return super()._step(state, batch)
+        return microbatches.step(self, state, batch, self.microbatches)
+
+    def _like_params(self, init: Any) -> Any:
+        shapes = _placed(jax.eval_shape(init, jax.random.key(0)), replicated())
+        return self._sharded(shapes, "params")
+
+    @functools.cached_property
+    def _base_shapes(self) -> Any:
+        """`sharding.params` says which weights are split, and the mesh along which axes."""
+        backbone, pretrained = self.model.backbone, self.model.pretrained
+        shapes = self._like_params(backbone.init)
+        shapes = flatten(pretrained.describe(shapes) if pretrained else shapes)
+        for path, x in shapes.items():
+            by_mesh = self.mesh.in_training(logical_axes(backbone, path, x.ndim), x.shape)
+            if by_mesh and not x.sharding.is_fully_replicated:
+                shapes[path] = x.update(sharding=by_mesh)
+        return nest(shapes)
 
     def _first_carry(self) -> dict[str, Any]:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes)
         carry = self.model.objective.start(self.model.backbone, batch)
         return {CARRY: {"objective": carry}} if jax.tree.leaves(carry) else {}
 
-    def _collections(self, frozen: dict[str, Any]) -> dict[str, Any]:
-        """The shapes of all of them, since `sharding.collections` may be a tree over all."""
+    @functools.cached_property
+    def _collections(self) -> dict[str, Any]:
+        """The frozen weights are placed like `params`, unless `sharding.collections` is set."""
+        frozen = {FROZEN: self._base_shapes} if self.model.lora else {}
         carry = _placed(jax.eval_shape(self._first_carry), self.sharding.batch)
         return self._sharded(frozen | carry, "collections")
 

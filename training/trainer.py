@@ -18,6 +18,7 @@ from ..common.files import folder_if_used
 from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..model.backbone import Params
+from ..model.sharding import Mesh
 from . import follow, preflight, record, resuming, settings, wiring
 from .checkpointer import Checkpointer, restore_part, saved_steps
 from .module import DiffusionModel
@@ -31,6 +32,8 @@ class Trainer(kd.train.Trainer):
     Attributes:
       train_losses: if there are none, all of the objective's.
       evaluate_at_end: turn off when another job follows the checkpoints.
+      mesh: along which of their axes the weights that `sharding` splits are split.
+      microbatches: a step takes its batch in this many parts, and sums their gradients.
     """
 
     model: DiffusionModel
@@ -41,6 +44,8 @@ class Trainer(kd.train.Trainer):
     writer: Writer = dataclasses.field(default_factory=Writer)
     profiler: Any = None
     evaluate_at_end: bool = True
+    mesh: Mesh = dataclasses.field(default_factory=Mesh)
+    microbatches: int = 1
 
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.

@@ -15,7 +15,7 @@ from ..backbone import Params
 from ..families import diffusion_gemma
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
-from ..ops.projection import LowRank
+from ..ops.projection import LowRank, widen
 from .pretrained import Pretrained
 from .tensors import INDEX, Safetensors
 
@@ -34,7 +34,7 @@ def write_hub_folder(
     """Fuses any LoRA. What `params` lacks, such as the vision tower, is copied from `base`.
 
     Tensors keep the type that `base` stores them in, unless `dtype` is given. Without a base,
-    the folder is a DiffusionGemma.
+    the folder is a DiffusionGemma. An 8-bit weight is written as the numbers that it stands for.
     """
     out.mkdir(parents=True, exist_ok=True)
     shards: list[list[str]] = []
@@ -78,8 +78,8 @@ def _tensors(
     family = base.family if base else diffusion_gemma.FAMILY
     written: set[str] = set()
     for path, weight in flatten(params).items():
-        if isinstance(weight, LowRank):
-            weight = lora.fuse(weight, parameters.input_axes(path))
+        axes = parameters.input_axes(path)
+        weight = lora.fuse(weight, axes) if isinstance(weight, LowRank) else widen(weight, axes)
         weight = np.asarray(weight)
         if base and narrow:
             weight = weight.astype(

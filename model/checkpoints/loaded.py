@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, check_length
 from ...common.shapes import Float, Int
 from ...common.special_tokens import SpecialTokens
-from ...common.trees import nest
 from ..backbone import Params
-from ..networks.transformer import parameters
 from ..networks.transformer.gemma import Gemma
 from ..objectives.objective import length_before_padding
-from ..sharding import AXIS, device_mesh
+from ..placement import weight_specs
+from ..sharding import Mesh
 from .pretrained import Pretrained
 
 
@@ -58,7 +57,8 @@ class Model:
         count = self._lengths(prompt, prompt_length)
         for row, length in enumerate(count.tolist()):
             check_length(f"denoise(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
-        return self._denoise(prompt, count, canvas, self_conditioning_logits)
+        with Mesh().in_sampling().tracing():
+            return self._denoise(prompt, count, canvas, self_conditioning_logits)
 
     def _lengths(self, prompt: Int[Any, "batch prompt"], given: Any) -> Int[Any, "batch"]:
         if given is None:
@@ -88,14 +88,11 @@ class Model:
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
     """Weights keep their stored type, bit for bit; `dtype` is that of the arithmetic."""
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
-    shapes = parameters.shapes(checkpoint.config)
-    split = NamedSharding(device_mesh(), PartitionSpec(AXIS))  # `describe` chooses the axis.
-    wanted = nest(
-        {
-            path: jax.ShapeDtypeStruct(shape, dtype, sharding=split if len(shape) > 1 else None)
-            for path, shape in shapes.items()
-        }
+    backbone, arrangement = Gemma(config=checkpoint.config, dtype=dtype), Mesh().in_sampling()
+    shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))
+    placed = jax.tree.map(
+        lambda shape, spec: shape.update(sharding=NamedSharding(arrangement.mesh, spec)),
+        shapes,
+        weight_specs(arrangement, backbone, shapes),
     )
-    params = checkpoint.load(checkpoint.describe(wanted))
-    backbone = Gemma(config=checkpoint.config, dtype=dtype)
-    return Model(backbone, params, checkpoint.family.special_tokens)
+    return Model(backbone, checkpoint.load(placed), checkpoint.family.special_tokens)

@@ -18,7 +18,9 @@ from .. import families
 from ..backbone import Params
 from ..families import diffusion_gemma
 from ..families.family import Family, Release, Storage
+from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
+from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
 from ..sharding import AXIS, device_mesh
 from .tensors import Orbax, Safetensors, Tensors, read_json
 
@@ -85,9 +87,9 @@ class Pretrained:
     def check(self, described: Params) -> None:
         """Refuses a missing or misshapen weight, and reads none."""
         for path, leaf in flatten(described).items():
-            storage = self.storage(path, leaf.ndim)
+            storage = self.storage(path, len(shape := shape_of(leaf)))
             for name in storage.names:
-                found, expected = self.tensors.info(name).shape, storage.stored_shape(leaf.shape)
+                found, expected = self.tensors.info(name).shape, storage.stored_shape(shape)
                 if found != expected:
                     raise CheckpointError(
                         f"{name} in {self.folder} has shape {found}; its config needs {expected}."
@@ -98,7 +100,13 @@ class Pretrained:
         self.check(described)
         return nest({path: self._load(path, leaf) for path, leaf in flatten(described).items()})
 
-    def _load(self, path: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    def _load(self, path: str, leaf: Any) -> Any:
+        if isinstance(leaf, Quantized):  # Only this one tensor is ever held in its stored type.
+            stored = self.tensors.info(self.storage(path, leaf.values.ndim).names[0]).dtype
+            wide = self._load(path, leaf.values.update(dtype=stored))  # type: ignore[attr-defined]
+            shardings = jax.tree.map(lambda x: x.sharding, leaf)
+            narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)
+            return jax.block_until_ready(narrow(wide, parameters.input_axes(path), "int8"))
         read = functools.partial(self.read_slice, path, leaf.shape, leaf.dtype)
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
 
@@ -148,6 +156,22 @@ class Pretrained:
         if not epath.Path(self.source).is_dir():
             raise CheckpointError(f"There is no checkpoint folder at {self.source}.")
         return epath.Path(self.source)
+
+
+def in_8_bits(described: Params) -> Params:
+    """The same weights, described so that `load` keeps each projection and expert as int8."""
+
+    def narrow(path: str, leaf: jax.ShapeDtypeStruct) -> Any:
+        if not (axes := quantized_axes(path, parameters.input_axes)):
+            return leaf
+        parts = jax.eval_shape(lambda w: quantize_weight(w, axes, "int8"), leaf)
+        return jax.tree.map(
+            lambda part, spec: part.update(sharding=NamedSharding(leaf.sharding.mesh, spec)),
+            parts,
+            part_specs(parts, leaf.sharding.spec, axes),
+        )
+
+    return nest({path: narrow(path, leaf) for path, leaf in flatten(described).items()})
 
 
 def _aligned_empty(shape: list[int], dtype: Any) -> np.ndarray:

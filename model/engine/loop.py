@@ -14,13 +14,13 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from ...common.errors import UserError
 from ...common.shapes import Int
 from ..backbone import Cache, Params
-from ..sharding import replicated
-from .prepared import Prepared
+from ..placement import for_sampling, place
+from ..sharding import Mesh
+from .prepared import Prepared, Programs
 from .slots import Decoder
 
 _UNTIL_ONE_FINISHES = 2**31 - 1
@@ -57,6 +57,7 @@ class Engine:
       slots: how many canvases are denoised at once.
       buckets: the lengths that prompts are padded to.
       prefill_chunk: encode prompts this many tokens at a time, and denoise in between.
+      mesh: how weights that are split over several devices lie on them.
     """
 
     def __init__(
@@ -67,12 +68,15 @@ class Engine:
         slots: int,
         buckets: Iterable[int],
         prefill_chunk: int | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         began = time.perf_counter()
         self.decoder, self.slots = decoder, slots
         self.buckets, self.prefill_chunk = sorted(buckets), prefill_chunk
-        self.params = jax.tree.map(_on_the_mesh, params)
-        self.programs = Prepared(decoder, self.params, slots, self.buckets, prefill_chunk)
+        arrangement, weights = for_sampling(decoder.backbone, params, mesh or Mesh())
+        self.params = place(params, weights)
+        programs = Programs(decoder, weights, arrangement, slots, self.buckets, prefill_chunk)
+        self.programs = Prepared(programs)
         self.plan = self.programs.run.plan
         # A program's first run pays for loading it.
         jax.block_until_ready(self.programs.run(self.params, self.programs.idle(), np.int32(1)))
@@ -209,11 +213,6 @@ class _Batch:
         fitting = next(size for size in self._engine.buckets if size >= len(prompt))
         size = self._engine.prefill_chunk or fitting
         return [_padded(prompt[i : i + size], size) for i in range(0, len(prompt) or 1, size)]
-
-
-def _on_the_mesh(x: Any) -> jax.Array:
-    placed = isinstance(getattr(x, "sharding", None), NamedSharding)
-    return x if placed else jax.device_put(x, replicated())
 
 
 def _padded(

@@ -8,18 +8,19 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..backbone import Params
-from ..sharding import AXIS, device_mesh, replicated
-from .programs import Executor, Program, Specialization, prepare, require, shapes_of
-from .slots import Decoder
+from ..backbone import Cache, Params
+from ..sharding import Arrangement
+from .programs import Executor, Program, Specialization, prepare, require
+from .slots import Decoder, Slots
 
 
-class Prepared:
-    """Each attribute runs the `Decoder` method of its name.
+class Programs:
+    """Each attribute is the `Decoder` method of its name, with its shapes. None is compiled yet.
 
     `prefill` and `extend` have one program for each length of token array.
 
     Args:
+      weights: their shapes, as `placement.for_sampling` gives them with the `arrangement`.
       buckets: the ascending lengths that prompts are padded to.
       chunk: if given, prompts are encoded in chunks of this length instead.
     """
@@ -27,58 +28,100 @@ class Prepared:
     def __init__(
         self,
         decoder: Decoder,
-        params: Params,
+        weights: Params,
+        arrangement: Arrangement,
         slots: int,
         buckets: Sequence[int],
-        chunk: int | None,
+        chunk: int | None = None,
     ) -> None:
-        longest, canvas, mesh = buckets[-1], decoder.canvas_size, device_mesh()
+        longest, canvas = buckets[-1], decoder.canvas_size
         # A last chunk is written whole, padding included. The last canvas is never encoded.
         capacity = -(-longest // chunk) * chunk if chunk else longest
         capacity += (decoder.num_canvases - 1) * canvas
-        # Devices share out the slots. A single request cannot be split, so each has all of it.
-        whole = replicated()
-        by_slot = whole if slots % mesh.size else NamedSharding(mesh, PartitionSpec(AXIS))
-        weights = shapes_of(params)
         dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
 
         def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
+            return _placed(arrangement, jax.ShapeDtypeStruct(shape, dtype), PartitionSpec())
 
         def build(
             method: str, fixed: tuple, shapes: tuple, out: Any, donate: int | None = None
-        ) -> tuple[Executor, Any]:
-            """The executor, and the shapes of its output, which later programs take as input."""
-            function = _jitted(decoder, method, fixed, out, donate)
+        ) -> Program:
+            leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, out))
+            function = _jitted(decoder, method, fixed, tuple(leaves), tree, donate)
             batch, bucket = shapes[1].shape if method in ("prefill", "extend") else (slots, longest)
             specialization = Specialization(batch, bucket, canvas, dtype, repr(decoder.sampler))
-            program = Program(function, shapes, repr(decoder.backbone), specialization)
-            return Executor(require(prepare(program)), program), program.compiled.out_info
+            return Program(function, shapes, repr(decoder.backbone), specialization, arrangement)
 
-        self.prefill: dict[int, Executor] = {}
-        self.extend: dict[int, Executor] = {}
-        with jax.set_mesh(mesh):
-            for size in [chunk] if chunk else buckets:
-                tokens = (weights, array(1, size), array(1))
-                self.prefill[size], cache = build("prefill", (capacity,), tokens, whole)
-            # A cache is extended by a prompt's later chunks, and by finished canvases.
-            for size in filter(None, {chunk, canvas * (decoder.num_canvases > 1)}):
-                shapes = (weights, array(1, size), array(1), cache)
-                self.extend[size] = build("extend", (), shapes, whole, donate=3)[0]
-
-            # Only the backbone and the sampler know the shapes of their state and memory.
+        # Only the backbone and the sampler know the shapes of their cache, state and memory.
+        prompts = {
+            size: (weights, array(1, size), array(1)) for size in ([chunk] if chunk else buckets)
+        }
+        with arrangement.tracing():
+            one = jax.eval_shape(
+                functools.partial(decoder.prefill, capacity), *prompts[max(prompts)]
+            )
+            cache = _cache_shapes(arrangement, one)
             request = (cache, array(1, longest), array(1, 2, dtype=np.uint32))
-            leaves, tree = jax.tree.flatten(jax.eval_shape(decoder.fresh, *request))
-            rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
-            self.idle, state = build("idle", (slots, tree, rows), (), by_slot)
-            self.insert = build("insert", (), (state, array(), *request), by_slot, donate=0)[0]
-            if decoder.num_canvases > 1:
-                self.extract = build("extract", (), (state, array()), whole)[0]
-            self.run = build("run", (), (weights, state, array()), (by_slot, whole), donate=1)[0]
+            state = _slot_shapes(arrangement, jax.eval_shape(decoder.fresh, *request), slots)
+        leaves, tree = jax.tree.flatten(state)
+        rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+
+        self.prefill = {
+            size: build("prefill", (capacity,), shapes, cache) for size, shapes in prompts.items()
+        }
+        # A cache is extended by a prompt's later chunks, and by finished canvases.
+        self.extend = {
+            size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)
+            for size in filter(None, {chunk, canvas * (decoder.num_canvases > 1)})
+        }
+        self.idle = build("idle", (slots, tree, rows), (), state)
+        self.insert = build("insert", (), (state, array(), *request), state, donate=0)
+        self.extract = build("extract", (), (state, array()), cache)
+        self.run = build("run", (), (weights, state, array()), (state, array()), donate=1)
+        self.needs_extract = decoder.num_canvases > 1
+
+
+class Prepared:
+    """The executor of each of the `Programs` that a request can need."""
+
+    def __init__(self, programs: Programs) -> None:
+        def ready(program: Program) -> Executor:
+            return Executor(require(prepare(program)), program)
+
+        self.prefill = {size: ready(program) for size, program in programs.prefill.items()}
+        self.extend = {size: ready(program) for size, program in programs.extend.items()}
+        self.idle, self.insert = ready(programs.idle), ready(programs.insert)
+        self.run = ready(programs.run)
+        if programs.needs_extract:
+            self.extract = ready(programs.extract)
+
+
+def _placed(arrangement: Arrangement, x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(arrangement.mesh, spec))
+
+
+def _cache_shapes(arrangement: Arrangement, cache: Cache) -> Cache:
+    """Keys and values stay with their heads."""
+
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        by_head = arrangement.in_place and x.ndim == 4
+        spec = arrangement.keys(*x.shape[0:3:2]) if by_head else arrangement.examples(len(x))
+        return _placed(arrangement, x, spec)
+
+    return jax.tree.map(placed, cache)
+
+
+def _slot_shapes(arrangement: Arrangement, one: Slots, count: int) -> Slots:
+    """Devices that do not share out the weights share out the slots."""
+    slots = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
+    slots = jax.tree.map(lambda x: _placed(arrangement, x, arrangement.examples(count)), slots)
+    return slots._replace(cache=_cache_shapes(arrangement, slots.cache))
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(decoder: Decoder, method: str, fixed: tuple, out: Any, donate: int | None) -> Any:
+def _jitted(
+    decoder: Decoder, method: str, fixed: tuple, out: tuple, tree: Any, donate: int | None
+) -> Any:
     """Engines share jitted functions, so JAX compiles what they have in common only once."""
     function = functools.partial(getattr(decoder, method), *fixed)
-    return jax.jit(function, out_shardings=out, donate_argnums=donate)
+    return jax.jit(function, out_shardings=tree.unflatten(out), donate_argnums=donate)

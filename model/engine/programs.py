@@ -1,16 +1,17 @@
 """Preparing a program from shapes alone, apart from running it."""
 
+import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.extend
-from jax.interpreters import partial_eval
 
 from ...common.errors import UserError
+from ..chips import Kind
+from ..sharding import Arrangement
+from .costs import matmul_flops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Specialization:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Plain data. Bytes are per device, and FLOPs are those of the matmuls on all devices."""
+    """Plain data. Bytes are per device, and FLOPs are as `matmul_flops` counts them."""
 
     binding: Binding
     specialization: Specialization
@@ -71,15 +72,29 @@ class Program:
     shapes: tuple[Any, ...]
     model: str
     specialization: Specialization
+    arrangement: Arrangement | None = None
     compiler_options: Mapping[str, Any] | None = None
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
-        return self.function.trace(*self.shapes)
+        with self._tracing():
+            return self.function.trace(*self.shapes)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.traced.lower().compile(dict(self.compiler_options or {}))
+        with self._tracing():
+            lowered = self.traced.lower()
+        return lowered.compile(dict(self.compiler_options or {}))
+
+    def flops(self) -> int:
+        """From a trace with portable kernels, since a fused one does not show its matmuls."""
+        if self.arrangement and self.arrangement.kind in (Kind.GPU, Kind.HOPPER):
+            portable = dataclasses.replace(self.arrangement, kernels=Kind.CPU)
+            return dataclasses.replace(self, arrangement=portable).flops()
+        return matmul_flops(self.traced.jaxpr.jaxpr)
+
+    def _tracing(self) -> contextlib.AbstractContextManager[None]:
+        return self.arrangement.tracing() if self.arrangement else contextlib.nullcontext()
 
 
 def prepare(program: Program) -> Plan | Unsupported:
@@ -138,28 +153,3 @@ def _describe(tree: Any) -> dict[str, str]:
 
 def shapes_of(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
-
-
-def matmul_flops(jaxpr: Any) -> int:
-    """Counts every turn of a scan, which XLA's own estimate does not, and one of a while loop."""
-    return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
-
-
-def _flops(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        if name in ("dot_general", "ragged_dot_general"):
-            left, right, out = (v.aval.shape for v in (*equation.invars[:2], equation.outvars[0]))
-            numbers = params.get("dimension_numbers")
-            numbers = numbers or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-            work = 2 * math.prod(out) * math.prod(left[axis] for axis in numbers[0][0])
-            # The gradient of the experts' weights has an axis of experts that share the rows.
-            total += work // out[0] if name != "dot_general" and len(right) == 2 else work
-            continue
-        inner = [_flops(part) for part in jax.extend.core.jaxprs_in_params(params)]
-        if name == "cond":  # Of one branch for each platform, the last does no padded work.
-            inner = inner[-1:] if params.get("branches_platforms") else [max(inner)]
-        devices = params["mesh"].size if name == "shard_map" else 1
-        total += sum(inner) * devices * (params["length"] if name == "scan" else 1)
-    return total

@@ -9,7 +9,7 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.shapes import Bool, Int, Key
-from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
+from ..backbone import IDLE, UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
 from ..noise import Noise, alphabet_size
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
@@ -130,8 +130,9 @@ class Decoder:
         return after, jnp.column_stack([after.active, after.step, after.answer])
 
     def step(self, params: Params, slots: Slots) -> Slots:
-        """One pass. Idle slots compute too, but their answer and step count stay as they are."""
-        denoised = self.backbone.denoise(params, slots.canvas, slots.cache, slots.state)
+        """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
+        cache = slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
+        denoised = self.backbone.denoise(params, slots.canvas, cache, slots.state)
         readout = self.backbone.readout(params)
         if self.answer_tokens and not self.backbone.layout:
             readout = readout.only(self.answer_tokens)
@@ -140,7 +141,9 @@ class Decoder:
             slots.key, slots.step
         )
         temperature = jax.vmap(self.sampler.temperature_at)(slots.step)
-        belief = summarize(readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks)
+        belief = summarize(
+            readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks, slots.active
+        )
         view = View(
             step=slots.step,
             canvas=slots.canvas,

@@ -13,7 +13,7 @@ from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
-from .objective import Batch, Losses, Objective, PerToken, masked_mean, prompt_lengths
+from .objective import Batch, Losses, Objective, Part, PerToken, prompt_lengths
 
 
 class Corrupted(NamedTuple):
@@ -68,8 +68,10 @@ class Denoising(Objective):
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Losses, Any]:
-        corrupt_key, condition_key = jax.random.split(key)
-        index, clean, noisy, scored = self.corrupt(backbone, batch, corrupt_key)
+        part = Part.of(batch, key)
+        corrupt_key, condition_key = jax.random.split(part.key)
+        corrupted = self.corrupt(backbone, part.whole, corrupt_key)
+        index, clean, noisy, scored = part.take(corrupted)
         canvas_size, readout = clean.shape[1], backbone.readout(params)
 
         # The encoder reads the canvases right after the last real prompt token. Only its own loss
@@ -81,10 +83,13 @@ class Denoising(Objective):
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
         encoded, cache = backbone.encode(params, sequence, packing.lengths + index * canvas_size)
 
-        state = self._first_state(backbone, params, noisy, cache, condition_key)
+        shown = jax.random.bernoulli(condition_key, self.self_conditioning, (len(corrupted.clean),))
+        state = self._first_state(backbone, params, noisy, cache, part.take(shown))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
         canvas_loss = cross_entropy(readout, hidden, clean)
-        losses = Losses({"canvas": masked_mean(canvas_loss, scored), "encoder": jnp.float32(0)})
+        losses = Losses(
+            {"canvas": part.mean(canvas_loss, corrupted.scored), "encoder": jnp.float32(0)}
+        )
         losses.tokens["canvas"] = PerToken.of(
             loss=self._among_all_canvases(canvas_loss, index),
             prediction=self._among_all_canvases(argmax(readout, hidden), index),
@@ -94,7 +99,8 @@ class Denoising(Objective):
         # A backbone that caches nothing, like the lattice, has no encoder to train.
         if self.encoder_weight and jax.tree.leaves(cache.layers):
             tokens = losses.tokens["encoder"] = _next_tokens(readout, encoded, batch, packing)
-            losses["encoder"] = self.encoder_weight * masked_mean(tokens.loss, tokens.mask)
+            predicted = _predicted(readout, part.whole)
+            losses["encoder"] = self.encoder_weight * part.mean(tokens.loss[..., 0], predicted)
         return losses, carry
 
     def _first_state(
@@ -103,7 +109,7 @@ class Denoising(Objective):
         params: Params,
         noisy: Int[Array, "batch canvas"],
         cache: Cache,
-        key: Key[Array, ""],
+        shown: Bool[Array, "batch"],
     ) -> State:
         """Self-conditioning: some examples start from the model's own earlier prediction."""
         size = len(noisy)
@@ -112,10 +118,9 @@ class Denoising(Objective):
             return state
         params, cache = jax.lax.stop_gradient((params, cache))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
-        keys = jax.random.split(key, size)
+        keys = jax.random.split(jax.random.key(0), size)  # For a sample, which is not used.
         expected = summarize(backbone.readout(params), hidden, jnp.ones(size), keys).expected
-        shown = jax.random.bernoulli(key, self.self_conditioning, (size, 1, 1))
-        return backbone.feed_back(state, jnp.where(shown, expected, 0))
+        return backbone.feed_back(state, jnp.where(shown[:, None, None], expected, 0))
 
     def _among_all_canvases(self, x: Any, index: Int[Array, "batch"]) -> Any:
         """`[batch, canvas]` at its place in the batch's `canvas`, with zeros in the others."""
@@ -153,6 +158,11 @@ def _next_tokens(
         loss=packing.unpack(cross_entropy(readout, encoded, packing.pack(target))),
         prediction=packing.unpack(argmax(readout, encoded)),
         target=target,
-        # With a layout, the readout has no logit for a prompt's other tokens, such as a blank.
-        mask=jnp.logical_and(batch["encoder_target_mask"], readout.covers(target)),
+        mask=_predicted(readout, batch),
     )
+
+
+def _predicted(readout: Readout, batch: Batch) -> Bool[Array, "batch length"]:
+    """With a layout, the readout has no logit for a prompt's other tokens, such as a blank."""
+    covered = readout.covers(jnp.asarray(batch["encoder_target"]))
+    return jnp.logical_and(batch["encoder_target_mask"], covered)

@@ -1,6 +1,7 @@
 """What the trainer needs from an objective, and what Kauldron's losses and metrics can read."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -12,6 +13,47 @@ from ..backbone import Backbone, Params
 from ..noise import Noise
 
 type Batch = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part(Mapping[str, jax.Array]):
+    """Every `count`-th row of a step's batch, from row `index` on. It reads as a `Batch`.
+
+    With microbatches an objective is called on each part, and its losses are averaged. To give
+    exactly the unsplit step, it draws its noise for the `whole` batch with this `key`, `take`s its
+    own rows of that, and divides by the whole batch's number of tokens, as `mean` does.
+    """
+
+    whole: Batch
+    index: Int[Array, ""] | int = 0
+    count: int = 1
+    key: Any = None
+
+    @classmethod
+    def of(cls, batch: Batch, key: Key[Array, ""]) -> "Part":
+        """From an objective's arguments. A batch that was not split is its own one part."""
+        return batch if isinstance(batch, Part) else cls(batch, key=key)
+
+    def take(self, tree: Any) -> Any:
+        """Rows that lie `count` apart stay on their devices; neighbouring ones would not."""
+        if self.count == 1:
+            return tree
+        return jax.tree.map(lambda x: x.reshape(-1, self.count, *x.shape[1:])[:, self.index], tree)
+
+    def mean(
+        self, values: Float[Array, "part *shape"], mask: Bool[Array, "whole *shape"]
+    ) -> Float[Array, ""]:
+        total = jnp.where(self.take(mask), values, 0).sum()
+        return self.count * total / jnp.maximum(mask.sum(), 1)
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self.take(self.whole[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.whole)
+
+    def __len__(self) -> int:
+        return len(self.whole)
 
 
 class PerToken(NamedTuple):

@@ -15,7 +15,7 @@ from ..noise import MaskingNoise
 from ..ops.readout import cross_entropy
 from ..ops.softmax import Belief, summarize
 from ..samplers.search import Search
-from .objective import Batch, Losses, Objective, PerToken, masked_mean, prompt_lengths
+from .objective import Batch, Losses, Objective, Part, PerToken, prompt_lengths
 
 _NOTICED = 0.98  # A doubt this high has seen the wrong guess, and leaves no more to learn there.
 
@@ -88,12 +88,16 @@ class Rollout(Objective):
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Carry
     ) -> tuple[Losses, Carry]:
-        reveal_key, chance_key, position_key, token_key = jax.random.split(key, 4)
-        size, canvas_size = batch["canvas"].shape[:2]
-        ease_draw, share_draw, guess_draw, coach_draw = jax.random.uniform(chance_key, (4, size))
+        part = Part.of(batch, key)
+        reveal_key, chance_key, position_key, token_key = jax.random.split(part.key, 4)
+        size, canvas_size = part.whole["canvas"].shape[:2]
+        draws = tuple(jax.random.uniform(chance_key, (4, size)))
+        ease_draw, share_draw, guess_draw, coach_draw = part.take(draws)
+        keys = part.take(jax.random.split(position_key, size))
+        gumbel = part.take(jax.random.gumbel(token_key, (size, self.search.ranks)))
 
         share = (ease_draw < self.eased) * share_draw**2 * self.max_reveal  # Mostly small.
-        revealed = jax.random.uniform(reveal_key, (size, canvas_size)) < share[:, None]
+        revealed = part.take(jax.random.uniform(reveal_key, (size, canvas_size))) < share[:, None]
         episode = _replace_ended(carry, self._begin(backbone, batch, revealed))
         canvas, clean = episode["canvas"], episode["clean"]
         masked = canvas == int(self.noise.mask_token)
@@ -101,26 +105,26 @@ class Rollout(Objective):
 
         cache = backbone.encode(params, episode["prompt"], episode["prompt_length"])[1]
         hidden, state, doubt = backbone.denoise(params, canvas, cache, episode["state"])
-        readout, keys = backbone.readout(params), jax.random.split(position_key, size)
-        belief = summarize(readout, hidden, jnp.ones(size), keys, self.search.ranks)
+        readout = backbone.readout(params)
+        belief = summarize(readout, hidden, jnp.ones(len(keys)), keys, self.search.ranks)
         best = belief.top_tokens[..., 0]
-        real = jnp.asarray(batch["canvas_mask"])  # False only in an evaluation's filler rows.
+        real = jnp.asarray(part.whole["canvas_mask"])  # False only in an evaluation's filler rows.
         tokens = PerToken.of(
             loss=cross_entropy(readout, hidden, clean),
             prediction=best,
             target=clean,
-            mask=real & ~dead[:, None],
+            mask=part.take(real) & ~dead[:, None],
         )
         scalars = {
             # Dead rows count as zeros, so that the last live row does not take the whole gradient.
-            "canvas": masked_mean(tokens.loss * tokens.mask, real[..., None]),
-            "doubt": self.doubt_weight * _doubt_loss(doubt, dead, real.any(1)),
+            "canvas": part.mean(tokens.loss * tokens.mask, real[..., None]),
+            "doubt": self.doubt_weight * part.mean(_doubt_loss(doubt, dead), real.any(1)),
         }
 
         # The rest has no gradient. It moves each episode on, as the search would.
         settled = self.search.settled(belief.top_probs, masked)
         on_policy = (1 - self.coached) * jnp.clip(carry["seen"] / (self.warm_up or 1) - 1, 0, 1)
-        guessed = self._guess(episode, belief, masked, coach_draw >= on_policy, keys, token_key)
+        guessed = self._guess(episode, belief, masked, coach_draw >= on_policy, keys, gumbel)
         guessing = (guess_draw < self.guess_rate) & ~settled
         episode["canvas"] = jnp.where(guessing[:, None], guessed, canvas)
         episode["state"] = backbone.feed_back(state, belief.expected)
@@ -156,12 +160,12 @@ class Rollout(Objective):
         masked: Bool[Array, "batch canvas"],
         coached: Bool[Array, "batch"],
         position_keys: Key[Array, "batch"],
-        token_key: Key[Array, ""],
+        gumbel: Float[Array, "batch ranks"],
     ) -> Int[Array, "batch canvas"]:
         """Each canvas with one more token, at the position where the search would branch."""
         rows = jnp.arange(len(masked))
         position, log_weights = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
-        drawn = belief.top_tokens[rows, position, jax.random.categorical(token_key, log_weights)]
+        drawn = belief.top_tokens[rows, position, (log_weights + gumbel).argmax(-1)]
         token = jnp.where(coached, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
 
@@ -175,10 +179,8 @@ def _replace_ended(carry: Carry, new: Episode) -> Episode:
     )
 
 
-def _doubt_loss(
-    doubt: Float[Array, "batch"], dead: Bool[Array, "batch"], real: Bool[Array, "batch"]
-) -> Float[Array, ""]:
+def _doubt_loss(doubt: Float[Array, "batch"], dead: Bool[Array, "batch"]) -> Float[Array, "batch"]:
     """Binary cross-entropy. Where doubt is not modelled, a dead row's would be infinite."""
     modelled = ~jnp.isneginf(doubt)
     doubt = jnp.where(modelled, doubt, 0)  # Masking the loss alone would leave NaN in the gradient.
-    return masked_mean(jax.nn.softplus(jnp.where(dead, -doubt, doubt)), real & modelled)
+    return jnp.where(modelled, jax.nn.softplus(jnp.where(dead, -doubt, doubt)), 0)

@@ -1,6 +1,7 @@
 """Attention over several runs of keys, so that a cache is read where it lies."""
 
 import functools
+import importlib.util
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.shapes import Bool, Float
+from ..chips import Kind
+from ..sharding import current
 
 _MASKED = -1e30
 
@@ -25,7 +28,16 @@ def attend(
     q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
     """One softmax over all runs. The scores are not scaled: Gemma's query norm does that."""
-    if jax.default_backend() == "gpu" and _cudnn_accepts(q, runs):
+    devices, size = current(), q.shape[-1]
+    if devices.kind in (Kind.CPU, Kind.TPU) or q.dtype.itemsize != 2:
+        return attend_plain(q, runs)
+    regular = size in (64, 128, 256) and all(
+        x.shape[1] % 64 == 0 for x in (q, *(r.k for r in runs))
+    )
+    if devices.kind is Kind.HOPPER and regular and importlib.util.find_spec("tokamax"):
+        return attend_mosaic(q, runs)
+    # cuDNN compiles nothing without a GPU's driver, so a plan has the plain form in its place.
+    if not devices.absent_device and _cudnn_accepts(q, runs):
         return attend_fused("cudnn", q, runs)
     return attend_plain(q, runs)
 
@@ -52,24 +64,61 @@ def attend_plain(
     return jnp.moveaxis(jnp.divide(mixed, total), 3, 1).reshape(q.shape).astype(q.dtype)
 
 
+def attend_mosaic(
+    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
+) -> Float[Array, "batch queries heads size"]:
+    """tokamax's flash attention, forward and backward. It takes one run, so they are joined."""
+    import tokamax
+
+    k, v = (jnp.concatenate([run[i] for run in runs], 1) for i in (0, 1))
+    mask = jnp.concatenate([_whole_mask(q, run) for run in runs], -1)
+    return tokamax.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation="mosaic")
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend_fused(
     kernel: Literal["xla", "cudnn"],
     q: Float[Array, "batch queries heads size"],
     runs: Sequence[Keys],
 ) -> Float[Array, "batch queries heads size"]:
-    """A fused kernel on each run, with the results weighted by their softmax totals."""
-    outputs, log_totals = [], []
-    for k, v, mask in runs:
-        if mask is not None:
-            mask = jnp.broadcast_to(mask, (len(q), q.shape[1], k.shape[1]))[:, None]
-        output, log_total = jax.nn.dot_product_attention(
-            q, k, v, mask=mask, scale=1.0, implementation=kernel, return_residual=True
-        )
-        outputs.append(output)
-        log_totals.append(log_total.astype(jnp.float32))
+    """A fused kernel on each run, with the results weighted by their softmax totals.
+
+    The weights are exponentials of the totals' logarithms. Those reach 30 and more, where bfloat16
+    has steps of an eighth, so they must stay in float32. "xla" stands in for cuDNN in tests.
+    """
+    attend_to = {"xla": _by_xla, "cudnn": _by_cudnn}[kernel]
+    outputs, log_totals = zip(*(attend_to(q, run) for run in runs), strict=True)
     shares = jax.nn.softmax(jnp.stack(log_totals), 0)[..., None]
     return (shares * jnp.stack(outputs)).sum(0).astype(q.dtype)
+
+
+type _Partial = tuple[Float[Array, "batch queries heads size"], Float[Array, "batch queries heads"]]
+
+
+def _by_cudnn(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partial:
+    # `jax.nn.dot_product_attention` calls this, and rounds the logarithms to the output's type.
+    from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
+
+    mask = None if run.mask is None else _whole_mask(q, run)
+    output, log_total = dot_product_attention(
+        q, run.k, run.v, mask=mask, scale=1.0, return_residual=True
+    )
+    return output, log_total.swapaxes(1, 2)
+
+
+def _by_xla(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partial:
+    wide = (x.astype(jnp.float32) for x in (q, run.k, run.v))
+    output, log_total = jax.nn.dot_product_attention(
+        *wide, mask=_whole_mask(q, run), scale=1.0, return_residual=True
+    )
+    return output.astype(q.dtype), log_total
+
+
+def _whole_mask(
+    q: Float[Array, "batch queries heads size"], run: Keys
+) -> Bool[Array, "batch 1 queries keys"]:
+    mask = True if run.mask is None else run.mask
+    return jnp.broadcast_to(mask, (*q.shape[:2], run.k.shape[1]))[:, None]
 
 
 @attend_fused.defjvp

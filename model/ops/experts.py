@@ -1,14 +1,22 @@
-"""The mixture of experts: routing, and two ways to run each token through its own experts."""
+"""The mixture of experts: routing, and running each token through its own experts."""
 
+import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.shapes import Float, Int
+from ...common.shapes import Bool, Float, Int
+from ..chips import Kind
+from ..sharding import MODEL, current
+from . import grouped
 from .layers import gated, rms_norm
-from .projection import Quantized, Weight, project
+from .projection import Quantized, Weight, project, shape_of
+
+_HEADROOM = 1.5  # How much busier than the average a device's experts can be, and take one turn.
 
 
 @jax.named_scope("experts")
@@ -16,103 +24,107 @@ def mixture(
     params: dict[str, Any],
     residual: Float[Array, "batch length embed"],
     x: Float[Array, "batch length embed"],
+    live: Bool[Array, "batch"],
     top_k: int,
     eps: float,
 ) -> Float[Array, "batch length embed"]:
-    """Routes on the residual stream, which the router normalises itself, and transforms `x`."""
-    width = x.shape[-1]
+    """Routes on the residual stream, which the router normalises itself, and transforms `x`.
+
+    Rows that are not `live` go to no expert. `params` may hold only this device's experts.
+    """
+    batch, length, width = x.shape
     routed = rms_norm(residual.reshape(-1, width).astype(jnp.float32), eps, params["router_scale"])
     scores = project(routed * width**-0.5, params["router_logits"]["w"], (-2,))
     top, chosen = jax.lax.top_k(scores, top_k)
     shares = jax.nn.softmax(top) * params["per_expert_scale"][chosen]
-    outputs = jax.lax.platform_dependent(
-        params["gating_einsum"]["w"],
-        params["linear"]["w"],
-        x.reshape(-1, width),
-        chosen,
-        cpu=run_in_tiles,
-        default=run_ragged,
-    )
-    return (outputs * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
+
+    gating, linear = params["gating_einsum"]["w"], params["linear"]["w"]
+    held = shape_of(gating)[0]
+    if (devices := scores.shape[-1] // held) > 1:
+        chosen -= held * jax.lax.axis_index(MODEL)
+    here = (chosen >= 0) & (chosen < held) & jnp.repeat(live, length)[:, None]
+    pairs = Pairs.sort(jnp.where(here, chosen, held), shares, held)
+    run = functools.partial(run_experts, gating, linear, x.reshape(-1, width), pairs)
+
+    if devices > 1:
+        # Any one device might get every pair, but arrays of that size would be mostly empty.
+        size = min(chosen.size, math.ceil(_HEADROOM * chosen.size / devices / 128) * 128)
+        y = jax.lax.fori_loop(
+            0,
+            (pairs.counts.sum() + size - 1) // size,
+            lambda turn, y: y + run(turn * size, size),
+            jnp.zeros((len(chosen), width), jnp.float32),
+        )
+        y = jax.lax.psum(y, MODEL)
+    elif current().sampling and current().kind is Kind.HOPPER:
+        # This chip's kernel visits every tile of its input, even an empty one. So there is a
+        # program for each power of two of live rows.
+        rows = sorted({min(batch, 2**power) for power in range(batch.bit_length() + 1)})
+        programs = [functools.partial(run, 0, count * length * top_k) for count in rows]
+        y = jax.lax.switch((live.sum() > jnp.array(rows)).sum(), programs)
+    else:
+        y = run(0, chosen.size)
+    return y.astype(x.dtype).reshape(x.shape)
 
 
-def _sort_by_expert(
-    chosen: Int[Array, "tokens top_k"], w: Weight
-) -> tuple[Int[Array, "pairs"], Int[Array, "experts"]]:
-    """The order that sorts the (token, choice) pairs by expert, and each expert's count."""
-    experts = len(jax.tree.leaves(w)[0])
-    return jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=experts)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Every choice of an expert by a token, sorted by expert."""
+
+    token: Int[Array, "pairs"]
+    expert: Int[Array, "pairs"]
+    counts: Int[Array, "experts"]
+    place: Int[Array, "tokens top_k"]  # Where each choice went in the sorting.
+    shares: Float[Array, "tokens top_k"]
+
+    @classmethod
+    def sort(
+        cls, chosen: Int[Array, "tokens top_k"], shares: Float[Array, "tokens top_k"], experts: int
+    ) -> "Pairs":
+        """A choice of `experts` itself stands for none. Those come last, and are not counted."""
+        flat = chosen.ravel()
+        order = jnp.argsort(flat)
+        place = jnp.zeros_like(order).at[order].set(jnp.arange(flat.size), unique_indices=True)
+        counts = (flat[:, None] == jnp.arange(experts)).sum(0)
+        return cls(
+            order // chosen.shape[1], flat[order], counts, place.reshape(chosen.shape), shares
+        )
 
 
-def run_ragged(
+def run_experts(
     gating: Weight,
     linear: Weight,
     x: Float[Array, "tokens embed"],
-    chosen: Int[Array, "tokens top_k"],
-) -> Float[Array, "tokens top_k embed"]:
-    """Each chosen expert's output for each token, by XLA's grouped matmul."""
-    order, counts = _sort_by_expert(chosen, gating)
+    pairs: Pairs,
+    first: Int[Array, ""] | int,
+    size: int,
+) -> Float[Array, "tokens embed"]:
+    """What `size` of the sorted pairs, from `first` on, add to their tokens."""
+    rows = jnp.minimum(first + jnp.arange(size), len(pairs.token) - 1)
+    counts = jnp.diff(jnp.clip(jnp.cumsum(pairs.counts) - first, 0, size), prepend=0)
 
     def contract(
-        rows: Float[Array, "pairs inputs"],
-        w: Float[Array, "experts *weight"],
-        axes: tuple[int, ...],
-    ) -> Float[Array, "pairs *outputs"]:
-        w = jnp.moveaxis(w, axes[0], 1).astype(rows.dtype)
-        y = jax.lax.ragged_dot(
-            rows, w.reshape(*w.shape[:2], -1), counts, preferred_element_type=jnp.float32
-        )
-        return y.reshape(len(rows), *w.shape[2:])
-
-    def apply(
-        rows: Float[Array, "pairs inputs"], w: Weight, axis: int
-    ) -> Float[Array, "pairs *outputs"]:
-        return project(rows, jax.tree.map(scale_by_row, w, is_leaf=is_quantized), (axis,), contract)
-
-    def scale_by_row(w: Any) -> Any:
-        return w._replace(scale=w.scale[chosen.ravel()[order]]) if is_quantized(w) else w
+        inputs: Float[Array, "size inputs"], w: Float[Array, "experts *weight"], axes: tuple[int]
+    ) -> Float[Array, "size *outputs"]:
+        if transposed := axes == (-1,):
+            outputs, w = w.shape[1:-1], w.reshape(len(w), -1, w.shape[-1])
+        else:
+            outputs, w = w.shape[2:], w.reshape(*w.shape[:2], -1)
+        return grouped.matmul(inputs, w, counts, transposed).reshape(size, *outputs)
 
     def is_quantized(w: Any) -> bool:
         return isinstance(w, Quantized)
 
-    y = apply(gated(apply(x[order // chosen.shape[1]], gating, -1)), linear, -2)
-    return y[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    def scaled_by_row(w: Any) -> Any:
+        if not is_quantized(w):
+            return w
+        return dataclasses.replace(w, scale=w.scale[pairs.expert[rows]])
 
-
-def run_in_tiles(
-    gating: Weight,
-    linear: Weight,
-    x: Float[Array, "tokens embed"],
-    chosen: Int[Array, "tokens top_k"],
-) -> Float[Array, "tokens top_k embed"]:
-    """The same by plain matmuls, each on a tile of one expert's tokens.
-
-    On a CPU, `ragged_dot` multiplies every token by every expert and masks the result.
-    """
-    order, counts = _sort_by_expert(chosen, gating)
-    pairs, experts = chosen.size, len(counts)
-    tile = min(128, max(16, pairs // experts // 16 * 16))
-    # Each expert's pairs are padded to whole tiles, which wastes less than one tile an expert.
-    tiles = pairs // tile + experts
-    padded = -(-counts // tile) * tile
-    ends = jnp.cumsum(padded)
-    # A pair's row is its place in the sorted order, plus the padding of all earlier experts.
-    shift = (ends - padded) - (jnp.cumsum(counts) - counts)
-    row_of_pair = jnp.zeros_like(order).at[order].set(jnp.arange(pairs)) + shift[chosen.ravel()]
-    token_of_row = jnp.zeros(tiles * tile, jnp.int32)
-    token_of_row = token_of_row.at[row_of_pair].set(jnp.arange(pairs) // chosen.shape[1])
-    # A tile past the last expert's gets the owner `experts`, and is skipped.
-    owners = (jnp.arange(tiles)[:, None] * tile >= ends).sum(1)
-
-    @jax.checkpoint  # Or the backward pass would keep a copy of an expert for every tile.
-    def run_tile(
-        expert: Int[Array, ""], rows: Float[Array, "tile embed"]
-    ) -> Float[Array, "tile embed"]:
-        def transform() -> Float[Array, "tile embed"]:
-            up, down = jax.tree.map(lambda w: w[expert], (gating, linear))
-            return project(gated(project(rows, up, (-1,))), down, (-2,))
-
-        return jax.lax.cond(expert < experts, transform, lambda: rows)
-
-    y = jax.lax.map(lambda args: run_tile(*args), (owners, x[token_of_row.reshape(tiles, tile)]))
-    return y.reshape(tiles * tile, -1)[row_of_pair].reshape(*chosen.shape, -1)
+    gating, linear = jax.tree.map(scaled_by_row, (gating, linear), is_leaf=is_quantized)
+    hidden = gated(project(x[pairs.token[rows]], gating, (-1,), contract))
+    y = project(hidden, linear, (-2,), contract)
+    place = pairs.place - first
+    done = (place >= 0) & (place < counts.sum())  # Other rows may hold NaN.
+    y = jnp.where(done[..., None], y[jnp.clip(place, 0, size - 1)], 0)
+    return (y * pairs.shares[..., None]).sum(1)

@@ -25,9 +25,11 @@ def gated(gate_and_up: Float[Array, "*shape 2 hidden"]) -> Float[Array, "*shape 
 
 
 def feed_forward(
-    params: dict[str, Weight], x: Float[Array, "*shape embed"]
+    params: dict[str, Weight], x: Float[Array, "*shape embed"], *, split: bool = False
 ) -> Float[Array, "*shape embed"]:
-    return project(gated(project(x, params["gating_einsum"], (-1,))), params["linear"], (-2,))
+    """`split` says that `params` holds only this device's part of the hidden axis."""
+    hidden = gated(project(x, params["gating_einsum"], (-1,)))
+    return project(hidden, params["linear"], (-2,), split=split)
 
 
 def rotate(

@@ -1,19 +1,37 @@
 """The forms that a projection's weight can take, and the one function that applies them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from ...common.shapes import Float
 from ...common.trees import flatten, nest
+from ..chips import Kind
+from ..sharding import MODEL, current
+
+FORMATS = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
 
-class Quantized(NamedTuple):
-    values: jax.Array  # In 8 bits, and of the weight's shape.
-    scale: Float[Array, "*outputs"]  # The weight's shape without its input axes.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """A weight in 8 bits, with a scale for each output.
+
+    Attributes:
+      values: of the weight's shape.
+      scale: of the weight's shape without its input axes.
+      inputs_too: round the inputs to 8 bits as well, on a chip that multiplies those. It is faster
+        and less exact, and has no gradient.
+    """
+
+    values: jax.Array
+    scale: Float[Array, "*outputs"]
+    inputs_too: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class LowRank(NamedTuple):
@@ -25,17 +43,20 @@ class LowRank(NamedTuple):
 type Weight = jax.Array | Quantized | LowRank
 type Contract = Callable[[jax.Array, jax.Array, tuple[int, ...]], jax.Array]
 
-FORMATS = {"int8": (jnp.int8, 127.0), "fp8": (jnp.float8_e4m3fn, 448.0)}
+
+def accumulator(dtype: Any) -> Any:
+    return jnp.int32 if dtype == jnp.int8 else jnp.float32
 
 
 def _tensordot(
     x: Float[Array, "... *inputs"], w: Float[Array, "*weight"], axes: tuple[int, ...]
 ) -> Float[Array, "... *outputs"]:
+    # A GPU's or TPU's compiler fuses this cast into the product, which so reads the stored bytes.
     w, last = w.astype(x.dtype), tuple(range(-len(axes), 0))
     if axes == (-1,) and w.ndim > 2:  # Given more than a matrix, XLA would transpose the weight.
         y = _tensordot(x.reshape(-1, x.shape[-1]), w.reshape(-1, w.shape[-1]), axes)
         return y.reshape(*x.shape[:-1], *w.shape[:-1])
-    return jnp.tensordot(x, w, (last, axes), preferred_element_type=jnp.float32)
+    return jnp.tensordot(x, w, (last, axes), preferred_element_type=accumulator(x.dtype))
 
 
 def project(
@@ -43,41 +64,106 @@ def project(
     w: Weight,
     axes: tuple[int, ...],
     contract: Contract = _tensordot,
+    *,
+    split: bool = False,
 ) -> Float[Array, "... *outputs"]:
-    """Contracts the last axes of `x` with `axes` of `w`, whose other axes follow in order."""
-    match w:
-        case Quantized():
-            y = contract(x, w.values, axes) * w.scale
-        case LowRank():
-            # Axes count from the end, so that an axis of experts may stand in front: the inputs of
-            # `a` lie just before its rank, and the rank of `b` just before its outputs.
-            low = contract(x, w.a, tuple(range(-len(axes) - 1, -1))).astype(x.dtype)
-            y = project(x, w.base, axes, contract)
-            y += contract(low, w.b, (x.ndim - len(axes) - y.ndim - 1,))
-        case _:
-            y = contract(x, w, axes)
-    return y.astype(x.dtype)
+    """Contracts the last axes of `x` with `axes` of `w`, whose other axes follow in order.
+
+    Args:
+      split: each device along `model` has a part of the inputs, and their results are summed.
+    """
+
+    def apply(w: Weight) -> Float[Array, "... *outputs"]:
+        match w:
+            case Quantized(inputs_too=True) if _chip_multiplies(w.values.dtype):
+                narrow, scale = _round(x, tuple(range(-len(axes), 0)), w.values.dtype, split)
+                y = contract(narrow, w.values, axes).astype(jnp.float32)
+                return y * w.scale * scale.reshape(*scale.shape, *[1] * (y.ndim - scale.ndim))
+            case Quantized():
+                return contract(x, w.values, axes) * w.scale
+            case LowRank():
+                # Axes count from the end, so that an axis of experts may stand in front: the inputs
+                # of `a` lie just before its rank, and the rank of `b` just before its outputs.
+                low = contract(x, w.a, tuple(range(-len(axes) - 1, -1))).astype(x.dtype)
+                y = apply(w.base)
+                return y + contract(low, w.b, (x.ndim - len(axes) - y.ndim - 1,))
+            case _:
+                return contract(x, w, axes)
+
+    # The parts are summed in float32, as they are inside one device's matmul.
+    return (jax.lax.psum(apply(w), MODEL) if split else apply(w)).astype(x.dtype)
+
+
+def _chip_multiplies(dtype: Any) -> bool:
+    return dtype == jnp.int8 or current().kind is Kind.HOPPER
+
+
+def _round(
+    x: Float[Array, "*shape"], axes: tuple[int, ...], dtype: Any, split: bool = False
+) -> tuple[jax.Array, Float[Array, "*rest"]]:
+    """`x` in 8 bits, and the scales at which the largest number along `axes` just fits."""
+    largest = 127.0 if dtype == jnp.int8 else float(jnp.finfo(dtype).max)
+    top = abs(x).max(axes, keepdims=True).astype(jnp.float32)
+    scale = jnp.maximum(jax.lax.pmax(top, MODEL) if split else top, 1e-30) / largest
+    values = jnp.round(x / scale) if dtype == jnp.int8 else x / scale
+    return values.astype(dtype), scale.squeeze(axes)
+
+
+def quantize_weight(
+    w: Float[Array, "*weight"], axes: tuple[int, ...], format_name: str, inputs_too: bool = False
+) -> Quantized:
+    return Quantized(*_round(w, axes, FORMATS[format_name]), inputs_too)
+
+
+def quantized_axes(path: str, input_axes: Callable[[str], tuple[int, ...]]) -> tuple[int, ...]:
+    """Empty for a weight that stays as it is. A router is tiny, and its errors swap experts."""
+    return () if "router" in path else input_axes(path)
 
 
 def quantize(
     params: dict[str, Any], input_axes: Callable[[str], tuple[int, ...]], format_name: str
 ) -> dict[str, Any]:
-    """Stores every projection in 8 bits, with a scale for each output. Arithmetic is unchanged."""
-    dtype, largest = FORMATS[format_name]
+    """For sampling: every projection becomes a product of 8-bit operands."""
 
     def convert(w: Any, axes: tuple[int, ...]) -> Weight:
         if isinstance(w, LowRank):
             return w._replace(base=convert(w.base, axes))  # type: ignore[arg-type]
-        scale = jnp.maximum(abs(w).max(axes, keepdims=True).astype(jnp.float32), 1e-30) / largest
-        values = jnp.round(w / scale) if dtype == jnp.int8 else w / scale
-        return Quantized(values.astype(dtype), scale.squeeze(axes))
+        return quantize_weight(widen(w, axes), axes, format_name, inputs_too=True)
 
     return nest(
         {
-            path: convert(w, axes) if (axes := input_axes(path)) else w
+            path: convert(w, axes) if (axes := quantized_axes(path, input_axes)) else w
             for path, w in flatten(params).items()
         }
     )
+
+
+def widen(w: Any, axes: tuple[int, ...]) -> Any:
+    """The plain array that a `Quantized` stands for. Any other weight stays as it is."""
+    if not isinstance(w, Quantized):
+        return w
+    rest = [1 if axis in axes else w.values.shape[axis] for axis in range(-w.values.ndim, 0)]
+    return w.values.astype(jnp.float32) * w.scale.reshape(rest)
+
+
+def shape_of(w: Weight) -> tuple[int, ...]:
+    return jax.tree.leaves(w)[0].shape
+
+
+def part_specs(w: Weight, spec: PartitionSpec, axes: tuple[int, ...]) -> Any:
+    """How the arrays of `w` are split, if the plain weight is split as `spec`."""
+    sides = (*spec, *[None] * (len(shape_of(w)) - len(spec)))
+    outputs = [sides[axis] for axis in range(-len(sides), 0) if axis not in axes]
+    match w:
+        case Quantized():
+            return Quantized(spec, PartitionSpec(*outputs), w.inputs_too)  # type: ignore[arg-type]
+        case LowRank():
+            lead = w.a.ndim - len(axes) - 1  # 1 if there is an axis of experts.
+            a = PartitionSpec(*outputs[:lead], *(sides[axis] for axis in axes), None)
+            b = PartitionSpec(*outputs[:lead], None, *outputs[lead:])
+            return LowRank(part_specs(w.base, spec, axes), a, b)  # type: ignore[arg-type]
+        case _:
+            return spec
 
 
 def size_in_bytes(tree: Any) -> int:

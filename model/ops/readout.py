@@ -6,6 +6,7 @@ here but `Readout.logits` builds one.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.shapes import Bool, Float, Int
-from ..sharding import by_example
+from ..chips import Kind
+from ..sharding import by_example, current
 
-PIECE = 2048  # Rows of the table that are scored at once.
+PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
 NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
 
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -66,10 +68,11 @@ class Readout:
     def pieces(self) -> Piece:
         """The table, padded to whole pieces, with a leading axis to scan over."""
         rows, width = self.table.shape
-        if not (extra := -rows % PIECE):
-            return Piece(self.table.reshape(-1, PIECE, width), None)
-        real = (jnp.arange(rows + extra) < rows).reshape(-1, PIECE)
-        return Piece(jnp.pad(self.table, ((0, extra), (0, 0))).reshape(-1, PIECE, width), real)
+        size = PIECE * (1 if current().kind is Kind.CPU else math.gcd(-(-rows // PIECE), 8))
+        if not (extra := -rows % size):
+            return Piece(self.table.reshape(-1, size, width), None)
+        real = (jnp.arange(rows + extra) < rows).reshape(-1, size)
+        return Piece(jnp.pad(self.table, ((0, extra), (0, 0))).reshape(-1, size, width), real)
 
     def piece_logits(
         self, hidden: Float[Array, "n embed"], piece: Piece
@@ -133,6 +136,7 @@ def _argmax(
         logits = readout.piece_logits(flat, piece)
         return logits.max(-1), logits.argmax(-1)
 
-    maxima, offsets = jax.lax.map(best_of, readout.pieces())
-    winner = maxima.argmax(0)
-    return (winner * PIECE + offsets[winner, jnp.arange(len(flat))]).reshape(hidden.shape[:-1])
+    pieces = readout.pieces()
+    maxima, offsets = jax.lax.map(best_of, pieces)
+    winner, size = maxima.argmax(0), pieces.rows.shape[1]
+    return (winner * size + offsets[winner, jnp.arange(len(flat))]).reshape(hidden.shape[:-1])

@@ -1,17 +1,19 @@
 """What a sampler needs of the softmax over the vocabulary, computed without holding it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from ...common.shapes import Float, Int, Key
-from ..sharding import by_example
+from ...common.shapes import Bool, Float, Int, Key
+from ..sharding import MODEL, VOCAB_BLOCK, by_example, current
 from .readout import NEVER, PIECE, Piece, Readout, einsum
 
-_BLOCK = 32  # Rows that share one maximum and one mass.
+_BLOCK = VOCAB_BLOCK  # Rows that share one maximum and one mass.
+_TOKENS = 256  # About as many as it takes to pay for reading the table once.
 
 
 class Belief(NamedTuple):
@@ -31,13 +33,47 @@ def summarize(
     temperature: Float[Array, "batch"],
     keys: Key[Array, "batch"],
     ranks: int = 1,
+    live: Bool[Array, "batch"] | None = None,
 ) -> Belief:
-    """The softmax at each example's temperature. Fields that go unused are compiled away."""
-    version = _summarize_whole if len(readout.table) <= PIECE else _summarize_in_pieces
-    belief = by_example(functools.partial(version, ranks), readout, hidden, temperature, keys)
+    """The softmax at each example's temperature. Fields that go unused are compiled away.
+
+    Args:
+      live: the examples that matter. With a large vocabulary, the others are skipped.
+    """
+    examples = (hidden, temperature, keys)
+    if len(readout.table) <= PIECE:
+        belief = by_example(functools.partial(_summarize_whole, ranks), readout, *examples)
+    else:
+        devices = current()
+        split, rows = devices.splits("vocab", len(readout.table)), devices.examples(len(hidden))
+        table: Any = PartitionSpec(MODEL if split else None)
+        specs = (Readout(table, PartitionSpec(), readout.softcap), rows, rows)  # type: ignore[arg-type]
+        each = functools.partial(
+            _of_the_live, functools.partial(_summarize_in_pieces, ranks, split)
+        )
+        belief = devices.on_each_device(each, specs, rows)(readout, examples, live)
     return belief._replace(
         sample=readout.token_of(belief.sample), top_tokens=readout.token_of(belief.top_tokens)
     )
+
+
+def _of_the_live(
+    summary: Any, readout: Readout, examples: tuple, live: Bool[Array, "batch"] | None
+) -> Belief:
+    """Takes the live examples first, a few at a time, and gives zeros for the rest."""
+    batch, length = examples[0].shape[:2]
+    if live is None or batch == 1:
+        return summary(readout, *examples)
+    size = max(n for n in range(1, max(1, _TOKENS // length) + 1) if batch % n == 0)
+    order = jnp.argsort(~live)
+
+    def summarize_some(some: Int[Array, "size"]) -> Belief:
+        run = functools.partial(summary, readout, *(x[some] for x in examples))
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run))
+        return jax.lax.cond(live[some[0]], run, lambda: nothing)
+
+    beliefs = jax.lax.map(summarize_some, order.reshape(-1, size))
+    return jax.tree.map(lambda x: x.reshape(batch, *x.shape[2:])[jnp.argsort(order)], beliefs)
 
 
 def _top_k(
@@ -86,6 +122,13 @@ class _Blocks(NamedTuple):
     log_mass: Float[Array, "*n blocks"]
 
 
+def _raise_max(sums: _Sums, new_max: Float[Array, "*n 1"]) -> _Sums:
+    """When the maximum rises, each w shrinks by `decay`, and its -log w grows by the rise."""
+    decay = jnp.exp(sums.max - new_max)
+    surprisal = decay * (sums.surprisal + (new_max - sums.max) * sums.total)
+    return _Sums(new_max, decay * sums.total, surprisal, decay * sums.expected)
+
+
 def _add_piece(
     readout: Readout,
     hidden: Float[Array, "n embed"],
@@ -96,29 +139,44 @@ def _add_piece(
     logits = readout.piece_logits(hidden, piece) * scale
     block_max = logits.reshape(len(hidden), -1, _BLOCK).max(-1)
     new_max = jnp.maximum(sums.max, block_max.max(-1, keepdims=True))
-    # When the maximum rises, each earlier w shrinks by `decay`, and its -log w grows by the rise.
-    decay, logits = jnp.exp(sums.max - new_max), logits - new_max
+    sums, logits = _raise_max(sums, new_max), logits - new_max
     weights = jnp.exp(logits)
     masses = weights.reshape(len(hidden), -1, _BLOCK).sum(-1)
-    surprisal = decay * (sums.surprisal + (new_max - sums.max) * sums.total)
     mixed = einsum("nv,vd->nd", weights.astype(hidden.dtype), piece.rows.astype(hidden.dtype))
     sums = _Sums(
         max=new_max,
-        total=decay * sums.total + masses.sum(-1, keepdims=True),
-        surprisal=surprisal - (weights * logits).sum(-1, keepdims=True),
-        expected=decay * sums.expected + mixed,
+        total=sums.total + masses.sum(-1, keepdims=True),
+        surprisal=sums.surprisal - (weights * logits).sum(-1, keepdims=True),
+        expected=sums.expected + mixed,
     )
     return sums, _Blocks(block_max, jnp.log(masses) + new_max)
 
 
+def _join_devices(sums: _Sums, blocks: _Blocks, rows: int) -> tuple[_Sums, _Blocks]:
+    """From those of each device's `rows` of the table, what one device would have found."""
+    top = jax.lax.pmax(sums.max, MODEL)
+    sums = _Sums(top, *jax.lax.psum(_raise_max(sums, top)[1:], MODEL))
+
+    def gather(x: Float[Array, "batch canvas blocks"]) -> Float[Array, "batch canvas all"]:
+        x = jax.lax.all_gather(x[..., : rows // _BLOCK], MODEL, axis=2, tiled=True)
+        padding = (0, -x.shape[2] % (PIECE // _BLOCK))
+        return jnp.pad(x, ((0, 0), (0, 0), padding), constant_values=NEVER)
+
+    return sums, jax.tree.map(gather, blocks)
+
+
 def _summarize_in_pieces(
     ranks: int,
+    split: bool,
     readout: Readout,
     hidden: Float[Array, "batch canvas embed"],
     temperature: Float[Array, "batch"],
     keys: Key[Array, "batch"],
 ) -> Belief:
-    """One scan keeps each block's mass and maximum; the few blocks that matter are scored again."""
+    """One scan keeps each block's mass and maximum; the few blocks that matter are scored again.
+
+    If `split`, the readout has only this device's rows of the table.
+    """
     batch, length, width = hidden.shape
     flat = hidden.reshape(-1, width)
     add = functools.partial(_add_piece, readout, flat, jnp.repeat(1 / temperature, length)[:, None])
@@ -127,15 +185,20 @@ def _summarize_in_pieces(
     sums, blocks = jax.lax.scan(add, start, readout.pieces())
     sums = jax.tree.map(lambda x: x.reshape(batch, length, -1), sums)
     blocks = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, length, -1), blocks)
+    held = len(readout.table)
+    if split:
+        sums, blocks = _join_devices(sums, blocks, held)
 
     def rescore(
         chosen: Int[Array, "batch canvas blocks"],
     ) -> tuple[Int[Array, "batch canvas rows"], Float[Array, "batch canvas rows"]]:
         rows = (chosen[..., None] * _BLOCK + jnp.arange(_BLOCK)).reshape(batch, length, -1)
-        # The last block may reach past the table. Those rows borrow the last one, and never win.
-        vectors = readout.table[jnp.minimum(rows, len(readout.table) - 1)]
+        # The last block may reach past the table. Those rows borrow another, and never win.
+        own = rows - (held * jax.lax.axis_index(MODEL) if split else 0)
+        vectors = readout.table[jnp.clip(own, 0, held - 1)]
         logits = readout.score("bld,blvd->blv", hidden, vectors) / temperature[:, None, None]
-        return rows, jnp.where(rows < len(readout.table), logits, NEVER)
+        logits = jnp.where((own >= 0) & (own < held), logits, NEVER)
+        return rows, jax.lax.pmax(logits, MODEL) if split else logits
 
     def draw(
         logits: Float[Array, "batch canvas options"], stage: int

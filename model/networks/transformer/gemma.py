@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,14 +11,15 @@ from jax import Array
 
 from ....common.errors import UserError
 from ....common.shapes import Float, Int, Key
-from ....common.trees import nest
+from ....common.trees import flatten, nest
 from ....layout import Layout
-from ...backbone import Cache, Denoised, Params, State
+from ...backbone import IDLE, Cache, Denoised, Params, State
 from ...ops import experts
 from ...ops.layers import feed_forward, rms_norm
 from ...ops.projection import project
 from ...ops.readout import Readout
-from ...sharding import by_example
+from ...placement import is_wide_expert, weight_specs
+from ...sharding import MODEL, LogicalAxes, current
 from . import parameters
 from .config import GemmaConfig, Heads
 from .positions import KV, Positions, positions_for
@@ -78,6 +80,9 @@ class Gemma:
     def input_axes(self, path: str) -> tuple[int, ...]:
         return parameters.input_axes(path)
 
+    def logical_axes(self, path: str, ndim: int) -> LogicalAxes:
+        return parameters.logical_axes(path, ndim)
+
     @jax.named_scope("encoder")
     def encode(
         self,
@@ -105,8 +110,7 @@ class Gemma:
     ) -> Denoised:
         x = self._embed(params, canvas, None)
         if self.self_conditioning:
-            conditioner = params["self_conditioner"]
-            x += feed_forward(conditioner["ffw"], self._norm(conditioner, "pre_norm", state))
+            x += self._condition(params["self_conditioner"], state)
         x = rms_norm(x, self.config.norm_eps)
         hidden, _ = self._blocks(params, x, cache.length, cache, encoder=False)
         return Denoised(hidden, state, jnp.full(len(canvas), -jnp.inf))
@@ -135,6 +139,18 @@ class Gemma:
         """A config without post-norms has no weights for them."""
         return rms_norm(x, self.config.norm_eps, params[name]["scale"]) if name in params else x
 
+    def _feed_forward(
+        self, params: Params, x: Float[Array, "batch length embed"]
+    ) -> Float[Array, "batch length embed"]:
+        return feed_forward(params, x, split=current().splits("hidden", self.config.hidden_dim))
+
+    def _condition(self, params: Params, state: State) -> Float[Array, "batch canvas embed"]:
+        def run(params: Params, state: State) -> Float[Array, "batch canvas embed"]:
+            return self._feed_forward(params["ffw"], self._norm(params, "pre_norm", state))
+
+        specs = weight_specs(current(), self, params), current().examples(len(state))
+        return current().on_each_device(run, specs, specs[1])(params, state)
+
     def _blocks(
         self,
         params: Params,
@@ -156,9 +172,26 @@ class Gemma:
         def block(params: Params, x: Float[Array, "batch length embed"], *others: object) -> Any:
             if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
                 params, x = jax.lax.optimization_barrier((params, x))
-            return by_example(functools.partial(self._block, role), params, x, *others)
+            devices = current()
+            rows, keys = devices.examples(len(x)), devices.keys(len(x), role.heads.kv_heads)
+            in_specs = (weight_specs(devices, self, params), rows, rows, keys)
+            run = devices.on_each_device(
+                functools.partial(self._block, role), in_specs, (rows, keys)
+            )
+            return run(
+                self._narrow_experts(params) if devices.mesh.size > 1 else params, x, *others
+            )
 
         return (jax.checkpoint(block) if self.remat else block)(*args)
+
+    def _narrow_experts(self, params: Params) -> Params:
+        """Trained weights are float32. Cast before they are gathered, half as many bytes travel."""
+        return nest(
+            {
+                path: w.astype(self.dtype) if is_wide_expert(self, path, w) else w
+                for path, w in flatten(params).items()
+            }
+        )
 
     def _block(
         self,
@@ -168,16 +201,18 @@ class Gemma:
         start: Int[Array, "batch"],
         past: KV | None,
     ) -> tuple[Float[Array, "batch length embed"], KV]:
+        """One device's part: `params` may hold only some of the heads, hidden units and experts."""
         norm = functools.partial(self._norm, params)
         y, kv = self._attention(role, params["attn"], norm("pre_attention_norm", x), start, past)
         x += norm("post_attention_norm", y)
         if self.config.num_experts:
             top_k, eps = self.config.top_k_experts, self.config.norm_eps
-            sparse = experts.mixture(params["mlp"], x, norm("pre_ffw_norm", x), top_k, eps)
-            dense = feed_forward(params["mlp2"], norm("pre_ffw2_norm", x))
+            normed, live = norm("pre_ffw_norm", x), start != IDLE
+            sparse = experts.mixture(params["mlp"], x, normed, live, top_k, eps)
+            dense = self._feed_forward(params["mlp2"], norm("pre_ffw2_norm", x))
             y = norm("post_ffw1_norm", sparse) + norm("post_ffw2_norm", dense)
         else:
-            y = feed_forward(params["mlp"], norm("pre_ffw_norm", x))
+            y = self._feed_forward(params["mlp"], norm("pre_ffw_norm", x))
         # The one weight that the two roles do not share.
         scale = params["encoder_skip_scale" if role.encoder else "skip_scale"]
         return (x + norm("post_ffw_norm", y)) * scale.astype(x.dtype), kv
@@ -199,8 +234,14 @@ class Gemma:
         k, v = self._norm(params, "key_norm", k), rms_norm(v, self.config.norm_eps)
         positions = start[:, None] + jnp.arange(x.shape[1])
         q, k = (role.positions.rotate(role.heads, each, positions) for each in (q, k))
+        own, split = (k, v), current().splits("heads", self.config.num_heads)
+        if split and not current().splits("heads", role.heads.kv_heads):
+            # Too few key heads to share out: every device has them all, and picks its queries' own.
+            held, group = q.shape[2], self.config.num_heads // role.heads.kv_heads
+            queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
+            own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))
         if role.encoder or past is None:
-            y = role.positions.attend_causally(role.heads, q, (k, v), past, positions)
+            y = role.positions.attend_causally(role.heads, q, own, past, positions)
         else:
-            y = role.positions.attend_canvas(role.heads, q, (k, v), past, positions)
-        return project(y, params["attn_vec_einsum"]["w"], (-3, -2)), (k, v)
+            y = role.positions.attend_canvas(role.heads, q, own, past, positions)
+        return project(y, params["attn_vec_einsum"]["w"], (-3, -2), split=split), (k, v)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ....common.shapes import Float, Key
+from ...sharding import LogicalAxes
 from .config import GemmaConfig
 
 type Shapes = dict[str, tuple[int, ...]]
@@ -20,10 +21,29 @@ _INPUT_AXES = {
     "linear": (-2,),
     "router_logits": (-2,),
 }
+_LOGICAL_AXES: dict[tuple[str, int], LogicalAxes] = {
+    ("input_embedding", 2): ("vocab", "embed"),
+    ("q_einsum", 3): ("heads", "embed", None),
+    ("k_einsum", 3): ("heads", "embed", None),
+    ("kv_einsum", 4): (None, "heads", "embed", None),
+    ("attn_vec_einsum", 3): ("heads", None, "embed"),
+    ("gating_einsum", 3): (None, "hidden", "embed"),
+    ("linear", 2): ("hidden", "embed"),
+    ("gating_einsum", 4): ("experts", None, None, "embed"),
+    ("linear", 3): ("experts", None, "embed"),
+}
+
+
+def _name(path: str) -> str:
+    return path.removesuffix("/w").rpartition("/")[2]
 
 
 def input_axes(path: str) -> tuple[int, ...]:
-    return _INPUT_AXES.get(path.removesuffix("/w").rpartition("/")[2], ())
+    return _INPUT_AXES.get(_name(path), ())
+
+
+def logical_axes(path: str, ndim: int) -> LogicalAxes:
+    return _LOGICAL_AXES.get((_name(path), ndim), (None,) * ndim)
 
 
 def _mlp(name: str, config: GemmaConfig) -> Shapes:

@@ -1,0 +1,93 @@
+"""What a program computes and what it moves between devices, read from the program itself."""
+
+import collections
+import functools
+import math
+import re
+from typing import Any
+
+import jax.extend
+from jax.interpreters import partial_eval
+
+
+def matmul_flops(jaxpr: Any) -> int:
+    """On all devices, so that work which each of them repeats counts as often.
+
+    It counts every turn of a scan, which XLA's own estimate does not, one turn of a while loop, and
+    the largest branch of a condition. A grouped matmul counts each of its rows once.
+    """
+    return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def _flops(jaxpr: Any) -> int:
+    return sum(map(_flops_of_equation, jaxpr.eqns))
+
+
+def _flops_of_equation(equation: Any) -> int:
+    name, params = equation.primitive.name, equation.params
+    inputs, outputs = ([v.aval.shape for v in vs] for vs in (equation.invars, equation.outvars))
+    if name == "dot_general":
+        contracted = params["dimension_numbers"][0][0]
+        return 2 * math.prod(outputs[0]) * math.prod(inputs[0][axis] for axis in contracted)
+    # Kernels are opaque, so the ops call them inside jitted functions with these names.
+    if params.get("name") in ("grouped_matmul", "grouped_outer") and outputs:
+        return 2 * math.prod(inputs[0]) * outputs[0][-1]
+    inner = [_flops(part) for part in jax.extend.core.jaxprs_in_params(params)]
+    if name == "cond":
+        return max(inner)
+    if name == "shard_map":
+        return sum(inner) * params["mesh"].size
+    return sum(inner) * (params["length"] if name == "scan" else 1)
+
+
+_COLLECTIVE = re.compile(
+    r"(all-reduce|all-gather|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute"
+    r"|collective-broadcast)(-done)?"
+)
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CALLED = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+
+
+def collective_bytes(hlo: str) -> int:
+    """The bytes that go through collectives on one device, in an optimised program's text.
+
+    Each counts as its whole array: what an all-gather gives, or a reduce-scatter takes. A loop
+    counts as often as XLA knows it to turn, or else once.
+    """
+    own: dict[str, int] = collections.Counter()
+    calls: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
+    types: dict[str, str] = {}
+    entry = computation = ""
+    for line in hlo.splitlines():
+        if header := _COMPUTATION.match(line):
+            computation = header[2]
+            entry = computation if header[1] else entry
+        elif instruction := _INSTRUCTION.match(line):
+            name, types[name], op, operands, rest = instruction.groups()
+            if op == "reduce-scatter":
+                own[computation] += sum(_bytes(types[x]) for x in _names(operands))
+            elif _COLLECTIVE.fullmatch(op):
+                own[computation] += _bytes(types[name])
+            if not op.endswith("-done"):  # Both ends of an asynchronous call may name its body.
+                turns = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+                called = _names(" ".join(_CALLED.findall(rest)))
+                calls[computation] += [(each, int(turns[1]) if turns else 1) for each in called]
+
+    @functools.cache
+    def total(computation: str) -> int:
+        return own[computation] + sum(turns * total(each) for each, turns in calls[computation])
+
+    return total(entry)
+
+
+def _names(text: str) -> list[str]:
+    return re.findall(r"%([\w.-]+)", text)
+
+
+def _bytes(types: str) -> int:
+    return sum(
+        int(bits or 8) * math.prod(map(int, re.findall(r"\d+", shape))) // 8
+        for bits, shape in _ARRAY.findall(types)
+    )

@@ -1,0 +1,48 @@
+"""The grouped matmul on an H100 or H200, by Mosaic kernels."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ....common.shapes import Float, Int
+from . import tiles
+
+_ROWS = 64  # The least that a tensor-core instruction takes.
+_ROWS_CONTRACTED = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+
+
+def matmul(
+    x: Float[Array, "rows inputs"],
+    w: Float[Array, "groups inputs outputs"],
+    counts: Int[Array, "groups"],
+    transposed: bool,
+) -> Float[Array, "rows outputs"]:
+    """By JAX's own kernel. tokamax's takes one orientation, and would copy 1 GB a layer for it."""
+    from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
+
+    outputs = w.shape[1 if transposed else 2]
+    return ragged_dot(
+        jnp.pad(x, ((0, -len(x) % _ROWS), (0, 0))),
+        w.astype(x.dtype),
+        group_sizes=counts,
+        block_m=_ROWS,
+        block_n=64 if outputs % 128 else 128,
+        block_k=64,
+        max_concurrent_steps=6,
+        grid_block_n=8,
+        transpose_rhs=transposed,
+    )[: len(x)]
+
+
+def outer(
+    x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
+) -> Float[Array, "groups inputs outputs"]:
+    """By tokamax, from the `cuda` extra. JAX's own kernel asks the local machine for its GPU."""
+    if not importlib.util.find_spec("tokamax"):
+        return tiles.outer(x, y, counts)
+    import tokamax
+
+    x, y = (jnp.pad(each, ((0, -len(each) % (2 * _ROWS)), (0, 0))) for each in (x, y))
+    return tokamax.ragged_dot_general(x, y, counts, _ROWS_CONTRACTED, implementation="mosaic")

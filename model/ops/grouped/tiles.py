@@ -1,0 +1,99 @@
+"""The grouped matmul from plain matmuls, each on a tile of one group's rows. It runs anywhere."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ....common.shapes import Float, Int
+from ...chips import Kind
+from ...sharding import current
+from ..projection import accumulator
+
+
+class _Tiles(NamedTuple):
+    """In the order of their rows. Only the first `used` are real."""
+
+    group: Int[Array, "tiles"]
+    start: Int[Array, "tiles"]
+    end: Int[Array, "tiles"]  # Of the group. A group's last tile reaches past it.
+    used: Int[Array, ""]
+
+
+def _cut(counts: Int[Array, "groups"], rows: int, size: int, skip: int = 0) -> _Tiles:
+    """Tiles of `size` rows over each group, but for its first `skip` rows."""
+    ends = jnp.cumsum(counts)
+    each = (jnp.maximum(counts - skip, 0) + size - 1) // size
+    tile_ends, tiles = jnp.cumsum(each), jnp.arange(rows // size + len(counts))
+    group = (tiles[:, None] >= tile_ends[:-1]).sum(1)
+    start = (ends - counts + skip)[group] + size * (tiles - (tile_ends - each)[group])
+    return _Tiles(group, start, ends[group], tile_ends[-1])
+
+
+def _tile_size(rows: int, groups: int) -> int:
+    """A small tile wastes little on padding, and a large one pays for reading its matrix."""
+    if current().kind is Kind.CPU:
+        return min(128, max(16, rows // groups // 16 * 16))
+    return min(256, max(64, rows // groups // 32 * 64))
+
+
+def matmul(
+    x: Float[Array, "rows inputs"],
+    w: Float[Array, "groups inputs outputs"],
+    counts: Int[Array, "groups"],
+    transposed: bool,
+) -> Float[Array, "rows outputs"]:
+    rows, size = len(x), _tile_size(len(x), len(w))
+    dtype = jnp.float32 if x.dtype.itemsize == 1 else x.dtype
+    x = jnp.pad(x, ((0, size), (0, 0)))
+
+    def product(tile: Float[Array, "*groups tile inputs"], matrix: jax.Array) -> jax.Array:
+        equation = "...ti,...oi->...to" if transposed else "...ti,...io->...to"
+        wide = accumulator(x.dtype)
+        y = jnp.einsum(equation, tile, matrix.astype(x.dtype), preferred_element_type=wide)
+        return y.astype(dtype)
+
+    if current().kind is Kind.CPU:
+        skip, y = 0, jnp.zeros((len(x), w.shape[1 if transposed else 2]), dtype)
+    else:
+        # One small matmul cannot fill an accelerator. So every group's first tile goes into one
+        # batched product, which reads the weights where they lie, and only busy groups loop.
+        skip, starts = size, jnp.cumsum(counts) - counts
+        firsts = product(x[starts[:, None] + jnp.arange(size)], w)
+        group = (jnp.arange(len(x))[:, None] >= starts[1:]).sum(1)
+        y = firsts[group, jnp.minimum(jnp.arange(len(x)) - starts[group], size - 1)]
+    tiles = _cut(counts, rows, size, skip)
+
+    def add_tile(i: Int[Array, ""], y: jax.Array) -> jax.Array:
+        start = tiles.start[i]
+        new = product(jax.lax.dynamic_slice_in_dim(x, start, size), w[tiles.group[i]])
+        if skip:  # Without a batched product, a later tile overwrites the rows past the group.
+            inside = start + jnp.arange(size)[:, None] < tiles.end[i]
+            new = jnp.where(inside, new, jax.lax.dynamic_slice_in_dim(y, start, size))
+        return jax.lax.dynamic_update_slice_in_dim(y, new, start, 0)
+
+    return jax.lax.fori_loop(0, tiles.used, add_tile, y)[:rows]
+
+
+def outer(
+    x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
+) -> Float[Array, "groups inputs outputs"]:
+    size = _tile_size(len(x), len(counts))
+    tiles = _cut(counts, len(x), size)
+    padded = [jnp.pad(each, ((0, size), (0, 0))) for each in (x, y)]
+
+    def add_tile(i: Int[Array, ""], carry: tuple[jax.Array, jax.Array]) -> tuple:
+        """The running sum of the current group is float32. The whole result need not be."""
+        (result, running), start, group = carry, tiles.start[i], tiles.group[i]
+        inside = start + jnp.arange(size)[:, None] < tiles.end[i]
+        left, right = (
+            jnp.where(inside, jax.lax.dynamic_slice_in_dim(each, start, size), 0) for each in padded
+        )
+        running = jnp.where((i > 0) & (group == tiles.group[i - 1]), running, 0)
+        running += jnp.einsum("ti,to->io", left, right, preferred_element_type=jnp.float32)
+        return result.at[group].set(running.astype(result.dtype)), running
+
+    shape = (x.shape[1], y.shape[1])
+    zeros = jnp.zeros((len(counts), *shape), x.dtype), jnp.zeros(shape, jnp.float32)
+    return jax.lax.fori_loop(0, tiles.used, add_tile, zeros)[0]

@@ -1,0 +1,75 @@
+"""Placing a tree of weights for sampling, by the logical axes that its backbone gives them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ..common.trees import flatten, nest
+from .backbone import Backbone, Params
+from .ops.projection import part_specs, shape_of
+from .sharding import Arrangement, LogicalAxes, Mesh
+
+
+def logical_axes(backbone: Backbone, path: str, ndim: int) -> LogicalAxes:
+    """A backbone need not name any."""
+    named = getattr(backbone, "logical_axes", None)
+    return named(path, ndim) if named else (None,) * ndim
+
+
+def weight_specs(arrangement: Arrangement, backbone: Backbone, params: Params) -> Params:
+    """A `PartitionSpec` for each array of `params`, which may be one block's."""
+
+    def specs(path: str, weight: Any) -> Any:
+        shape = shape_of(weight)
+        spec = arrangement.spec(logical_axes(backbone, path, len(shape)), shape)
+        return part_specs(weight, spec, backbone.input_axes(path))
+
+    return nest({path: specs(path, weight) for path, weight in flatten(params).items()})
+
+
+def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrangement, Params]:
+    """The arrangement that leaves the weights where they are, and their shapes in it.
+
+    If no weight is split, the model is small, and the devices share out the examples instead.
+    """
+
+    def is_split(x: Any) -> bool:
+        sharding = getattr(x, "sharding", None)
+        return isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
+
+    if hasattr(backbone, "logical_axes") and any(map(is_split, jax.tree.leaves(params))):
+        arrangement = mesh.in_sampling()
+        specs = weight_specs(arrangement, backbone, params)
+        shardings = jax.tree.map(lambda spec: NamedSharding(arrangement.mesh, spec), specs)
+    else:
+        arrangement = Arrangement(mesh.grid(), sampling=True)
+        whole = NamedSharding(arrangement.mesh, PartitionSpec())
+        shardings = jax.tree.map(lambda x: x.sharding if is_split(x) else whole, params)
+    shapes = flatten(
+        jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), params, shardings
+        )
+    )
+    for path, leaf in shapes.items():
+        # Trained experts are float32, and every pass would cast all of them again.
+        if is_wide_expert(backbone, path, leaf):
+            shapes[path] = leaf.update(dtype=backbone.dtype)
+    return arrangement, nest(shapes)
+
+
+def is_wide_expert(backbone: Backbone, path: str, weight: Any) -> bool:
+    """Whether a plain array of experts is stored in more bytes than it is multiplied in."""
+    return (
+        hasattr(weight, "dtype")
+        and "experts" in logical_axes(backbone, path, weight.ndim)
+        and weight.dtype.itemsize > jnp.dtype(backbone.dtype).itemsize
+    )
+
+
+def place(params: Params, shapes: Params) -> Params:
+    """Moves nothing that already lies as `shapes` says."""
+    return jax.tree.map(
+        lambda x, to: jax.device_put(x.astype(to.dtype), to.sharding), params, shapes
+    )
