@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from ..common.errors import UserError
+from ..common.limits import PATIENCE_SECONDS
 from . import arguments, process
 
 
@@ -16,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--patience",
         type=arguments.non_negative,
-        default=60,
+        default=PATIENCE_SECONDS,
         metavar="SECONDS",
-        help="how long --follow waits while no training job holds the workdir (default: 60)",
+        help="how long --follow waits while no job is training there; default: %(default)s",
     )
     arguments.add_distributed(parser)
 

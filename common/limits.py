@@ -1,9 +1,10 @@
-"""The limits on input. Nothing is ever cut to meet one."""
+"""The limits on input and on waiting. Nothing is ever cut to meet one."""
 
 from .errors import UserError
 
 MAX_INPUT_TOKENS = 1024
 MAX_RECORD_BYTES = 2**20  # Also of one line in a file. A longer one is never read whole.
+PATIENCE_SECONDS = 60  # An evaluation job waits this long while no training job holds the workdir.
 
 
 class TooLongError(UserError):

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 
 from ..common.errors import UserError
 from ..common.files import is_remote
+from ..common.limits import PATIENCE_SECONDS
 from ..training import configuration
 from ..training.settings import absolute
 
 # How long an evaluation job waits for its training job, which in a cloud may be queued.
-_PATIENCE = {False: 60, True: 6 * 3600}
+_PATIENCE = {False: PATIENCE_SECONDS, True: 6 * 3600}
 
 
 @dataclasses.dataclass(frozen=True)

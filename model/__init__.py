@@ -1,4 +1,4 @@
-"""Backbones, objectives, samplers and weights. Importing this needs JAX and etils alone."""
+"""Backbones, objectives, samplers and weights. Importing this needs JAX alone."""
 
 from .backbone import Backbone
 from .checkpoints.loaded import from_pretrained

@@ -73,7 +73,9 @@ def one_pass(params):
     cache = BACKBONE.encode(params, PROMPT, COUNT)[1]
     hidden = BACKBONE.denoise(params, CANVAS, cache, BACKBONE.start(8, 32) + 1).hidden
     readout, keys = BACKBONE.readout(params), jax.random.split(KEY, 8)
-    belief = summarize(readout, hidden, jax.numpy.linspace(0.5, 1, 8), keys, 2, jax.numpy.arange(8) != 3)
+    belief = summarize(
+        readout, hidden, jax.numpy.linspace(0.5, 1, 8), keys, 2, jax.numpy.arange(8) != 3
+    )
     return {"logits": readout.logits(hidden)} | jax.tree.map(lambda x: x[:3], belief)._asdict()
 
 
@@ -132,7 +134,7 @@ def compare(case, plain):
         "errors": errors,
         "same_answers": answers(engine) == plain[form][1],
         "share_held": held / size_in_bytes(params),
-        "share_moved": collective_bytes(engine.programs.run._compiled.as_text())
+        "share_moved": collective_bytes(engine.programs.run.program.compiled.as_text())
         / size_in_bytes(params),
     }
 

@@ -4,16 +4,20 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
-from helpers import REFERENCE, result_file, run, tokens
+from helpers import REFERENCE, result_file, run, tokens, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common.trees import flatten
 from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model.checkpoints.loaded import Model
+from diffcanvas.model.ops.projection import Quantized, size_in_bytes
 from diffcanvas.training import configuration
+from diffcanvas.training.checkpointer import array_shapes
 
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
     importlib.util.find_spec("torch") and sys.executable
@@ -76,6 +80,48 @@ numpy.save("{tuned}/peer.npy", peer(prompt, decoder_input_ids=canvas).logits.det
     subprocess.run([PEER, "-c", script], check=True)
     ours = model.from_pretrained(tuned / "export").denoise(*INPUTS)
     np.testing.assert_allclose(ours, np.load(tuned / "peer.npy"), atol=1e-4)
+
+
+def test_an_int8_base_is_close_to_the_checkpoint_and_learns(tmp_path, puzzle_data, reference):
+    flags = [
+        "--cfg=sudoku_lora",
+        *SMALL,
+        f"--cfg.aux.data={puzzle_data}",
+        f"--cfg.workdir={tmp_path}/run",
+    ]
+    flags += ["--cfg.model.lora.base_dtype=int8", "--cfg.num_train_steps=20"]
+    # Without a second pass and the encoder's loss, there is half as much to compile.
+    flags += [
+        "--cfg.model.objective.self_conditioning=0.0",
+        "--cfg.model.objective.encoder_weight=0.0",
+    ]
+    trainer = trainer_of(*flags, "--cfg.aux.learning_rate=0.02")
+    frozen = trainer.train()[0].collections["frozen"]
+    curves = read_curves(tmp_path / "run")
+    assert curves[-1]["losses/canvas"] < 0.8 * curves[0]["losses/canvas"]
+    experts = frozen["layer_0"]["mlp"]["linear"]["w"]
+    assert isinstance(experts, Quantized) and experts.values.dtype == np.int8
+    assert size_in_bytes(frozen) < 0.4 * size_in_bytes(reference.params)
+    exact = reference.denoise(*INPUTS)
+    error = Model(reference.backbone, frozen).denoise(*INPUTS) - exact
+    assert 0 < np.median(abs(error)) < 0.03 * exact.std()
+
+    run("export", f"--cfg.workdir={tmp_path}/run", f"--out={tmp_path}/export")
+    expected = Model(reference.backbone, trainer.weights_at(20)).denoise(*INPUTS)
+    exported = model.from_pretrained(tmp_path / "export").denoise(*INPUTS)
+    np.testing.assert_allclose(exported, expected, atol=1e-4)
+
+
+def test_a_full_fine_tune_steps_by_its_rate_and_can_resume_optax_s_adafactor():
+    optimizer = trainer_of(
+        "--cfg=sudoku_full", *SMALL, "--cfg.schedules.learning_rate.warm_up=0"
+    ).optimizer
+    params = {"w": np.full((128, 128), 0.02, np.float32)}
+    state = optimizer.init(params)
+    step = jax.jit(optimizer.update)({"w": params["w"] / 100}, state, params)[0]
+    np.testing.assert_allclose(step["w"], -1.5e-4 * (1 + 1e-4 * 0.02), rtol=1e-4)
+    earlier = optax.chain(optax.clip_by_global_norm(1.0), optax.adafactor(lambda step: 1e-4))
+    assert array_shapes(state) == array_shapes(earlier.init(params))
 
 
 def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):

@@ -32,6 +32,25 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
 
 
+def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one():
+    config, batch = small_config(attention_types="LGLGLGL"), collate([[2, 9, 7]], [[5] * 6], 4)
+    objective = model.Denoising(num_canvases=2, self_conditioning=0)
+    shapes, rng = jax.eval_shape(model.Gemma(config=config).init, KEY), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0.5, 0.3, x.shape)), shapes)
+
+    def traced(remat):
+        backbone = model.Gemma(config=config, remat=remat)
+        total = jax.value_and_grad(
+            lambda p: sum(objective(backbone, p, batch, KEY, ())[0].values())
+        )
+        return jax.jit(total).trace(params)
+
+    looped, unrolled = traced(True), traced(False)
+    assert "length=3" in str(looped.jaxpr) and "length=3" not in str(unrolled.jaxpr)
+    ours, theirs = (program.lower().compile()(params) for program in (looped, unrolled))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-3), ours, theirs)
+
+
 def test_an_example_has_the_same_losses_at_any_padding_through_the_pipeline(tmp_path):
     write_pairs(tmp_path, [("seven!", "answer")], eval_fraction=0)
     backbone = model.Gemma(config=small_config(num_embed=263))

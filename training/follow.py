@@ -11,7 +11,6 @@ from ..common import lock
 from ..common.errors import UserError
 from .checkpointer import saved_steps
 
-PATIENCE = 60.0
 _POLL_SECONDS = 0.5
 
 

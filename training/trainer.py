@@ -15,6 +15,7 @@ from kauldron import kd
 from ..common import lock
 from ..common.errors import UserError
 from ..common.files import folder_if_used
+from ..common.limits import PATIENCE_SECONDS
 from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..model.backbone import Params
@@ -68,12 +69,12 @@ class Trainer(kd.train.Trainer):
 
     def continuous_eval(self, names: str | list[str]) -> dict[str, Any]:
         """As `eval --follow`. Kauldron's own waits for ever after a killed run."""
-        follow.wait_for_first_step(self.workdir, follow.PATIENCE)
+        follow.wait_for_first_step(self.workdir, PATIENCE_SECONDS)
         trainer = self.with_recorded_tokens()
         trainer.check_fit()
         session = Session(trainer.evaluators([names] if isinstance(names, str) else names))
         trainer.score(
-            session, follow.new_steps(self.workdir, self.num_train_steps, follow.PATIENCE)
+            session, follow.new_steps(self.workdir, self.num_train_steps, PATIENCE_SECONDS)
         )
         return {}
 

@@ -59,13 +59,14 @@ def write_hub_folder(
         (out / f"part-{index}").rename(out / shard)
         weight_map |= dict.fromkeys(names, shard)
 
-    hub_config = diffusion_gemma.format_config(config)
+    hub_config = None
     for path in base.folder.iterdir() if base else ():
         if path.name == "config.json":
             hub_config = json.loads(path.read_text())
         elif path.suffix in (".json", ".model", ".jinja") and path.name != INDEX:
             with path.open("rb") as source, (out / path.name).open("wb") as target:
                 shutil.copyfileobj(source, target)  # type: ignore[misc]
+    hub_config = hub_config or diffusion_gemma.format_config(config)
     hub_config |= {"dtype": dtype} if dtype else {}
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}

@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
@@ -22,7 +21,10 @@ from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
 from ..sharding import AXIS, device_mesh
-from .tensors import Orbax, Safetensors, Tensors, read_json
+from .tensors import Orbax, Safetensors, Tensors, as_path, read_json
+
+if TYPE_CHECKING:
+    from etils import epath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Pretrained:
     source: str
 
     @functools.cached_property
-    def folder(self) -> epath.Path:
+    def folder(self) -> "epath.Path":
         return self._fetch(["*.json", "*.safetensors", "*.model", "*.jinja"])
 
     @property
@@ -150,12 +152,12 @@ class Pretrained:
         family = families.of_type(fields.get("model_type"), str(path))
         return family, family.parse_config(fields, str(path))
 
-    def _fetch(self, patterns: list[str]) -> epath.Path:
+    def _fetch(self, patterns: list[str]) -> "epath.Path":
         if is_hub_id(self.source):
-            return epath.Path(download(self.source, patterns))
-        if not epath.Path(self.source).is_dir():
+            return as_path(download(self.source, patterns))
+        if not as_path(self.source).is_dir():
             raise CheckpointError(f"There is no checkpoint folder at {self.source}.")
-        return epath.Path(self.source)
+        return as_path(self.source)
 
 
 def in_8_bits(described: Params) -> Params:

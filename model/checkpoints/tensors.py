@@ -1,17 +1,21 @@
 """Stored tensors, read by name and row range: safetensors shards and Orbax checkpoints."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 
 from ...common.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from etils import epath
 
 WHOLE_READ_LIMIT = 8 * 2**20
 INDEX = "model.safetensors.index.json"
@@ -75,7 +79,7 @@ class Safetensors(Tensors):
     """Reads by offset. The library's reader maps whole shards, which doubles resident memory."""
 
     def __init__(self, folder: epath.PathLike) -> None:
-        self.folder = epath.Path(folder)
+        self.folder = as_path(folder)
         self.index = {}
         self._places: dict[str, tuple[epath.Path, int]] = {}
         if not (self.folder / INDEX).exists():
@@ -135,7 +139,7 @@ class Orbax(Tensors):
     def __init__(self, folder: epath.PathLike) -> None:
         import tensorstore  # Orbax's own restore reads whole arrays.
 
-        self.folder = epath.Path(folder)
+        self.folder = as_path(folder)
         metadata = read_json(self.folder / "_METADATA")
         url = str(self.folder) if "://" in str(self.folder) else f"file://{self.folder.resolve()}"
         ocdbt = metadata.get("use_ocdbt", (self.folder / "manifest.ocdbt").exists())
@@ -170,6 +174,12 @@ class Orbax(Tensors):
         except ValueError as error:
             cause = str(error).partition(" [")[0]
             raise CheckpointError(f"Cannot read {name} from {self.folder}: {cause}") from None
+
+
+def as_path(place: epath.PathLike) -> epath.Path:
+    from etils import epath  # Only here, so that a model with no checkpoint needs JAX alone.
+
+    return epath.Path(place)
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:

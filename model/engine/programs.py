@@ -125,15 +125,14 @@ class Executor:
     def __init__(self, plan: Plan, program: Program) -> None:
         _expect("binding", plan.binding, Binding.here(program.model))
         _expect("specialization", plan.specialization, program.specialization)
-        self.plan = plan
-        self._shapes = program.shapes
+        self.plan, self.program = plan, program
         self._compiled = program.compiled
 
     def __call__(self, *args: Any) -> Any:
         try:
             return self._compiled(*args)
         except TypeError:
-            expected, actual = _describe(self._shapes), _describe(args)
+            expected, actual = _describe(self.program.shapes), _describe(args)
             for path in expected | actual:
                 _expect(f"argument {path}", expected.get(path), actual.get(path))
             raise

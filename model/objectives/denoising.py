@@ -83,7 +83,9 @@ class Denoising(Objective):
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
         encoded, cache = backbone.encode(params, sequence, packing.lengths + index * canvas_size)
 
-        shown = jax.random.bernoulli(condition_key, self.self_conditioning, (len(corrupted.clean),))
+        shown = jax.random.bernoulli(
+            condition_key, float(self.self_conditioning), (len(corrupted.clean),)
+        )
         state = self._first_state(backbone, params, noisy, cache, part.take(shown))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
         canvas_loss = cross_entropy(readout, hidden, clean)

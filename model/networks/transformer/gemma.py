@@ -20,7 +20,7 @@ from ...ops.projection import project
 from ...ops.readout import Readout
 from ...placement import is_wide_expert, weight_specs
 from ...sharding import MODEL, LogicalAxes, current
-from . import parameters
+from . import parameters, repeats
 from .config import GemmaConfig, Heads
 from .positions import KV, Positions, positions_for
 
@@ -43,7 +43,8 @@ class Gemma:
       layout: a task's structure, in place of rotary positions. See `positions.py`.
       self_conditioning: whether the denoiser sees its previous prediction.
       dtype: of activations and matmuls, whatever the weights are stored in.
-      remat: recompute each block in the backward pass, and keep only its input.
+      remat: recompute each block in the backward pass, and keep only its input. A deep model
+        then also trains as a loop over its layers; see `repeats.py`.
     """
 
     config: GemmaConfig
@@ -159,17 +160,46 @@ class Gemma:
         cache: Cache | None,
         encoder: bool,
     ) -> tuple[Float[Array, "batch length embed"], list[KV]]:
-        layers = []
-        for index in range(len(self.config.attention_types)):
-            role = _Role(self.config.heads(index), self._positions.for_layer(index), encoder)
-            past = None if cache is None else cache.layers[index]
-            x, kv = self._run_block(role, params[f"layer_{index}"], x, start, past)
-            layers.append(kv)
-        return self._norm(params, "final_norm", x), layers
+        layers = range(len(self.config.attention_types))
+        roles = [_Role(self.config.heads(i), self._positions.for_layer(i), encoder) for i in layers]
+        weights = [params[f"layer_{i}"] for i in layers]
+        pasts = [None if cache is None else cache.layers[i] for i in layers]
+        found: list[KV] = []
+        if self.remat and not current().sampling and (size := repeats.period(roles)):
+            looped = len(roles) // size * size
+            x, found = self._loop(roles[:size], weights[:looped], x, start, pasts[:looped])
+        for i in layers[len(found) :]:
+            x, kv = self._run_block(roles[i], weights[i], x, start, pasts[i])
+            found.append(kv)
+        return self._norm(params, "final_norm", x), found
+
+    def _loop(
+        self,
+        group: list[_Role],
+        weights: list[Params],
+        x: Float[Array, "batch length embed"],
+        start: Int[Array, "batch"],
+        pasts: list[KV | None],
+    ) -> tuple[Float[Array, "batch length embed"], list[KV]]:
+        size, turns = len(group), len(weights) // len(group)
+
+        def run_group(x: Float[Array, "batch length embed"], inputs: tuple) -> tuple:
+            (turn, layers), found = inputs, []
+            for i, (scanned, past) in enumerate(layers):
+                choice = repeats.Choice(weights[i::size], turn, scanned)
+                x, kv = self._run_block(group[i], choice, x, start, past)
+                found.append(kv)
+            return x, found
+
+        layers = list(zip(weights, pasts, strict=True))
+        stacked = [repeats.stack(layers[i::size]) for i in range(size)]
+        x, found = jax.lax.scan(run_group, x, (jnp.arange(turns), stacked))
+        return x, [kv for group in repeats.unstack(found, turns) for kv in group]
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
     def _run_block(self, role: _Role, *args: Any) -> tuple[Float[Array, "batch length embed"], KV]:
-        def block(params: Params, x: Float[Array, "batch length embed"], *others: object) -> Any:
+        def block(params: Any, x: Float[Array, "batch length embed"], *others: object) -> Any:
+            params = params.pick() if isinstance(params, repeats.Choice) else params
             if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
                 params, x = jax.lax.optimization_barrier((params, x))
             devices = current()

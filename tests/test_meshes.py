@@ -1,0 +1,83 @@
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+from helpers import COMMAND, REFERENCE, TINY, result_file, trainer_of
+
+from diffcanvas.evaluation.results import read_curves
+
+SCRIPT = pathlib.Path(__file__).with_name("on_eight_devices.py")
+
+
+def check(*cases):
+    """Each case has a mesh's fields, the weights' form, and the share of them on one device."""
+    results = json.loads(subprocess.check_output([sys.executable, SCRIPT, json.dumps(cases)]))
+    for case, result in zip(cases, results, strict=True):
+        # In 8 bits, a last digit can round an input to the next step.
+        limit = 1e-2 if "int8" in case.get("form", "") else 1e-4
+        assert {name: x for name, x in result["errors"].items() if not x < limit} == {}, case
+        assert result["same_answers"], case
+        assert result["share_held"] == pytest.approx(case["held"], abs=0.03), case
+        assert result["share_moved"] < 0.05, case
+
+
+def test_sampling_with_the_weights_in_place_gives_one_device_s_results():
+    check({"mesh": {}, "held": 1 / 8})
+
+
+@pytest.mark.slow
+def test_every_mesh_gives_one_device_s_logits_loss_and_gradients():
+    check(
+        *({"mesh": {"data": rows}, "held": rows / 8, "train": True} for rows in (1, 2, 4, 8)),
+        {"mesh": {"heads": "none", "vocab": "data", "embed": "model"}, "held": 0.4, "train": True},
+        {"mesh": {"data": 2}, "held": 1 / 4, "form": "lora"},
+        {"mesh": {}, "held": 1 / 8, "form": "int8 lora"},
+    )
+
+
+@pytest.mark.slow
+def test_a_job_on_a_mesh_with_microbatches_equals_one_on_a_single_device(tmp_path, puzzle_data):
+    name = "entropy_bound"
+    flags = [
+        "--cfg=sudoku_lora",
+        f"--cfg.aux.checkpoint={REFERENCE}",
+        f"--cfg.aux.data={puzzle_data}",
+        "--cfg.aux.tokenizer=cells",
+        "--cfg.train_ds.batch_size=16",
+        "--cfg.train_ds.canvas_size=96",
+        "--cfg.eval_ds.canvas_size=96",
+        "--cfg.eval_ds.slice_stop=4",
+        "--cfg.model.backbone.dtype=float32",
+        "--cfg.model.lora.base_dtype=int8",
+        "--cfg.sharding.params.min_size_to_shard_mb=0",
+        "--cfg.num_train_steps=3",
+        "--cfg.log_metrics_every=1",
+        "--cfg.aux.learning_rate=0.01",
+        f"--cfg.evals={{'{name}': None}}",
+        f"--cfg.evals.{name}=py::diffcanvas.evaluation.Evaluator(sampler="
+        "diffcanvas.model.EntropyBound(steps=2), scorer=diffcanvas.evaluation.SudokuScorer())",
+    ]
+    found = []
+    for devices, more in (("1", []), ("8", ["--cfg.mesh.data=4", "--cfg.microbatches=2"])):
+        command = [*COMMAND, "train", *flags, *more, f"--cfg.workdir={tmp_path / devices}"]
+        subprocess.run(command, check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": devices})
+        losses = [row["losses/total"] for row in read_curves(tmp_path / devices)]
+        found.append((losses, result_file(tmp_path / devices, "predictions.jsonl")))
+    assert found[1][0] == pytest.approx(found[0][0], rel=1e-4)
+    assert found[1][1] == found[0][1]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--cfg.mesh.data=3", "does not divide 1 devices"),
+        ("--cfg.mesh.experts=tensor", "Mesh.experts must be data, model or none"),
+        ("--cfg.mesh=py::diffcanvas.model.Margin()", "must be a diffcanvas.model.Mesh"),
+    ],
+)
+def test_a_mesh_that_cannot_be_is_refused(flag, message):
+    with pytest.raises(ValueError, match=message):
+        trainer_of(*TINY, flag).init_state()
