@@ -17,7 +17,7 @@ _COMMANDS = {
     "convert": "Check files of examples and write them as a dataset.",
     "generate": "Write a dataset of a task's seeded examples.",
     "check": "Admit a config's whole dataset, with no model.",
-    "plan": "Estimate a config's memory and FLOPs from shapes alone.",
+    "plan": "Compile a config for a GPU or TPU, and show its memory and FLOPs.",
     "export": "Write a fine-tuned model as a Hub-format folder.",
     "bench": "Sweep concurrency and arrival rate through the sampler.",
     "report": "Write a page about one run or several.",

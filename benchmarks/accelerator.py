@@ -96,7 +96,7 @@ def main():
     for batch in args.batches:
         engine = random_model.engine(backbone, params, batch, args.steps)
         a_pass, whole = time_ours(engine, args)
-        flops = engine.programs.run.program.flops() / jax.device_count()
+        flops = engine.plan.flops / jax.device_count()
         least = chip.seconds_at_roofline(flops, engine.plan.argument_bytes)
         print(
             f"batch {batch}: {a_pass * 1e3:,.1f} ms a pass, {least / a_pass:.0%} of the roofline, "

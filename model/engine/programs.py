@@ -87,8 +87,8 @@ class Program:
         return lowered.compile(dict(self.compiler_options or {}))
 
     def flops(self) -> int:
-        """From a trace with portable kernels, since a fused one does not show its matmuls."""
-        if self.arrangement and self.arrangement.kind in (Kind.GPU, Kind.HOPPER):
+        """From a trace with the CPU's kernels, since the others do not show their matmuls."""
+        if self.arrangement and self.arrangement.kind is not Kind.CPU:
             portable = dataclasses.replace(self.arrangement, kernels=Kind.CPU)
             return dataclasses.replace(self, arrangement=portable).flops()
         return matmul_flops(self.traced.jaxpr.jaxpr)
@@ -106,7 +106,7 @@ def prepare(program: Program) -> Plan | Unsupported:
     return Plan(
         binding,
         program.specialization,
-        flops=matmul_flops(program.traced.jaxpr.jaxpr),
+        flops=program.flops(),
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,

@@ -45,23 +45,27 @@ def attend(
 def attend_plain(
     q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
-    batch, queries, _, size = q.shape
-    grouped = q.reshape(batch, queries, runs[0].k.shape[2], -1, size)
+    (batch, queries, _, size), kv_heads = q.shape, runs[0].k.shape[2]
+    # The heads that share a key head become more rows of one matrix, which a CPU multiplies faster.
+    rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     scores = []
     for k, _, mask in runs:
-        score = einsum("bqkgh,bskh->bkgqs", grouped, k)
-        scores.append(score if mask is None else jnp.where(mask[:, None, None], score, _MASKED))
+        score = einsum("bkqh,bskh->bkqs", rows, k)
+        if mask is not None:
+            by_head = score.reshape(batch, -1, queries, k.shape[1])
+            score = jnp.where(mask[:, None], by_head, _MASKED).reshape(score.shape)
+        scores.append(score)
     # The runs share one maximum and one total, which equals a softmax over them joined. Joining
     # them would copy the cache at every pass.
     top = functools.reduce(jnp.maximum, [s.max(-1, keepdims=True) for s in scores])
     weights = [jnp.exp(s - jax.lax.stop_gradient(top)) for s in scores]
     mixed = sum(
-        einsum("bkgqs,bskh->bkgqh", w.astype(q.dtype), run.v)
+        einsum("bkqs,bskh->bkqh", w.astype(q.dtype), run.v)
         for w, run in zip(weights, runs, strict=True)
     )
     total = sum(w.sum(-1, keepdims=True) for w in weights)
-    return jnp.moveaxis(jnp.divide(mixed, total), 3, 1).reshape(q.shape).astype(q.dtype)
+    return jnp.divide(mixed, total).reshape(batch, -1, queries, size).swapaxes(1, 2).astype(q.dtype)
 
 
 def attend_mosaic(

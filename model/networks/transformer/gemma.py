@@ -165,36 +165,16 @@ class Gemma:
         weights = [params[f"layer_{i}"] for i in layers]
         pasts = [None if cache is None else cache.layers[i] for i in layers]
         found: list[KV] = []
+
+        def run(role: _Role, params: Any, x: Any, past: KV | None) -> tuple[Any, KV]:
+            return self._run_block(role, params, x, start, past)
+
         if self.remat and not current().sampling and (size := repeats.period(roles)):
-            looped = len(roles) // size * size
-            x, found = self._loop(roles[:size], weights[:looped], x, start, pasts[:looped])
+            x, found = repeats.loop(run, roles[:size], weights, x, pasts)
         for i in layers[len(found) :]:
-            x, kv = self._run_block(roles[i], weights[i], x, start, pasts[i])
+            x, kv = run(roles[i], weights[i], x, pasts[i])
             found.append(kv)
         return self._norm(params, "final_norm", x), found
-
-    def _loop(
-        self,
-        group: list[_Role],
-        weights: list[Params],
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
-        pasts: list[KV | None],
-    ) -> tuple[Float[Array, "batch length embed"], list[KV]]:
-        size, turns = len(group), len(weights) // len(group)
-
-        def run_group(x: Float[Array, "batch length embed"], inputs: tuple) -> tuple:
-            (turn, layers), found = inputs, []
-            for i, (scanned, past) in enumerate(layers):
-                choice = repeats.Choice(weights[i::size], turn, scanned)
-                x, kv = self._run_block(group[i], choice, x, start, past)
-                found.append(kv)
-            return x, found
-
-        layers = list(zip(weights, pasts, strict=True))
-        stacked = [repeats.stack(layers[i::size]) for i in range(size)]
-        x, found = jax.lax.scan(run_group, x, (jnp.arange(turns), stacked))
-        return x, [kv for group in repeats.unstack(found, turns) for kv in group]
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
     def _run_block(self, role: _Role, *args: Any) -> tuple[Float[Array, "batch length embed"], KV]:
@@ -216,12 +196,10 @@ class Gemma:
 
     def _narrow_experts(self, params: Params) -> Params:
         """Trained weights are float32. Cast before they are gathered, half as many bytes travel."""
-        return nest(
-            {
-                path: w.astype(self.dtype) if is_wide_expert(self, path, w) else w
-                for path, w in flatten(params).items()
-            }
-        )
+        weights = flatten(params)
+        narrow = {p: w.astype(self.dtype) for p, w in weights.items() if is_wide_expert(self, p, w)}
+        # Without the barrier, XLA moves a cast back behind the gather.
+        return nest(weights | jax.lax.optimization_barrier(narrow))
 
     def _block(
         self,

@@ -1,15 +1,19 @@
-"""A deep stack as a loop over its repeating group of layers, which is then compiled only once.
+"""A deep stack as a loop over its layers, so that each kind of layer is compiled only once.
 
 The usual way is to store the layers' weights stacked, and scan over them. Ours stay apart, under
 the names that checkpoints have and where a sampler can read them in place. Stacking them inside the
 program would hold a second copy of all of them, so each turn of the loop picks out its own.
 """
 
-from collections.abc import Hashable, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ....common.shapes import Int
@@ -23,12 +27,43 @@ def period(kinds: Sequence[Hashable]) -> int | None:
     return next((n for n in sizes if all(k == kinds[i % n] for i, k in enumerate(kinds))), None)
 
 
-def stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+def loop(
+    block: Callable[[Any, "Choice", Any, Any], tuple[Any, Any]],
+    group: Sequence[Hashable],
+    weights: Sequence[Any],
+    x: Any,
+    inputs: Sequence[Any],
+) -> tuple[Any, list[Any]]:
+    """`x, outputs[i] = block(kind, weights[i], x, inputs[i])`, for the layers of all whole groups.
 
+    An outer scan goes over the groups, and an inner one over each run of equal kinds in a group.
+    """
+    layers = np.arange(len(weights) // len(group) * len(group)).reshape(-1, len(group))
+    columns = itertools.groupby(range(len(group)), group.__getitem__)
+    runs = [(kind, layers[:, list(places)]) for kind, places in columns]
 
-def unstack(tree: Any, count: int) -> list[Any]:
-    return [jax.tree.map(lambda x, i=i: x[i], tree) for i in range(count)]
+    def stacked(run: np.ndarray) -> Any:
+        each = [(np.int32(turn), weights[i], inputs[i]) for turn, i in enumerate(run.flat)]
+        return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*run.shape, *xs[0].shape), *each)
+
+    def run_layer(kind: Hashable, run: np.ndarray, x: Any, sliced: tuple) -> tuple[Any, Any]:
+        turn, scanned, own = sliced
+        return block(kind, Choice([weights[i] for i in run.flat], turn, scanned), x, own)
+
+    def run_group(x: Any, sliced: list[Any]) -> tuple[Any, list[Any]]:
+        outputs = []
+        for (kind, run), each in zip(runs, sliced, strict=True):
+            x, output = jax.lax.scan(functools.partial(run_layer, kind, run), x, each)
+            outputs.append(output)
+        return x, outputs
+
+    x, outputs = jax.lax.scan(run_group, x, [stacked(run) for _, run in runs])
+    by_layer = {
+        layer: jax.tree.map(operator.itemgetter(place), output)
+        for (_, run), output in zip(runs, outputs, strict=True)
+        for place, layer in np.ndenumerate(run)
+    }
+    return x, [by_layer[layer] for layer in layers.flat]
 
 
 class Choice(NamedTuple):
@@ -36,8 +71,8 @@ class Choice(NamedTuple):
 
     Attributes:
       options: every turn's weights.
-      scanned: this turn's slice of `stack(options)`. Only its gradient is used, so the stack itself
-        is compiled away. Through `options`, each turn would add zeros to every other's gradient.
+      scanned: this turn's slice of the stacked options. Only its gradient is used, so the stack is
+        compiled away. Through `options`, each turn would add zeros to every other's gradient.
     """
 
     options: Sequence[Any]

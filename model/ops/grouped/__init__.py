@@ -42,7 +42,7 @@ def matmul(
     Args:
       transposed: `w` is `[groups, outputs, inputs]`. No kernel copies it to turn it round.
     """
-    return grouped_matmul(kernel_for(x.dtype, w), transposed, x, w, counts)
+    return _matmul(kernel_for(x.dtype, w), transposed, x, w, counts)
 
 
 def _forward(x: Any, w: Any, counts: Any, transposed: bool) -> tuple[Any, Any]:
@@ -52,23 +52,23 @@ def _forward(x: Any, w: Any, counts: Any, transposed: bool) -> tuple[Any, Any]:
 def _backward(transposed: bool, saved: Any, dy: Any) -> tuple[Any, Any, None]:
     x, w, counts = saved
     kernel, dy = kernel_for(x.dtype, w), dy.astype(x.dtype)
-    dx = grouped_matmul(kernel, not transposed, dy, w, counts).astype(x.dtype)
+    dx = _matmul(kernel, not transposed, dy, w, counts).astype(x.dtype)
     if w.dtype.itemsize == 1:
         return dx, None, None
     # For a frozen weight nothing reads this, and it is compiled away.
-    dw = grouped_outer(kernel, *((dy, x) if transposed else (x, dy)), counts)
+    dw = _outer(kernel, *((dy, x) if transposed else (x, dy)), counts)
     return dx, dw.astype(w.dtype), None
 
 
 matmul.defvjp(_forward, _backward)
 
 
-# Jitted, so that all layers share one traced kernel, and so that a plan finds them by name.
+# Jitted, so that all layers share one traced kernel.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def grouped_matmul(kernel: Any, transposed: bool, x: Any, w: Any, counts: Any) -> Any:
+def _matmul(kernel: Any, transposed: bool, x: Any, w: Any, counts: Any) -> Any:
     return kernel.matmul(x, w, counts, transposed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def grouped_outer(kernel: Any, x: Any, y: Any, counts: Any) -> Any:
+def _outer(kernel: Any, x: Any, y: Any, counts: Any) -> Any:
     return kernel.outer(x, y, counts)

@@ -38,13 +38,23 @@ def _tile_size(rows: int, groups: int) -> int:
     return min(256, max(64, rows // groups // 32 * 64))
 
 
+def _first_rows(x: jax.Array, w: jax.Array) -> int:
+    """How many of each group's rows go into one batched product. The rest go tile by tile.
+
+    That product reads the weights where they lie, and has work for every core. But it also runs
+    for rows that are not there, and a CPU would cast all of the weights before it.
+    """
+    size = _tile_size(len(x), len(w))
+    return size if current().kind is not Kind.CPU else min(size, 48) * (w.dtype == x.dtype)
+
+
 def matmul(
     x: Float[Array, "rows inputs"],
     w: Float[Array, "groups inputs outputs"],
     counts: Int[Array, "groups"],
     transposed: bool,
 ) -> Float[Array, "rows outputs"]:
-    rows, size = len(x), _tile_size(len(x), len(w))
+    rows, size, skip = len(x), _tile_size(len(x), len(w)), _first_rows(x, w)
     dtype = jnp.float32 if x.dtype.itemsize == 1 else x.dtype
     x = jnp.pad(x, ((0, size), (0, 0)))
 
@@ -54,26 +64,26 @@ def matmul(
         y = jnp.einsum(equation, tile, matrix.astype(x.dtype), preferred_element_type=wide)
         return y.astype(dtype)
 
-    if current().kind is Kind.CPU:
-        skip, y = 0, jnp.zeros((len(x), w.shape[1 if transposed else 2]), dtype)
-    else:
-        # One small matmul cannot fill an accelerator. So every group's first tile goes into one
-        # batched product, which reads the weights where they lie, and only busy groups loop.
-        skip, starts = size, jnp.cumsum(counts) - counts
-        firsts = product(x[starts[:, None] + jnp.arange(size)], w)
+    if skip:
+        starts = jnp.cumsum(counts) - counts
+        firsts = product(x[starts[:, None] + jnp.arange(skip)], w)
         group = (jnp.arange(len(x))[:, None] >= starts[1:]).sum(1)
-        y = firsts[group, jnp.minimum(jnp.arange(len(x)) - starts[group], size - 1)]
+        y = firsts[group, jnp.minimum(jnp.arange(len(x)) - starts[group], skip - 1)]
+    else:
+        y = jnp.zeros((len(x), w.shape[1 if transposed else 2]), dtype)
     tiles = _cut(counts, rows, size, skip)
 
     def add_tile(i: Int[Array, ""], y: jax.Array) -> jax.Array:
         start = tiles.start[i]
-        new = product(jax.lax.dynamic_slice_in_dim(x, start, size), w[tiles.group[i]])
+        tile = jax.lax.dynamic_slice_in_dim(x, start, size)
+        new = product(tile, w[tiles.group[i]])
         if skip:  # Without a batched product, a later tile overwrites the rows past the group.
             inside = start + jnp.arange(size)[:, None] < tiles.end[i]
             new = jnp.where(inside, new, jax.lax.dynamic_slice_in_dim(y, start, size))
         return jax.lax.dynamic_update_slice_in_dim(y, new, start, 0)
 
-    return jax.lax.fori_loop(0, tiles.used, add_tile, y)[:rows]
+    with jax.named_scope(f"flops={2 * rows * w.shape[1] * w.shape[2]}"):  # For `engine/costs.py`.
+        return jax.lax.fori_loop(0, tiles.used, add_tile, y)[:rows]
 
 
 def outer(
@@ -96,4 +106,5 @@ def outer(
 
     shape = (x.shape[1], y.shape[1])
     zeros = jnp.zeros((len(counts), *shape), x.dtype), jnp.zeros(shape, jnp.float32)
-    return jax.lax.fori_loop(0, tiles.used, add_tile, zeros)[0]
+    with jax.named_scope(f"flops={2 * x.size * y.shape[1]}"):
+        return jax.lax.fori_loop(0, tiles.used, add_tile, zeros)[0]
