@@ -24,7 +24,7 @@ import numpy as np
 import random_model
 from random_model import CANVAS, seconds
 
-from diffcanvas.model.chips import CHIPS, Chip
+from diffcanvas.model.chips import CHIPS, Chip, Kind
 from diffcanvas.model.families import diffusion_gemma
 
 
@@ -92,6 +92,8 @@ def main():
         f"{chip.device_kind}: {chip.flops / 1e12:.3g} TFLOP/s and {chip.bandwidth / 1e12:.3g} TB/s "
         f"each ({source})"
     )
+    if Kind.of(chip.device_kind) is Kind.HOPPER and not importlib.util.find_spec("absl"):
+        print("The experts run in portable tiles. For JAX's faster kernel: pip install absl-py")
     backbone, params = random_model.build(args.shape, args.dtype, args.quantized)
     for batch in args.batches:
         engine = random_model.engine(backbone, params, batch, args.steps)

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--slots", type=arguments.positive, help="canvases in a target's sampler pass; default: 1"
     )
     parser.add_argument("--dump", metavar="DIR", help="write the optimised programs there")
-    parser.add_argument("--full_depth", action="store_true", help="no effect: every plan is")
+    parser.add_argument(
+        "--full_depth", action="store_true", help="the default: all layers are compiled"
+    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -38,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
     from ..training import configuration, sizing
 
     trainer = configuration.resolve_shapes(configuration.load(args.cfg, args.overrides))
-    weights = sizing.bytes_per_device(trainer.trainstep.weight_shapes)
     optimizer = sizing.bytes_per_device(trainer.trainstep.state_shapes.opt_state)
+    weights = sizing.bytes_per_device(trainer.trainstep.weight_shapes)
     if args.dump:  # Before the minutes of compiling, in case it cannot be made.
         pathlib.Path(args.dump).mkdir(parents=True, exist_ok=True)
     devices, slots = target and target.devices(), args.slots or 1

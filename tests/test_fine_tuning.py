@@ -82,7 +82,21 @@ numpy.save("{tuned}/peer.npy", peer(prompt, decoder_input_ids=canvas).logits.det
     np.testing.assert_allclose(ours, np.load(tuned / "peer.npy"), atol=1e-4)
 
 
-def test_an_int8_base_is_close_to_the_checkpoint_and_learns(tmp_path, puzzle_data, reference):
+def test_an_int8_base_holds_the_experts_in_8_bits_and_stays_close(reference):
+    trainer = trainer_of("--cfg=sudoku_lora", *SMALL, "--cfg.model.lora.base_dtype=int8")
+    frozen = trainer.trainstep.frozen_weights()["frozen"]
+    experts = frozen["layer_0"]["mlp"]["linear"]["w"]
+    assert isinstance(experts, Quantized) and experts.values.dtype == np.int8
+    assert size_in_bytes(frozen) < 0.4 * size_in_bytes(reference.params)
+    exact = reference.denoise(*INPUTS)
+    error = Model(reference.backbone, frozen).denoise(*INPUTS) - exact
+    assert 0 < np.median(abs(error)) < 0.03 * exact.std()
+    with pytest.raises(ValueError, match="base_dtype must be int8 or None, not 'int4'"):
+        model.LoRA(base_dtype="int4")
+
+
+@pytest.mark.slow
+def test_an_int8_base_learns_and_exports_what_it_learnt(tmp_path, puzzle_data, reference):
     flags = [
         "--cfg=sudoku_lora",
         *SMALL,
@@ -90,21 +104,10 @@ def test_an_int8_base_is_close_to_the_checkpoint_and_learns(tmp_path, puzzle_dat
         f"--cfg.workdir={tmp_path}/run",
     ]
     flags += ["--cfg.model.lora.base_dtype=int8", "--cfg.num_train_steps=20"]
-    # Without a second pass and the encoder's loss, there is half as much to compile.
-    flags += [
-        "--cfg.model.objective.self_conditioning=0.0",
-        "--cfg.model.objective.encoder_weight=0.0",
-    ]
     trainer = trainer_of(*flags, "--cfg.aux.learning_rate=0.02")
-    frozen = trainer.train()[0].collections["frozen"]
+    trainer.train()
     curves = read_curves(tmp_path / "run")
     assert curves[-1]["losses/canvas"] < 0.8 * curves[0]["losses/canvas"]
-    experts = frozen["layer_0"]["mlp"]["linear"]["w"]
-    assert isinstance(experts, Quantized) and experts.values.dtype == np.int8
-    assert size_in_bytes(frozen) < 0.4 * size_in_bytes(reference.params)
-    exact = reference.denoise(*INPUTS)
-    error = Model(reference.backbone, frozen).denoise(*INPUTS) - exact
-    assert 0 < np.median(abs(error)) < 0.03 * exact.std()
 
     run("export", f"--cfg.workdir={tmp_path}/run", f"--out={tmp_path}/export")
     expected = Model(reference.backbone, trainer.weights_at(20)).denoise(*INPUTS)
@@ -149,7 +152,10 @@ def test_a_full_fine_tune_starts_from_the_checkpoint_and_is_planned_from_shapes(
     weights = flatten(reference.params)
     for path, weight in flatten(state.params).items():
         np.testing.assert_array_equal(weight, weights[path])
-    run("plan", "--cfg=sudoku_full", *SMALL, "--memory_gib=0.0001", "--json")
+    one_pass = [
+        f"--cfg.model.objective.{name}=0.0" for name in ("self_conditioning", "encoder_weight")
+    ]
+    run("plan", "--cfg=sudoku_full", *SMALL, *one_pass, "--memory_gib=0.0001", "--json")
     plan = json.loads(capsys.readouterr().out)
     assert plan["weights_bytes"] == 4 * sum(weight.size for weight in weights.values())
     assert (plan["backend"], plan["fits"]) == ("cpu", False)

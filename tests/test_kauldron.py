@@ -95,6 +95,7 @@ def test_a_stock_evaluator_gives_rollout_its_own_examples(puzzle_data):
     assert aux.compute().metric_values == {"metrics/seen": 1}
 
 
+@pytest.mark.slow
 def test_kauldron_s_own_main_trains_and_follows_and_records_absolute_paths(tmp_path, sums_data):
     shutil.copytree(sums_data, tmp_path / "data")
     flags = [f"--cfg={ROOT}/configs/text.py", *TINY_TEXT[1:], "--cfg.aux.data=data"]
@@ -284,6 +285,7 @@ def test_the_checks_that_jax_cannot_make_are_refused_by_name():
         )
 
 
+@pytest.mark.slow
 def test_the_optimizer_and_the_collections_are_sharded_as_the_config_says(puzzle_data):
     script = f"""
         import jax, json, helpers

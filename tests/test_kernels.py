@@ -185,7 +185,7 @@ def test_a_model_has_the_same_logits_loss_and_gradients_with_every_chip_s_kernel
         assert_close(ours, expected[name], 0.03 if ours.size > 4 or name == "loss" else 0.2)
 
 
-@pytest.mark.parametrize("kind", [Kind.CPU, Kind.HOPPER])
+@pytest.mark.parametrize("kind", [Kind.CPU, Kind.GPU])
 def test_idle_rows_reach_no_expert_and_change_no_other_row(kind, monkeypatch):
     params = jax.jit(expert_model().init)(jax.random.key(0))["layer_0"]["mlp"]
     x, live, seen = normal(0, 4, 5, 64), np.array([False, True, False, False]), set()
@@ -202,7 +202,7 @@ def test_idle_rows_reach_no_expert_and_change_no_other_row(kind, monkeypatch):
             jax.jit(experts.mixture, static_argnums=4)(params, x, x, live, 2, 1e-6)
         )
     np.testing.assert_allclose(ours, expected * live[:, None, None], atol=1e-5)
-    assert seen == {(10, 10 if kind is Kind.HOPPER else 40)}
+    assert seen == {(10, 10 if kind is Kind.GPU else 40)}
 
 
 def test_a_step_lowers_for_a_tpu_with_megablox_forward_and_backward():

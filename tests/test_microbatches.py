@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import TINY, TINY_TEXT, trainer_of
+from helpers import REFERENCE, TINY, TINY_TEXT, trainer_of
 from kauldron import kd
 
 from diffcanvas import model
@@ -41,6 +41,7 @@ def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
     assert_same_step(trainer.replace(train_losses=losses, train_metrics={"norm": norm}), 4)
 
 
+@pytest.mark.slow
 def test_a_split_step_carries_the_same_episodes(puzzle_data):
     rollout = (
         "--cfg.model.objective=py::diffcanvas.model.Rollout(warm_up=0, coached=0.0, eased=0.5)"
@@ -59,7 +60,7 @@ def test_splitting_adds_no_pass_through_the_network():
 @dataclasses.dataclass(frozen=True)
 class Draws(model.Denoising):
     def __call__(self, backbone, params, batch, key, carry):
-        noise = jax.random.uniform(key, (len(batch["prompt"]),))
+        noise = jax.random.uniform(key, jax.tree.map(len, batch)["prompt"])
         return {"canvas": noise.mean(), "encoder": 0 * noise.sum()}, {"noise": noise}
 
     def start(self, backbone, batch):
@@ -75,6 +76,15 @@ def test_an_objective_that_knows_nothing_of_parts_draws_new_noise_for_each(puzzl
     noise = np.array(collections["kept"]["objective"]["noise"])
     assert len(set(noise)) == 4
     np.testing.assert_allclose(losses["losses/canvas"], noise.mean(), rtol=1e-6)
+
+
+def test_frozen_weights_open_whatever_the_number_of_microbatches():
+    flags = [
+        f"--cfg.aux.checkpoint={REFERENCE}",
+        "--cfg.aux.tokenizer=cells",
+        "--cfg.microbatches=3",
+    ]
+    assert "layer_0" in trainer_of("--cfg=sudoku_lora", *flags).trainstep.frozen_weights()["frozen"]
 
 
 @pytest.mark.parametrize(("count", "message"), [(3, "multiple of 3"), (0, "at least 1")])

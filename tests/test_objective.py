@@ -32,8 +32,9 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
 
 
-def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one():
-    config, batch = small_config(attention_types="LLGLLGLLGL"), collate([[2, 9, 7]], [[5] * 6], 4)
+@pytest.mark.parametrize("layers", ["GGG", pytest.param("LLGLLGLLGL", marks=pytest.mark.slow)])
+def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one(layers):
+    config, batch = small_config(attention_types=layers), collate([[2, 9, 7]], [[5] * 6], 4)
     objective = model.Denoising(num_canvases=2, self_conditioning=0)
     shapes, rng = jax.eval_shape(model.Gemma(config=config).init, KEY), np.random.default_rng(0)
     params = jax.tree.map(lambda x: np.float32(rng.normal(0.5, 0.3, x.shape)), shapes)

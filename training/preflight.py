@@ -77,13 +77,13 @@ def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[s
 
 def rehearse(trainer: kd.train.Trainer, step: int) -> None:
     """Makes the first batch and compiles its step, which the loop then finds ready."""
-    trainstep, (params, frozen) = trainer.trainstep, trainer.trainstep.weight_shapes
+    trainstep, state = trainer.trainstep, trainer.trainstep.state_shapes
     if trainer.model.pretrained:
-        trainer.model.pretrained.check(frozen.get(FROZEN, params))
+        trainer.model.pretrained.check(state.collections.get(FROZEN, state.params))
     batch = kd.sharding.device_put(trainer.train_ds.training_batch(step), trainer.sharding.batch)
     trainstep.executor(batch, Outputs(checks=trainer.checkify_error_categories))
     for evaluator in trainer.evals.values():
         if isinstance(evaluator, kd.evals.Evaluator):
             first = next(iter(evaluator.ds_iter))
             with explaining_keys():
-                jax.eval_shape(evaluator.step, step_nr=0, state=trainstep.state_shapes, batch=first)
+                jax.eval_shape(evaluator.step, step_nr=0, state=state, batch=first)

@@ -52,7 +52,6 @@ class TrainStep(kd.train.TrainStep):
     @functools.cached_property
     def batch_shapes(self) -> Any:
         size = self.train_ds.batch_size
-        check_divides(size, "train_ds.batch_size", self.microbatches)
 
         def of_all_processes(spec: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
@@ -75,6 +74,7 @@ class TrainStep(kd.train.TrainStep):
 
     @functools.cached_property
     def state_shapes(self) -> kd.train.TrainState:
+        check_divides(self.train_ds.batch_size, "train_ds.batch_size", self.microbatches)
         params, frozen = self.weight_shapes
         by_path = dict(jax.tree.leaves_with_path(params))
 

@@ -57,7 +57,8 @@ class Model:
         count = self._lengths(prompt, prompt_length)
         for row, length in enumerate(count.tolist()):
             check_length(f"denoise(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
-        with Mesh().in_sampling().tracing():
+        # The weights stay in place, as in the engine, but a caller may take gradients.
+        with dataclasses.replace(Mesh().in_sampling(), sampling=False).tracing():
             return self._denoise(prompt, count, canvas, self_conditioning_logits)
 
     def _lengths(self, prompt: Int[Any, "batch prompt"], given: Any) -> Int[Any, "batch"]:

@@ -15,6 +15,7 @@ from ..noise import Noise
 type Batch = Mapping[str, jax.Array]
 
 
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part(Mapping[str, jax.Array]):
     """Every `count`-th row of a step's batch, from row `index` on. It reads as a `Batch`.
@@ -54,6 +55,14 @@ class Part(Mapping[str, jax.Array]):
 
     def __len__(self) -> int:
         return len(self.whole)
+
+    # To JAX it is its own rows, so that an objective can map over it as over any batch.
+    def tree_flatten(self) -> tuple[tuple, tuple[str, ...]]:
+        return tuple(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: tuple) -> Batch:
+        return dict(zip(names, values, strict=True))
 
 
 class PerToken(NamedTuple):

@@ -46,7 +46,7 @@ def mixture(
     pairs = Pairs.sort(jnp.where(here, chosen, held), shares, held)
     run = functools.partial(run_experts, gating, linear, x.reshape(-1, width), pairs)
 
-    if devices > 1:
+    if current().sampling and devices > 1:
         # Any one device might get every pair, but arrays of that size would be mostly empty.
         size = min(chosen.size, math.ceil(_HEADROOM * chosen.size / devices / 128) * 128)
         y = jax.lax.fori_loop(
@@ -55,15 +55,15 @@ def mixture(
             lambda turn, y: y + run(turn * size, size),
             jnp.zeros((len(chosen), width), jnp.float32),
         )
-        y = jax.lax.psum(y, MODEL)
-    elif current().sampling and current().kind is Kind.HOPPER:
-        # This chip's kernel visits every tile of its input, even an empty one. So there is a
+    elif current().sampling and current().kind in (Kind.GPU, Kind.HOPPER):
+        # On a GPU the work follows the size of the input, even where that is empty. So there is a
         # program for each power of two of live rows.
         rows = sorted({min(batch, 2**power) for power in range(batch.bit_length() + 1)})
         programs = [functools.partial(run, 0, count * length * top_k) for count in rows]
         y = jax.lax.switch((live.sum() > jnp.array(rows)).sum(), programs)
     else:
         y = run(0, chosen.size)
+    y = jax.lax.psum(y, MODEL) if devices > 1 else y
     return y.astype(x.dtype).reshape(x.shape)
 
 

@@ -182,15 +182,11 @@ class Gemma:
             params = params.pick() if isinstance(params, repeats.Choice) else params
             if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
                 params, x = jax.lax.optimization_barrier((params, x))
-            devices = current()
+            devices, run = current(), functools.partial(self._block, role)
+            params = self._narrow_experts(params) if devices.mesh.size > 1 else params
             rows, keys = devices.examples(len(x)), devices.keys(len(x), role.heads.kv_heads)
             in_specs = (weight_specs(devices, self, params), rows, rows, keys)
-            run = devices.on_each_device(
-                functools.partial(self._block, role), in_specs, (rows, keys)
-            )
-            return run(
-                self._narrow_experts(params) if devices.mesh.size > 1 else params, x, *others
-            )
+            return devices.on_each_device(run, in_specs, (rows, keys))(params, x, *others)
 
         return (jax.checkpoint(block) if self.remat else block)(*args)
 

@@ -71,8 +71,9 @@ class Choice(NamedTuple):
 
     Attributes:
       options: every turn's weights.
-      scanned: this turn's slice of the stacked options. Only its gradient is used, so the stack is
-        compiled away. Through `options`, each turn would add zeros to every other's gradient.
+      scanned: this turn's slice of the stacked options. The picked weights send their gradient to
+        it, and its value is never read, so the stack is compiled away. Sent through `options`
+        instead, each turn would add zeros to the gradients of all other turns.
     """
 
     options: Sequence[Any]

@@ -8,6 +8,7 @@ matrix. A kernel here is a module with two functions, from which the gradient is
 """
 
 import functools
+import importlib.util
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ def kernel_for(dtype: Any, w: Any) -> Any:
     """The tiles take what the libraries' kernels cannot: 8 bits, and narrow matrices."""
     regular = w.dtype.itemsize > 1 and w.shape[-1] % 64 == w.shape[-2] % 64 == 0
     if regular and current().kind is Kind.HOPPER and dtype in (jnp.bfloat16, jnp.float16):
-        return hopper
+        return hopper if importlib.util.find_spec("absl") else tiles  # JAX alone lacks it.
     if regular and current().kind is Kind.TPU and dtype in (jnp.bfloat16, jnp.float32):
         return tpu
     return tiles
@@ -53,6 +54,7 @@ def _backward(transposed: bool, saved: Any, dy: Any) -> tuple[Any, Any, None]:
     x, w, counts = saved
     kernel, dy = kernel_for(x.dtype, w), dy.astype(x.dtype)
     dx = _matmul(kernel, not transposed, dy, w, counts).astype(x.dtype)
+    dx = jnp.where(jnp.arange(len(x))[:, None] < counts.sum(), dx, 0)
     if w.dtype.itemsize == 1:
         return dx, None, None
     # For a frozen weight nothing reads this, and it is compiled away.
