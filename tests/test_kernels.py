@@ -36,18 +36,26 @@ def kernels_of(kind, **changes):
 
 @pytest.fixture
 def interpretable_tokamax(monkeypatch):
-    """tokamax asks which GPU it is on, even to interpret."""
+    """tokamax asks which GPU it is on, even to interpret.
+
+    Neither cuDNN nor its flash attention can be interpreted, so its XLA version stands in.
+    """
+
+    class H100:
+        device_kind, platform = CHIPS["h100"].device_kind, "gpu"
+        compute_capability, core_count = "9.0", 4
+
+    monkeypatch.setattr("jax.extend.backend.get_default_device", H100)
+    monkeypatch.setattr(attention, "_cudnn_accepts", lambda q, runs: False)
     if TOKAMAX:
-        from tokamax._src import gpu_utils
-        from tokamax._src.ops.attention import api as attention_api
-        from tokamax._src.ops.ragged_dot import api as ragged_api
+        import tokamax
 
-        class H100:
-            device_kind, platform, compute_capability = CHIPS["h100"].device_kind, "gpu", "9.0"
-            get_default_device = classmethod(lambda cls: cls)
+        real = tokamax.dot_product_attention
 
-        for module in (gpu_utils, attention_api, ragged_api):
-            monkeypatch.setattr(module, "backend", H100)
+        def by_xla(*args, implementation, **options):
+            return real(*args, implementation="xla", **options)
+
+        monkeypatch.setattr(tokamax, "dot_product_attention", by_xla)
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -182,7 +190,8 @@ def test_a_model_has_the_same_logits_loss_and_gradients_with_every_chip_s_kernel
 
     expected = results(Kind.CPU)
     for name, ours in results(kind).items():
-        assert_close(ours, expected[name], 0.03 if ours.size > 4 or name == "loss" else 0.2)
+        if not name.endswith("skip_scale"):  # A norm follows it, so its gradient is only rounding.
+            assert_close(ours, expected[name], 0.03)
 
 
 @pytest.mark.parametrize("kind", [Kind.CPU, Kind.GPU])
@@ -294,7 +303,7 @@ def test_cudnn_gives_float32_totals_which_jax_s_public_function_still_rounds(mon
 
 @pytest.mark.skipif(not TOKAMAX, reason="needs the `cuda` extra")
 @pytest.mark.usefixtures("interpretable_tokamax")
-def test_mosaic_attention_equals_one_softmax_in_value_and_gradient():
+def test_the_runs_joined_for_tokamax_equal_one_softmax_in_value_and_gradient():
     (q, k, v), runs, whole = attention_case(jnp.bfloat16, 64, 128, 64)
     with kernels_of(Kind.HOPPER):
         ours = value_and_gradients(lambda q, k, v: attention.attend(q, runs(k, v)), (q / 8, k, v))
