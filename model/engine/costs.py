@@ -14,7 +14,7 @@ def matmul_flops(jaxpr: Any) -> int:
     """On all devices, so that work which each of them repeats counts as often.
 
     It counts every turn of a scan, which XLA's own estimate does not, one turn of a while loop, and
-    the largest branch of a condition. A while loop can state its whole work by a named scope,
+    the largest branch of a condition. A loop or product can state its work by a named scope,
     `flops=N`. That is how a grouped matmul counts each of its rows once, without any padding.
     """
     return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
@@ -27,13 +27,12 @@ def _flops(jaxpr: Any) -> int:
 def _flops_of_equation(equation: Any) -> int:
     name, params = equation.primitive.name, equation.params
     inputs, outputs = ([v.aval.shape for v in vs] for vs in (equation.invars, equation.outvars))
+    stated = re.search(r"flops=(\d+)", str(equation.source_info.name_stack))
+    if stated and name in ("dot_general", "while"):
+        return int(stated[1])
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]
         return 2 * math.prod(outputs[0]) * math.prod(inputs[0][axis] for axis in contracted)
-    if name == "while" and (
-        stated := re.search(r"flops=(\d+)", str(equation.source_info.name_stack))
-    ):
-        return int(stated[1])
     inner = [_flops(part) for part in jax.extend.core.jaxprs_in_params(params)]
     if name == "cond":
         return max(inner)
