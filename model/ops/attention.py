@@ -74,7 +74,7 @@ def attend_mosaic(
     """tokamax's flash attention, forward and backward. It takes one run, so they are joined."""
     import tokamax
 
-    k, v = (jnp.concatenate([run[i] for run in runs], 1) for i in (0, 1))
+    k, v = jnp.concatenate([run.k for run in runs], 1), jnp.concatenate([run.v for run in runs], 1)
     mask = jnp.concatenate([_whole_mask(q, run) for run in runs], -1)
     return tokamax.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation="mosaic")
 
@@ -111,9 +111,9 @@ def _by_cudnn(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partia
 
 
 def _by_xla(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partial:
-    wide = (x.astype(jnp.float32) for x in (q, run.k, run.v))
+    wide, k, v = (x.astype(jnp.float32) for x in (q, run.k, run.v))
     output, log_total = jax.nn.dot_product_attention(
-        *wide, mask=_whole_mask(q, run), scale=1.0, return_residual=True
+        wide, k, v, mask=_whole_mask(q, run), scale=1.0, return_residual=True
     )
     return output.astype(q.dtype), log_total
 

@@ -105,7 +105,9 @@ def run_experts(
     counts = jnp.diff(jnp.clip(jnp.cumsum(pairs.counts) - first, 0, size), prepend=0)
 
     def contract(
-        inputs: Float[Array, "size inputs"], w: Float[Array, "experts *weight"], axes: tuple[int]
+        inputs: Float[Array, "size inputs"],
+        w: Float[Array, "experts *weight"],
+        axes: tuple[int, ...],
     ) -> Float[Array, "size *outputs"]:
         if transposed := axes == (-1,):
             outputs, w = w.shape[1:-1], w.reshape(len(w), -1, w.shape[-1])
