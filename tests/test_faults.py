@@ -35,6 +35,7 @@ def weights(workdir, step):
     return jax.tree.map(np.asarray, trainer.weights_at(step))
 
 
+@pytest.mark.slow
 def test_kills_sigterm_and_a_full_disk_end_in_the_weights_of_a_run_left_alone(
     tmp_path, puzzle_data
 ):

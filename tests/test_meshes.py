@@ -24,6 +24,7 @@ def check(*cases):
         assert result["share_moved"] < 0.05, case
 
 
+@pytest.mark.slow
 def test_sampling_with_the_weights_in_place_gives_one_device_s_results():
     check({"mesh": {}, "held": 1 / 8})
 

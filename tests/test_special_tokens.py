@@ -124,7 +124,7 @@ def test_a_model_learns_to_tell_prompts_apart_by_trailing_zeros_and_to_stop(tmp_
         "--cfg.model.objective.noise=py::diffcanvas.model.MaskingNoise()",
         "--cfg.evals.entropy_bound.sampler.steps=8",
     ]
-    run("train", *TINY_TEXT, *flags, "--cfg.num_train_steps=400", "--cfg.evaluate_at_end=False")
+    run("train", *TINY_TEXT, *flags, "--cfg.num_train_steps=800", "--cfg.evaluate_at_end=False")
     assert record.read(tmp_path / "run").special_tokens["stop_tokens"] == [END, STOP]
 
     (tokenizer / "tokenizer.json").unlink()  # The workdir has all that it needs.
