@@ -31,7 +31,7 @@ from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.families import diffusion_gemma  # noqa: E402
 from diffcanvas.model.networks.transformer import parameters  # noqa: E402
 from diffcanvas.model.ops import projection  # noqa: E402
-from diffcanvas.model.placement import weight_specs  # noqa: E402
+from diffcanvas.model.placement import weight_shardings  # noqa: E402
 
 CANVAS = PROMPT = 256
 
@@ -73,8 +73,7 @@ def build(shape, dtype, quantized=None):
             if quantized
             else nest(weight)
         )
-        specs = weight_specs(arrangement, backbone, weight)
-        shardings = jax.tree.map(lambda spec: jax.NamedSharding(arrangement.mesh, spec), specs)
+        shardings = weight_shardings(arrangement, backbone, weight)
         return flatten(jax.lax.with_sharding_constraint(weight, shardings))[path]
 
     make = jax.jit(make, static_argnums=(1, 2))  # By the path within a layer, so layers share it.

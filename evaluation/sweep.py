@@ -75,6 +75,7 @@ class Sweep:
             options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
             for slots in sorted(self.concurrency):
                 engines[slots] = evaluator.engine(weights, pool, slots, **options)
+                weights = engines[slots].params  # Already placed, so the engines share one copy.
                 add(variant, engines[slots], concurrency=slots)
             if variant == "default":
                 best = max(points, key=lambda point: point["examples_per_second"]["median"])

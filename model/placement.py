@@ -29,6 +29,11 @@ def weight_specs(arrangement: Arrangement, backbone: Backbone, params: Params) -
     return nest({path: specs(path, weight) for path, weight in flatten(params).items()})
 
 
+def weight_shardings(arrangement: Arrangement, backbone: Backbone, params: Params) -> Params:
+    specs = weight_specs(arrangement, backbone, params)
+    return jax.tree.map(lambda spec: NamedSharding(arrangement.mesh, spec), specs)
+
+
 def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrangement, Params]:
     """The arrangement that leaves the weights where they are, and their shapes in it.
 
@@ -41,8 +46,7 @@ def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrang
 
     if hasattr(backbone, "logical_axes") and any(map(is_split, jax.tree.leaves(params))):
         arrangement = mesh.in_sampling()
-        specs = weight_specs(arrangement, backbone, params)
-        shardings = jax.tree.map(lambda spec: NamedSharding(arrangement.mesh, spec), specs)
+        shardings = weight_shardings(arrangement, backbone, params)
     else:
         arrangement = Arrangement(mesh.grid(), sampling=True)
         whole = NamedSharding(arrangement.mesh, PartitionSpec())

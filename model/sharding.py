@@ -94,7 +94,7 @@ class Arrangement:
       mesh: it may describe devices that this machine does not have.
       in_place: the logical axes that stay split along `model`.
       sampling: no gradient is taken, and rows of the batch may be idle.
-      kernels: whose to use, if not those of the mesh's devices. For tests in interpret mode.
+      kernels: whose to use, if not those of the mesh's devices: to count FLOPs, or to interpret.
     """
 
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, check_length
@@ -17,7 +16,7 @@ from ...common.special_tokens import SpecialTokens
 from ..backbone import Params
 from ..networks.transformer.gemma import Gemma
 from ..objectives.objective import length_before_padding
-from ..placement import weight_specs
+from ..placement import weight_shardings
 from ..sharding import Mesh
 from .pretrained import Pretrained
 
@@ -91,9 +90,6 @@ def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "f
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
     backbone, arrangement = Gemma(config=checkpoint.config, dtype=dtype), Mesh().in_sampling()
     shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))
-    placed = jax.tree.map(
-        lambda shape, spec: shape.update(sharding=NamedSharding(arrangement.mesh, spec)),
-        shapes,
-        weight_specs(arrangement, backbone, shapes),
-    )
+    shardings = weight_shardings(arrangement, backbone, shapes)
+    placed = jax.tree.map(lambda shape, to: shape.update(sharding=to), shapes, shardings)
     return Model(backbone, checkpoint.load(placed), checkpoint.family.special_tokens)

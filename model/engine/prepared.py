@@ -76,9 +76,9 @@ class Programs:
         }
         self.idle = build("idle", (slots, tree, rows), (), state)
         self.insert = build("insert", (), (state, array(), *request), state, donate=0)
-        self.extract = build("extract", (), (state, array()), cache)
+        several = decoder.num_canvases > 1
+        self.extract = build("extract", (), (state, array()), cache) if several else None
         self.run = build("run", (), (weights, state, array()), (state, array()), donate=1)
-        self.needs_extract = decoder.num_canvases > 1
 
 
 class Prepared:
@@ -92,7 +92,7 @@ class Prepared:
         self.extend = {size: ready(program) for size, program in programs.extend.items()}
         self.idle, self.insert = ready(programs.idle), ready(programs.insert)
         self.run = ready(programs.run)
-        if programs.needs_extract:
+        if programs.extract:
             self.extract = ready(programs.extract)
 
 

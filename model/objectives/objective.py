@@ -132,7 +132,3 @@ def prompt_lengths(batch: Batch) -> Int[Array, "batch"]:
 def length_before_padding(tokens: Int[Array, "batch length"], pad: int) -> Int[Array, "batch"]:
     """For callers that give no lengths. It miscounts a row that really ends in `pad`."""
     return ((tokens != pad) * jnp.arange(1, tokens.shape[1] + 1)).max(1)
-
-
-def masked_mean(values: Float[Array, "*shape"], mask: Bool[Array, "*shape"]) -> Float[Array, ""]:
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)

@@ -3,7 +3,6 @@
 import importlib.util
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from ....common.shapes import Float, Int
@@ -24,7 +23,7 @@ def matmul(
 
     outputs = w.shape[1 if transposed else 2]
     return ragged_dot(
-        jnp.pad(x, ((0, -len(x) % _ROWS), (0, 0))),
+        tiles.whole(x, _ROWS),
         w.astype(x.dtype),
         group_sizes=counts,
         block_m=_ROWS,
@@ -44,5 +43,5 @@ def outer(
         return tiles.outer(x, y, counts)
     import tokamax
 
-    x, y = (jnp.pad(each, ((0, -len(each) % (2 * _ROWS)), (0, 0))) for each in (x, y))
+    x, y = tiles.whole(x, 2 * _ROWS), tiles.whole(y, 2 * _ROWS)
     return tokamax.ragged_dot_general(x, y, counts, _ROWS_CONTRACTED, implementation="mosaic")

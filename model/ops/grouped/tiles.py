@@ -12,6 +12,11 @@ from ...sharding import current
 from ..projection import accumulator
 
 
+def whole(x: Float[Array, "rows width"], size: int) -> Float[Array, "padded width"]:
+    """With rows of zeros, up to a whole number of tiles."""
+    return jnp.pad(x, ((0, -len(x) % size), (0, 0)))
+
+
 class _Tiles(NamedTuple):
     """In the order of their rows. Only the first `used` are real."""
 

@@ -1,15 +1,11 @@
 """The grouped matmul on a TPU, by JAX's megablox kernels."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from ....common.shapes import Float, Int
+from .tiles import whole
 
 _ROWS = 128
-
-
-def _whole_tiles(x: Float[Array, "rows width"]) -> Float[Array, "padded width"]:
-    return jnp.pad(x, ((0, -len(x) % _ROWS), (0, 0)))
 
 
 def matmul(
@@ -23,7 +19,7 @@ def matmul(
     # Two tiles of the weights must fit in a v5e's 16 MiB of scratch memory, beside the rest.
     side = 1408 if x.dtype.itemsize == 2 else 768
     tiling = (_ROWS, min(side, x.shape[1]), min(side, w.shape[1 if transposed else 2]))
-    y = gmm(_whole_tiles(x), w.astype(x.dtype), counts, x.dtype, tiling, transpose_rhs=transposed)
+    y = gmm(whole(x, _ROWS), w.astype(x.dtype), counts, x.dtype, tiling, transpose_rhs=transposed)
     return y[: len(x)]
 
 
@@ -33,4 +29,4 @@ def outer(
     from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
     tiling = (_ROWS, min(1408, x.shape[1]), min(512, y.shape[1]))  # Its sum is held in float32.
-    return tgmm(_whole_tiles(x).T, _whole_tiles(y), counts, x.dtype, tiling)
+    return tgmm(whole(x, _ROWS).T, whole(y, _ROWS), counts, x.dtype, tiling)
