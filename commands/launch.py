@@ -1,6 +1,7 @@
 """`diffcanvas launch`."""
 
 import argparse
+import sys
 
 from . import arguments
 
@@ -15,8 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD=A,B",
         help="a work unit for each value; repeat it for a grid",
     )
-    parser.add_argument("--accelerator", metavar="TYPE=COUNT", help="such as h100=8 or tpu_v5e=4")
+    parser.add_argument("--accelerator", metavar="TYPE=COUNT", help="such as h100=8 or tpu_v6e=16")
     parser.add_argument("--eval_accelerator", metavar="TYPE=COUNT", help="default: --accelerator")
+    supply = parser.add_mutually_exclusive_group()
+    supply.add_argument("--capacity", choices=("on_demand", "spot", "flex_start"))
+    supply.add_argument("--reservation", metavar="NAME", help="take the machines from this one")
     parser.add_argument("--image", help="a pushed container image; default: build one from docker/")
     parser.add_argument("--region", default="us-central1", help="of Vertex AI")
     parser.add_argument("--dry_run", action="store_true", help="print the jobs and contact nothing")
@@ -32,8 +36,14 @@ def run(args: argparse.Namespace) -> None:
         eval_accelerator=args.eval_accelerator or args.accelerator,
         image=args.image,
         region=args.region,
+        capacity=args.capacity,
+        reservation=args.reservation,
     )
-    if args.dry_run:
-        print(launch.describe())
-    else:
+    for note in launch.notes():
+        print(note, file=sys.stderr)
+    if not args.dry_run:
         launch.start()
+        return
+    print(launch.describe())
+    if fault := launch.fault():
+        print(f"Warning: this launch would be refused. {fault}", file=sys.stderr)

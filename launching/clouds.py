@@ -1,4 +1,4 @@
-"""XManager executors for Vertex AI and Kubernetes that write their own job specs.
+"""What the XManager executors for Vertex AI and Kubernetes share. They write their own job specs.
 
 XManager's put an H100 on an `n1` machine, know no TPU after v3, give a Kubernetes TPU job no limit
 or node selector, and make a group's jobs the worker pools of one Vertex job, which ends with its
@@ -10,20 +10,33 @@ from collections.abc import Sequence
 from typing import Any
 
 import attr
-from xmanager import xm, xm_local
+from xmanager import xm
 from xmanager.xm_local import registry
 
+from ..common.errors import UserError, first_line
 from .machines import Machine
 
-_BOOT_DISK_GB = 500  # The 26B checkpoint is downloaded to it.
+NEEDS_CAPACITY = "--capacity=spot, --capacity=flex_start or --reservation=NAME"
 
 
 @attr.s(auto_attribs=True)
 class Cloud(xm.Executor):
+    """Making one refuses what its cloud would.
+
+    Attributes:
+      capacity: `on_demand`, `spot`, `flex_start`, or None for whatever the cloud's executor picks.
+    """
+
     machine: Machine
     region: str
+    capacity: str | None = None
+    reservation: str | None = None
 
     def __attrs_post_init__(self) -> None:
+        if self.machine.scarce and self.capacity == "on_demand":
+            kind = self.machine.vertex_spec["machine_type"]
+            raise UserError(f"{kind} is not sold on demand. Pass {NEEDS_CAPACITY}.")
+        self.check()
         registry.register(type(self), launch=self.launch)
 
     @classmethod
@@ -32,66 +45,32 @@ class Cloud(xm.Executor):
             name = f"diffcanvas-{local_experiment_unit.get_full_job_name(job.name)}".replace(
                 "_", "-"
             )
-            spec = job.executor.job_spec(name, job.executable.image_path, job.args.to_list(str))
-            job.executor.submit(spec)
+            for spec in job.executor.specs(name, job.executable.image_path, job.args.to_list(str)):
+                try:
+                    job.executor.submit(spec)
+                except Exception as error:  # Credentials, transport and API have no common base.
+                    cause = getattr(error, "body", None) or first_line(error)
+                    raise UserError(
+                        f"Submitting {name} failed: {cause!s:.600}\nAny job that is listed above "
+                        "was submitted, and goes on."
+                    ) from None
             print(f"Submitted {name}.")
         return []
 
+    @property
+    def lacks_capacity(self) -> bool:
+        return self.machine.scarce and not (self.capacity or self.reservation)
+
     @abc.abstractmethod
-    def job_spec(self, name: str, image: str, args: list[str]) -> dict[str, Any]: ...
+    def check(self) -> None: ...
+
+    @abc.abstractmethod
+    def note_on_capacity(self) -> str:
+        """What becomes of a job that `lacks_capacity`."""
+
+    @abc.abstractmethod
+    def specs(self, name: str, image: str, args: list[str]) -> list[dict[str, Any]]:
+        """The objects that make up one job, in the order in which to submit them."""
 
     @abc.abstractmethod
     def submit(self, spec: dict[str, Any]) -> None: ...
-
-
-class Vertex(Cloud):
-    Spec = xm_local.Vertex.Spec
-
-    def job_spec(self, name: str, image: str, args: list[str]) -> dict[str, Any]:
-        pool = {
-            "machine_spec": dict(self.machine.vertex_spec),
-            "replica_count": 1,
-            "disk_spec": {"boot_disk_size_gb": _BOOT_DISK_GB},
-            "container_spec": {"image_uri": image, "args": args},
-        }
-        return {"display_name": name, "job_spec": {"worker_pool_specs": [pool]}}
-
-    def submit(self, spec: dict[str, Any]) -> None:
-        from google.cloud import aiplatform_v1
-        from xmanager.cloud import auth
-
-        options = {"api_endpoint": f"{self.region}-aiplatform.googleapis.com"}
-        aiplatform_v1.JobServiceClient(client_options=options).create_custom_job(
-            parent=f"projects/{auth.get_project_name()}/locations/{self.region}",
-            custom_job=aiplatform_v1.CustomJob(spec),
-        )
-
-
-class Kubernetes(Cloud):
-    Spec = xm_local.Kubernetes.Spec
-
-    def job_spec(self, name: str, image: str, args: list[str]) -> dict[str, Any]:
-        container = {
-            "name": "diffcanvas",
-            "image": image,
-            "args": [arg.replace("$", "$$") for arg in args],  # Or $(NAME) would be expanded.
-            "resources": {"limits": dict(self.machine.limits)},
-        }
-        pod = {
-            "containers": [container],
-            "nodeSelector": dict(self.machine.node_selector),
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": 600,  # Time to save on SIGTERM.
-        }
-        return {
-            "apiVersion": "batch/v1",
-            "kind": "Job",
-            "metadata": {"name": name},
-            "spec": {"backoffLimit": 3, "template": {"spec": pod}},  # A new pod resumes.
-        }
-
-    def submit(self, spec: dict[str, Any]) -> None:
-        import kubernetes
-
-        client = kubernetes.client.BatchV1Api(kubernetes.config.new_client_from_config())
-        client.create_namespaced_job(namespace="default", body=spec)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import pathlib
 import shlex
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
@@ -14,11 +15,11 @@ from xmanager import xm, xm_local
 from xmanager.xm_local import executables
 
 from ..common.errors import UserError
-from . import clouds, machines
+from . import clouds, gke, machines, vertex
 from .points import Point
 
 _ROOT = pathlib.Path(__file__).parents[1]
-_CLOUDS = {"vertex": clouds.Vertex, "kubernetes": clouds.Kubernetes}
+_CLOUDS = {"vertex": vertex.Vertex, "kubernetes": gke.Kubernetes}
 # Two jobs share this machine's terminal, and its GPU if it has one.
 _LOCAL_ENV = {"TQDM_MININTERVAL": "10", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
@@ -31,25 +32,53 @@ class Launch:
     eval_accelerator: str | None
     image: str | None
     region: str
+    capacity: str | None = None
+    reservation: str | None = None
 
     def __post_init__(self) -> None:
-        if self.executor == "local" and (self.eval_accelerator or self.image):
-            raise UserError("A local launch uses this machine; drop --accelerator and --image.")
+        of_clouds = (self.eval_accelerator, self.image, self.capacity, self.reservation)
+        if self.executor == "local" and any(of_clouds):
+            raise UserError(
+                "A local launch uses this machine; drop --accelerator, --image, --capacity and "
+                "--reservation."
+            )
 
     def describe(self) -> str:
         lines = []
         for number, point in enumerate(self.points, 1):
             lines.append(f"Work unit {number}: {point.workdir}")
-            for job, args in point.commands.items():
+            for job in point.commands:
+                args = self._args(point, job)
                 lines.append(f"  {job}: diffcanvas {shlex.join(args)}")
                 if cloud := self._cloud(job):
                     image = self.image or f"<built from docker/{cloud.machine.extra}.Dockerfile>"
-                    lines.append(f"    {json.dumps(cloud.job_spec(job, image, args))}")
+                    lines += [f"    {json.dumps(spec)}" for spec in cloud.specs(job, image, args)]
         return "\n".join(lines)
+
+    def notes(self) -> Iterator[str]:
+        """Making the executors also refuses a bad machine, before anything starts."""
+        for job in self.points[0].commands:
+            if (cloud := self._cloud(job)) and cloud.lacks_capacity:
+                yield (
+                    f"The {job} job's machine is not sold on demand, so "
+                    f"{cloud.note_on_capacity()}. To choose, pass {clouds.NEEDS_CAPACITY}."
+                )
+
+    def fault(self) -> str | None:
+        """Why a training job would refuse to start, after waiting in a cloud's queue."""
+        chips = cloud.machine.chips if (cloud := self._cloud("train")) else 0
+        for point in self.points if chips else ():
+            if (point.batch_size or 0) % (parts := chips * point.microbatches):
+                return (
+                    f"The batch size {point.batch_size} is global and does not divide over {chips} "
+                    f"chips. Set --cfg.train_ds.batch_size to a multiple of {parts}."
+                )
+        return None
 
     def start(self) -> None:
         """Local points run one after another, to the end. Cloud jobs are submitted and left."""
-        self.describe()  # Refuses a bad machine before anything starts.
+        if fault := self.fault():
+            raise UserError(fault)
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # XManager reads its own flags' defaults.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -67,9 +96,9 @@ class Launch:
                     job: xm.Job(
                         programs[job],
                         self._cloud(job) or xm_local.Local(experimental_stream_output=False),
-                        args=args,
+                        args=self._args(point, job),
                     )
-                    for job, args in point.commands.items()
+                    for job in point.commands
                 }
                 unit = await experiment.add(xm.JobGroup(**jobs))
                 try:
@@ -80,11 +109,16 @@ class Launch:
                 raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
         print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
 
+    def _args(self, point: Point, job: str) -> list[str]:
+        several_hosts = (cloud := self._cloud(job)) and cloud.machine.hosts > 1
+        return point.commands[job] + ["--distributed"] * bool(several_hosts)
+
     def _cloud(self, job: str) -> clouds.Cloud | None:
         if self.executor == "local":
             return None
         machine = machines.parse(self.accelerator if job == "train" else self.eval_accelerator)
-        return _CLOUDS[self.executor](machine, self.region)  # type: ignore[abstract]
+        kind: Any = _CLOUDS[self.executor]
+        return kind(machine, self.region, self.capacity, self.reservation)
 
     def _package(self, experiment: Any, job: str) -> xm.Executable:
         if (cloud := self._cloud(job)) is None:

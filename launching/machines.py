@@ -5,42 +5,63 @@ from collections.abc import Mapping
 
 from ..common.errors import UserError
 
-_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+_TOPOLOGIES = {
+    **{1: "1x1", 4: "2x2", 8: "2x4"},
+    **{16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
+}
+_CHIPS_ON_A_SLICE_S_HOST = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class _Kind:
     vertex_type: str | None  # A TPU is named by its machine alone.
     gke_label: str
-    machines: Mapping[int, str]  # Vertex's, by count.
+    machines: Mapping[int, str]  # By the count on one host.
+    scarce: tuple[int, ...] = ()  # The counts that are not sold on demand.
 
 
 def _sized(pattern: str, *counts: int, each: int = 1) -> dict[int, str]:
     return {count: pattern.format(count * each) for count in counts}
 
 
-_KINDS = {
+KINDS = {
     "t4": _Kind("NVIDIA_TESLA_T4", "nvidia-tesla-t4", _sized("n1-standard-16", 1, 2, 4)),
     "l4": _Kind("NVIDIA_L4", "nvidia-l4", _sized("g2-standard-{}", 1, 2, 4, 8, each=12)),
     "a100": _Kind("NVIDIA_TESLA_A100", "nvidia-tesla-a100", _sized("a2-highgpu-{}g", 1, 2, 4, 8)),
     "a100_80gb": _Kind(
         "NVIDIA_A100_80GB", "nvidia-a100-80gb", _sized("a2-ultragpu-{}g", 1, 2, 4, 8)
     ),
-    "h100": _Kind("NVIDIA_H100_80GB", "nvidia-h100-80gb", _sized("a3-highgpu-{}g", 1, 2, 4, 8)),
-    "h200": _Kind("NVIDIA_H200_141GB", "nvidia-h200-141gb", _sized("a3-ultragpu-{}g", 8)),
-    "tpu_v5e": _Kind(None, "tpu-v5-lite-podslice", _sized("ct5lp-hightpu-{}t", *_TOPOLOGIES)),
-    "tpu_v6e": _Kind(None, "tpu-v6e-slice", _sized("ct6e-standard-{}t", *_TOPOLOGIES)),
+    "h100": _Kind(
+        "NVIDIA_H100_80GB", "nvidia-h100-80gb", _sized("a3-highgpu-{}g", 1, 2, 4, 8), (1, 2, 4)
+    ),
+    "h200": _Kind("NVIDIA_H200_141GB", "nvidia-h200-141gb", _sized("a3-ultragpu-{}g", 8), (8,)),
+    "tpu_v5e": _Kind(None, "tpu-v5-lite-podslice", _sized("ct5lp-hightpu-{}t", 1, 4, 8)),
+    "tpu_v6e": _Kind(None, "tpu-v6e-slice", _sized("ct6e-standard-{}t", 1, 4, 8)),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """One host, as each cloud is told of it."""
+    """One host, as each cloud is told of it, and how many of them a job takes.
 
-    extra: str  # Of this package, and the name of its Dockerfile.
+    Attributes:
+      extra: of this package, and the name of its Dockerfile.
+      chips: on all hosts together.
+      scarce: it is sold only as Spot, Flex-start or a reservation.
+    """
+
+    extra: str
     vertex_spec: Mapping[str, str | int]
     node_selector: Mapping[str, str]
     limits: Mapping[str, str]
+    chips: int = 0
+    hosts: int = 1
+    scarce: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Asked for a platform by name, JAX fails where it would have fallen back to the CPU."""
+        return {"JAX_PLATFORMS": f"{self.extra},cpu"} if self.chips else {}
 
 
 def parse(accelerator: str | None) -> Machine:
@@ -49,25 +70,33 @@ def parse(accelerator: str | None) -> Machine:
             "cuda", {"machine_type": "n1-standard-8"}, {}, {"cpu": "4", "memory": "16Gi"}
         )
     name, _, number = accelerator.lower().partition("=")
-    if name not in _KINDS:
-        raise UserError(f"There is no accelerator {name!r} here; there are {', '.join(_KINDS)}.")
-    kind, count = _KINDS[name], int(number) if number.isdecimal() else 0 if number else 1
-    if count not in kind.machines:
-        raise UserError(
-            f"One host has {' or '.join(map(str, kind.machines))} of {name}, and XManager starts "
-            "one host for a job. For more, run `train.py --distributed` on each (docs/scaling.md)."
-        )
-    machine = {"machine_type": kind.machines[count]}
+    if name not in KINDS:
+        raise UserError(f"There is no accelerator {name!r} here; there are {', '.join(KINDS)}.")
+    kind, count = KINDS[name], int(number) if number.isdecimal() else 0 if number else 1
+    if count not in (counts := kind.machines if kind.vertex_type else _TOPOLOGIES):
+        raise UserError(f"A job can have {', '.join(map(str, counts))} of {name}, not {number}.")
     if kind.vertex_type:
         return Machine(
             "cuda",
-            {**machine, "accelerator_type": kind.vertex_type, "accelerator_count": count},
+            {
+                "machine_type": kind.machines[count],
+                "accelerator_type": kind.vertex_type,
+                "accelerator_count": count,
+            },
             {"cloud.google.com/gke-accelerator": kind.gke_label},
             {"nvidia.com/gpu": str(count)},
+            chips=count,
+            scarce=count in kind.scarce,
         )
-    selector = {
-        "cloud.google.com/gke-tpu-accelerator": kind.gke_label,
-        "cloud.google.com/gke-tpu-topology": _TOPOLOGIES[count],
-    }
-    spec = machine | {"tpu_topology": _TOPOLOGIES[count]}
-    return Machine("tpu", spec, selector, {"google.com/tpu": str(count)})
+    each = count if count in kind.machines else _CHIPS_ON_A_SLICE_S_HOST
+    return Machine(
+        "tpu",
+        {"machine_type": kind.machines[each], "tpu_topology": _TOPOLOGIES[count]},
+        {
+            "cloud.google.com/gke-tpu-accelerator": kind.gke_label,
+            "cloud.google.com/gke-tpu-topology": _TOPOLOGIES[count],
+        },
+        {"google.com/tpu": str(each)},
+        chips=count,
+        hosts=count // each,
+    )

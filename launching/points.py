@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from ..common.errors import UserError
 from ..common.files import is_remote
 from ..common.limits import PATIENCE_SECONDS
+from ..common.ranges import Count, check_value
 from ..training import configuration
 from ..training.settings import absolute
 
@@ -20,6 +21,8 @@ _PATIENCE = {False: PATIENCE_SECONDS, True: 6 * 3600}
 class Point:
     workdir: str
     commands: dict[str, list[str]]  # The arguments of `diffcanvas`, by job.
+    batch_size: int | None  # None if the config's dataset does not name it.
+    microbatches: int
 
 
 def expand(
@@ -58,5 +61,8 @@ def expand(
             "train": ["train", *flags, "--cfg.evaluate_at_end=False"],
             "eval": ["eval", *flags, "--follow", f"--patience={_PATIENCE[cloud]}"],
         }
-        points.append(Point(workdir, commands))
+        sizes = (cfg.train_ds.get("batch_size"), cfg.get("microbatches", 1))
+        for name, size in zip(("train_ds.batch_size", "microbatches"), sizes, strict=True):
+            check_value(name, size, Count | None)
+        points.append(Point(workdir, commands, *sizes))
     return points

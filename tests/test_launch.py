@@ -1,8 +1,13 @@
+import json
+import re
 import socket
 from unittest import mock
 
+import kubernetes_validate
 import pytest
 from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn
+
+from diffcanvas.launching import machines
 
 CLOUD = ["launch", "--cfg=sudoku_lora", "--cfg.workdir=gs://bucket/run", "--image=example/image:1"]
 
@@ -34,6 +39,15 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     )
 
 
+def on_vertex(*flags):
+    with (
+        mock.patch("google.cloud.aiplatform_v1.JobServiceClient") as client,
+        mock.patch("xmanager.cloud.auth.get_project_name", return_value="project"),
+    ):
+        run(*CLOUD, "--executor=vertex", *flags)
+    return [call.kwargs for call in client.return_value.create_custom_job.call_args_list]
+
+
 @pytest.mark.parametrize(
     ("accelerator", "machine"),
     [
@@ -51,12 +65,7 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
 def test_vertex_gets_two_jobs_on_the_right_machine(offline, accelerator, machine):
     from google.cloud import aiplatform_v1
 
-    with (
-        mock.patch("google.cloud.aiplatform_v1.JobServiceClient") as client,
-        mock.patch("xmanager.cloud.auth.get_project_name", return_value="project"),
-    ):
-        run(*CLOUD, "--executor=vertex", f"--accelerator={accelerator}")
-    calls = [call.kwargs for call in client.return_value.create_custom_job.call_args_list]
+    calls = on_vertex(f"--accelerator={accelerator}")
     assert {call["parent"] for call in calls} == {"projects/project/locations/us-central1"}
     pools = [call["custom_job"].job_spec.worker_pool_specs[0] for call in calls]
     assert [pool.machine_spec for pool in pools] == [aiplatform_v1.MachineSpec(machine)] * 2
@@ -64,21 +73,124 @@ def test_vertex_gets_two_jobs_on_the_right_machine(offline, accelerator, machine
     assert "--cfg.workdir=gs://bucket/run" in pools[1].container_spec.args
 
 
-def test_kubernetes_jobs_get_their_limits_and_node_selectors(offline):
+def on_kubernetes(*flags):
+    """The objects that are submitted, each checked against the API's schema."""
     with (
-        mock.patch("kubernetes.client.BatchV1Api") as client,
+        mock.patch("kubernetes.client.BatchV1Api") as batch,
+        mock.patch("kubernetes.client.CoreV1Api", batch),
         mock.patch("kubernetes.config.new_client_from_config"),
     ):
-        run(
-            *CLOUD,
-            "--executor=kubernetes",
-            "--accelerator=tpu_v6e=8",
-            "--eval_accelerator=h100",
-            "--sweep=seed=1,2",
-        )
-    jobs = [
-        call.kwargs["body"] for call in client.return_value.create_namespaced_job.call_args_list
-    ]
+        run(*CLOUD, "--executor=kubernetes", *flags)
+    objects = json.loads(json.dumps([c.kwargs["body"] for c in batch.return_value.method_calls]))
+    for each in objects:
+        kubernetes_validate.validate(each, "1.33", strict=True)
+        assert re.fullmatch("[a-z][-a-z0-9]{,55}[a-z0-9]", each["metadata"]["name"])
+    return objects
+
+
+def test_a_16_chip_slice_is_an_indexed_job_of_four_hosts_behind_a_service(offline):
+    service, job, follower = on_kubernetes(
+        "--accelerator=tpu_v6e=16", "--eval_accelerator=tpu_v6e=4", "--cfg.train_ds.batch_size=16"
+    )
+    name, spec, pod = job["metadata"]["name"], job["spec"], job["spec"]["template"]["spec"]
+    assert (spec["completionMode"], spec["completions"], spec["parallelism"]) == ("Indexed", 4, 4)
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert (service["spec"]["clusterIP"], service["spec"]["selector"]) == (
+        "None",
+        {"job-name": name},
+    )
+    assert pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == "4x4"
+    (container,) = pod["containers"]
+    assert container["resources"]["limits"] == {"google.com/tpu": "4"}
+    assert "--distributed" in container["args"]
+    assert "--distributed" not in follower["spec"]["template"]["spec"]["containers"][0]["args"]
+    with pytest.raises(kubernetes_validate.ValidationError):  # The schema does refuse things.
+        kubernetes_validate.validate(job | {"spec": spec | {"completion": 4}}, "1.33", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "label", "value"),
+    [
+        ("--capacity=spot", "gke-spot", "true"),
+        ("--capacity=flex_start", "gke-flex-start", "true"),
+        ("--reservation=ours", "reservation-name", "ours"),
+    ],
+)
+def test_one_h100_on_kubernetes_names_its_capacity_and_outlives_preemption(
+    offline, flag, label, value
+):
+    spec = on_kubernetes("--accelerator=h100=1", flag)[0]["spec"]
+    pod = spec["template"]["spec"]
+    assert pod["nodeSelector"] == {
+        "cloud.google.com/gke-accelerator": "nvidia-h100-80gb",
+        f"cloud.google.com/{label}": value,
+    }
+    assert pod["containers"][0]["env"] == [{"name": "JAX_PLATFORMS", "value": "cuda,cpu"}]
+    lost_node, stopped = spec["podFailurePolicy"]["rules"]
+    assert (lost_node["action"], stopped["action"], pod["restartPolicy"]) == (
+        "Ignore",
+        "Ignore",
+        "Never",
+    )
+    assert lost_node["onPodConditions"][0]["type"] == "DisruptionTarget"
+    assert stopped["onExitCodes"]["values"] == [143]
+
+
+RESERVATION = "projects/p/zones/us-central1-a/reservations/ours"
+
+
+@pytest.mark.parametrize(
+    ("flags", "strategy", "reserved"),
+    [
+        (["--accelerator=h100=8"], "STANDARD", []),
+        (["--accelerator=h100=1"], "FLEX_START", []),
+        (["--accelerator=h200=8", "--capacity=spot"], "SPOT", []),
+        (["--accelerator=h200=8", f"--reservation={RESERVATION}"], "STANDARD", [RESERVATION]),
+    ],
+)
+def test_vertex_is_told_where_a_machine_comes_from(offline, flags, strategy, reserved):
+    job = on_vertex(*flags)[0]["custom_job"].job_spec
+    assert job.scheduling.strategy.name == strategy and job.scheduling.restart_job_on_worker_restart
+    assert job.worker_pool_specs[0].machine_spec.reservation_affinity.values == reserved
+
+
+# From the tables of Google's XPK 1.16 and, for GPUs that it lacks, of SkyPilot 0.14.
+@pytest.mark.parametrize(
+    ("accelerator", "machine", "label", "hosts"),
+    [
+        ("l4=4", "g2-standard-48", "nvidia-l4", 1),
+        ("a100=2", "a2-highgpu-2g", "nvidia-tesla-a100", 1),
+        ("a100_80gb=4", "a2-ultragpu-4g", "nvidia-a100-80gb", 1),
+        ("h100=1", "a3-highgpu-1g", "nvidia-h100-80gb", 1),
+        ("h200=8", "a3-ultragpu-8g", "nvidia-h200-141gb", 1),
+        ("tpu_v5e=16", "ct5lp-hightpu-4t", "tpu-v5-lite-podslice", 4),
+        ("tpu_v6e=1", "ct6e-standard-1t", "tpu-v6e-slice", 1),
+        ("tpu_v6e=256", "ct6e-standard-4t", "tpu-v6e-slice", 64),
+    ],
+)
+def test_machines_have_their_published_names(accelerator, machine, label, hosts):
+    found = machines.parse(accelerator)
+    assert (found.vertex_spec["machine_type"], found.hosts) == (machine, hosts)
+    assert label in found.node_selector.values()
+
+
+def test_vertex_s_client_knows_every_gpu():
+    from google.cloud import aiplatform_v1
+
+    types = {kind.vertex_type for kind in machines.KINDS.values()} - {None}
+    assert len(types) == 6 and types <= aiplatform_v1.AcceleratorType.__members__.keys()
+
+
+def test_a_cloud_s_refusal_is_passed_on(offline):
+    with (
+        mock.patch("kubernetes.config.new_client_from_config", side_effect=Exception("No config")),
+        pytest.raises(ValueError, match="train failed: No config"),
+    ):
+        run(*CLOUD, "--executor=kubernetes")
+
+
+def test_kubernetes_jobs_get_their_limits_and_node_selectors(offline):
+    jobs = on_kubernetes("--accelerator=tpu_v6e=8", "--eval_accelerator=h100", "--sweep=seed=1,2")
     assert len({job["metadata"]["name"] for job in jobs}) == 4
     train, follow = (job["spec"]["template"]["spec"] for job in jobs[2:])
     assert train["containers"][0]["resources"] == {"limits": {"google.com/tpu": "8"}}
@@ -97,7 +209,11 @@ def test_a_dry_run_prints_the_grid_and_contacts_nothing(offline, capsys):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--accelerator=tpu_v5e=32", "XManager starts one host"),
+        ("--accelerator=tpu_v5e=32", "needs --executor=kubernetes"),
+        ("--accelerator=tpu_v5e=12", "128, 256 of tpu_v5e, not 12"),
+        ("--accelerator=h100=2 --capacity=on_demand", "a3-highgpu-2g is not sold on demand"),
+        ("--accelerator=h100=2 --reservation=ours", "a reservation's whole name"),
+        ("--accelerator=h100=8 --cfg.microbatches=2", "batch_size to a multiple of 16"),
         ("--accelerator=k80", "no accelerator 'k80'"),
         ("--cfg.workdir=runs/here", "cannot reach runs/here"),
         ("--sweep=sede=1,2", "Unknown config field"),
@@ -105,4 +221,4 @@ def test_a_dry_run_prints_the_grid_and_contacts_nothing(offline, capsys):
 )
 def test_a_launch_that_would_go_wrong_is_refused(offline, flag, message):
     with pytest.raises(ValueError, match=message):
-        run(*CLOUD, "--executor=vertex", "--dry_run", flag)
+        run(*CLOUD, "--executor=vertex", *flag.split())
