@@ -49,10 +49,15 @@ def goodput(
 
 def _times_ms(done: Sequence["Completion"]) -> dict[str, np.ndarray]:
     latency = 1000 * np.array([request.end - request.arrival for request in done])
+    ttft = 1000 * np.array([request.first_canvas - request.arrival for request in done])
+    tokens = np.array([len(request.tokens) for request in done])
+    # As in serving benchmarks, an answer with no second token has no TPOT.
+    tpot = (latency - ttft)[tokens > 1] / (tokens[tokens > 1] - 1)
     return {
         "latency": latency,
-        "ttft": 1000 * np.array([request.first_canvas - request.arrival for request in done]),
-        "time_per_token": latency / np.array([max(1, len(request.tokens)) for request in done]),
+        "ttft": ttft,
+        "time_per_token": latency / np.maximum(tokens, 1),
+        "tpot": tpot if len(tpot) else np.zeros(1),
     }
 
 

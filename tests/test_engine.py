@@ -119,6 +119,7 @@ def test_a_sweep_point_equals_a_hand_calculation():
         "ttft_p99_ms": 300,
         "latency_p50_ms": 600,
         "time_per_token_p50_ms": 75,
+        "tpot_p50_ms": (600 - 300) / (8 - 1),
         "goodput": 4 / 2.4,
         "correct_goodput": 1 / 2.4,
         "accuracy": 0.25,

@@ -46,6 +46,13 @@ class Completion:
     first_canvas: float = 0.0
     end: float = 0.0
 
+    def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
+        """Takes a finished canvas up to its first stop token, and says whether it has one."""
+        stops = [canvas.index(stop) for stop in stop_tokens if stop in canvas]
+        self.tokens += canvas[: min(stops, default=None)]
+        self.canvases += 1
+        return bool(stops)
+
 
 class Engine:
     """Samples answers with programs that are all compiled when it is made.
@@ -196,15 +203,13 @@ class _Batch:
 
     def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:
         """Adds a finished canvas to a request, and says whether the request is complete."""
-        decoder, tokens = self._engine.decoder, canvas.tolist()
-        stops = [tokens.index(stop) for stop in decoder.stop_tokens if stop in tokens]
-        request.tokens += tokens[: min(stops, default=None)]
-        request.canvases += 1
+        decoder = self._engine.decoder
+        stopped = request.add(canvas.tolist(), decoder.stop_tokens)
         request.steps += steps
         request.end = self.now()
         if request.canvases == 1:
             request.first_canvas = request.end
-        return bool(stops) or request.canvases == decoder.num_canvases
+        return stopped or request.canvases == decoder.num_canvases
 
     def _chunks(
         self, prompt: Int[np.ndarray, "length"]
