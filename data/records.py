@@ -31,6 +31,17 @@ _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 
 
+def import_bagz() -> Any:
+    try:
+        import bagz
+    except ImportError:
+        raise UserError(
+            "Datasets need Bagz, which has no build for Linux on Arm. Convert and train on x86 "
+            "Linux or a Mac. `predict` and `eval --examples=FILE` work without it."
+        ) from None
+    return bagz
+
+
 def serialize(features: Mapping[str, str]) -> bytes:
     example = _Example()
     for name, text in features.items():
