@@ -41,7 +41,10 @@ def run(argv: Sequence[str]) -> None:
     if overrides and "cfg" not in args:
         parser.error(f"this command takes no --cfg.{next(iter(overrides))}")
     args.overrides = overrides
-    args.run(args)
+    from diffcanvas.common import buckets
+
+    with buckets.explaining():
+        args.run(args)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

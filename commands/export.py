@@ -1,39 +1,44 @@
 """`diffcanvas export`."""
 
 import argparse
+import contextlib
+import dataclasses
 import pathlib
 import sys
 import tempfile
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
-from . import arguments
+from . import arguments, process
 
 if TYPE_CHECKING:
     from etils import epath
 
     from ..data import Tokenizer
+    from ..training import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty local folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), help="default: that of the base checkpoint"
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    process.start(args)
     from etils import epath
 
-    from ..common.files import folder_if_used
+    from ..common import files
     from ..model.checkpoints.export import write_hub_folder
     from . import runs
 
-    out = pathlib.Path(args.out).resolve()
-    if "://" in args.out or (out.exists() and (out.is_file() or any(out.iterdir()))):
-        raise UserError(f"--out={args.out} must be a local folder that is new or empty.")
-    trainer = runs.open_run(args)
+    out = files.reach(args.out if files.is_remote(args.out) else pathlib.Path(args.out).resolve())
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"--out={args.out} must be a folder that is new or empty.")
+    trainer = runs.open_run(args, runs_model=False)
     base, step = trainer.model.pretrained, trainer.choose_step(args.step)
     if base is None:
         raise UserError(
@@ -41,17 +46,47 @@ def run(args: argparse.Namespace) -> None:
             "has no Hub format. Use the workdir itself with `diffcanvas predict`."
         )
     runs.warn_of_unused(args, trainer)
-    with (
-        folder_if_used(epath.Path(out.parent)),
-        tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch,
-    ):
-        partial = pathlib.Path(scratch) / "export"
+    with _staging(out) as partial:
+        weights, settings = trainer.weights_at(step), _settings(trainer, step)
         write_hub_folder(
-            partial, base.config, trainer.weights_at(step), base=base, dtype=args.dtype
+            partial, base.config, weights, base=base, dtype=args.dtype, settings=settings
         )
         _add_tokenizer(epath.Path(partial), trainer.train_ds.loaded_tokenizer)
-        partial.replace(out)
     print(f"Wrote step {step} to {out}.")
+
+
+def _settings(trainer: "Trainer", step: int) -> dict[str, Any]:
+    """How the weights were trained, and so should be asked. `transformers` reads the first."""
+    ds, base = trainer.train_ds, trainer.model.pretrained
+    sizes = {name: getattr(ds, name) for name in ("prompt_len", "num_canvases", "canvas_size")}
+    origin = {"step": step, "base_revision": base and base.revision}
+    return {
+        "canvas_length": ds.canvas_size,
+        "diffcanvas": {"prompt": dataclasses.asdict(ds.prompt), **sizes, **origin},
+    }
+
+
+@contextlib.contextmanager
+def _staging(out: "epath.Path") -> Iterator[pathlib.Path]:
+    """A local folder that becomes `out`. A failure leaves nothing there."""
+    from ..common import files
+
+    beside = None if files.is_remote(out) else out.parent
+    with (
+        files.folder_if_used(out.parent),
+        tempfile.TemporaryDirectory(dir=beside, prefix=f".{out.name}.") as scratch,
+    ):
+        yield (partial := pathlib.Path(scratch) / "export")
+        if beside:
+            partial.replace(out)
+            return
+        try:  # Nothing loads a folder that lacks its config, so that goes last.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                files.copy(path, out / path.name)
+        except BaseException:
+            with contextlib.suppress(Exception):  # It would hide the first error.
+                out.rmtree()
+            raise
 
 
 def _add_tokenizer(folder: "epath.Path", tokenizer: "Tokenizer") -> None:

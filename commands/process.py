@@ -9,7 +9,7 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
-from ..common.errors import UserError
+from ..common.errors import UserError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -47,8 +47,24 @@ def keep_freed_memory() -> None:
 
 
 def start(args: argparse.Namespace) -> None:
-    """Readies the process to run a model. It looks for a cluster only when asked to."""
+    """Readies the process to run a model, and says on what."""
     keep_freed_memory()
+    import jax
+
+    _join_cluster(args)
+    try:
+        device, count, processes = jax.devices()[0], jax.device_count(), jax.process_count()
+    except (RuntimeError, AssertionError) as error:  # The second if it skipped every platform.
+        raise UserError(
+            f"JAX cannot start on {jax.config.jax_platforms or 'this machine'}: "
+            f"{first_line(error)}\nCheck the driver, and that the cuda or tpu extra is installed."
+        ) from None
+    share = f"; this is process {jax.process_index()} of {processes}" * (processes > 1)
+    print(f"Devices: {count} × {device.device_kind}{share}", file=sys.stderr)
+
+
+def _join_cluster(args: argparse.Namespace) -> None:
+    """It looks for one only when asked to."""
     import jax
 
     explicit: list[Any] = [

@@ -4,15 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from etils import epath
-
 from ..common.errors import UserError
+from ..common.files import reach
 from ..data.batcher import read_examples
 from ..data.source import BagzSource
 from ..data.task import Examples, Task, concatenate
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
-from ..training import Trainer, configuration, record, settings
+from ..training import Trainer, configuration, preflight, record, settings
 
 _FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
@@ -20,9 +19,11 @@ _ONLY_IN_TRAINING = ("augment", "num_workers")
 _ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no batches.
 
 
-def open_run(args: argparse.Namespace) -> Trainer:
-    cfg = configuration.load_run(args.cfg, args.overrides)
-    trainer = configuration.resolve(cfg).with_recorded_tokens()
+def open_run(args: argparse.Namespace, *, runs_model: bool = True) -> Trainer:
+    trainer = configuration.resolve(configuration.load_run(args.cfg, args.overrides))
+    if runs_model:
+        preflight.check_devices(trainer)
+    trainer = trainer.as_recorded()
     trainer.check_fit()
     return trainer
 
@@ -45,7 +46,7 @@ def admit(
     if must_sample and (others := [name for name in names if name not in sampling]):
         raise UserError(f"{others[0]} samples no answers. Choose among: {', '.join(sampling)}.")
 
-    used = ["eval_ds", *(f"evals.{name}" for name in names)]
+    used = ["allow_cpu", "eval_ds", *(f"evals.{name}" for name in names)]
     unused = [f"eval_ds.{field}" for field in _ONLY_IN_TRAINING + _CHOOSE_RECORDS * bool(file)]
     unused += [f"evals.{name}.run" for name in names]
     if set(names) - set(sampling):
@@ -90,7 +91,7 @@ def warn_of_unused(
 
 
 def _read(file: str, task: Task, need_answers: bool) -> Examples:
-    if file.endswith(".bagz") or epath.Path(file).is_dir():
+    if file.endswith(".bagz") or reach(file).is_dir():
         source = BagzSource(file, "eval")
         return read_examples(source, task, range(len(source)))
     return concatenate(list(task.read(file, need_answers=need_answers)))

@@ -7,11 +7,32 @@ import shutil
 import uuid
 from collections.abc import Iterator
 
+import fsspec
 from etils import epath
+
+from . import buckets
+
+buckets.choose_client()
 
 
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
+
+
+def reach(place: epath.PathLike) -> epath.Path:
+    """A path that a user gave. Its bucket, if it has one, is there and may be read."""
+    buckets.require(place)
+    return epath.Path(place)
+
+
+def read_range(path: epath.Path, start: int, size: int) -> bytes:
+    """Fetches no more than that. An open file in a bucket would read ahead by megabytes."""
+    if is_remote(path):
+        system, name = fsspec.url_to_fs(str(path))
+        return system.cat_file(name, start, start + size)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(size)
 
 
 def cache_folder() -> pathlib.Path:
@@ -23,8 +44,10 @@ def cache_folder() -> pathlib.Path:
 @contextlib.contextmanager
 def folder_if_used(folder: epath.Path) -> Iterator[None]:
     """Makes a folder and its parents, and removes again those of them that stay empty."""
-    parents = [] if is_remote(folder) else folder.parents
-    made = [path for path in (folder, *parents) if not path.exists()]
+    if is_remote(folder):  # A bucket has no folders to make.
+        yield
+        return
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield
@@ -35,19 +58,42 @@ def folder_if_used(folder: epath.Path) -> Iterator[None]:
                     path.rmdir()
 
 
-def write_atomically(path: epath.PathLike, text: str) -> None:
+def write_atomically(path: epath.PathLike, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # An object appears whole in any case.
+        system, name = fsspec.url_to_fs(str(path))
+        with buckets.explaining(path):
+            system.pipe_file(name, data)
+        return
     with _replacing(path) as partial:
-        partial.write_text(text)
+        partial.write_bytes(data)
 
 
 def copy(source: epath.PathLike, target: epath.PathLike) -> None:
     """Streams between any two file systems. The target appears whole or not at all."""
-    with (
-        _replacing(target) as partial,
-        epath.Path(source).open("rb") as reader,
-        partial.open("wb") as writer,
-    ):
-        shutil.copyfileobj(reader, writer)  # type: ignore[misc]
+    if not is_remote(target):
+        with (
+            _replacing(target) as partial,
+            epath.Path(source).open("rb") as reader,
+            partial.open("wb") as writer,
+        ):
+            shutil.copyfileobj(reader, writer)  # type: ignore[misc]
+    elif is_remote(source):  # Only a tokenizer goes this way.
+        write_atomically(target, epath.Path(source).read_bytes())
+    else:
+        system, name = fsspec.url_to_fs(str(target))
+        with buckets.explaining(target):
+            system.put_file(os.fspath(source), name)
+
+
+def move(source: epath.Path, target: epath.Path) -> None:
+    """Within one file system. In a bucket, both names exist for a moment."""
+    if not is_remote(source):
+        source.replace(target)
+        return
+    system, name = fsspec.url_to_fs(str(source))
+    system.cp_file(name, str(target))
+    system.rm_file(name)
 
 
 @contextlib.contextmanager

@@ -1,27 +1,48 @@
-"""Files of a model on the Hugging Face Hub."""
+"""Files of a model on the Hugging Face Hub, named as `owner/name` or `owner/name@revision`."""
 
 import os
 import re
 
-from .errors import UserError
+from .errors import UserError, causes, first_line
+
+_GATED = "Accept its licence on the Hub, and run `hf auth login` or set HF_TOKEN."
+# By the name of an error's class, since the client's HTTP library differs between its versions.
+_REMEDIES = {
+    "ProxyError": "The proxy refused the connection. Check HTTPS_PROXY and NO_PROXY.",
+    "GatedRepoError": f"The model is gated. {_GATED}",
+    "RevisionNotFoundError": "The model has no such branch, tag or commit.",
+    "RepositoryNotFoundError": "Check the name. A private model needs `hf auth login` or HF_TOKEN.",
+    "OfflineModeIsEnabled": "It is not in the cache, and HF_HUB_OFFLINE is set.",
+    "XetDownloadError": "Run the same command again. If it fails again, set HF_HUB_DISABLE_XET=1.",
+    "ConnectError": "The Hub cannot be reached. Check the network, HTTPS_PROXY and HF_ENDPOINT.",
+}
+_OTHERWISE = "Check the connection and the free disk space, and run the same command again."
 
 
 def is_hub_id(source: str) -> bool:
-    """An `owner/name` whose owner is not a folder here, where it would be a mistyped path."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not os.path.isdir(
+    """One whose owner is a folder here would be a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", source)) and not os.path.isdir(
         source.partition("/")[0]
     )
 
 
+def at_revision(hub_id: str, revision: str | None) -> str:
+    return f"{hub_id.partition('@')[0]}@{revision}" if revision else hub_id
+
+
 def download(hub_id: str, patterns: list[str]) -> str:
-    """The local folder that holds the matching files."""
+    """The local folder that holds the matching files. Its name is their commit."""
     import huggingface_hub
 
+    name, _, revision = hub_id.partition("@")
     try:
-        return huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns)
-    except OSError as error:
-        cause = str(error).strip().partition("\n")[0]
+        return huggingface_hub.snapshot_download(
+            name, revision=revision or None, allow_patterns=patterns
+        )
+    except Exception as error:  # Its HTTP and Xet clients share no base class.
+        by_class = {type(cause).__name__: cause for cause in causes(error)}
+        known = next((kind for kind in _REMEDIES if kind in by_class), "")
         raise UserError(
-            f"{hub_id} is not a folder here and could not be downloaded from the Hub: {cause}\n"
-            "For a gated model, accept its licence and run `hf auth login`."
+            f"{hub_id} is not a folder here and could not be downloaded from the Hub: "
+            f"{first_line(by_class.get(known, error))}\n{_REMEDIES.get(known, _OTHERWISE)}"
         ) from None

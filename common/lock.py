@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import sys
 import threading
 import time
 import uuid
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from .errors import UserError
-from .files import is_remote
+from .files import is_remote, reach, write_atomically
 
 LEASE_SECONDS = 60.0
 _LEASE = ".lease"
@@ -24,7 +25,7 @@ class BusyError(UserError):
 
 def exclusive(folder: epath.PathLike) -> contextlib.AbstractContextManager[None]:
     """Holds the folder, which must exist, or raises `BusyError`."""
-    return _lease(epath.Path(folder)) if is_remote(folder) else _flock(folder, fcntl.LOCK_EX)
+    return _lease(reach(folder)) if is_remote(folder) else _flock(folder, fcntl.LOCK_EX)
 
 
 def is_held(folder: epath.PathLike) -> bool:
@@ -55,11 +56,11 @@ def _flock(folder: epath.PathLike, mode: int) -> Iterator[None]:
 
 
 def _leaseholder(folder: epath.Path) -> str | None:
-    if not (folder / _LEASE).exists():
+    try:
+        holder, _, expiry = (folder / _LEASE).read_text().partition(" ")
+    except FileNotFoundError:
         return None
-    holder, _, expiry = (folder / _LEASE).read_text().partition(" ")
-    # A file system that is no bucket may show the file empty while it is being renewed.
-    return (holder or "unknown") if float(expiry or "inf") > time.time() else None
+    return holder if float(expiry) > time.time() else None
 
 
 @contextlib.contextmanager
@@ -68,7 +69,7 @@ def _lease(folder: epath.Path) -> Iterator[None]:
     me, released = uuid.uuid4().hex, threading.Event()
 
     def renew() -> None:
-        (folder / _LEASE).write_text(f"{me} {time.time() + LEASE_SECONDS}")
+        write_atomically(folder / _LEASE, f"{me} {time.time() + LEASE_SECONDS}")
 
     def keep_renewing() -> None:
         while not released.wait(LEASE_SECONDS / 4):
@@ -77,6 +78,8 @@ def _lease(folder: epath.Path) -> Iterator[None]:
 
     # A restarted job waits out the lease of the run that it replaces.
     deadline = time.time() + LEASE_SECONDS
+    if _leaseholder(folder):
+        print(f"Waiting up to {LEASE_SECONDS:g} s for an earlier job to leave.", file=sys.stderr)
     while _leaseholder(folder):
         if time.time() > deadline:
             raise BusyError(folder)
@@ -92,4 +95,5 @@ def _lease(folder: epath.Path) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        (folder / _LEASE).unlink(missing_ok=True)
+        with contextlib.suppress(Exception):  # Then it lapses.
+            (folder / _LEASE).unlink()

@@ -10,9 +10,13 @@ from .errors import UserError
 
 
 def read_versioned[T](
-    path: epath.Path, latest: int, parse: Callable[[int, dict[str, Any]], T], remedy: str = ""
+    path: epath.Path,
+    latest: int,
+    parse: Callable[[int, dict[str, Any]], T],
+    remedy: str = "",
+    kind: type[UserError] = UserError,
 ) -> T:
-    """`parse(version, other fields)`. A file that it cannot take apart is reported as damaged."""
+    """`parse(version, other fields)`. A file that it cannot take apart is a `kind` of error."""
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format_version")
@@ -21,5 +25,5 @@ def read_versioned[T](
     except UserError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). {remedy}".strip()) from None
+        raise kind(f"{path} is damaged ({error!r}). {remedy}".strip()) from None
     raise UserError(f"{path} has format version {version}; upgrade diffcanvas to read it.")

@@ -8,6 +8,7 @@
 from kauldron import konfig
 
 from diffcanvas.configs import sudoku as small_gemma
+from diffcanvas.data.tokenizing import chat
 
 with konfig.imports():
     import optax
@@ -15,10 +16,11 @@ with konfig.imports():
     from diffcanvas import evaluation, model, training
     from diffcanvas.data import sudoku
 
-TEMPLATE = (
-    "<|turn>system Solve this Sudoku, in which 0 marks an empty cell. Reply with the solved grid "
-    "alone, as digits separated by spaces.<turn|>\n<|turn>user {text}<turn|>\n<|turn>model\n"
+SYSTEM_PROMPT = (
+    "Solve this Sudoku, in which 0 marks an empty cell. Reply with the solved grid alone, as "
+    "digits separated by spaces."
 )
+TEMPLATE = chat.gemma_turns(SYSTEM_PROMPT)  # What the real checkpoint's chat template makes of it.
 
 
 @konfig.ref_fn
@@ -32,13 +34,18 @@ def get_config() -> konfig.ConfigDict:
     cfg.num_train_steps = 2000
     cfg.log_metrics_every = 10
     cfg.aux.update(
-        checkpoint="google/diffusiongemma-26B-A4B-it", tokenizer="", learning_rate=1.5e-4
+        checkpoint="google/diffusiongemma-26B-A4B-it",
+        tokenizer="",
+        system_prompt=SYSTEM_PROMPT,
+        learning_rate=1.5e-4,
     )
 
     for ds in (cfg.train_ds, cfg.eval_ds):
         ds.default_data = sudoku.Generated(count=2000, easy_share=0.9)
         ds.tokenizer = either(cfg.ref.aux.tokenizer, cfg.ref.aux.checkpoint)
-        ds.update(prompt_template=TEMPLATE, prompt_len=256, canvas_size=256, batch_size=8)
+        ds.prompt_template = ""  # The checkpoint's own chat template.
+        ds.system_prompt = cfg.ref.aux.system_prompt
+        ds.update(prompt_len=256, canvas_size=256, batch_size=8)
 
     cfg.model = training.DiffusionModel(
         backbone=model.Gemma(

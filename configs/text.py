@@ -26,6 +26,7 @@ def get_config() -> konfig.ConfigDict:
         "data": "",
         "checkpoint": "",
         "tokenizer": "",
+        "system_prompt": "",
         "prompt_len": 1024,
         "num_canvases": 4,
         "canvas_size": 64,
@@ -39,7 +40,8 @@ def get_config() -> konfig.ConfigDict:
     shared = {
         "bagz_path": aux.data,
         "tokenizer": choose(aux.tokenizer, aux.tokenizer, pretrained_or(aux.checkpoint, "bytes")),
-        "prompt_template": pretrained_or("<|turn>user\n{text}<turn|>\n<|turn>model\n", "{text}"),
+        "prompt_template": pretrained_or("", "{text}"),  # Empty for the checkpoint's own.
+        "system_prompt": aux.system_prompt,
         "prompt_len": aux.prompt_len,
         "num_canvases": aux.num_canvases,
         "canvas_size": aux.canvas_size,

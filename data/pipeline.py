@@ -22,8 +22,10 @@ from .batcher import TrainingBatcher, follow_parent, read_examples
 from .canvases import Batch, Collator, pad
 from .source import BagzSource
 from .task import Examples, Task, concatenate
+from .tokenizing import chat
 from .tokenizing.admission import Admission, Admitted
 from .tokenizing.loading import load_tokenizer
+from .tokenizing.template import Prompt
 from .tokenizing.tokenizer import Tokenizer
 
 _SCAN_CHUNK = 1024
@@ -37,7 +39,7 @@ class Progress:
     waited: float = 0.0
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CanvasDataset(kd.data.Pipeline):
     """Bagz records as padded canvases. Nothing is opened until it is needed.
 
@@ -51,7 +53,9 @@ class CanvasDataset(kd.data.Pipeline):
       prompt_len: the longest prompt, in tokens. Above 1,024 it only adds padding.
       num_canvases, canvas_size: an answer may have their product in tokens.
       slice_start, slice_stop: the records to use, as in a Python slice.
-      prompt_template: the prompt, with `{text}` where a record's input goes.
+      prompt_template: the prompt, with `{text}` where a record's input goes. If it is empty, the
+        input is the user's turn in the tokenizer's chat template.
+      system_prompt: the chat template's system turn, if any.
       num_workers: processes that make training batches; with 0, this one does.
       tokenizer: see `load_tokenizer`.
       special_tokens: in place of the tokenizer's own, as in `{"bos": None, "mask": "<unused0>"}`.
@@ -71,7 +75,8 @@ class CanvasDataset(kd.data.Pipeline):
     canvas_size: Count
     slice_start: Integer | None = None
     slice_stop: Integer | None = None
-    prompt_template: str = "{text}"
+    prompt_template: str | Prompt = "{text}"
+    system_prompt: str = ""
     num_workers: Whole = 0
     tokenizer: Any = "bytes"
     special_tokens: Mapping[str, Any] | None = None
@@ -88,7 +93,14 @@ class CanvasDataset(kd.data.Pipeline):
             check_value("CanvasDataset.seed", self.seed, Seed)
         if not isinstance(self.special_tokens or {}, Mapping):
             raise UserError(f"special_tokens must be a dict, not {self.special_tokens!r}.")
+        for name, kind in (("prompt_template", str | Prompt), ("system_prompt", str)):
+            if not isinstance(getattr(self, name), kind):
+                raise UserError(f"{name} must be text, not {getattr(self, name)!r}.")
         transforms_lib.check(self.transforms)
+
+    def __hash__(self) -> int:
+        """Equal datasets share their admitted examples. Some fields may be lists or dicts."""
+        return hash((self.training, self.batch_size))
 
     @functools.cached_property
     def progress(self) -> Progress:
@@ -100,10 +112,16 @@ class CanvasDataset(kd.data.Pipeline):
         return tokenizer.with_special(self.special_tokens) if self.special_tokens else tokenizer
 
     @functools.cached_property
+    def prompt(self) -> Prompt:
+        if not (given := self.prompt_template):
+            return chat.prompt_for(self.loaded_tokenizer, self.system_prompt)
+        return given if isinstance(given, Prompt) else Prompt(given)
+
+    @functools.cached_property
     def admission(self) -> Admission:
         return Admission(
             self.loaded_tokenizer,
-            self.prompt_template,
+            self.prompt,
             prompt_len=self.prompt_len,
             answer_len=self.num_canvases * self.canvas_size,
         )

@@ -9,13 +9,12 @@ import re
 import weakref
 from typing import Any
 
-import bagz
 from etils import epath
 
 from ..common import files
 from ..common.errors import UserError
 from ..common.limits import MAX_RECORD_BYTES, check_length
-from . import manifest
+from . import manifest, records
 
 
 class EmptySplitError(UserError):
@@ -31,7 +30,7 @@ class BagzSource:
     """
 
     def __init__(self, path: epath.PathLike, split: str = "train") -> None:
-        path = epath.Path(path)
+        path = files.reach(path)
         folder, listed = path.parent, None
         if path.is_dir():
             folder = path
@@ -95,8 +94,8 @@ class BagzSource:
         return shard, index - (self._ends[shard - 1] if shard else 0)
 
     @functools.cached_property
-    def _readers(self) -> list[bagz.Reader]:
-        readers: list[bagz.Reader] = []
+    def _readers(self) -> list[Any]:
+        bagz, readers = records.import_bagz(), list[Any]()
         weakref.finalize(self, readers.clear)  # Bagz prints a page about readers open at exit.
         for path, local in zip(self.paths, self._local, strict=True):
             try:

@@ -6,7 +6,6 @@ import pathlib
 import tempfile
 from collections.abc import Iterable, Iterator
 
-import bagz
 import numpy as np
 from etils import epath
 
@@ -34,7 +33,7 @@ def write_dataset(
         raise UserError(f"--eval_fraction must lie between 0 and 1, not {eval_fraction}.")
     if not 1 <= shards <= _MAX_SHARDS:
         raise UserError(f"--shards must lie between 1 and {_MAX_SHARDS}, not {shards}.")
-    out = epath.Path(out)
+    out = files.reach(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; --out names a folder.")
     names = {
@@ -66,7 +65,7 @@ def _write_shards(
     eval_fraction: float,
 ) -> tuple[dict[str, int], int]:
     counts, digests = dict.fromkeys(names, 0), bytearray()
-    input_name, answer_name = task.features
+    bagz, (input_name, answer_name) = records.import_bagz(), task.features
     with contextlib.ExitStack() as stack:
         writers = {
             split: [stack.enter_context(bagz.Writer(folder / name)) for name in names[split]]
@@ -96,9 +95,10 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
         stack.enter_context(lock.exclusive(out))
         _settle(out)
         stack.callback(_settle, out)
-        (out / manifest.STAGING).mkdir()
         remote = files.is_remote(out) and stack.enter_context(tempfile.TemporaryDirectory())
-        yield pathlib.Path(remote or out / manifest.STAGING)
+        scratch = pathlib.Path(remote or out / manifest.STAGING)
+        scratch.mkdir(exist_ok=True)
+        yield scratch
 
 
 def _settle(out: epath.Path) -> None:
@@ -108,12 +108,12 @@ def _settle(out: epath.Path) -> None:
         new = {shard.name for shard in manifest.read(staged / manifest.NAME).shards}
         for name in new:
             if (staged / name).exists():
-                (staged / name).replace(out / name)
+                files.move(staged / name, out / name)
         with contextlib.suppress(FileNotFoundError, UserError):
             old = {shard.name for shard in manifest.read(out / manifest.NAME).shards}
             for path in out.iterdir():
                 if path.name in old - new:
                     path.unlink()
-        (staged / manifest.NAME).replace(out / manifest.NAME)
+        files.move(staged / manifest.NAME, out / manifest.NAME)
     if staged.exists():
         staged.rmtree()

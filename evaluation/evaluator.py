@@ -19,6 +19,7 @@ from ..common.shapes import Int
 from ..data.canvases import length_bucket
 from ..data.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
+from ..data.tokenizing.thoughts import read_reply
 from ..model.backbone import Params
 from ..model.engine.loop import Completion, Engine
 from ..model.engine.slots import Decoder
@@ -124,9 +125,12 @@ class Evaluator(kd.evals.EvaluatorBase):
         return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
-        texts = [self.ds.loaded_tokenizer.decode(answer.tokens) for answer in done]
-        scores = self.scorer.score(request.examples, texts)
-        rows = [row | {"steps": a.steps} for row, a in zip(scores.rows, done, strict=True)]
+        replies = [read_reply(self.ds.loaded_tokenizer, answer.tokens) for answer in done]
+        scores = self.scorer.score(request.examples, [reply.answer for reply in replies])
+        rows = [
+            row | ({} if thought is None else {"thought": thought}) | {"steps": answer.steps}
+            for row, (_, thought), answer in zip(scores.rows, replies, done, strict=True)
+        ]
         return Scores(scores.metrics, rows)
 
     def score(self, engine: Engine, request: Admitted) -> Scores:
@@ -148,8 +152,10 @@ class Evaluator(kd.evals.EvaluatorBase):
         canvases: list[list[int]] = []
         engine.generate([prompt], seed=self.seed, watch=lambda x: canvases.append(x[0].tolist()))
         shown = np.unique(np.linspace(0, len(canvases) - 1, _TRACED_STEPS).round().astype(int))
-        decode = self.ds.loaded_tokenizer.decode
-        return [{"step": int(i) + 1, "text": decode(canvases[i])} for i in shown]
+        tokenizer = self.ds.loaded_tokenizer
+        return [
+            {"step": int(i) + 1, "text": read_reply(tokenizer, canvases[i]).answer} for i in shown
+        ]
 
     def log(self, step: int, scores: Scores, dataset: str | None) -> None:
         """To TensorBoard. A dataset other than the config's gets tags of its own."""

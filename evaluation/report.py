@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from ..common.errors import UserError
-from ..common.files import write_atomically
+from ..common.files import reach, write_atomically
 from .charts import Chart, Series, chart
 from .results import SWEEP, Result, read_curves, read_json, read_results
 from .scores import wilson
@@ -41,7 +41,7 @@ class Run:
 
 
 def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
-    paths = [epath.Path(str(f) if "://" in str(f) else os.path.abspath(f)) for f in folders]
+    paths = [reach(str(f) if "://" in str(f) else os.path.abspath(f)) for f in folders]
     short = len({path.name for path in paths}) == len(paths)
     runs = [
         _read(path, path.name if short else str(f)) for path, f in zip(paths, folders, strict=True)

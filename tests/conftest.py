@@ -1,6 +1,10 @@
 import gc
 import os
 
+import emulator
+
+os.environ.update(emulator.ANONYMOUS)
+os.environ.pop("CLOUDSDK_CONFIG", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["HF_HUB_OFFLINE"] = "1"

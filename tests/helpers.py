@@ -1,11 +1,15 @@
 """Samples and shortcuts that several test files use."""
 
+import importlib.util
 import io
 import json
+import os
 import pathlib
 import subprocess
 import sys
+import time
 
+import jax
 import numpy as np
 import sentencepiece
 from tensorboard.backend.event_processing import event_accumulator
@@ -20,6 +24,9 @@ from diffcanvas.training import configuration
 
 REFERENCE = pathlib.Path(__file__).parent / "fixtures" / "reference_checkpoint"
 COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
+PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
+    importlib.util.find_spec("torch") and sys.executable
+)
 # Overrides that make `configs/sudoku.py` quick to compile.
 TINY = [
     "--cfg=sudoku",
@@ -55,6 +62,15 @@ def run(*args):
 def spawn(*args, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
     return subprocess.Popen([*COMMAND, *map(str, args)], **options)
+
+
+def wait_for(condition, *processes):
+    deadline = time.monotonic() + 240
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def puzzles(count, **options):
@@ -108,9 +124,20 @@ def trainer_of(*flags):
     return configuration.resolve(configuration.load(name, overrides))
 
 
+def weights(workdir, step):
+    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(workdir)}))
+    return jax.tree.map(np.asarray, trainer.weights_at(step))
+
+
 def snapshot(folder):
     """Every file's bytes, and every folder."""
     return {path: path.is_file() and path.read_bytes() for path in pathlib.Path(folder).rglob("*")}
+
+
+def flip(path, bit):
+    data = bytearray(path.read_bytes())
+    data[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(data)
 
 
 def scalars(folder):

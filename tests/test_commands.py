@@ -1,18 +1,38 @@
 import contextlib
+import dataclasses
+import itertools
 import json
+import random
 import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from helpers import COMMAND, ONE_EVALUATOR, TINY, puzzles, result_file, run, scalars, snapshot
+from helpers import (
+    COMMAND,
+    ONE_EVALUATOR,
+    TINY,
+    TINY_TEXT,
+    flip,
+    puzzles,
+    result_file,
+    run,
+    scalars,
+    snapshot,
+    trainer_of,
+    weights,
+)
 
-from diffcanvas.common import lock
+from diffcanvas.common import checksums, lock
+from diffcanvas.common.errors import UserError
 from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.evaluation.results import read_curves
+from diffcanvas.evaluation.session import Session
 from diffcanvas.model.engine.loop import Engine
-from diffcanvas.training.checkpointer import saved_steps
+from diffcanvas.training import configuration
+from diffcanvas.training.saved import saved_steps
 
 PAIRS = puzzles(5, seed=9)
 
@@ -182,12 +202,46 @@ def test_an_override_that_a_command_does_not_use_is_named(workdir, capsys, confi
     assert (f"{flag.partition('=')[0]} has no effect" in capsys.readouterr().err) == warns
 
 
-def test_a_damaged_checkpoint_is_named_on_resume(workdir, train):
-    shutil.rmtree(workdir / "checkpoints/ckpt_7/default/ocdbt.process_0")
+def test_200_flipped_bits_across_a_checkpoint_s_files_are_each_refused(workdir):
+    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(workdir)}))
+    files = sorted(path for path in (workdir / "checkpoints/ckpt_7").rglob("*") if path.is_file())
+    rng = random.Random(0)
+    for path in itertools.islice(itertools.cycle(files), 200):
+        flip(path, bit := rng.randrange(8 * path.stat().st_size))
+        with pytest.raises(UserError, match=r"ckpt_7.* (is damaged|has format version)"):
+            trainer.weights_at(7)
+        flip(path, bit)
+    assert trainer.weights_at(7)
+
+
+def test_training_goes_back_to_the_last_good_checkpoint(workdir, finished, train, capsys):
+    def damage(step):
+        files = (workdir / f"checkpoints/ckpt_{step}").glob("default/ocdbt*/d/*")
+        flip(max(files, key=lambda path: path.stat().st_size), 4000)
+
+    damage(7)
+    with pytest.raises(UserError, match=r"(?s)ckpt_7 is damaged.*--step=6"):
+        run("eval", f"--cfg.workdir={workdir}")
+    (workdir / "checkpoints/ckpt_6/ds_iter/metadata").unlink()
+    train(workdir, "--cfg.evaluate_at_end=False")
+    assert capsys.readouterr().err.count("Going back to step 3.") == 2
+    assert len(list(workdir.glob("checkpoints/damaged_[67].*"))) == 2
+    np.testing.assert_equal(weights(workdir, 7), weights(finished, 7))
+
+    for step in saved_steps(workdir):
+        damage(step)
     before = snapshot(workdir)
-    with pytest.raises(ValueError, match=r"Cannot read the checkpoint .*ckpt_7"):
-        train(workdir, "--cfg.num_train_steps=9")
+    with pytest.raises(UserError, match="no good checkpoint"):
+        train(workdir)
     assert snapshot(workdir) == before
+
+
+def test_a_checkpoint_without_checksums_is_named_if_it_cannot_be_read(workdir, train):
+    (workdir / "checkpoints/ckpt_7" / checksums.NAME).unlink()
+    for path in workdir.glob("checkpoints/ckpt_7/default/ocdbt*/d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*ckpt_7"):
+        train(workdir, "--cfg.num_train_steps=8")
 
 
 def test_two_runs_cannot_share_a_workdir(workdir, train):
@@ -285,3 +339,12 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
     monkeypatch.delattr(Engine, "__init__")
     with pytest.raises(ValueError, match=r"c.jsonl, line 2: the prompt has 1025 tokens"):
         run("predict", f"--cfg.workdir={tmp_path}/run", write("c.jsonl", ["short", "x" * 1024]))
+
+
+def test_evaluators_with_datasets_of_their_own_score_those(sums_data):
+    trainer = trainer_of(*TINY_TEXT, f"--cfg.aux.data={sums_data}")
+    first = trainer.evals["entropy_bound"]
+    others = [first.replace(ds=dataclasses.replace(first.ds, slice_stop=3)) for _ in range(2)]
+    whole, some, again = (admitted for _, admitted in Session([first, *others]).requests)
+    assert (len(some.examples), some is again) == (3, True)
+    assert len(whole.examples) > 3

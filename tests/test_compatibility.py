@@ -8,12 +8,13 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import result_file, run, snapshot, write_sentencepiece
+from helpers import result_file, run, snapshot, trainer_of, write_sentencepiece
 
 from diffcanvas.data import load_tokenizer
+from diffcanvas.data.tokenizing.template import Prompt
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.training import record
-from diffcanvas.training.checkpointer import saved_steps
+from diffcanvas.training import configuration, record
+from diffcanvas.training.saved import saved_steps
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 COMMANDS = json.loads((FIXTURES / "format_1/commands.json").read_text())
@@ -71,6 +72,25 @@ def test_a_run_keeps_the_bos_and_mask_that_its_tokenizer_would_no_longer_give():
         assert (special["bos"], special["mask"]) == (1, 4)
 
 
+def test_a_run_keeps_the_prompt_that_its_config_would_no_longer_give(capsys):
+    flags = [*COMMANDS["lora"], "--cfg.workdir=lora"]
+    began_with = json.loads(pathlib.Path("lora/run.json").read_text())["config"]["train_ds"]
+    assert trainer_of(*flags).train_ds.prompt.template != began_with["prompt_template"]
+    for _ in range(2):  # From a record of format 1, then from the one that takes its place.
+        resumed = trainer_of(*flags).as_recorded(resuming=True)
+        assert "keeps the prompt" in capsys.readouterr().err
+        opened = [
+            configuration.resolve(configuration.load_run(name, {"workdir": "lora"})).as_recorded()
+            for name in (None, "sudoku_lora")
+        ]
+        for trainer in (resumed, *opened):
+            prompts = {
+                ds.prompt for ds in (trainer.train_ds, *(e.ds for e in trainer.evals.values()))
+            }
+            assert prompts == {Prompt(began_with["prompt_template"])}
+        resumed._record()
+
+
 def test_a_run_on_any_sentencepiece_file_keeps_gemma_s_ids():
     path = pathlib.Path("text/tokenizer.model")
     write_sentencepiece(path, unk_id=0, bos_id=1, eos_id=2, pad_id=-1)
@@ -85,7 +105,11 @@ def test_the_lora_exports_the_folder_that_it_did():
     for path in pathlib.Path("export").iterdir():
         now = pathlib.Path("now", path.name)
         if path.suffix == ".json":
-            assert json.loads(now.read_text()) == json.loads(path.read_text())
+            new, old = json.loads(now.read_text()), json.loads(path.read_text())
+            if path.name == "config.json":  # The release left the base's canvas size there.
+                assert "<|turn>user {text}" in new.pop("diffcanvas")["prompt"]["template"]
+                old["canvas_length"] = 96
+            assert new == old
             continue
         new, old = map(safetensors.numpy.load_file, (now, path))
         assert new.keys() == old.keys()

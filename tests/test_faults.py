@@ -12,27 +12,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import psutil
 import pytest
-from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn
+from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn, wait_for, weights
 
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.training import configuration
-from diffcanvas.training.checkpointer import saved_steps
+from diffcanvas.training.saved import saved_steps
 
 KILLS = int(os.environ.get("DIFFCANVAS_KILLS", "2"))
-
-
-def wait_for(condition, *processes):
-    deadline = time.monotonic() + 240
-    while not condition():
-        for process in processes:
-            assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def weights(workdir, step):
-    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(workdir)}))
-    return jax.tree.map(np.asarray, trainer.weights_at(step))
 
 
 @pytest.mark.slow

@@ -1,27 +1,23 @@
-import importlib.util
 import json
-import os
+import shutil
 import subprocess
-import sys
 
 import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from helpers import REFERENCE, result_file, run, tokens, trainer_of
+from helpers import PEER, REFERENCE, flip, result_file, run, tokens, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common.trees import flatten
+from diffcanvas.configs.sudoku_lora import TEMPLATE
 from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.model.ops.projection import Quantized, size_in_bytes
 from diffcanvas.training import configuration
-from diffcanvas.training.checkpointer import array_shapes
+from diffcanvas.training.saved import array_shapes
 
-PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
-    importlib.util.find_spec("torch") and sys.executable
-)
 SMALL = [
     f"--cfg.aux.checkpoint={REFERENCE}",
     "--cfg.aux.tokenizer=cells",
@@ -65,6 +61,32 @@ def test_the_export_gives_the_tuned_logits(tuned, reference):
     assert abs(expected - reference.denoise(*INPUTS)).max() > 0.1
     with pytest.raises(ValueError, match="new or empty"):
         run("export", f"--cfg.workdir={tuned}/run", f"--out={tuned}/export")
+
+
+def test_the_export_records_its_prompt_and_canvas(tuned):
+    config = json.loads((tuned / "export/config.json").read_text())
+    assert config["canvas_length"] == config["diffcanvas"]["canvas_size"] == 96
+    assert config["diffcanvas"]["prompt"] == {"template": TEMPLATE, "bos": True, "trim": True}
+
+
+def test_an_export_with_a_flipped_bit_is_refused(tuned, tmp_path):
+    (shard,) = shutil.copytree(tuned / "export", tmp_path / "export").glob("*.safetensors")
+    flip(shard, 8 * shard.stat().st_size - 100)
+    with pytest.raises(ValueError, match=f"{shard.name} has changed since it was saved"):
+        model.from_pretrained(tmp_path / "export")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train --cfg=sudoku_lora", "eval --cfg=sudoku_full --step=0", "bench --cfg=sudoku_lora"],
+)
+def test_the_real_checkpoint_runs_on_a_cpu_only_when_told_to(tmp_path, capsys, command):
+    flags = [*command.split(), f"--cfg.workdir={tmp_path}"]
+    with pytest.raises(ValueError, match=r"25 billion weights.*no GPU or TPU.*allow_cpu=True"):
+        run(*flags)
+    assert capsys.readouterr().err.startswith("Devices: 1 × cpu")
+    with pytest.raises(ValueError, match="HF_HUB_OFFLINE"):  # It goes on to the download.
+        run(*flags, "--cfg.allow_cpu=True")
 
 
 @pytest.mark.skipif(not PEER, reason="needs the `peer` group, or DIFFCANVAS_PEER_PYTHON")

@@ -16,7 +16,8 @@ from diffcanvas.common.errors import CheckpointError
 from diffcanvas.common.trees import flatten, nest
 from diffcanvas.model import lora
 from diffcanvas.model.checkpoints.export import write_hub_folder
-from diffcanvas.model.checkpoints.tensors import INDEX, Orbax, Safetensors
+from diffcanvas.model.checkpoints.orbax import Orbax
+from diffcanvas.model.checkpoints.tensors import INDEX, Safetensors
 
 SHARD = "model-00002-of-00004.safetensors"
 

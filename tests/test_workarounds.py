@@ -6,9 +6,10 @@ import bagz
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from gemma.gm.nn.gemma4 import _modules
-from helpers import small_config, tokens, write_sentencepiece
+from helpers import flip, small_config, tokens, write_sentencepiece
 from jax.experimental import checkify
 
 from diffcanvas import model
@@ -90,6 +91,14 @@ def test_bagz_returns_a_flipped_bit_without_complaint(tmp_path):
         writer.write(b"abcdef")
     (tmp_path / "a.bagz").write_bytes((tmp_path / "a.bagz").read_bytes().replace(b"abc", b"abb"))
     assert bagz.Reader(tmp_path / "a.bagz")[0] == b"abbdef"
+
+
+def test_orbax_restores_a_flipped_bit_without_complaint(tmp_path):
+    """`common/checksums.py`."""
+    saved = np.random.default_rng(0).normal(size=10_000).astype(np.float32)
+    ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": saved})
+    flip(max(tmp_path.rglob("d/*"), key=lambda path: path.stat().st_size), 8 * 20_000)
+    assert (ocp.PyTreeCheckpointer().restore(tmp_path / "c")["w"] != saved).any()
 
 
 def test_gm_text_gives_any_file_gemma_s_special_tokens(tmp_path):

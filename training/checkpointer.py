@@ -1,9 +1,8 @@
-"""Checkpoints: at the last step and on SIGTERM too, and never of frozen or broken weights."""
+"""Saving and resuming: at the last step and on SIGTERM too, and never frozen or broken weights."""
 
 import contextlib
 import dataclasses
 import functools
-import re
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jax import Array
@@ -18,13 +18,14 @@ from jax.experimental import multihost_utils
 from kauldron import kd
 from kauldron.utils import config_util
 
-from ..common.errors import UserError
+from ..common import buckets, checksums
+from ..common.errors import UserError, first_line
+from ..common.files import is_remote
 from ..common.ranges import Count, Whole, check_fields, check_value
 from ..common.shapes import Bool
 from . import migrations
+from .saved import folder_of, reading, saved_steps, stored_shapes, verify
 from .step import join_frozen, split_frozen
-
-type Shapes = dict[str, tuple[int, ...] | None]
 
 
 class StoppedError(SystemExit):
@@ -66,13 +67,18 @@ class Checkpointer(kd.ckpts.Checkpointer):
             if not _all_finite(trained.params):
                 raise not_finite("weights are", step, self.workdir)
         try:
-            super().save(
-                state._replace(train_state=trained), step=step, force=True, metrics=metrics
-            )
-            self.wait_until_finished()
+            with buckets.explaining(self.workdir):
+                super().save(
+                    state._replace(train_state=trained), step=step, force=True, metrics=metrics
+                )
+                self.wait_until_finished()
+                if jax.process_index() == 0:
+                    checksums.write(folder_of(self.workdir, step))
+        except buckets.BucketError as error:
+            raise UserError(f"Saving step {step} failed. {error}") from None
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Saving step {step} failed: {str(error).partition(' [')[0]}\n"
+                f"Saving step {step} failed: {first_line(error)}\n"
                 f"{_last_good(self.workdir)} Free some space, and run the same command again."
             ) from None
         while self._after_save:
@@ -90,14 +96,35 @@ class Checkpointer(kd.ckpts.Checkpointer):
         trained, frozen = split_frozen(state.train_state)
         step = options.get("step", -1)
         step = self.latest_step if step == -1 else step
+        if step is not None and step not in self._verified:
+            verify(self.workdir, step)
         old = step is not None and migrations.lacks_prompt_lengths(
             stored_shapes(self.workdir, step)
         )
         trained = migrations.without_prompt_lengths(trained) if old else trained
-        with _reading(self.workdir, step):
+        with reading(self.workdir, step):
             state = super().restore(state._replace(train_state=trained), **options)
         trained = migrations.with_prompt_lengths(state.train_state) if old else state.train_state
         return state._replace(train_state=join_frozen(trained, frozen))
+
+    def last_good_step(self) -> tuple[int | None, dict[int, str]]:
+        """The step to resume from, and what is wrong with each later one. Process 0 decides."""
+        good, faults = -1, {}
+        for step in reversed(saved_steps(self.workdir)) if jax.process_index() == 0 else ():
+            try:
+                checksums.verify(folder_of(self.workdir, step))
+            except checksums.DamagedError as error:
+                faults[step] = str(error)
+            else:
+                good = step
+                break
+        if faults and good < 0:
+            raise UserError(
+                f"{faults[max(faults)]}\nThere is no good checkpoint before it. Restore a copy, or "
+                "start again in a new --cfg.workdir."
+            )
+        self._verified.add(good := int(multihost_utils.broadcast_one_to_all(np.int32(good))))
+        return None if good < 0 else good, faults
 
     def after_next_save(self, action: Callable[[], None]) -> None:
         self._after_save[:] = [action]
@@ -112,6 +139,19 @@ class Checkpointer(kd.ckpts.Checkpointer):
             yield
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+    @functools.cached_property
+    def _ckpt_mgr(self) -> Any:
+        """Kauldron sets a permission mode, which every bucket's client refuses."""
+        manager = super()._ckpt_mgr
+        if not is_remote(self.workdir):
+            return manager
+        options = dataclasses.replace(manager.options, file_options=ocp.options.FileOptions())
+        return dataclasses.replace(manager, options=options)
+
+    @functools.cached_property
+    def _verified(self) -> set[int]:
+        return set()
 
     @functools.cached_property
     def _stop(self) -> threading.Event:
@@ -137,53 +177,3 @@ def not_finite(what: str, step: int, workdir: epath.PathLike) -> UserError:
 def _last_good(workdir: epath.PathLike) -> str:
     steps = saved_steps(workdir)
     return f"The last good checkpoint is step {steps[-1]}." if steps else "Nothing was saved."
-
-
-def saved_steps(workdir: epath.PathLike) -> list[int]:
-    """Those whose checkpoint is whole. It creates nothing, unlike Orbax's manager."""
-    folder = epath.Path(workdir) / "checkpoints"
-    found = [(re.fullmatch(r"ckpt_(\d+)", p.name), p) for p in folder.glob("ckpt_*")]
-    return sorted(int(m[1]) for m, path in found if m and ocp.utils.is_checkpoint_finalized(path))
-
-
-def array_shapes(tree: Any) -> Shapes:
-    """By the paths that Orbax stores them under.
-
-    An empty node is listed with None: it is all that tells the state of AdamW from Adam's.
-    """
-
-    def childless(node: Any) -> bool:
-        structure: Any = jax.tree.structure(node)
-        return structure.num_nodes == 1
-
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): getattr(leaf, "shape", None)
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=childless)
-    }
-
-
-def stored_shapes(workdir: epath.PathLike, step: int) -> Shapes:
-    with _reading(workdir, step) as path:
-        return array_shapes(ocp.PyTreeCheckpointer().metadata(path / "default").item_metadata.tree)
-
-
-def restore_part(workdir: epath.PathLike, step: int, name: str, shapes: Any) -> Any:
-    """One field of the saved `TrainState`, placed as `shapes` says."""
-    item = {name: shapes}
-    restore_args = ocp.checkpoint_utils.construct_restore_args(item)
-    args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
-    with _reading(workdir, step) as path:
-        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)[name]
-
-
-@contextlib.contextmanager
-def _reading(workdir: epath.PathLike, step: int | None) -> Iterator[epath.Path]:
-    path = epath.Path(workdir) / "checkpoints" / f"ckpt_{step}"
-    try:
-        yield path
-    except Exception as error:  # Orbax wraps a failed read in a plain Exception.
-        cause = str(error).partition("\n")[0][:300]
-        raise UserError(
-            f"Cannot read the checkpoint {path}: {cause}\nIf it is damaged, remove that folder to "
-            "use the step before."
-        ) from None

@@ -20,7 +20,7 @@ from .trainer import Trainer
 _BUNDLED = pathlib.Path(__file__).parents[1] / "configs"
 _MAIN_WORKDIR = "runs/sudoku"
 _ARGS = "__args__."  # konfig's prefix for the fields of a config's `ConfigArgs`.
-TRAINED_WITH = ("prompt_template", "num_canvases", "canvas_size")
+TRAINED_WITH = ("prompt_template", "system_prompt", "num_canvases", "canvas_size")
 
 
 def config_file(name: str) -> pathlib.Path:

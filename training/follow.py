@@ -7,15 +7,16 @@ import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
 
-from ..common import lock
+from ..common import buckets, lock
 from ..common.errors import UserError
-from .checkpointer import saved_steps
+from .saved import saved_steps
 
 _POLL_SECONDS = 0.5
 
 
 def wait_for_first_step(workdir: epath.PathLike, patience: float) -> None:
     """Until then, the workdir's record may be that of an earlier, failed attempt."""
+    buckets.require(workdir)
     if not _wait(lambda: saved_steps(workdir), workdir, patience):
         raise UserError(
             f"Training in {workdir} has died or never started: there is no checkpoint, and no job "

@@ -27,6 +27,12 @@ def record_from_1(fields: dict[str, Any], workdir: epath.Path) -> dict[str, Any]
     return fields | {"special_tokens": special}
 
 
+def prompt_from(config: dict[str, Any]) -> dict[str, Any] | None:
+    """For a record that has none. Its config spelled the prompt out, if it set one at all."""
+    template = config.get("train_ds", {}).get("prompt_template")
+    return {"template": template} if template and isinstance(template, str) else None
+
+
 def lacks_prompt_lengths(stored: Container[str]) -> bool:
     """Whether a checkpoint with these arrays holds `Rollout`'s episodes of version 1."""
     return _PROMPT in stored and f"{_PROMPT}_length" not in stored

@@ -1,5 +1,6 @@
 """What can refuse a job before it writes anything. `resuming` has the checks for a later job."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,12 +13,14 @@ from ..common.ranges import Count, Seed, Whole, check_fields, check_value
 from ..data.pipeline import CanvasDataset
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
+from ..model.networks.transformer import parameters
 from ..model.sharding import Mesh
 from .checkpointer import Checkpointer
 from .module import FROZEN, DiffusionModel
 from .step import Outputs, TrainStep
 from .wiring import datasets_of
 
+_CPU_WEIGHTS = 5e9
 # Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
 _OUR_PARTS = {
     "model": DiffusionModel,
@@ -38,6 +41,8 @@ def check_settings(trainer: kd.train.Trainer) -> None:
         log_metrics_every=Count,
         log_summaries_every=Count,
     )
+    if not isinstance(trainer.allow_cpu, bool):
+        raise UserError(f"cfg.allow_cpu must be True or False, not {trainer.allow_cpu!r}.")
     if not isinstance(trainer.mesh, Mesh):
         raise UserError("cfg.mesh must be a diffcanvas.model.Mesh.")
     if set(trainer.checkify_error_categories) & checkify.index_checks:
@@ -57,9 +62,24 @@ def check_parts(trainer: kd.train.Trainer) -> None:
             raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
 
 
+def check_devices(trainer: Any) -> None:
+    """A driver that JAX cannot load leaves it on the CPU, where such a job would take months."""
+    pretrained = trainer.model.pretrained
+    if trainer.allow_cpu or not pretrained or jax.default_backend() != "cpu":
+        return
+    if (size := sum(map(math.prod, parameters.shapes(pretrained.config).values()))) > _CPU_WEIGHTS:
+        raise UserError(
+            f"{pretrained.source} has {size / 1e9:.0f} billion weights, and JAX sees no GPU or "
+            'TPU. Install the extra (pip install ".[cuda]" or ".[tpu]"), check the driver and '
+            "JAX_PLATFORMS, or pass --cfg.allow_cpu=True to run on the CPU all the same."
+        )
+
+
 def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[str]:
     """Opens every dataset, which refuses a missing or damaged one."""
     rows = train.sliced
+    if train.prompt_template and train.system_prompt:
+        yield "system_prompt has no effect, since a prompt_template is the whole prompt."
     for ds in datasets_of(evaluators):
         shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
         if ds.source.paths == train.source.paths and shared:

@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from ..common.files import write_atomically
+from ..common.files import reach, write_atomically
 from ..common.versions import read_versioned
 from . import migrations
 
@@ -23,6 +23,8 @@ class Record:
     identity: dict[str, str]  # The settings that saved weights depend on.
     tokenizer: str  # A built-in's name, or a file in the workdir.
     special_tokens: dict[str, Any]  # For `Tokenizer.with_special`.
+    prompt: dict[str, Any] | None = None  # The `Prompt` of the training data.
+    revision: str | None = None  # The commit of a checkpoint from the Hub.
     versions: dict[str, str] = dataclasses.field(
         default_factory=lambda: {name: importlib.metadata.version(name) for name in _PACKAGES}
     )
@@ -34,11 +36,12 @@ class Record:
 
 
 def read(workdir: epath.PathLike) -> Record | None:
-    path = epath.Path(workdir) / NAME
+    path = reach(workdir) / NAME
 
     def parse(version: int, fields: dict[str, Any]) -> Record:
         if version == 1:
             fields = migrations.record_from_1(fields, path.parent)
+        fields.setdefault("prompt", migrations.prompt_from(fields["config"]))
         return Record(**fields, format_version=version)
 
     return read_versioned(path, FORMAT_VERSION, parse) if path.exists() else None

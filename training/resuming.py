@@ -7,12 +7,14 @@ from etils import epath
 from kauldron import kd
 
 from ..common.errors import UserError
+from ..data.tokenizing.template import Prompt
 from . import migrations, settings
-from .checkpointer import array_shapes, stored_shapes
 from .record import Record
+from .saved import array_shapes, stored_shapes
 
 # Changing these does not change what is learnt. What follows from `aux` is compared where it lands.
 _HARMLESS = (
+    "allow_cpu",
     "aux",
     "checkpointer",
     "eval_ds",
@@ -28,6 +30,7 @@ _HARMLESS = (
     "workdir",
     "xm_job",
 )
+_PROMPT = ("train_ds.prompt_template", "train_ds.system_prompt")
 _SOURCE = "model.pretrained.source"
 _CAUSES = {
     "params": "the weights of another model",
@@ -59,13 +62,14 @@ def check_identity(
         )
 
 
-def changed_settings(run: Record, config: dict[str, Any]) -> str:
+def changed_settings(run: Record, config: dict[str, Any], prompt: Prompt) -> str:
+    same_prompt = run.prompt is not None and Prompt(**run.prompt) == prompt
     old, new = settings.by_name(run.config), settings.by_name(config)
     extension = (old["num_train_steps"], new["num_train_steps"])
     names = [
         name
         for name in settings.differing(old, new)
-        if not settings.is_under(name, _HARMLESS)
+        if not settings.is_under(name, _HARMLESS + _PROMPT * same_prompt)
         and not ("steps" in name and (old.get(name), new.get(name)) == extension)
     ]
     return settings.describe_changes(old, new, names)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import multihost_utils
 from kauldron import kd
 
-from ..common import lock
+from ..common import buckets, lock
 from ..common.errors import UserError
 from ..common.files import folder_if_used
 from ..common.limits import PATIENCE_SECONDS
@@ -20,9 +20,10 @@ from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..model.backbone import Params
 from ..model.sharding import Mesh
-from . import follow, preflight, record, resuming, settings, wiring
-from .checkpointer import Checkpointer, restore_part, saved_steps
+from . import follow, pinning, preflight, record, resuming, settings, wiring
+from .checkpointer import Checkpointer
 from .module import DiffusionModel
+from .saved import restore_part, saved_steps, set_aside, verify
 from .step import TrainStep, split_frozen
 from .writer import Writer
 
@@ -35,6 +36,7 @@ class Trainer(kd.train.Trainer):
       evaluate_at_end: turn off when another job follows the checkpoints.
       mesh: along which of their axes the weights that `sharding` splits are split.
       microbatches: a step takes its batch in this many parts, and sums their gradients.
+      allow_cpu: let a checkpoint of over 5 billion weights run without a GPU or TPU.
     """
 
     model: DiffusionModel
@@ -47,6 +49,7 @@ class Trainer(kd.train.Trainer):
     evaluate_at_end: bool = True
     mesh: Mesh = dataclasses.field(default_factory=Mesh)
     microbatches: int = 1
+    allow_cpu: bool = False
 
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.
@@ -64,13 +67,17 @@ class Trainer(kd.train.Trainer):
     def train(self) -> Any:
         """Returns Kauldron's last state and figures, or None if the run was already finished."""
         preflight.check_parts(self)
-        resumes = saved_steps(self.workdir) and not self.train_ds.special_tokens
-        return (self.with_recorded_tokens() if resumes else self)._train()
+        preflight.check_devices(self)
+        buckets.require(self.workdir)
+        if not saved_steps(self.workdir):
+            return self._train()
+        return self.as_recorded(resuming=True)._train()
 
     def continuous_eval(self, names: str | list[str]) -> dict[str, Any]:
         """As `eval --follow`. Kauldron's own waits for ever after a killed run."""
+        preflight.check_devices(self)
         follow.wait_for_first_step(self.workdir, PATIENCE_SECONDS)
-        trainer = self.with_recorded_tokens()
+        trainer = self.as_recorded()
         trainer.check_fit()
         session = Session(trainer.evaluators([names] if isinstance(names, str) else names))
         trainer.score(
@@ -122,11 +129,23 @@ class Trainer(kd.train.Trainer):
         """Refuses parts that would run together but give nonsense."""
         wiring.check_fit(self.model, self.train_ds, wiring.datasets_of(self.evals.values()))
 
-    def with_recorded_tokens(self) -> "Trainer":
-        """A run keeps the special tokens that it began with, whatever its tokenizer says now."""
-        run = record.read(self.workdir)
-        changes = wiring.for_special_tokens(self, run.special_tokens) if run else {}
-        return self.replace(**changes) if changes else self
+    def as_recorded(self, *, resuming: bool = False) -> "Trainer":
+        """With the Hub revision, special tokens and prompt that the workdir's run began with.
+
+        Args:
+          resuming: special tokens that the config sets hold instead.
+        """
+        if (run := record.read(self.workdir)) is None:
+            return self
+        trainer = pinning.revision(self, run)
+        if not (resuming and self.train_ds.special_tokens):
+            trainer = pinning.special_tokens(trainer, run.special_tokens)
+        pinned = pinning.prompt(trainer, run.prompt)
+        if resuming and pinned.train_ds.prompt != trainer.train_ds.prompt:
+            _say(
+                f"This run keeps the prompt that it began with: {pinned.train_ds.prompt.template!r}"
+            )
+        return pinned
 
     def _train(self) -> Any:
         self.check_fit()
@@ -136,7 +155,7 @@ class Trainer(kd.train.Trainer):
                 stack.enter_context(lock.exclusive(self.workdir))
 
             # All that can refuse the job comes before anything is written.
-            last = max(saved_steps(self.workdir), default=None)
+            last, damaged = self.checkpointer.last_good_step()
             finished = last is not None and last >= self.num_train_steps
             run = None if last is None else self._check_resumable(last, restoring=not finished)
             evaluators = list(self.evals.values()) if self.evaluate_at_end else []
@@ -145,6 +164,9 @@ class Trainer(kd.train.Trainer):
             session = Session(evaluators)
             if not finished:
                 preflight.rehearse(self, last or 0)
+            for step, fault in damaged.items():
+                moved = set_aside(self.workdir, step).name
+                _say(f"Warning: {fault} It is kept as {moved}. Going back to step {last}.")
             multihost_utils.sync_global_devices("checked")
 
             outcome = None
@@ -173,6 +195,7 @@ class Trainer(kd.train.Trainer):
                 return self.trainstep.initial_params(), None
             state = self.init_state()
             return state.params, state.opt_state
+        verify(self.workdir, step)
         params = restore_part(self.workdir, step, "params", self.trainstep.weight_shapes[0])
         if not with_optimizer:
             return params, None
@@ -190,7 +213,9 @@ class Trainer(kd.train.Trainer):
         if (run := record.read(self.workdir)) is None:
             raise UserError(f"{self.workdir} has checkpoints but no {record.NAME}; use another.")
         resuming.check_identity(run, self._identity, self.model.defaults(), self.workdir)
-        changed = resuming.changed_settings(run, settings.to_json(self.raw_cfg))
+        changed = resuming.changed_settings(
+            run, settings.to_json(self.raw_cfg), self.train_ds.prompt
+        )
         if restoring:
             shapes = split_frozen(self.trainstep.state_shapes)[0]
             resuming.check_state(shapes, self.workdir, step, changed)
@@ -208,6 +233,8 @@ class Trainer(kd.train.Trainer):
             identity=resuming.with_absolute_source(self._identity),
             tokenizer=saved_tokenizer or tokenizer.save(self.workdir),
             special_tokens=dataclasses.asdict(tokenizer.special_ids),
+            prompt=dataclasses.asdict(self.train_ds.prompt),
+            revision=self.model.pretrained.revision if self.model.pretrained else None,
         ).write(self.workdir)
 
 

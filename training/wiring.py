@@ -44,32 +44,6 @@ def datasets_of(evaluators: Iterable[Any]) -> list[CanvasDataset]:
     return list(dict.fromkeys(ds for ds in found if isinstance(ds, CanvasDataset)))
 
 
-def for_special_tokens(trainer: kd.train.Trainer, tokens: Mapping[str, Any]) -> dict[str, Any]:
-    """The trainer's fields to replace, if any, so that all of its datasets use these tokens."""
-    tokenizer = trainer.train_ds.loaded_tokenizer
-    try:
-        same = tokenizer.with_special(tokens).special_ids == tokenizer.special_ids
-    except UserError:  # Another vocabulary altogether, which the run's identity refuses.
-        return {}
-    datasets = [trainer.train_ds, *datasets_of(trainer.evals.values())]
-    if same and not any(ds.special_tokens for ds in datasets):
-        return {}
-
-    def pinned(ds: Any) -> Any:
-        ours = isinstance(ds, CanvasDataset)
-        return dataclasses.replace(ds, special_tokens=tokens) if ours else ds
-
-    evals = {
-        name: evaluator.replace(ds=pinned(evaluator.ds)) if hasattr(evaluator, "ds") else evaluator
-        for name, evaluator in trainer.evals.items()
-    }
-    return {
-        "train_ds": pinned(trainer.train_ds),
-        "eval_ds": pinned(trainer.eval_ds),
-        "evals": evals,
-    }
-
-
 def losses_for(objective: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
     """A config's losses follow its objective, as long as they only pass on a built-in one's."""
 

@@ -4,18 +4,36 @@ import dataclasses
 import functools
 import json
 import math
+import tempfile
 import time
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+from clu import metric_writers
 from etils import epath
 from kauldron.train import metric_writer
 from kauldron.utils import config_util
 
-from ..common.files import write_atomically
+from ..common import files
 from ..evaluation.results import CURVES, read_curves
 from .checkpointer import not_finite
+
+
+class _CopiedEvents(metric_writers.SummaryWriter):
+    """Writes here, and copies to a bucket at each flush.
+
+    TensorFlow would use a client of its own, with other credentials, retries and errors.
+    """
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._local = folder, tempfile.TemporaryDirectory()
+        super().__init__(self._local.name)
+
+    def flush(self) -> None:
+        super().flush()
+        for path in epath.Path(self._local.name).iterdir():
+            files.write_atomically(self._folder / path.name, path.read_bytes())
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
@@ -38,7 +56,7 @@ class Writer(metric_writer.KDMetricWriter):
             self._curves[:] = [row for row in self._curves if row["step"] < step]
             self._curves.append({"step": step, **scalars})
             text = "".join(json.dumps(row) + "\n" for row in self._curves)
-            write_atomically(epath.Path(self.workdir) / CURVES, text)
+            files.write_atomically(epath.Path(self.workdir) / CURVES, text)
         super().write_scalars(step, scalars)
 
     def write_param_overview(self, step: int, params: Any) -> None:
@@ -59,6 +77,12 @@ class Writer(metric_writer.KDMetricWriter):
             "perf_stats/tokens_per_second": tokens * jax.process_count() / seconds,
             "perf_stats/input_wait_share": waited / seconds,
         }
+
+    @functools.cached_property
+    def _tf_summary_writer(self) -> Any:
+        if files.is_remote(self.workdir) and jax.process_index() == 0:
+            return _CopiedEvents(epath.Path(self.workdir) / self.collection)
+        return super()._tf_summary_writer
 
     @functools.cached_property
     def _marks(self) -> list[tuple[float, ...]]:

@@ -15,6 +15,7 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.files import reach
 from ...common.limits import MAX_RECORD_BYTES, TooLongError
 
 if sys.version_info >= (3, 14):
@@ -27,7 +28,7 @@ _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zs
 
 
 def require_file(path: str) -> None:
-    if path != "-" and not epath.Path(path).exists():
+    if path != "-" and not reach(path).exists():
         raise UserError(f"The file {path} is missing.")
 
 

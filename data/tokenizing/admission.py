@@ -9,16 +9,14 @@ from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, MAX_RECORD_BYTES, TooLongError, check_length
 from ...common.shapes import Int
 from ..task import Examples
-from .template import Template
+from .template import Prompt, Template
 from .tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Admitted:
     examples: Examples
-    prompts: list[
-        Int[np.ndarray, "length"]
-    ]  # The template and the text, after BOS if there is one.
+    prompts: list[Int[np.ndarray, "length"]]  # Whole: BOS, if any, the template and the text.
     answers: list[Int[np.ndarray, "length"]]
 
     def take(self, rows: Sequence[int]) -> "Admitted":
@@ -30,7 +28,7 @@ class Admission:
     """Needs only a tokenizer, so it can run before any weights load."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: str, *, prompt_len: int, answer_len: int
+        self, tokenizer: Tokenizer, template: Prompt | str, *, prompt_len: int, answer_len: int
     ) -> None:
         self.prompt_limit = min(prompt_len, MAX_INPUT_TOKENS)
         self.answer_limit = answer_len
@@ -41,7 +39,7 @@ class Admission:
                 "input is refused, never cut."
             )
         self.prompt_template = Template(tokenizer, template)
-        self.plain_template = Template(tokenizer, bos=False)
+        self.plain_template = Template(tokenizer, Prompt("{text}", bos=False))
 
     def encode(self, examples: Examples) -> Admitted:
         """Tokenizes without judging lengths, for `check` to measure them."""

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from etils import epath
-
 from ...common.errors import UserError
+from ...common.files import reach
 from ...common.hub import download, is_hub_id
 from . import sentence_piece, tokenizer_json
 from .built_in import BUILT_IN
@@ -19,7 +18,7 @@ def load_tokenizer(source: Any) -> Tokenizer:
         return sentence_piece.GemmaTokenizer(source)
     if source in BUILT_IN:
         return BUILT_IN[source]()  # type: ignore[abstract]
-    path = epath.Path(download(source, tokenizer_json.FILES) if is_hub_id(str(source)) else source)
+    path = reach(download(source, tokenizer_json.FILES) if is_hub_id(str(source)) else source)
     if path.is_dir():
         found = [*path.glob("tokenizer.json"), *sorted(path.glob("*.model"))]
         path = found[0] if found else path / "tokenizer.json"

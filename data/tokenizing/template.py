@@ -8,6 +8,7 @@ The plain way is `encode(before + text + after)`. Two things complicate it:
   stay text.
 """
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -28,14 +29,27 @@ type Packed = bytes
 """Tokens as `int32` bytes, which join many times faster than small arrays do."""
 
 
-class Template:
-    """A prompt with one `{text}`. Control tokens count in the template, never in the text.
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """All that turns a record's input into a model's. A run records it.
 
-    Args:
+    Attributes:
+      template: with one `{text}`.
       bos: open with the tokenizer's BOS, if it has one.
+      trim: strip white space from the ends of the text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: str = "{text}", *, bos: bool = True) -> None:
+    template: str
+    bos: bool = True
+    trim: bool = False
+
+
+class Template:
+    """A `Prompt` with its tokenizer. Control tokens count in the template, never in the text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt | str) -> None:
+        prompt = Prompt(prompt) if isinstance(prompt, str) else prompt
+        template, bos, self._trim = dataclasses.astuple(prompt)
         if template.count("{text}") != 1:
             raise UserError(f"A prompt template needs exactly one {{text}}: {template!r}")
         self._tokenizer = tokenizer
@@ -65,6 +79,7 @@ class Template:
         return list(map(self.encode, texts))
 
     def _encode(self, text: str) -> Packed:
+        text = text.strip() if self._trim else text
         # Looking for a character is far cheaper than the pattern, and few texts have one.
         suspect = self._has_stray_start or any(char in text for char in self._control_starts)
         if suspect and (cuts := self._cuts_in_controls(text)):

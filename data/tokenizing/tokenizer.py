@@ -29,6 +29,7 @@ class Tokenizer(abc.ABC):
     bos: int | None = 2
     mask: int | None = 4
     other_stops: tuple[int, ...] = ()  # Beyond `eos` and Gemma's ends of a turn.
+    chat_template: str | None = None  # In Jinja.
 
     @property
     @abc.abstractmethod
@@ -65,6 +66,12 @@ class Tokenizer(abc.ABC):
         return SpecialTokens(
             bos=self.bos, eos=self.eos, pad=self.pad, mask=self.mask, stop_tokens=self.stop_tokens
         )
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Spellings, under the names that the Hub's settings and chat templates give them."""
+        ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "mask": self.mask}
+        return {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
 
     @property
     def fingerprint(self) -> str:

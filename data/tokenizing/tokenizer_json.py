@@ -11,7 +11,7 @@ from ...common import files
 from ...common.errors import UserError
 from .tokenizer import GEMMA_CONTROL, Tokenizer
 
-FILES = ["tokenizer*", "generation_config.json", "chat_template.jinja"]
+FILES = ["tokenizer*", "generation_config.json", "chat_template.*"]
 # For a role that `tokenizer_config.json` does not name.
 _USUAL = {
     "bos": ("<bos>", "<s>"),
@@ -35,6 +35,7 @@ class JsonTokenizer(Tokenizer):
         self._inner.no_truncation()
         self._inner.no_padding()
         self._settings = _read_beside(path, "tokenizer_config.json")
+        self.chat_template = self._find_chat_template()
 
         listed: Any = _read_beside(path, "generation_config.json").get("eos_token_id")
         stops = listed if isinstance(listed, list) else [listed]
@@ -60,6 +61,15 @@ class JsonTokenizer(Tokenizer):
             if added.special or GEMMA_CONTROL.fullmatch(added.content)
         }
 
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """With a model's own, such as `boi_token`."""
+        own = self._settings | self._settings.get("model_specific_special_tokens", {})
+        spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in own.items()}
+        others = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
+        others.pop("bos_token", None)  # Unless it is in use.
+        return others | super().named_tokens
+
     def encode(self, text: str) -> list[int]:
         return self._inner.encode(text, add_special_tokens=False).ids
 
@@ -68,12 +78,21 @@ class JsonTokenizer(Tokenizer):
 
     def save(self, folder: epath.Path) -> str:
         files.copy(self._path, folder / "tokenizer.json")
-        ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "mask": self.mask}
         settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")  # An export's.
-        settings |= {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
+        settings |= self.named_tokens
         settings["add_bos_token"] = self.bos is not None
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        if self.chat_template:
+            (folder / "chat_template.jinja").write_text(self.chat_template)
         return "tokenizer.json"
+
+    def _find_chat_template(self) -> str | None:
+        if (path := self._path.with_name("chat_template.jinja")).exists():
+            return path.read_text()
+        settings = _read_beside(self._path, "chat_template.json") | self._settings
+        if isinstance(found := settings.get("chat_template"), list):  # Several, by name.
+            return next((each["template"] for each in found if each["name"] == "default"), None)
+        return found
 
     def _named(self, role: str) -> int | None:
         name = self._settings.get(f"{role}_token")
@@ -83,9 +102,7 @@ class JsonTokenizer(Tokenizer):
 
     def _opening_token(self) -> int | None:
         """Naming a BOS is not using one: SmolLM2 names one, and was trained without it."""
-        template = self._path.with_name("chat_template.jinja")
-        chat = template.read_text() if template.exists() else self._settings.get("chat_template")
-        asked = "bos_token" in str(chat) or self._settings.get("add_bos_token")
+        asked = "bos_token" in (self.chat_template or "") or self._settings.get("add_bos_token")
         named = self._named("bos")
         if asked is False:
             return None

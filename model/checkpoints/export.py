@@ -3,12 +3,14 @@
 import json
 import pathlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from ...common import checksums
 from ...common.trees import flatten
 from .. import lora
 from ..backbone import Params
@@ -17,7 +19,7 @@ from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import LowRank, widen
 from .pretrained import Pretrained
-from .tensors import INDEX, Safetensors
+from .tensors import INDEX, Safetensors, as_path
 
 FORMAT_VERSION = 1
 _SHARD_BYTES = 4 * 2**30
@@ -30,11 +32,15 @@ def write_hub_folder(
     *,
     base: Pretrained | None = None,
     dtype: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> None:
     """Fuses any LoRA. What `params` lacks, such as the vision tower, is copied from `base`.
 
     Tensors keep the type that `base` stores them in, unless `dtype` is given. Without a base,
     the folder is a DiffusionGemma. An 8-bit weight is written as the numbers that it stands for.
+
+    Args:
+      settings: further fields of `config.json`.
     """
     out.mkdir(parents=True, exist_ok=True)
     shards: list[list[str]] = []
@@ -67,10 +73,11 @@ def write_hub_folder(
             with path.open("rb") as source, (out / path.name).open("wb") as target:
                 shutil.copyfileobj(source, target)  # type: ignore[misc]
     hub_config = hub_config or diffusion_gemma.format_config(config)
-    hub_config |= {"dtype": dtype} if dtype else {}
+    hub_config |= ({"dtype": dtype} if dtype else {}) | dict(settings or {})
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
+    checksums.write(as_path(out), ".safetensors")  # Not the settings, which users edit.
 
 
 def _tensors(
@@ -92,5 +99,5 @@ def _tensors(
     if base and isinstance(base.tensors, Safetensors):
         for name in sorted(base.tensors.index.keys() - written):
             info = base.tensors.index[name]
-            blocks = list(base.tensors.blocks(name, 0, info.rows))
-            yield name, np.concatenate(blocks).reshape(info.shape)
+            base.tensors.fill(name, 0, rows := np.empty((info.rows, *info.shape[1:]), info.dtype))
+            yield name, rows.reshape(info.shape)

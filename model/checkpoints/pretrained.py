@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
-from ...common.hub import download, is_hub_id
+from ...common.hub import at_revision, download, is_hub_id
 from ...common.trees import flatten, nest
 from .. import families
 from ..backbone import Params
@@ -21,7 +22,8 @@ from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
 from ..sharding import AXIS, device_mesh
-from .tensors import Orbax, Safetensors, Tensors, as_path, read_json
+from .orbax import Orbax
+from .tensors import Safetensors, Tensors, as_path, read_json
 
 if TYPE_CHECKING:
     from etils import epath
@@ -32,15 +34,22 @@ class Pretrained:
     """A checkpoint. Nothing is opened until it is needed, and a release's shapes need no download.
 
     Attributes:
-      source: a Hub id or a folder. An Orbax folder says nothing of its model, and is taken for
-        DiffusionGemma 26B unless it holds a Hub-format `config.json`.
+      source: a Hub id, which may end in `@revision`, or a folder. An Orbax folder says nothing of
+        its model, and is taken for DiffusionGemma 26B unless it holds a Hub-format `config.json`.
+      commit: of a Hub id. A run that is opened again sets the one that it began with.
     """
 
     source: str
+    commit: str | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that all of a Hub id's files come from. A folder has none."""
+        return self._config_folder.name if is_hub_id(self.source) else None
 
     @functools.cached_property
     def folder(self) -> "epath.Path":
-        return self._fetch(["*.json", "*.safetensors", "*.model", "*.jinja"])
+        return self._fetch(["*.json", "*.safetensors", "*.model", "*.jinja"], self.revision)
 
     @property
     def family(self) -> Family:
@@ -97,9 +106,22 @@ class Pretrained:
                         f"{name} in {self.folder} has shape {found}; its config needs {expected}."
                     )
 
+    def verify(self) -> None:
+        """Refuses an export whose weights are no longer those that it was written with."""
+        from ...common import checksums
+
+        try:
+            checksums.verify(self.folder)
+        except checksums.DamagedError as error:
+            raise CheckpointError(
+                f"{error} Copy or export it again. If you changed it on purpose, remove its "
+                f"{checksums.NAME}."
+            ) from None
+
     def load(self, described: Params) -> Params:
         """Reads the weights that `describe` lists, after checking every one of them."""
         self.check(described)
+        self.verify()
         return nest({path: self._load(path, leaf) for path, leaf in flatten(described).items()})
 
     def _load(self, path: str, leaf: Any) -> Any:
@@ -109,55 +131,68 @@ class Pretrained:
             shardings = jax.tree.map(lambda x: x.sharding, leaf)
             narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)
             return jax.block_until_ready(narrow(wide, parameters.input_axes(path), "int8"))
-        read = functools.partial(self.read_slice, path, leaf.shape, leaf.dtype)
+        # Devices that hold other columns of the same rows share one read of them.
+        rows = functools.cache(functools.partial(self._read_rows, path, leaf.shape, leaf.dtype))
+        read = functools.partial(self._cut, rows, path, leaf.shape)
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
 
     def read_slice(
         self, path: str, shape: tuple[int, ...], dtype: Any, index: tuple[slice, ...]
     ) -> np.ndarray:
         """One device's part of a weight, in our layout, read a few MiB at a time."""
+        return self._cut(functools.partial(self._read_rows, path, shape, dtype), path, shape, index)
+
+    def _cut(
+        self,
+        read_rows: Callable[[range], np.ndarray],
+        path: str,
+        shape: tuple[int, ...],
+        index: tuple[slice, ...],
+    ) -> np.ndarray:
+        axis = self.storage(path, len(shape)).row_axis
+        return read_rows(range(shape[axis])[index[axis]])[*index[:axis], :, *index[axis + 1 :]]
+
+    def _read_rows(self, path: str, shape: tuple[int, ...], dtype: Any, rows: range) -> np.ndarray:
+        """A weight in our layout, but only `rows` of the axis along which it is stored."""
         storage = self.storage(path, len(shape))
-        spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-        out = _aligned_empty([len(span) for span in spans], dtype)
-        names = storage.names[index[0]] if storage.stacked else storage.names
-        split = storage.split_shape(shape)
-        rows, *others = (spans[storage.stacked + axis] for axis in np.argsort(storage.axes))
-        columns = tuple(slice(span.start, span.stop) for span in others)
-        for name, part in zip(names, out if storage.stacked else [out], strict=True):
+        axis, split = storage.row_axis, storage.split_shape(shape)
+        out = _aligned_empty([*shape[:axis], len(rows), *shape[axis + 1 :]], dtype)
+        for name, part in zip(storage.names, out if storage.stacked else [out], strict=True):
             # A view of our array in the stored order of axes, so that no second copy is made.
             target = part.transpose(np.argsort(storage.axes))
             if storage.joined == 0:  # A few heads, each of which spans many stored rows.
                 for row, head in zip(rows, target, strict=True):
-                    blocks = self.tensors.blocks(name, row * split[1], (row + 1) * split[1])
-                    head[...] = np.concatenate(list(blocks))[columns]
-                continue
-            for block in self.tensors.blocks(name, rows.start, rows.stop):
-                target[: len(block)] = block.reshape(-1, *split[1:])[:, *columns]
-                target = target[len(block) :]
+                    self.tensors.fill(name, row * split[1], head)
+            else:
+                self.tensors.fill(name, rows.start, target)
         return out
 
     @functools.cached_property
     def _release(self) -> Release | None:
-        return self.family.releases.get(self.source)
+        return self.family.releases.get(self.source.partition("@")[0])
 
     @functools.cached_property
     def _identified(self) -> tuple[Family, GemmaConfig]:
         for family in families.known():
-            if release := family.releases.get(self.source):
+            if release := family.releases.get(self.source.partition("@")[0]):
                 return family, release.config
-        path = self._fetch(["config.json"]) / "config.json"
+        path = self._config_folder / "config.json"
         if not path.exists() and (path.parent / "_METADATA").exists():
             return diffusion_gemma.FAMILY, diffusion_gemma.CONFIG_26B
         fields = read_json(path)
         family = families.of_type(fields.get("model_type"), str(path))
         return family, family.parse_config(fields, str(path))
 
-    def _fetch(self, patterns: list[str]) -> "epath.Path":
+    @functools.cached_property
+    def _config_folder(self) -> "epath.Path":
+        return self._fetch(["config.json"], self.commit)
+
+    def _fetch(self, patterns: list[str], commit: str | None) -> "epath.Path":
         if is_hub_id(self.source):
-            return as_path(download(self.source, patterns))
-        if not as_path(self.source).is_dir():
+            return as_path(download(at_revision(self.source, commit), patterns))
+        if not (folder := as_path(self.source)).is_dir():
             raise CheckpointError(f"There is no checkpoint folder at {self.source}.")
-        return as_path(self.source)
+        return folder
 
 
 def in_8_bits(described: Params) -> Params:

@@ -1,12 +1,14 @@
-"""Stored tensors, read by name and row range: safetensors shards and Orbax checkpoints."""
+"""Stored tensors, read by name and row range, and the safetensors shards that hold them."""
 
 from __future__ import annotations
 
 import abc
+import concurrent.futures
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from etils import epath
 
 WHOLE_READ_LIMIT = 8 * 2**20
+_IN_FLIGHT = 64 * 2**20  # The bytes that are fetched or decoded at once.
 INDEX = "model.safetensors.index.json"
 _HEADER_LIMIT = 100 * 2**20
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64", "I64": "int64"}
@@ -52,27 +55,69 @@ class Tensors(abc.ABC):
         """Rows `start` to `stop`, bit for bit. All of a tensor over 8 MiB is refused."""
         tensor = self.info(name)
         stop = tensor.rows if stop is None else stop
-        if not 0 <= start <= stop <= tensor.rows:
-            raise CheckpointError(
-                f"Rows {start}:{stop} are out of bounds for {name}, which has {tensor.rows}."
-            )
+        self._check_rows(name, start, stop)
         size = tensor.rows * tensor.row_bytes
         if stop - start == tensor.rows > 1 and size > WHOLE_READ_LIMIT:
             raise CheckpointError(f"{name} has {size:,} bytes, over 8 MiB: read it in row ranges.")
-        return self._read(name, start, stop).reshape(stop - start, *tensor.shape[1:])
+        return self._read(name, start, stop)
 
     def read_rows(self, name: str, rows: Sequence[int]) -> np.ndarray:
         """Any rows, such as the embeddings of the tokens that a task uses."""
         return np.concatenate([self.read(name, 0, 0)] + [self.read(name, r, r + 1) for r in rows])
 
     def blocks(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Rows `start` to `stop`, in pieces of at most 8 MiB or one row."""
-        step = max(1, WHOLE_READ_LIMIT // max(1, self.info(name).row_bytes))
-        for first in range(start, stop, step):
-            yield self.read(name, first, min(first + step, stop))
+        """Rows `start` to `stop`, in the pieces that `fill` reads."""
+        for first, last in self._pieces(name, start, stop):
+            yield self._read(name, first, last)
+
+    def fill(self, name: str, start: int, target: np.ndarray) -> None:
+        """Copies the rows from `start` on into `target`, a few pieces at a time.
+
+        Args:
+          target: it may be a transposed view, and have another type or a stored axis split in two.
+        """
+
+        def copy(span: tuple[int, int]) -> None:
+            self._copy(name, span[0], target[span[0] - start : span[1] - start])
+
+        size = self._rows_in_a_piece(name) * self.info(name).row_bytes
+        in_parallel(copy, self._pieces(name, start, start + len(target)), size)
+
+    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
+        rows = np.empty((stop - start, *self.index[name].shape[1:]), self.index[name].dtype)
+        self.fill(name, start, rows)
+        return rows
+
+    def _pieces(self, name: str, start: int, stop: int) -> list[tuple[int, int]]:
+        self._check_rows(name, start, stop)
+        step = self._rows_in_a_piece(name)
+        edges = [start, *range(start + step - start % step, stop, step), stop]
+        return list(itertools.pairwise(edges)) if stop > start else []
+
+    def _check_rows(self, name: str, start: int, stop: int) -> None:
+        if not 0 <= start <= stop <= (rows := self.info(name).rows):
+            raise CheckpointError(
+                f"Rows {start}:{stop} are out of bounds for {name}, which has {rows}."
+            )
+
+    def _rows_in_a_piece(self, name: str) -> int:
+        """As many as 8 MiB hold, unless the format cannot give so few."""
+        return max(1, WHOLE_READ_LIMIT // max(1, self.info(name).row_bytes))
 
     @abc.abstractmethod
-    def _read(self, name: str, start: int, stop: int) -> np.ndarray: ...
+    def _copy(self, name: str, start: int, target: np.ndarray) -> None:
+        """Of one piece."""
+
+
+def in_parallel[T](action: Callable[[T], None], pieces: Sequence[T], piece_bytes: int) -> None:
+    """One request at a time would use a fraction of a bucket's bandwidth."""
+    workers = min(len(pieces), 8, _IN_FLIGHT // max(1, piece_bytes))
+    if workers < 2:
+        for piece in pieces:
+            action(piece)
+        return
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        list(pool.map(action, pieces))
 
 
 class Safetensors(Tensors):
@@ -100,14 +145,11 @@ class Safetensors(Tensors):
             raise CheckpointError(f"The shard {path} is missing.")
         if not (size := path.stat().length):
             raise CheckpointError(f"The shard {path} is empty.")
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            try:
-                header = json.loads(file.read(min(length, _HEADER_LIMIT)))
-            except ValueError:
-                raise CheckpointError(
-                    f"The shard {path} is short or has a broken header."
-                ) from None
+        length = int.from_bytes(_files().read_range(path, 0, 8), "little")
+        try:
+            header = json.loads(_files().read_range(path, 8, min(length, _HEADER_LIMIT)))
+        except ValueError:
+            raise CheckpointError(f"The shard {path} is short or has a broken header.") from None
         header.pop("__metadata__", None)
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
@@ -125,61 +167,21 @@ class Safetensors(Tensors):
             self.index[name], self._places[name] = tensor, (path, first)
         return set(header)
 
-    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
+    def _copy(self, name: str, start: int, target: np.ndarray) -> None:
         tensor, (path, offset) = self.index[name], self._places[name]
-        with path.open("rb") as file:
-            file.seek(offset + start * tensor.row_bytes)
-            data: Any = file.read((stop - start) * tensor.row_bytes)
-        return np.frombuffer(data, tensor.dtype)
-
-
-class Orbax(Tensors):
-    """Names are paths without `transformer/` in front or `/w` behind: releases differ in both."""
-
-    def __init__(self, folder: epath.PathLike) -> None:
-        import tensorstore  # Orbax's own restore reads whole arrays.
-
-        self.folder = as_path(folder)
-        metadata = read_json(self.folder / "_METADATA")
-        url = str(self.folder) if "://" in str(self.folder) else f"file://{self.folder.resolve()}"
-        ocdbt = metadata.get("use_ocdbt", (self.folder / "manifest.ocdbt").exists())
-        context = tensorstore.Context()
-        self._stores = {}
-        for entry in metadata["tree_metadata"].values():
-            if entry["value_metadata"].get("skip_deserialize"):  # An empty node.
-                continue
-            keys = [str(part["key"]) for part in entry["key_metadata"]]
-            stored = ".".join(keys)
-            spec = {
-                "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
-                "kvstore": {"driver": "ocdbt", "base": f"{url}/", "path": stored}
-                if ocdbt
-                else f"{url}/{stored}",
-                "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
-            }
-            name = "/".join(keys).removeprefix("transformer/").removesuffix("/w")
-            self._stores[name] = self._wait(name, tensorstore.open(spec, context=context))
-        self.index = {
-            name: Tensor(tuple(store.shape), store.dtype.numpy_dtype)
-            for name, store in self._stores.items()
-        }
-
-    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
-        store = self._stores[name]
-        return self._wait(name, (store[start:stop] if store.shape else store).read())
-
-    def _wait(self, name: str, future: Any) -> Any:
-        try:
-            return future.result()
-        except ValueError as error:
-            cause = str(error).partition(" [")[0]
-            raise CheckpointError(f"Cannot read {name} from {self.folder}: {cause}") from None
+        first, size = offset + start * tensor.row_bytes, len(target) * tensor.row_bytes
+        data = _files().read_range(path, first, size)
+        target[...] = np.frombuffer(data, tensor.dtype).reshape(target.shape)
 
 
 def as_path(place: epath.PathLike) -> epath.Path:
-    from etils import epath  # Only here, so that a model with no checkpoint needs JAX alone.
+    return _files().reach(place)
 
-    return epath.Path(place)
+
+def _files() -> Any:
+    from ...common import files  # Only here, so that a model with no checkpoint needs JAX alone.
+
+    return files
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:

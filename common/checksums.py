@@ -1,0 +1,75 @@
+"""A folder's list of its files' checksums, which Orbax and safetensors do not keep.
+
+They are CRC-32C, which finds every flipped bit, and which a bucket keeps of each object. There,
+neither making the list nor checking it downloads anything.
+"""
+
+import base64
+import json
+import os
+from collections.abc import Iterable
+
+import fsspec
+import google_crc32c
+from etils import epath
+
+from .errors import UserError
+from .files import is_remote, write_atomically
+from .versions import read_versioned
+
+FORMAT_VERSION = 1
+NAME = "diffcanvas_checksums.json"
+
+
+class DamagedError(UserError):
+    pass
+
+
+def write(folder: epath.Path, suffix: str = "") -> None:
+    """Lists the files at any depth whose names end in `suffix`."""
+    stored = _listing(folder)
+    names = [name for name in stored if name.endswith(suffix) and name != NAME]
+    fields = {"format_version": FORMAT_VERSION, "crc32c": _checksums(folder, stored, names)}
+    write_atomically(folder / NAME, json.dumps(fields, indent=1))
+
+
+def verify(folder: epath.Path) -> None:
+    """A folder with no list passes, and so does a file that was added since."""
+    if not (folder / NAME).exists():
+        return
+    listed = read_versioned(
+        folder / NAME, FORMAT_VERSION, lambda _, fields: dict(fields["crc32c"]), kind=DamagedError
+    )
+    stored = _listing(folder)
+    if missing := listed.keys() - stored.keys():
+        raise DamagedError(f"{folder} is damaged: {min(missing)} is missing.")
+    for name, checksum in _checksums(folder, stored, listed).items():
+        if checksum != listed[name]:
+            raise DamagedError(f"{folder} is damaged: {name} has changed since it was saved.")
+
+
+def _listing(folder: epath.Path) -> dict[str, str | None]:
+    """Each file's name below the folder, with its checksum if the file system keeps one."""
+    if not is_remote(folder):
+        paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+        return {os.path.relpath(path, folder): None for path in paths}
+    system, root = fsspec.url_to_fs(str(folder))
+    return {
+        path.removeprefix(f"{root}/"): info.get("crc32c")
+        for path, info in system.find(root, detail=True).items()
+        if not path.endswith("/")  # An empty object that stands for a folder.
+    }
+
+
+def _checksums(
+    folder: epath.Path, stored: dict[str, str | None], names: Iterable[str]
+) -> dict[str, str]:
+    return {name: stored[name] or _crc32c(folder / name) for name in sorted(names)}
+
+
+def _crc32c(path: epath.Path) -> str:
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()

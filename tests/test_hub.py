@@ -1,0 +1,140 @@
+"""The Hub's own client, against a small Hub on 127.0.0.1."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+import types
+
+import huggingface_hub.constants
+import numpy as np
+import pytest
+from helpers import REFERENCE, trainer_of
+
+from diffcanvas import model
+from diffcanvas.common import hub
+from diffcanvas.common.errors import UserError
+from diffcanvas.model.checkpoints.export import write_hub_folder
+from diffcanvas.training import record
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        state, path = self.server.state, self.path.partition("?")[0]
+        commit = next((each for each in state.commits if each in path), state.main)
+        folder = state.commits[commit]
+        if state.fault and state.fault[0] in path:
+            if state.fault[1] is not None:
+                self.reply(b"", state.fault[1], {"X-Error-Code": state.fault[2]})
+        elif "/tree/" in path:
+            files = [(each.name, each.stat().st_size) for each in folder.iterdir()]
+            listed = [{"type": "file", "path": n, "size": size, "oid": n} for n, size in files]
+            self.reply(json.dumps(listed).encode())
+        elif path.startswith("/api/"):
+            self.reply(json.dumps({"id": "owner/name", "sha": commit}).encode())
+        else:
+            body = (folder / path.rpartition("/")[2]).read_bytes()
+            self.reply(body, 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        self.reply(b"", 407)
+
+    def reply(self, body, status=200, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        server.state = types.SimpleNamespace(
+            commits={FIRST: REFERENCE}, main=FIRST, fault=None, url=url
+        )
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.state
+        server.shutdown()
+        huggingface_hub.close_session()
+
+
+def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):
+    flags = ["--cfg=text", "--cfg.aux.checkpoint=owner/name", "--cfg.aux.tokenizer=cells"]
+    flags += [f"--cfg.workdir={tmp_path}/run"]
+    trainer_of(*flags)._record()
+    assert record.read(tmp_path / "run").revision == FIRST
+
+    table = np.asarray(reference.params["embedder"]["input_embedding"])
+    changed = reference.params | {"embedder": {"input_embedding": table + 1}}
+    write_hub_folder(tmp_path / "new", reference.backbone.config, changed)
+    config = json.loads((REFERENCE / "config.json").read_text())
+    config["text_config"]["sliding_window"] += 1
+    (tmp_path / "new/config.json").write_text(json.dumps(config))
+    site.commits[SECOND], site.main = tmp_path / "new", SECOND
+    shutil.rmtree(tmp_path / "hub")  # As on a new machine.
+
+    latest = trainer_of(*flags)
+    assert latest.model.pretrained.revision == SECOND
+    assert latest.model.backbone.config != reference.backbone.config
+    pinned = latest.as_recorded(resuming=True)
+    assert pinned.model.identity() == {
+        name: value
+        for name, value in record.read(tmp_path / "run").identity.items()
+        if "model" in name
+    }
+    weights = pinned.trainstep.frozen_weights()["frozen"]
+    np.testing.assert_array_equal(weights["embedder"]["input_embedding"], table)
+    assert model.Pretrained(f"owner/name@{FIRST}").config == reference.backbone.config
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (("/resolve/", 403, "GatedRepo"), "gated. Accept its licence"),
+        (("/api/", 404, "RepoNotFound"), "Check the name"),
+        (("/api/", 404, "RevisionNotFound"), "no such branch, tag or commit"),
+        (("/resolve/", 500, ""), "Check the connection"),
+        (("/resolve/", None), "Check the connection"),
+    ],
+)
+def test_a_failed_download_is_named_in_two_lines(site, fault, message):
+    site.fault = fault
+    with pytest.raises(UserError, match=message) as raised:
+        hub.download("owner/name", ["config.json"])
+    assert str(raised.value).count("\n") == 1
+
+
+def test_a_refusing_proxy_is_named(site, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", site.url.replace("http", "https"))
+    for name, value in (("https_proxy", site.url), ("no_proxy", "")):
+        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name.upper(), value)
+    huggingface_hub.close_session()
+    with pytest.raises(UserError, match=r"407.*\nThe proxy refused"):
+        hub.download("owner/name", ["config.json"])
+
+
+def test_offline_a_model_that_is_not_cached_is_named(site, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="not in the cache, and HF_HUB_OFFLINE is set"):
+        hub.download("owner/name", ["config.json"])

@@ -1,0 +1,99 @@
+"""The checkpoints in a workdir: which there are, whether they are sound, and what they hold."""
+
+import contextlib
+import re
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ..common import buckets, checksums
+from ..common.errors import UserError, first_line
+
+type Shapes = dict[str, tuple[int, ...] | None]
+
+
+def folder_of(workdir: epath.PathLike, step: int | None) -> epath.Path:
+    return epath.Path(workdir) / "checkpoints" / f"ckpt_{step}"
+
+
+def saved_steps(workdir: epath.PathLike) -> list[int]:
+    """Those whose save ended. It creates nothing, unlike Orbax's manager."""
+    try:
+        paths = list(folder_of(workdir, 0).parent.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = [(re.fullmatch(r"ckpt_(\d+)", path.name), path) for path in paths]
+    return sorted(int(m[1]) for m, path in found if m and _is_finished(path))
+
+
+def _is_finished(path: epath.Path) -> bool:
+    try:
+        return ocp.utils.is_checkpoint_finalized(path)
+    except ValueError:  # A running job has just removed it.
+        return False
+
+
+def verify(workdir: epath.PathLike, step: int) -> None:
+    try:
+        checksums.verify(folder_of(workdir, step))
+    except checksums.DamagedError as error:
+        earlier = [each for each in saved_steps(workdir) if each < step]
+        remedy = (
+            earlier and f", pass --step={earlier[-1]}, or train again, which goes back by itself"
+        )
+        raise UserError(f"{error}\nRestore a copy{remedy or ''}.") from None
+
+
+def set_aside(workdir: epath.PathLike, step: int) -> epath.Path:
+    """Under a name that Orbax passes over, so that the step can be saved again."""
+    folder = folder_of(workdir, step)
+    return folder.rename(folder.with_name(f"damaged_{step}.{uuid.uuid4().hex[:6]}"))
+
+
+def array_shapes(tree: Any) -> Shapes:
+    """By the paths that Orbax stores them under.
+
+    An empty node is listed with None: it is all that tells the state of AdamW from Adam's.
+    """
+
+    def childless(node: Any) -> bool:
+        structure: Any = jax.tree.structure(node)
+        return structure.num_nodes == 1
+
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): getattr(leaf, "shape", None)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=childless)
+    }
+
+
+def stored_shapes(workdir: epath.PathLike, step: int) -> Shapes:
+    with reading(workdir, step) as path:
+        return array_shapes(ocp.PyTreeCheckpointer().metadata(path / "default").item_metadata.tree)
+
+
+def restore_part(workdir: epath.PathLike, step: int, name: str, shapes: Any) -> Any:
+    """One field of the saved `TrainState`, placed as `shapes` says."""
+    item = {name: shapes}
+    restore_args = ocp.checkpoint_utils.construct_restore_args(item)
+    args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+    with reading(workdir, step) as path:
+        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)[name]
+
+
+@contextlib.contextmanager
+def reading(workdir: epath.PathLike, step: int | None) -> Iterator[epath.Path]:
+    path = folder_of(workdir, step)
+    try:
+        with buckets.explaining(path):
+            yield path
+    except buckets.BucketError:
+        raise
+    except Exception as error:  # Orbax wraps a failed read in a plain Exception.
+        raise UserError(
+            f"Cannot read the checkpoint {path}: {first_line(error)}\nIf it is damaged, remove "
+            "that folder to use the step before."
+        ) from None
