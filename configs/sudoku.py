@@ -1,6 +1,6 @@
 """Gemma 4 made small and given Sudoku's layout, trained from scratch.
 
-8 to 13 minutes on two CPU cores, for 77% of its own held-out puzzles and 99% of Kaggle's 9M set.
+8 to 13 minutes on two CPU cores, for 78% of its own held-out puzzles and 99% of Kaggle's 9M set.
 
 python train.py --cfg=configs/sudoku.py
 """
