@@ -4,10 +4,13 @@ import contextlib
 import functools
 import http.server
 import logging
+import re
 import threading
+from urllib.parse import unquote
 
 import requests
 from gcp_storage_emulator import server
+from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import buckets
 from gcp_storage_emulator.storage import Storage
 
@@ -24,10 +27,14 @@ class Handler(server.RequestHandler):
     def send_header(self, name, value):
         if name == "Content-Length" and "alt=media" in self.path:
             self.server.served += int(value)
+            if found := re.search(r"/b/([^/]+)/o/([^?]+)", self.path):  # TensorStore needs it.
+                with contextlib.suppress(NotFound):
+                    file = self.server.storage.get_file_obj(*map(unquote, found.groups()))
+                    super().send_header("x-goog-generation", file["generation"])
         super().send_header(name, value)
 
     def answer(self):
-        status = self.server.fault(self.command, requests.utils.unquote(self.path))
+        status = self.server.fault(self.command, unquote(self.path))
         if "/moveTo/" in self.path:  # The emulator lacks it, and its 501 would be retried for long.
             status = 400
         with self.server.lock:

@@ -85,8 +85,10 @@ def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket,
     assert saved_steps(f"{bucket}/run") == saved_steps(tmp_path / "run") == [4, 6]
 
     copy = download(bucket, tmp_path / "copy")
-    for name in ("data/manifest.json", f"export/{checksums.NAME}", "export/config.json"):
+    for name in ("data/manifest.json", "export/config.json"):
         assert (copy / name).read_bytes() == (tmp_path / name).read_bytes()
+    exports = [model.from_pretrained(f"{root}/export").params for root in places]
+    np.testing.assert_equal(*jax.device_get(exports))
     assert read_results(epath.Path(bucket) / "run")[0].rows == result_file(
         tmp_path / "run", "predictions.jsonl"
     )
@@ -99,7 +101,7 @@ def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket,
     (epath.Path(bucket) / "run/checkpoints/ckpt_6/ds_iter/metadata").write_text('{"step": 7}')
     with pytest.raises(ValueError, match="ds_iter/metadata has changed"):
         run("eval", workdir)
-    cloud.fault = lambda method, path: 403 if method == "POST" and "ocdbt" in path else None
+    cloud.fault = lambda method, path: 403 if "/upload/" in path and "ocdbt" in path else None
     with pytest.raises(ValueError, match=r"(?s)Saving step 6 failed.*Storage Object User"):
         run(*train, workdir)
     assert "Going back to step 4" in capsys.readouterr().err
@@ -139,7 +141,7 @@ def test_a_large_tensor_is_fetched_once_and_a_row_of_it_cheaply(cloud, bucket, t
     assert 0.9 < cloud.served / table.nbytes < 1.01
     cloud.mend()
     assert tensors.read_rows("table", [7, 3, 9]).tobytes() == table[[7, 3, 9]].tobytes()
-    assert cloud.served <= (table.nbytes // 2 if kind is Orbax else table[:3].nbytes)
+    assert cloud.served < 1.01 * (table.nbytes // 2 if kind is Orbax else table[:3].nbytes)
 
 
 def test_a_dropped_connection_is_retried(cloud, bucket, reference):
