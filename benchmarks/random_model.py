@@ -67,7 +67,7 @@ def build(shape, dtype, quantized=None):
     arrangement = model.Mesh().in_sampling()
 
     def make(key, path, shape):
-        weight = {path: parameters.initial_value(key, path, shape).astype(dtype)}
+        weight = {path: parameters.initial_value(backbone.config, key, path, shape).astype(dtype)}
         weight = (
             projection.quantize(weight, backbone.input_axes, quantized)
             if quantized

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import json
 import pathlib
 import sys
 import tempfile
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), help="default: that of the base checkpoint"
     )
+    parser.add_argument("--adapter", action="store_true", help="only the LoRA, in PEFT's format")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from etils import epath
 
     from ..common import files
+    from ..model.checkpoints.adapter import write_adapter
     from ..model.checkpoints.export import write_hub_folder
     from . import runs
 
@@ -45,12 +48,18 @@ def run(args: argparse.Namespace) -> None:
             f"{trainer.workdir} was not fine-tuned from a pretrained checkpoint, so its model "
             "has no Hub format. Use the workdir itself with `diffcanvas predict`."
         )
+    if args.adapter and (args.dtype or not trainer.model.lora):
+        raise UserError("--adapter writes a run's LoRA, in float32. It needs one, and no --dtype.")
     runs.warn_of_unused(args, trainer)
     with _staging(out) as partial:
         weights, settings = trainer.weights_at(step), _settings(trainer, step)
-        write_hub_folder(
-            partial, base.config, weights, base=base, dtype=args.dtype, settings=settings
-        )
+        if args.adapter:
+            write_adapter(partial, weights, base)
+            (partial / "diffcanvas.json").write_text(json.dumps(settings["diffcanvas"], indent=2))
+        else:
+            write_hub_folder(
+                partial, base.config, weights, base=base, dtype=args.dtype, settings=settings
+            )
         _add_tokenizer(epath.Path(partial), trainer.train_ds.loaded_tokenizer)
     print(f"Wrote step {step} to {out}.")
 
@@ -81,7 +90,9 @@ def _staging(out: "epath.Path") -> Iterator[pathlib.Path]:
             partial.replace(out)
             return
         try:  # Nothing loads a folder that lacks its config, so that goes last.
-            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+            for path in sorted(
+                partial.iterdir(), key=lambda path: path.name.endswith("config.json")
+            ):
                 files.copy(path, out / path.name)
         except BaseException:
             with contextlib.suppress(Exception):  # It would hide the first error.

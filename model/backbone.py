@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,7 +40,9 @@ class Backbone(Protocol):
     """A frozen, hashable description of a network. Its weights are passed to every call.
 
     It may also have `logical_axes(path, ndim)`, to be sampled with its weights left in place. It
-    must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`.
+    must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`. A
+    `mask_token` of its own takes the place of the tokenizer's, and `BlockDiffusion` needs a
+    `denoise_all`; see `Gemma`.
     """
 
     @property
@@ -77,6 +80,15 @@ class Backbone(Protocol):
         """Adds a step's prediction, as its expected row of the readout table, to the state."""
 
     def readout(self, params: Params) -> Readout: ...
+
+
+def widened(cache: Cache, capacity: int) -> Cache:
+    """With room for so many tokens in all."""
+
+    def pad(x: Any) -> Any:
+        return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
+
+    return cache._replace(layers=jax.tree.map(pad, cache.layers))
 
 
 def known_tokens(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from ..common.ranges import Count, check_fields
 from ..common.shapes import Float, Key
 from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
-from .ops.projection import LowRank, widen
+from .networks.transformer.parameters import MASK
+from .ops.projection import ByOutput, LowRank, widen
 
 _EXPERTS = r"layer_\d+/mlp/(gating_einsum|linear)/w"
 TARGETS = {
@@ -24,21 +26,26 @@ TARGETS = {
     "router": r"layer_\d+/mlp/router_logits/w",
     "experts": _EXPERTS,
 }
+_DENSE = f"{TARGETS['attention']}|{TARGETS['mlp']}"
+_USUAL = ("attention", "mlp", "self_conditioner", "router")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoRA:
     """Trains `a @ b`, unscaled, beside each frozen weight. Every expert gets its own pair.
 
+    An autoregressive model's embedding of the mask is new, so that is trained too.
+
     Attributes:
       rank: the inner size of `a @ b`.
-      targets: names from `TARGETS`, or regular expressions for whole weight paths.
+      targets: names from `TARGETS`, or regular expressions for whole weight paths. Of the
+        default ones, a model need not have all.
       base_dtype: "int8" keeps the frozen projections and experts in 8 bits, with a scale for each
         output. None keeps them as they are stored.
     """
 
     rank: Count = 8
-    targets: tuple[str, ...] = ("attention", "mlp", "self_conditioner", "router")
+    targets: tuple[str, ...] = _USUAL
     base_dtype: str | None = None
 
     def __post_init__(self) -> None:
@@ -57,13 +64,15 @@ class LoRA:
             a = jax.random.normal(jax.random.fold_in(key, index), (*experts, *inputs, self.rank))
             factors[f"{path}/a"] = a * math.prod(inputs) ** -0.5
             factors[f"{path}/b"] = jnp.zeros((*experts, self.rank, *outputs))
+        if MASK in weights:
+            factors[MASK] = jnp.zeros(weights[MASK].shape)  # What is added to it.
         return nest(factors)
 
     def _matches(self, paths: list[str]) -> list[str]:
         found: set[str] = set()
         for target in [self.targets] if isinstance(self.targets, str) else self.targets or [""]:
             matched = {path for path in paths if re.fullmatch(TARGETS.get(target, target), path)}
-            if not matched:
+            if not matched and not (found and tuple(self.targets) == _USUAL):
                 raise UserError(
                     f"The LoRA target {target!r} matches no weight of this model. Use "
                     f"{', '.join(TARGETS)}, or a pattern for paths such as {paths[-1]!r}."
@@ -74,6 +83,8 @@ class LoRA:
 
 def attach(frozen: Params, factors: Params) -> Params:
     weights, pairs = flatten(frozen), flatten(factors)
+    if MASK in pairs:
+        weights[MASK] += pairs.pop(MASK)
     for path in {name.rpartition("/")[0] for name in pairs}:
         weights[path] = LowRank(weights[path], pairs[f"{path}/a"], pairs[f"{path}/b"])
     return nest(weights)
@@ -81,9 +92,42 @@ def attach(frozen: Params, factors: Params) -> Params:
 
 def fuse(weight: LowRank, axes: tuple[int, ...]) -> Float[np.ndarray, "*weight"]:
     """The one float32 weight that computes the same, on the host."""
-    base, a, b = (np.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
+    return _fused(np, weight, axes)
+
+
+def fuse_all(params: Params, backbone: Backbone) -> Params:
+    """For sampling: plain weights in the type of the arithmetic, each where its base lies.
+
+    A pass then casts nothing and has a third of the matmuls. An 8-bit base stays as it is.
+    """
+
+    one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
+
+    def convert(path: str, weight: Any) -> Any:
+        base, axes = (
+            weight.base if isinstance(weight, LowRank) else weight,
+            backbone.input_axes(path),
+        )
+        if not isinstance(base, jax.Array) or base.ndim < 2:
+            return weight
+        if weight is not base or base.dtype != backbone.dtype:
+            run = jax.jit(_in_dtype, static_argnums=(1, 2), out_shardings=base.sharding)
+            weight = run(weight, axes, backbone.dtype)
+        if one_cpu and axes and re.fullmatch(_DENSE, path):
+            return ByOutput(jnp.moveaxis(weight, axes, range(-len(axes), 0)))
+        return weight
+
+    return nest({path: convert(path, weight) for path, weight in flatten(params).items()})
+
+
+def _in_dtype(weight: Any, axes: tuple[int, ...], dtype: str) -> jax.Array:
+    return (_fused(jnp, weight, axes) if isinstance(weight, LowRank) else weight).astype(dtype)
+
+
+def _fused(xp: Any, weight: LowRank, axes: tuple[int, ...]) -> Any:
+    base, a, b = (xp.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
     experts = a.shape[: a.ndim - len(axes) - 1]
     rank = a.shape[-1]
     delta = a.reshape(*experts, -1, rank) @ b.reshape(*experts, rank, -1)
     delta = delta.reshape(*a.shape[:-1], *b.shape[len(experts) + 1 :])
-    return base + np.moveaxis(delta, range(len(experts), len(experts) + len(axes)), axes)
+    return base + xp.moveaxis(delta, range(len(experts), len(experts) + len(axes)), axes)

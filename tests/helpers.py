@@ -23,6 +23,7 @@ from diffcanvas.data.writer import write_dataset
 from diffcanvas.training import configuration
 
 REFERENCE = pathlib.Path(__file__).parent / "fixtures" / "reference_checkpoint"
+DECODERS = REFERENCE.with_name("decoders")
 COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
     importlib.util.find_spec("torch") and sys.executable

@@ -11,6 +11,7 @@ from diffcanvas.data import CanvasDataset, load_tokenizer
 from diffcanvas.data.tokenizing.admission import Admission
 from diffcanvas.model.engine.loop import Engine
 from diffcanvas.model.engine.slots import Decoder
+from diffcanvas.model.networks.transformer import repeats
 
 KEY = jax.random.key(0)
 
@@ -33,23 +34,29 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
 
 
 @pytest.mark.parametrize("layers", ["GGG", pytest.param("LLGLLGLLGL", marks=pytest.mark.slow)])
-def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one(layers):
+def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one(
+    layers, monkeypatch
+):
     config, batch = small_config(attention_types=layers), collate([[2, 9, 7]], [[5] * 6], 4)
     objective = model.Denoising(num_canvases=2, self_conditioning=0)
     shapes, rng = jax.eval_shape(model.Gemma(config=config).init, KEY), np.random.default_rng(0)
     params = jax.tree.map(lambda x: np.float32(rng.normal(0.5, 0.3, x.shape)), shapes)
 
-    def traced(remat):
-        backbone = model.Gemma(config=config, remat=remat)
+    def traced(remat, **options):
+        backbone = model.Gemma(config=config, remat=remat, **options)
         total = jax.value_and_grad(
             lambda p: sum(objective(backbone, p, batch, KEY, ())[0].values())
         )
         return jax.jit(total).trace(params)
 
-    looped, unrolled = traced(True), traced(False)
-    assert "length=3" in str(looped.jaxpr) and "length=3" not in str(unrolled.jaxpr)
-    ours, theirs = (program.lower().compile()(params) for program in (looped, unrolled))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-3), ours, theirs)
+    unrolled, stacked = traced(False), traced(True, remat_matmuls=False)
+    monkeypatch.setattr(repeats, "_STACKED_BYTES", 0)  # As in a large model.
+    assert "length=3" not in str(unrolled.jaxpr)
+    theirs = unrolled.lower().compile()(params)
+    for looped in (stacked, traced(True)):
+        assert "length=3" in str(looped.jaxpr)
+        ours = looped.lower().compile()(params)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 2e-5), ours, theirs)
 
 
 def test_an_example_has_the_same_losses_at_any_padding_through_the_pipeline(tmp_path):

@@ -85,7 +85,7 @@ class DiffusionModel(nn.Module):
             settings[name] = type(part).__name__
             fields = dataclasses.asdict(part) if dataclasses.is_dataclass(part) else {}  # type: ignore[arg-type]
             for path, value in flatten(fields).items():
-                if path not in ("remat", "dtype", "commit"):
+                if path not in ("remat", "remat_matmuls", "dtype", "commit"):
                     settings[f"{name}.{path.replace('/', '.')}"] = repr(value)
         return settings
 

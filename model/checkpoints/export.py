@@ -18,10 +18,11 @@ from ..families import diffusion_gemma
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import LowRank, widen
-from .pretrained import Pretrained
+from .pretrained import MASK_FILE, Pretrained
 from .tensors import INDEX, Safetensors, as_path
 
 FORMAT_VERSION = 1
+METADATA = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
 _SHARD_BYTES = 4 * 2**30
 
 
@@ -48,8 +49,7 @@ def write_hub_folder(
     total = 0
 
     def flush() -> None:
-        metadata = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
-        safetensors.numpy.save_file(pending, out / f"part-{len(shards)}", metadata)
+        safetensors.numpy.save_file(pending, out / f"part-{len(shards)}", METADATA)
         shards.append(list(pending))
         pending.clear()
 
@@ -73,11 +73,19 @@ def write_hub_folder(
             with path.open("rb") as source, (out / path.name).open("wb") as target:
                 shutil.copyfileobj(source, target)  # type: ignore[misc]
     hub_config = hub_config or diffusion_gemma.format_config(config)
+    if dtype and "torch_dtype" in hub_config:  # Its name in `transformers` 4.
+        hub_config["torch_dtype"] = dtype
     hub_config |= ({"dtype": dtype} if dtype else {}) | dict(settings or {})
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
+    write_mask(out, params)
     checksums.write(as_path(out), ".safetensors")  # Not the settings, which users edit.
+
+
+def write_mask(out: pathlib.Path, params: Params) -> None:
+    if (mask := flatten(params).get(parameters.MASK)) is not None:
+        (out / MASK_FILE).write_text(json.dumps(np.asarray(mask).tolist()))
 
 
 def _tensors(
@@ -85,7 +93,11 @@ def _tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     family = base.family if base else diffusion_gemma.FAMILY
     written: set[str] = set()
-    for path, weight in flatten(params).items():
+    weights = flatten(params)
+    weights.pop(parameters.MASK, None)
+    if base and base.stores_tied_readout:  # Copied from the base, it would be the untrained one.
+        weights[parameters.OUTPUT_TABLE] = weights[parameters.INPUT_TABLE]
+    for path, weight in weights.items():
         axes = parameters.input_axes(path)
         weight = lora.fuse(weight, axes) if isinstance(weight, LowRank) else widen(weight, axes)
         weight = np.asarray(weight)

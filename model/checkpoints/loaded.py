@@ -17,7 +17,7 @@ from ..backbone import Params
 from ..networks.transformer.gemma import Gemma
 from ..objectives.objective import length_before_padding
 from ..placement import weight_shardings
-from ..sharding import Mesh
+from ..sharding import Arrangement, Mesh
 from .pretrained import Pretrained
 
 
@@ -50,15 +50,33 @@ class Model:
             raise UserError(
                 f"Expected [B, P] and [B, L] tokens, got {prompt.shape}, {canvas.shape}."
             )
-        for tokens in (prompt, canvas):
-            if tokens.min() < 0 or tokens.max() >= self.backbone.vocab_size:
-                raise UserError(f"Tokens must lie in 0 to {self.backbone.vocab_size - 1}.")
-        count = self._lengths(prompt, prompt_length)
-        for row, length in enumerate(count.tolist()):
-            check_length(f"denoise(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
-        # The weights stay in place, as in the engine, but a caller may take gradients.
-        with dataclasses.replace(Mesh().in_sampling(), sampling=False).tracing():
+        self._check_range(canvas[canvas != self.backbone.mask_token])
+        count = self._admit("denoise", prompt, prompt_length)
+        with _arrangement().tracing():
             return self._denoise(prompt, count, canvas, self_conditioning_logits)
+
+    def next_token_logits(
+        self, tokens: Int[Any, "batch length"], *, prompt_length: Int[Any, "batch"] | None = None
+    ) -> Float[Array, "batch length vocab"]:
+        """The causal encoder's, after each token. Padding on the right changes none before it."""
+        if (tokens := np.asarray(tokens)).ndim != 2:
+            raise UserError(f"Expected [B, P] tokens, got {tokens.shape}.")
+        count = self._admit("next_token_logits", tokens, prompt_length)
+        with _arrangement().tracing():
+            return self._next_token_logits(tokens, count)
+
+    def _admit(
+        self, method: str, prompt: Int[Any, "batch prompt"], given: Any
+    ) -> Int[Any, "batch"]:
+        self._check_range(prompt)
+        count = self._lengths(prompt, given)
+        for row, length in enumerate(count.tolist()):
+            check_length(f"{method}(), row {row}", "prompt", length, MAX_INPUT_TOKENS)
+        return count
+
+    def _check_range(self, tokens: Int[Any, "*shape"]) -> None:
+        if ((tokens < 0) | (tokens >= self.backbone.vocab_size)).any():
+            raise UserError(f"Tokens must lie in 0 to {self.backbone.vocab_size - 1}.")
 
     def _lengths(self, prompt: Int[Any, "batch prompt"], given: Any) -> Int[Any, "batch"]:
         if given is None:
@@ -68,6 +86,13 @@ class Model:
         if lengths.shape != (rows,) or not np.isin(lengths, np.arange(width + 1)).all():
             raise UserError(f"prompt_length needs {rows} whole numbers from 0 to {width}.")
         return lengths.astype(np.int32)
+
+    @jax.jit
+    def _next_token_logits(
+        self, tokens: Int[Array, "batch length"], count: Int[Array, "batch"]
+    ) -> Float[Array, "batch length vocab"]:
+        hidden = self.backbone.encode(self.params, tokens, count)[0]
+        return self.backbone.readout(self.params).logits(hidden)
 
     @jax.jit
     def _denoise(
@@ -85,6 +110,11 @@ class Model:
         return readout.logits(self.backbone.denoise(self.params, canvas, cache, state).hidden)
 
 
+def _arrangement() -> Arrangement:
+    """The weights stay in place, as in the engine, but a caller may take gradients."""
+    return dataclasses.replace(Mesh().in_sampling(), sampling=False)
+
+
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
     """Weights keep their stored type, bit for bit; `dtype` is that of the arithmetic."""
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
@@ -92,4 +122,4 @@ def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "f
     shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))
     shardings = weight_shardings(arrangement, backbone, shapes)
     placed = jax.tree.map(lambda shape, to: shape.update(sharding=to), shapes, shardings)
-    return Model(backbone, checkpoint.load(placed), checkpoint.family.special_tokens)
+    return Model(backbone, checkpoint.load(placed), checkpoint.special_tokens)

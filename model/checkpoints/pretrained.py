@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
 from ...common.hub import at_revision, download, is_hub_id
+from ...common.special_tokens import SpecialTokens
 from ...common.trees import flatten, nest
 from .. import families
 from ..backbone import Params
@@ -21,12 +22,14 @@ from ..families.family import Family, Release, Storage
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
-from ..sharding import AXIS, device_mesh
+from ..sharding import AXIS, device_mesh, replicated
 from .orbax import Orbax
 from .tensors import Safetensors, Tensors, as_path, read_json
 
 if TYPE_CHECKING:
     from etils import epath
+
+MASK_FILE = "diffcanvas_mask.json"  # Apart from the tensors, where other loaders would trip on it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +62,28 @@ class Pretrained:
     def config(self) -> GemmaConfig:
         return self._identified[1]
 
+    @property
+    def special_tokens(self) -> SpecialTokens | None:
+        """For a model that is used without its tokenizer."""
+        if self.family.special_tokens:
+            return self.family.special_tokens
+        fields = read_json(self._config_folder / "config.json")
+        bos, eos, pad = (fields.get(f"{role}_token_id") for role in ("bos", "eos", "pad"))
+        if not (stops := tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)):
+            return None
+        pad = stops[0] if pad is None else pad
+        return SpecialTokens(bos=bos, eos=stops[0], pad=pad, mask=None, stop_tokens=stops)
+
     @functools.cached_property
     def tensors(self) -> Tensors:
         return (Orbax if (self.folder / "_METADATA").exists() else Safetensors)(self.folder)
+
+    @property
+    def stores_tied_readout(self) -> bool:
+        """Some checkpoints, such as Qwen 3's, hold their one table under both names."""
+        if not (self.config.autoregressive and self.config.tie_embeddings):
+            return False
+        return self.family.storage(parameters.OUTPUT_TABLE, 2).names[0] in self.tensors.index
 
     def storage(self, path: str, ndim: int) -> Storage:
         if self._release:
@@ -82,6 +104,9 @@ class Pretrained:
         """
         described, mesh = {}, device_mesh()
         for path, leaf in flatten(shapes).items():
+            if path == parameters.MASK:
+                described[path] = leaf.update(sharding=replicated())
+                continue
             storage = self.storage(path, leaf.ndim)
             release = self._release
             dtype = (
@@ -97,7 +122,7 @@ class Pretrained:
 
     def check(self, described: Params) -> None:
         """Refuses a missing or misshapen weight, and reads none."""
-        for path, leaf in flatten(described).items():
+        for path, leaf in _stored(described).items():
             storage = self.storage(path, len(shape := shape_of(leaf)))
             for name in storage.names:
                 found, expected = self.tensors.info(name).shape, storage.stored_shape(shape)
@@ -122,7 +147,20 @@ class Pretrained:
         """Reads the weights that `describe` lists, after checking every one of them."""
         self.check(described)
         self.verify()
-        return nest({path: self._load(path, leaf) for path, leaf in flatten(described).items()})
+        weights = {path: self._load(path, leaf) for path, leaf in _stored(described).items()}
+        if mask := flatten(described).get(parameters.MASK):
+            weights[parameters.MASK] = self._mask(weights[parameters.INPUT_TABLE], mask)
+        return nest(weights)
+
+    def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
+        """An export has the embedding that it learnt. It starts as the mean of all the others."""
+        if not (path := self.folder / MASK_FILE).exists():
+            mean = functools.partial(jnp.mean, axis=0, dtype=described.dtype)
+            return jax.jit(mean, out_shardings=described.sharding)(table)
+        learnt = np.asarray(read_json(path), described.dtype)
+        if learnt.shape != described.shape:
+            raise CheckpointError(f"{path} must list {described.size} numbers.")
+        return jax.make_array_from_callback(learnt.shape, described.sharding, learnt.__getitem__)
 
     def _load(self, path: str, leaf: Any) -> Any:
         if isinstance(leaf, Quantized):  # Only this one tensor is ever held in its stored type.
@@ -181,7 +219,12 @@ class Pretrained:
             return diffusion_gemma.FAMILY, diffusion_gemma.CONFIG_26B
         fields = read_json(path)
         family = families.of_type(fields.get("model_type"), str(path))
-        return family, family.parse_config(fields, str(path))
+        try:
+            config = family.parse_config(fields, str(path))
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise CheckpointError(f"{path} has a value of the wrong kind ({error}).") from None
+        storage = family.adjust_storage(family.storage, config)
+        return dataclasses.replace(family, storage=storage), config
 
     @functools.cached_property
     def _config_folder(self) -> "epath.Path":
@@ -193,6 +236,10 @@ class Pretrained:
         if not (folder := as_path(self.source)).is_dir():
             raise CheckpointError(f"There is no checkpoint folder at {self.source}.")
         return folder
+
+
+def _stored(described: Params) -> dict[str, Any]:
+    return {path: leaf for path, leaf in flatten(described).items() if path != parameters.MASK}
 
 
 def in_8_bits(described: Params) -> Params:

@@ -1,12 +1,19 @@
 """One file for each kind of checkpoint: its config, tensor names and special tokens."""
 
+import dataclasses
+
 from ...common.errors import CheckpointError
 from ...common.plugins import find_in
 from .family import Family
 
 
 def known() -> list[Family]:
-    return find_in(__name__, "FAMILY")
+    families = find_in(__name__, "FAMILY")
+    return families + [
+        dataclasses.replace(family, model_type=name, storage=storage)
+        for family in families
+        for name, storage in family.multimodal.items()
+    ]
 
 
 def of_type(model_type: object, source: str) -> Family:

@@ -79,6 +79,10 @@ class Family:
         the arithmetic and is not built here.
       storage: for safetensors in the Hub's format.
       special_tokens: those of the family's own tokenizer, for a model that is used without it.
+        If its checkpoints differ in them, they are read from `config.json`.
+      adjust_storage: if the names depend on the config.
+      module_of: from a stored name to that of its module in `transformers`, if they differ.
+      multimodal: the storage of other model types, which hold this one as their `text_config`.
       orbax_storage: for Orbax checkpoints, if the family is published as those.
       releases: by Hub id or address.
     """
@@ -86,6 +90,9 @@ class Family:
     model_type: str
     parse_config: Callable[[dict[str, Any], str], GemmaConfig]
     storage: Naming
-    special_tokens: SpecialTokens
+    special_tokens: SpecialTokens | None = None
+    adjust_storage: Callable[[Naming, GemmaConfig], Naming] = lambda storage, config: storage
+    module_of: Callable[[str], str] = str
+    multimodal: Mapping[str, Naming] = dataclasses.field(default_factory=dict)
     orbax_storage: Naming | None = None
     releases: Mapping[str, Release] = dataclasses.field(default_factory=dict)

@@ -27,8 +27,10 @@ class Keys(NamedTuple):
 def attend(
     q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
-    """One softmax over all runs. The scores are not scaled: Gemma's query norm does that."""
+    """One softmax over all runs. The scores are not scaled: the queries already are."""
     devices, size = current(), q.shape[-1]
+    if devices.kind is Kind.CPU and q.shape[1] == 1:
+        return _attend_as_one_head(q, runs)
     if devices.kind in (Kind.CPU, Kind.TPU) or q.dtype.itemsize != 2:
         return attend_plain(q, runs)
     regular = size in (64, 128, 256) and all(
@@ -66,6 +68,23 @@ def attend_plain(
     )
     total = sum(w.sum(-1, keepdims=True) for w in weights)
     return jnp.divide(mixed, total).reshape(batch, -1, queries, size).swapaxes(1, 2).astype(q.dtype)
+
+
+def _attend_as_one_head(
+    q: Float[Array, "batch 1 heads size"], runs: Sequence[Keys]
+) -> Float[Array, "batch 1 heads size"]:
+    """For one token, sorting the cache by head would take longer than all the arithmetic.
+
+    So the key heads count as one wide head, and a query is zero in all parts but its own.
+    """
+    heads, kv_heads = q.shape[2], runs[0].k.shape[2]
+    own = jnp.eye(kv_heads, dtype=q.dtype).repeat(heads // kv_heads, 0)[..., None]
+    wide = [
+        Keys(k.reshape(*k.shape[:2], 1, -1), v.reshape(*v.shape[:2], 1, -1), mask)
+        for k, v, mask in runs
+    ]
+    mixed = attend_plain((q[..., None, :] * own).reshape(*q.shape[:3], -1), wide)
+    return (mixed.reshape(*q.shape[:3], kv_heads, -1) * own).sum(-2)
 
 
 def attend_mosaic(

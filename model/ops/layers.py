@@ -1,4 +1,6 @@
-"""Gemma's norm, gated MLP and rotary positions, as functions of their weights."""
+"""The norm, the gated MLP and rotary positions, as functions of their weights."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,8 @@ from jax import Array
 
 from ...common.shapes import Float, Int
 from .projection import Weight, project
+
+ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
 def rms_norm(
@@ -20,16 +24,43 @@ def rms_norm(
     return (wide if scale is None else wide * scale).astype(x.dtype)
 
 
-def gated(gate_and_up: Float[Array, "*shape 2 hidden"]) -> Float[Array, "*shape hidden"]:
-    return jax.nn.gelu(gate_and_up[..., 0, :]) * gate_and_up[..., 1, :]
+def gated(
+    gate_and_up: Float[Array, "*shape 2 hidden"], activation: str = "gelu"
+) -> Float[Array, "*shape hidden"]:
+    gate, up = jnp.unstack(gate_and_up, axis=-2)
+    return ACTIVATIONS[activation](gate) * up
 
 
 def feed_forward(
-    params: dict[str, Weight], x: Float[Array, "*shape embed"], *, split: bool = False
+    params: dict[str, Weight],
+    x: Float[Array, "*shape embed"],
+    activation: str = "gelu",
+    *,
+    split: bool = False,
 ) -> Float[Array, "*shape embed"]:
     """`split` says that `params` holds only this device's part of the hidden axis."""
-    hidden = gated(project(x, params["gating_einsum"], (-1,)))
+    hidden = gated(project(x, params["gating_einsum"], (-1,)), activation)
     return project(hidden, params["linear"], (-2,), split=split)
+
+
+@dataclasses.dataclass(frozen=True)
+class RopeScaling:
+    """Slows the rotation, so that a model reads texts longer than it was first trained on.
+
+    Attributes:
+      factor: by how much.
+      wavelengths: as in Llama 3, pairs that turn in fewer tokens than the first keep their rate,
+        those that take more than the second are slowed in full, and the rest in part.
+    """
+
+    factor: float
+    wavelengths: tuple[float, float] | None = None
+
+    def __call__(self, rates: Float[np.ndarray, "pairs"]) -> Float[np.ndarray, "pairs"]:
+        if self.wavelengths is None:
+            return rates / self.factor
+        fast, slow = (2 * np.pi / length for length in self.wavelengths)
+        return rates * np.interp(rates, (slow, fast), (1 / self.factor, 1))
 
 
 def rotate(
@@ -37,13 +68,15 @@ def rotate(
     positions: Int[Array, "batch length"],
     base: float,
     proportion: float,
+    scaling: RopeScaling | None = None,
 ) -> Float[Array, "batch length heads size"]:
     """Turns the fastest `proportion` of each head's pairs, which lie half a head apart."""
     half = x.shape[-1] // 2
-    rates = (base ** (-np.arange(half) / half)).astype(np.float32)
+    rates = base ** (-np.arange(half) / half)
+    rates = (scaling(rates) if scaling else rates).astype(np.float32)
     rates[int(proportion * half) :] = 0
     angles = positions[:, :, None, None] * rates
     sin, cos = jnp.sin(angles), jnp.cos(angles)
-    first, second = x[..., :half], x[..., half:]
+    first, second = jnp.split(x, 2, -1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
     return turned.astype(x.dtype)

@@ -1,12 +1,16 @@
 """The forms that a projection's weight can take, and the one function that applies them."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from ...common.shapes import Float
@@ -14,6 +18,7 @@ from ...common.trees import flatten, nest
 from ..chips import Kind
 from ..sharding import MODEL, current
 
+PROJECTED = "projected"  # Names each result, for a policy of rematerialisation.
 FORMATS = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
 
@@ -34,13 +39,19 @@ class Quantized:
     inputs_too: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
+class ByOutput(NamedTuple):
+    """A weight with its input axes moved last, which is how a CPU reads it fastest."""
+
+    values: Float[Array, "*outputs_and_inputs"]
+
+
 class LowRank(NamedTuple):
     base: jax.Array | Quantized
     a: Float[Array, "*inputs rank"]
     b: Float[Array, "rank *outputs"]
 
 
-type Weight = jax.Array | Quantized | LowRank
+type Weight = jax.Array | Quantized | ByOutput | LowRank
 type Contract = Callable[[jax.Array, jax.Array, tuple[int, ...]], jax.Array]
 
 
@@ -48,22 +59,56 @@ def accumulator(dtype: Any) -> Any:
     return jnp.int32 if dtype == jnp.int8 else jnp.float32
 
 
-def _tensordot(
+def product(multiply: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+    """`multiply(x, y)`, summed in 32 bits.
+
+    Its gradient then arrives in float32, and a CPU multiplies that three times slower than
+    bfloat16. So there, the derivative is taken in the operands' type.
+    """
+    wide = functools.partial(multiply, preferred_element_type=accumulator(x.dtype))
+    if x.dtype != jnp.bfloat16 or current().kind is not Kind.CPU or current().sampling:
+        return wide(x, y)
+
+    def derivative(primals: tuple, tangents: tuple) -> tuple:
+        (x, y), (dx, dy) = primals, tangents
+        pairs = [p for p in ((dx, y), (x, dy)) if not any(isinstance(t, SymbolicZero) for t in p)]
+        # Without the barrier, XLA drops the gradient's cast, and multiplies in float32 after all.
+        terms = [jax.lax.optimization_barrier(multiply(*p)).astype(jnp.float32) for p in pairs]
+        return wide(x, y), functools.reduce(jnp.add, terms)
+
+    narrow = jax.custom_jvp(lambda x, y: wide(x, y))
+    narrow.defjvp(derivative, symbolic_zeros=True)
+    return narrow(x, y)
+
+
+def _is_thin(x: jax.Array, w: jax.Array) -> bool:
+    """Whether a sampler on a CPU multiplies a few tokens by a large float32 matrix."""
+    on_cpu = current().sampling and current().kind is Kind.CPU and x.dtype == jnp.float32
+    return on_cpu and w.size >= 2**16 and x.size <= 128 * x.shape[-1]
+
+
+def tensordot(
     x: Float[Array, "... *inputs"], w: Float[Array, "*weight"], axes: tuple[int, ...]
 ) -> Float[Array, "... *outputs"]:
     # A GPU's or TPU's compiler fuses this cast into the product, which so reads the stored bytes.
     w, last = w.astype(x.dtype), tuple(range(-len(axes), 0))
-    if axes == (-1,) and w.ndim > 2:  # Given more than a matrix, XLA would transpose the weight.
-        y = _tensordot(x.reshape(-1, x.shape[-1]), w.reshape(-1, w.shape[-1]), axes)
-        return y.reshape(*x.shape[:-1], *w.shape[:-1])
-    return jnp.tensordot(x, w, (last, axes), preferred_element_type=accumulator(x.dtype))
+    if axes == last and w.ndim > 2:  # Given more than a matrix, XLA would transpose the weight.
+        size = math.prod(w.shape[last[0] :])
+        y = tensordot(x.reshape(-1, size), w.reshape(-1, size), (-1,))
+        return y.reshape(*x.shape[: last[0]], *w.shape[: last[0]])
+    if axes == last and _is_thin(x, w):
+        # A CPU repacks its right operand at each call, so that should be the small one. The
+        # barriers keep XLA from swapping them back.
+        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+        return jax.lax.optimization_barrier(w @ columns).T.reshape(*x.shape[:-1], -1)
+    return product(functools.partial(jnp.tensordot, axes=(last, axes)), x, w)
 
 
 def project(
     x: Float[Array, "... *inputs"],
     w: Weight,
     axes: tuple[int, ...],
-    contract: Contract = _tensordot,
+    contract: Contract = tensordot,
     *,
     split: bool = False,
 ) -> Float[Array, "... *outputs"]:
@@ -81,17 +126,21 @@ def project(
                 return y * w.scale * scale.reshape(*scale.shape, *[1] * (y.ndim - scale.ndim))
             case Quantized():
                 return contract(x, w.values, axes) * w.scale
+            case ByOutput():
+                return contract(x, w.values, tuple(range(-len(axes), 0)))
             case LowRank():
                 # Axes count from the end, so that an axis of experts may stand in front: the inputs
                 # of `a` lie just before its rank, and the rank of `b` just before its outputs.
                 low = contract(x, w.a, tuple(range(-len(axes) - 1, -1))).astype(x.dtype)
+                low = checkpoint_name(low, PROJECTED)
                 y = apply(w.base)
                 return y + contract(low, w.b, (x.ndim - len(axes) - y.ndim - 1,))
             case _:
                 return contract(x, w, axes)
 
     # The parts are summed in float32, as they are inside one device's matmul.
-    return (jax.lax.psum(apply(w), MODEL) if split else apply(w)).astype(x.dtype)
+    y = jax.lax.psum(apply(w), MODEL) if split else apply(w)
+    return checkpoint_name(y.astype(x.dtype), PROJECTED)
 
 
 def _chip_multiplies(dtype: Any) -> bool:
@@ -157,6 +206,8 @@ def part_specs(w: Weight, spec: PartitionSpec, axes: tuple[int, ...]) -> Any:
     match w:
         case Quantized():
             return Quantized(spec, PartitionSpec(*outputs), w.inputs_too)  # type: ignore[arg-type]
+        case ByOutput():  # Only ever on one device.
+            return ByOutput(spec)  # type: ignore[arg-type]
         case LowRank():
             lead = w.a.ndim - len(axes) - 1  # 1 if there is an axis of experts.
             a = PartitionSpec(*outputs[:lead], *(sides[axis] for axis in axes), None)

@@ -17,6 +17,7 @@ from jax import Array
 from ...common.shapes import Bool, Float, Int
 from ..chips import Kind
 from ..sharding import by_example, current
+from .projection import product, tensordot
 
 PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
 NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
@@ -55,14 +56,18 @@ class Readout:
         return rows if self.tokens is None else self.tokens[rows]
 
     def logits(self, hidden: Float[Array, "*shape embed"]) -> Float[Array, "*shape rows"]:
-        return self.score("...d,vd->...v", hidden, self.table)
+        with jax.named_scope("readout"):
+            return self._capped(tensordot(hidden, self.table, (-1,)))
 
     @jax.named_scope("readout")
     def score(
         self, equation: str, hidden: Float[Array, "... embed"], rows: Float[Array, "... embed"]
     ) -> Float[Array, "..."]:
         """The logits of some rows of the table, paired with hidden states as `equation` says."""
-        x = einsum(equation, hidden, rows.astype(hidden.dtype))
+        multiply = functools.partial(jnp.einsum, equation)
+        return self._capped(product(multiply, hidden, rows.astype(hidden.dtype)))
+
+    def _capped(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return x if self.softcap is None else jnp.tanh(x * (1 / self.softcap)) * self.softcap
 
     def pieces(self) -> Piece:

@@ -9,10 +9,12 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from ...common.shapes import Bool, Float, Int, Key
+from ..chips import Kind
 from ..sharding import MODEL, VOCAB_BLOCK, by_example, current
 from .readout import NEVER, PIECE, Piece, Readout, einsum
 
 _BLOCK = VOCAB_BLOCK  # Rows that share one maximum and one mass.
+_FEW_LOGITS = 2**23
 _TOKENS = 256  # About as many as it takes to pay for reading the table once.
 
 
@@ -34,14 +36,19 @@ def summarize(
     keys: Key[Array, "batch"],
     ranks: int = 1,
     live: Bool[Array, "batch"] | None = None,
+    *,
+    greedy: bool = False,
 ) -> Belief:
     """The softmax at each example's temperature. Fields that go unused are compiled away.
 
     Args:
       live: the examples that matter. With a large vocabulary, the others are skipped.
+      greedy: the sample goes unused. It would differ between the two ways to compute the rest, and
+        for a few tokens on a CPU it is faster to hold all of their logits.
     """
     examples = (hidden, temperature, keys)
-    if len(readout.table) <= PIECE:
+    few = hidden[..., 0].size * len(readout.table) <= _FEW_LOGITS and not current().in_place
+    if len(readout.table) <= PIECE or (greedy and few and current().kind is Kind.CPU):
         belief = by_example(functools.partial(_summarize_whole, ranks), readout, *examples)
     else:
         devices = current()
@@ -55,6 +62,17 @@ def summarize(
     return belief._replace(
         sample=readout.token_of(belief.sample), top_tokens=readout.token_of(belief.top_tokens)
     )
+
+
+def likeliest(
+    readout: Readout,
+    hidden: Float[Array, "batch canvas embed"],
+    live: Bool[Array, "batch"] | None = None,
+) -> Int[Array, "batch canvas"]:
+    """As `readout.argmax`, but a table that is split over devices stays in place."""
+    keys = jnp.zeros((len(hidden), 2), jnp.uint32)
+    belief = summarize(readout, hidden, jnp.ones(len(hidden)), keys, 1, live, greedy=True)
+    return belief.top_tokens[..., 0]
 
 
 def _of_the_live(

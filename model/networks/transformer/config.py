@@ -1,10 +1,11 @@
-"""The shape of a Gemma 4 text model."""
+"""The shape and arithmetic of a transformer. The defaults are DiffusionGemma's."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 from ....common.errors import UserError
 from ....common.ranges import Count, NonNegative, Positive, Share, Whole, check_fields
+from ...ops.layers import ACTIVATIONS, RopeScaling
 
 
 class Heads(NamedTuple):
@@ -16,11 +17,12 @@ class Heads(NamedTuple):
     window: int | None
     base_frequency: float
     rope_proportion: float
+    rope_scaling: RopeScaling | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GemmaConfig:
-    """The text fields of `gemma`'s `TransformerConfig`, whose own module imports TensorFlow.
+    """The text fields of `gemma`'s `TransformerConfig`, and those that other families need.
 
     Attributes:
       num_embed: the size of the vocabulary.
@@ -35,6 +37,20 @@ class GemmaConfig:
       local_base_frequency, global_base_frequency: the bases of the rotary positions.
       local_rope_proportion, global_rope_proportion: the share of a head that is rotated.
       num_experts, expert_dim, top_k_experts: a mixture beside the dense MLP, if there are experts.
+      autoregressive: it was trained on next tokens, and has no weights made for denoising.
+      activation: of the dense MLP: gelu, in its tanh form, or silu.
+      use_query_key_norm, use_value_norm: normalise each head's queries and keys, and its values.
+      norm_offset: is added to the scale of every norm.
+      query_scale: multiplies the attention scores.
+      use_qkv_bias: the projections to queries, keys and values have one.
+      use_skip_scale: each block multiplies its output by a learned number.
+      scale_embeddings: multiply them by the square root of their width.
+      tie_embeddings: the readout's table is the embedder's.
+      global_rope_scaling: of the global layers' rotary positions.
+      layer_embed_dim: if not 0, each layer has an embedding of its own of every token, this wide.
+      num_kv_shared_layers: so many last layers take the keys and values of the last earlier layer
+        of their type.
+      kv_shared_hidden_dim: the width of those layers' MLP, if it differs.
     """
 
     num_embed: Count
@@ -59,6 +75,20 @@ class GemmaConfig:
     expert_dim: Whole = 0
     top_k_experts: Whole = 0
     norm_eps: NonNegative = 1e-6
+    autoregressive: bool = False
+    activation: str = "gelu"
+    use_query_key_norm: bool = True
+    use_value_norm: bool = True
+    norm_offset: NonNegative = 0.0
+    query_scale: Positive = 1.0
+    use_qkv_bias: bool = False
+    use_skip_scale: bool = True
+    scale_embeddings: bool = True
+    tie_embeddings: bool = True
+    global_rope_scaling: RopeScaling | None = None
+    layer_embed_dim: Whole = 0
+    num_kv_shared_layers: Whole = 0
+    kv_shared_hidden_dim: Count | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -79,6 +109,25 @@ class GemmaConfig:
                 f"With {self.num_experts} experts, expert_dim must be at least 1, and "
                 f"top_k_experts from 1 to {self.num_experts}."
             )
+        if self.activation not in (allowed := ["gelu"] if self.num_experts else ACTIVATIONS):
+            raise UserError(f"activation must be {' or '.join(allowed)}, not {self.activation!r}.")
+        if set(self._types_with_keys) != set(self.attention_types):
+            raise UserError(
+                f"num_kv_shared_layers={self.num_kv_shared_layers} leaves a type of layer with no "
+                "keys to share."
+            )
+
+    @property
+    def _types_with_keys(self) -> str:
+        return self.attention_types[: -self.num_kv_shared_layers or None]
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose keys and values this one attends to: usually itself."""
+        own = self._types_with_keys
+        return layer if layer < len(own) else own.rindex(self.attention_types[layer])
+
+    def mlp_dim(self, layer: int) -> int:
+        return (self.kv_source(layer) != layer and self.kv_shared_hidden_dim) or self.hidden_dim
 
     def heads(self, layer: int) -> Heads:
         if self.attention_types[layer] == "L":
@@ -97,6 +146,7 @@ class GemmaConfig:
             None,
             self.global_base_frequency,
             self.global_rope_proportion,
+            self.global_rope_scaling,
         )
 
     @classmethod

@@ -1,9 +1,8 @@
-"""Gemma 4 as a backbone: one set of weights is both the causal encoder and the denoiser."""
+"""The transformer as a backbone: one set of weights is both the causal encoder and the denoiser."""
 
 import dataclasses
 import functools
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,37 +13,41 @@ from ....common.shapes import Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
 from ...backbone import IDLE, Cache, Denoised, Params, State
-from ...ops import experts
-from ...ops.layers import feed_forward, rms_norm
-from ...ops.projection import project
+from ...ops.layers import rms_norm
+from ...ops.projection import PROJECTED, project
 from ...ops.readout import Readout
 from ...placement import is_wide_expert, weight_specs
-from ...sharding import MODEL, LogicalAxes, current
+from ...sharding import LogicalAxes, current
 from . import parameters, repeats
-from .config import GemmaConfig, Heads
-from .positions import KV, Positions, positions_for
+from .block import Block, Context, dense_mlp, norm
+from .config import GemmaConfig
+from .positions import KV, CanvasesInARow, Positions, positions_for
 
 
-@dataclasses.dataclass(frozen=True)
-class _Role:
-    """All that distinguishes one use of a block from another, apart from its weights."""
+class _Read(NamedTuple):
+    """The `layers` of an autoregressive model's cache. Its denoiser needs the last token again."""
 
-    heads: Heads
-    positions: Positions
-    encoder: bool
+    kv: list[KV | None]
+    tokens: Int[Array, "batch capacity"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gemma:
-    """See `Backbone`.
+    """See `Backbone`. Its config makes it Gemma 4, or any other family's decoder.
+
+    An `autoregressive` model has learnt to predict each token at the position before. Its denoiser
+    keeps that: it reads the last clean token and then the canvas, all shifted by one.
 
     Attributes:
       config: the sizes.
       layout: a task's structure, in place of rotary positions. See `positions.py`.
-      self_conditioning: whether the denoiser sees its previous prediction.
+      self_conditioning: whether the denoiser sees its previous prediction. That of an
+        autoregressive model never does.
       dtype: of activations and matmuls, whatever the weights are stored in.
       remat: recompute each block in the backward pass, and keep only its input. A deep model
         then also trains as a loop over its layers; see `repeats.py`.
+      remat_matmuls: if False, `remat` keeps the projections' results. That takes more memory, and
+        hardly any time.
     """
 
     config: GemmaConfig
@@ -52,6 +55,7 @@ class Gemma:
     self_conditioning: bool = True
     dtype: str = "float32"
     remat: bool = False
+    remat_matmuls: bool = True
 
     def __post_init__(self) -> None:
         try:
@@ -63,17 +67,24 @@ class Gemma:
         sizes = {self.config.heads(i).size for i in range(len(self.config.attention_types))}
         if self.layout is None and any(size % 2 for size in sizes):
             raise UserError(f"Rotary positions need an even head_dim, not {sorted(sizes)}.")
+        if self.layout and self.config.autoregressive:
+            raise UserError("An autoregressive model takes no layout.")
 
     @property
     def vocab_size(self) -> int:
         return self.config.num_embed
+
+    @property
+    def mask_token(self) -> int | None:
+        """An autoregressive model has an embedding for it, beyond those of its vocabulary."""
+        return self.vocab_size if self.config.autoregressive else None
 
     def init(self, key: Key[Array, ""]) -> Params:
         shapes = parameters.shapes(self.config, self_conditioning=self.self_conditioning)
         shapes |= self._positions.shapes(self.config.embed_dim)
         return nest(
             {
-                path: parameters.initial_value(jax.random.fold_in(key, i), path, shape)
+                path: parameters.initial_value(self.config, jax.random.fold_in(key, i), path, shape)
                 for i, (path, shape) in enumerate(shapes.items())
             }
         )
@@ -94,35 +105,46 @@ class Gemma:
     ) -> tuple[Float[Array, "batch length embed"], Cache]:
         start = jnp.zeros_like(count) if cache is None else cache.length
         x = self._embed(params, tokens, start)
-        hidden, layers = self._blocks(params, x, start, cache, encoder=True)
+        hidden, found = self._blocks(params, tokens, x, start, cache, self._positions, encoder=True)
+        layers = (
+            _Read(found, jnp.asarray(tokens, jnp.int32)) if self.config.autoregressive else found
+        )
         if cache is not None:
             write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
             layers = jax.tree.map(lambda old, new: write(old, new, start), cache.layers, layers)
         return hidden, Cache(start + count, layers)
 
     def start(self, batch: int, canvas_size: int) -> State:
-        if not self.self_conditioning:
+        if not self._conditions:
             return ()
         return jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
 
-    @jax.named_scope("denoiser")
     def denoise(
         self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
     ) -> Denoised:
-        x = self._embed(params, canvas, None)
-        if self.self_conditioning:
-            x += self._condition(params["self_conditioner"], state)
-        x = rms_norm(x, self.config.norm_eps)
-        hidden, _ = self._blocks(params, x, cache.length, cache, encoder=False)
+        hidden = self._denoise(params, jnp.asarray(canvas)[:, None], cache, state, self._positions)
         return Denoised(hidden, state, jnp.full(len(canvas), -jnp.inf))
 
+    def denoise_all(
+        self, params: Params, canvases: Int[Array, "batch canvases canvas"], cache: Cache
+    ) -> Float[Array, "batch canvases*canvas embed"]:
+        """The first pass over each of an answer's canvases, as if those before it were finished.
+
+        Args:
+          cache: holds the clean answer too, after its `length`.
+        """
+        state = self.start(len(canvases), canvases[0].size)
+        return self._denoise(params, canvases, cache, state, CanvasesInARow(canvases.shape[2]))
+
     def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
-        if not self.self_conditioning:
+        if not self._conditions:
             return state
         return (expected * self.config.embed_dim**0.5).astype(self.dtype)
 
     def readout(self, params: Params) -> Readout:
-        table = params["embedder"]["input_embedding"]
+        table = params["embedder"][
+            f"{'input' if self.config.tie_embeddings else 'output'}_embedding"
+        ]
         readout = Readout(table, None, self.config.final_logit_softcap)
         return readout.only(self.layout.answer_tokens) if self.layout else readout
 
@@ -130,24 +152,71 @@ class Gemma:
     def _positions(self) -> Positions:
         return positions_for(self.layout)
 
+    @property
+    def _conditions(self) -> bool:
+        return self.self_conditioning and not self.config.autoregressive
+
+    @jax.named_scope("denoiser")
+    def _denoise(
+        self,
+        params: Params,
+        canvases: Int[Array, "batch canvases canvas"],
+        cache: Cache,
+        state: State,
+        positions: Positions,
+    ) -> Float[Array, "batch canvases*canvas embed"]:
+        start, (batch, count, size) = cache.length, canvases.shape
+        if self.config.autoregressive:
+            places = start[:, None] - 1 + size * jnp.arange(count)
+            before = jnp.take_along_axis(cache.layers.tokens, places, 1, mode="clip")
+            before = jnp.where(places < 0, self.vocab_size, before)  # An empty prompt has none.
+            canvases = jnp.concatenate([before[..., None], canvases[..., :-1]], -1)
+            start = jnp.where(start == IDLE, IDLE, jnp.maximum(start - 1, 0))
+        x = self._embed(params, tokens := canvases.reshape(batch, -1), None)
+        if self._conditions:
+            x += self._condition(params["self_conditioner"], state)
+        if not self.config.autoregressive:
+            x = rms_norm(x, self.config.norm_eps)
+        return self._blocks(params, tokens, x, start, cache, positions, encoder=False)[0]
+
     def _embed(
         self, params: Params, tokens: Int[Array, "batch length"], start: Int[Array, "batch"] | None
     ) -> Float[Array, "batch length embed"]:
-        x = params["embedder"]["input_embedding"][tokens].astype(self.dtype)
-        return self._positions.embed(params, x, start) * self.config.embed_dim**0.5
+        x = self._look_up(params["embedder"]["input_embedding"], tokens)
+        if self.config.autoregressive:
+            mask = params["embedder"]["mask_embedding"].astype(self.dtype)
+            x = jnp.where(tokens[..., None] == self.mask_token, mask, x)
+        x = self._positions.embed(params, x, start)
+        return x * self.config.embed_dim**0.5 if self.config.scale_embeddings else x
 
-    def _norm(self, params: Params, name: str, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """A config without post-norms has no weights for them."""
-        return rms_norm(x, self.config.norm_eps, params[name]["scale"]) if name in params else x
+    def _look_up(
+        self, table: Float[Array, "vocab width"], tokens: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length width"]:
+        """The mask token, which lies beyond the table, gets zeros."""
+        if not self.config.autoregressive:
+            return table[tokens].astype(self.dtype)
+        return jnp.take(table, tokens, 0, fill_value=0).astype(self.dtype)
 
-    def _feed_forward(
-        self, params: Params, x: Float[Array, "batch length embed"]
-    ) -> Float[Array, "batch length embed"]:
-        return feed_forward(params, x, split=current().splits("hidden", self.config.hidden_dim))
+    def _layer_embeddings(
+        self,
+        params: Params,
+        tokens: Int[Array, "batch length"],
+        x: Float[Array, "batch length embed"],
+    ) -> list[Any]:
+        """Each layer's own embedding of a token, mixed with a projection of the usual one."""
+        config, layers = self.config, len(self.config.attention_types)
+        if not config.layer_embed_dim:
+            return [None] * layers
+        weights, shape = params["embedder"], (*tokens.shape, layers, -1)
+        own = self._look_up(weights["layer_embedding"], tokens) * config.layer_embed_dim**0.5
+        usual = project(x, weights["layer_projection"], (-1,)) * config.embed_dim**-0.5
+        usual = norm(config, weights, "layer_norm", usual.reshape(shape))
+        return list(jnp.unstack((own.reshape(shape) + usual) * 0.5**0.5, axis=2))
 
     def _condition(self, params: Params, state: State) -> Float[Array, "batch canvas embed"]:
         def run(params: Params, state: State) -> Float[Array, "batch canvas embed"]:
-            return self._feed_forward(params["ffw"], self._norm(params, "pre_norm", state))
+            x = norm(self.config, params, "pre_norm", state)
+            return dense_mlp(self.config, params["ffw"], x, self.config.hidden_dim)
 
         specs = weight_specs(current(), self, params), current().examples(len(state))
         return current().on_each_device(run, specs, specs[1])(params, state)
@@ -155,40 +224,51 @@ class Gemma:
     def _blocks(
         self,
         params: Params,
+        tokens: Int[Array, "batch length"],
         x: Float[Array, "batch length embed"],
         start: Int[Array, "batch"],
         cache: Cache | None,
+        positions: Positions,
         encoder: bool,
-    ) -> tuple[Float[Array, "batch length embed"], list[KV]]:
-        layers = range(len(self.config.attention_types))
-        roles = [_Role(self.config.heads(i), self._positions.for_layer(i), encoder) for i in layers]
+    ) -> tuple[Float[Array, "batch length embed"], list[KV | None]]:
+        config, layers = self.config, range(len(self.config.attention_types))
+        blocks = [Block.of(config, i, positions, encoder) for i in layers]
         weights = [params[f"layer_{i}"] for i in layers]
-        pasts = [None if cache is None else cache.layers[i] for i in layers]
-        found: list[KV] = []
+        pasts: Any = [None] * len(layers) if cache is None else cache.layers
+        pasts = pasts.kv if isinstance(pasts, _Read) else pasts
+        embedded = self._layer_embeddings(params, tokens, x)
+        contexts = [Context(pasts[config.kv_source(i)], None, embedded[i]) for i in layers]
+        found: list[KV | None] = []
 
-        def run(role: _Role, params: Any, x: Any, past: KV | None) -> tuple[Any, KV]:
-            return self._run_block(role, params, x, start, past)
+        def run(block: Block, params: Any, x: Any, context: Context) -> tuple[Any, KV | None]:
+            return self._run_block(block, params, x, start, context)
 
-        if self.remat and not current().sampling and (size := repeats.period(roles)):
-            x, found = repeats.loop(run, roles[:size], weights, x, pasts)
+        if self.remat and not current().sampling and (size := repeats.period(blocks)):
+            x, found = repeats.loop(run, blocks[:size], weights, x, contexts)
         for i in layers[len(found) :]:
-            x, kv = run(roles[i], weights[i], x, pasts[i])
+            shared = found[config.kv_source(i)] if blocks[i].shares_keys else None
+            x, kv = run(blocks[i], weights[i], x, contexts[i]._replace(shared=shared))
             found.append(kv)
-        return self._norm(params, "final_norm", x), found
+        return norm(config, params, "final_norm", x), found
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
-    def _run_block(self, role: _Role, *args: Any) -> tuple[Float[Array, "batch length embed"], KV]:
-        def block(params: Any, x: Float[Array, "batch length embed"], *others: object) -> Any:
+    def _run_block(
+        self, block: Block, *args: Any
+    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
+        def run(params: Any, x: Float[Array, "batch length embed"], *others: object) -> Any:
             params = params.pick() if isinstance(params, repeats.Choice) else params
             if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
                 params, x = jax.lax.optimization_barrier((params, x))
-            devices, run = current(), functools.partial(self._block, role)
+            devices = current()
             params = self._narrow_experts(params) if devices.mesh.size > 1 else params
-            rows, keys = devices.examples(len(x)), devices.keys(len(x), role.heads.kv_heads)
-            in_specs = (weight_specs(devices, self, params), rows, rows, keys)
-            return devices.on_each_device(run, in_specs, (rows, keys))(params, x, *others)
+            rows, keys = devices.examples(len(x)), devices.keys(len(x), block.heads.kv_heads)
+            context: Any = Context(keys, keys, rows)  # type: ignore[arg-type]
+            in_specs = (weight_specs(devices, self, params), rows, rows, context)
+            return devices.on_each_device(block, in_specs, (rows, keys))(params, x, *others)
 
-        return (jax.checkpoint(block) if self.remat else block)(*args)
+        kept = jax.checkpoint_policies.save_only_these_names(PROJECTED)
+        recomputed = jax.checkpoint(run, policy=None if self.remat_matmuls else kept)
+        return (recomputed if self.remat else run)(*args)
 
     def _narrow_experts(self, params: Params) -> Params:
         """Trained weights are float32. Cast before they are gathered, half as many bytes travel."""
@@ -196,56 +276,3 @@ class Gemma:
         narrow = {p: w.astype(self.dtype) for p, w in weights.items() if is_wide_expert(self, p, w)}
         # Without the barrier, XLA moves a cast back behind the gather.
         return nest(weights | jax.lax.optimization_barrier(narrow))
-
-    def _block(
-        self,
-        role: _Role,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
-        past: KV | None,
-    ) -> tuple[Float[Array, "batch length embed"], KV]:
-        """One device's part: `params` may hold only some of the heads, hidden units and experts."""
-        norm = functools.partial(self._norm, params)
-        y, kv = self._attention(role, params["attn"], norm("pre_attention_norm", x), start, past)
-        x += norm("post_attention_norm", y)
-        if self.config.num_experts:
-            top_k, eps = self.config.top_k_experts, self.config.norm_eps
-            normed, live = norm("pre_ffw_norm", x), start != IDLE
-            sparse = experts.mixture(params["mlp"], x, normed, live, top_k, eps)
-            dense = self._feed_forward(params["mlp2"], norm("pre_ffw2_norm", x))
-            y = norm("post_ffw1_norm", sparse) + norm("post_ffw2_norm", dense)
-        else:
-            y = self._feed_forward(params["mlp"], norm("pre_ffw_norm", x))
-        # The one weight that the two roles do not share.
-        scale = params["encoder_skip_scale" if role.encoder else "skip_scale"]
-        return (x + norm("post_ffw_norm", y)) * scale.astype(x.dtype), kv
-
-    @jax.named_scope("attention")
-    def _attention(
-        self,
-        role: _Role,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
-        past: KV | None,
-    ) -> tuple[Float[Array, "batch length embed"], KV]:
-        if role.heads.k_eq_v:
-            k = v = project(x, params["k_einsum"]["w"], (-2,))
-        else:
-            k, v = jnp.unstack(project(x, params["kv_einsum"]["w"], (-2,)), axis=2)
-        q = self._norm(params, "query_norm", project(x, params["q_einsum"]["w"], (-2,)))
-        k, v = self._norm(params, "key_norm", k), rms_norm(v, self.config.norm_eps)
-        positions = start[:, None] + jnp.arange(x.shape[1])
-        q, k = (role.positions.rotate(role.heads, each, positions) for each in (q, k))
-        own, split = (k, v), current().splits("heads", self.config.num_heads)
-        if split and not current().splits("heads", role.heads.kv_heads):
-            # Too few key heads to share out: every device has them all, and picks its queries' own.
-            held, group = q.shape[2], self.config.num_heads // role.heads.kv_heads
-            queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
-            own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))
-        if role.encoder or past is None:
-            y = role.positions.attend_causally(role.heads, q, own, past, positions)
-        else:
-            y = role.positions.attend_canvas(role.heads, q, own, past, positions)
-        return project(y, params["attn_vec_einsum"]["w"], (-3, -2), split=split), (k, v)

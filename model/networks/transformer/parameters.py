@@ -1,4 +1,4 @@
-"""Gemma 4's weights, under the names and shapes that the `gemma` package gives them."""
+"""The weights, under the names and shapes that the `gemma` package gives those that it has."""
 
 import math
 
@@ -12,6 +12,9 @@ from .config import GemmaConfig
 
 type Shapes = dict[str, tuple[int, ...]]
 
+INPUT_TABLE, OUTPUT_TABLE = "embedder/input_embedding", "embedder/output_embedding"
+MASK = "embedder/mask_embedding"  # The one weight that an autoregressive checkpoint lacks.
+
 _INPUT_AXES = {
     "q_einsum": (-2,),
     "k_einsum": (-2,),
@@ -23,6 +26,10 @@ _INPUT_AXES = {
 }
 _LOGICAL_AXES: dict[tuple[str, int], LogicalAxes] = {
     ("input_embedding", 2): ("vocab", "embed"),
+    ("output_embedding", 2): ("vocab", "embed"),
+    ("layer_embedding", 2): ("vocab", "embed"),
+    ("q_bias", 2): ("heads", None),
+    ("kv_bias", 3): (None, "heads", None),
     ("q_einsum", 3): ("heads", "embed", None),
     ("k_einsum", 3): ("heads", "embed", None),
     ("kv_einsum", 4): (None, "heads", "embed", None),
@@ -46,25 +53,34 @@ def logical_axes(path: str, ndim: int) -> LogicalAxes:
     return _LOGICAL_AXES.get((_name(path), ndim), (None,) * ndim)
 
 
-def _mlp(name: str, config: GemmaConfig) -> Shapes:
-    shape = (config.hidden_dim, config.embed_dim)
-    return {f"{name}/gating_einsum": (2, *shape), f"{name}/linear": shape}
+def _mlp(name: str, hidden: int, width: int) -> Shapes:
+    return {f"{name}/gating_einsum": (2, hidden, width), f"{name}/linear": (hidden, width)}
+
+
+def _attention(config: GemmaConfig, index: int) -> Shapes:
+    width, heads = config.embed_dim, config.heads(index)
+    own_keys = config.kv_source(index) == index
+    shapes: Shapes = {
+        "q_einsum/w": (config.num_heads, width, heads.size),
+        "attn_vec_einsum/w": (config.num_heads, heads.size, width),
+    }
+    if config.use_query_key_norm:
+        shapes |= {f"{name}_norm/scale": (heads.size,) for name in ["query"] + ["key"] * own_keys}
+    if own_keys and heads.k_eq_v:
+        shapes["k_einsum/w"] = (heads.kv_heads, width, heads.size)
+    elif own_keys:
+        shapes["kv_einsum/w"] = (2, heads.kv_heads, width, heads.size)
+    if config.use_qkv_bias:
+        shapes["q_bias"] = (config.num_heads, heads.size)
+        shapes |= {"kv_bias": (2, heads.kv_heads, heads.size)} if "kv_einsum/w" in shapes else {}
+    return {f"attn/{name}": shape for name, shape in shapes.items()}
 
 
 def _layer(config: GemmaConfig, index: int) -> Shapes:
-    width, heads = config.embed_dim, config.heads(index)
-    shapes: Shapes = {
-        "skip_scale": (1,),
-        "encoder_skip_scale": (1,),
-        "attn/q_einsum/w": (config.num_heads, width, heads.size),
-        "attn/attn_vec_einsum/w": (config.num_heads, heads.size, width),
-        "attn/query_norm/scale": (heads.size,),
-        "attn/key_norm/scale": (heads.size,),
-    }
-    if heads.k_eq_v:
-        shapes["attn/k_einsum/w"] = (heads.kv_heads, width, heads.size)
-    else:
-        shapes["attn/kv_einsum/w"] = (2, heads.kv_heads, width, heads.size)
+    width = config.embed_dim
+    scales = ["skip_scale"] + ["encoder_skip_scale"] * (not config.autoregressive)
+    shapes: Shapes = dict.fromkeys(scales * config.use_skip_scale, (1,))
+    shapes |= _attention(config, index)
     norms = ["pre_attention", "pre_ffw"]
     norms += ["post_attention"] * config.use_post_attn_norm
     norms += ["post_ffw"] * config.use_post_ffw_norm
@@ -77,30 +93,43 @@ def _layer(config: GemmaConfig, index: int) -> Shapes:
             "mlp/router_scale": (width,),
             "mlp/per_expert_scale": (experts,),
         }
-    shapes |= _mlp("mlp2" if experts else "mlp", config)
+    shapes |= _mlp("mlp2" if experts else "mlp", config.mlp_dim(index), width)
+    if size := config.layer_embed_dim:
+        norms += ["post_layer_input"]
+        shapes |= {"layer_input/gate": (size, width), "layer_input/out": (width, size)}
     return shapes | {f"{norm}_norm/scale": (width,) for norm in norms}
 
 
 def shapes(config: GemmaConfig, *, self_conditioning: bool = True) -> Shapes:
     width = config.embed_dim
-    found: Shapes = {
-        "embedder/input_embedding": (config.num_embed, width),
-        "final_norm/scale": (width,),
-    }
-    if self_conditioning:
+    found: Shapes = {INPUT_TABLE: (config.num_embed, width), "final_norm/scale": (width,)}
+    if not config.tie_embeddings:
+        found[OUTPUT_TABLE] = found[INPUT_TABLE]
+    if size := config.layer_embed_dim:
+        for_all_layers = size * len(config.attention_types)
+        found["embedder/layer_embedding"] = (config.num_embed, for_all_layers)
+        found["embedder/layer_projection"] = (for_all_layers, width)
+        found["embedder/layer_norm/scale"] = (size,)
+    if config.autoregressive:
+        found[MASK] = (width,)
+    elif self_conditioning:
         found["self_conditioner/pre_norm/scale"] = (width,)
-        found |= _mlp("self_conditioner/ffw", config)
+        found |= _mlp("self_conditioner/ffw", config.hidden_dim, width)
     for index in range(len(config.attention_types)):
         found |= {f"layer_{index}/{name}": shape for name, shape in _layer(config, index).items()}
     return found
 
 
-def initial_value(key: Key[Array, ""], path: str, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+def initial_value(
+    config: GemmaConfig, key: Key[Array, ""], path: str, shape: tuple[int, ...]
+) -> Float[Array, "*shape"]:
     """Unit-variance activations, and half of that where a block writes to the residual stream."""
-    if path.endswith("query_norm/scale"):
-        return jnp.full(shape, shape[0] ** -0.5, jnp.float32)  # Nothing else scales the scores.
-    if len(shape) == 1:
-        return jnp.ones(shape)
+    if path.endswith("_bias"):
+        return jnp.zeros(shape)
+    if len(shape) == 1 and path != MASK:
+        # Together with `query_scale`, the query's norm divides the scores by the root of the size.
+        value = shape[0] ** -0.5 / config.query_scale if "query_norm" in path else 1.0
+        return jnp.full(shape, value - config.norm_offset * ("norm/" in path), jnp.float32)
     fan_in = math.prod(shape[axis] for axis in input_axes(path) or (-1,))
     gain = 0.5 if "attn_vec_einsum" in path or "linear" in path else 1.0
     return jax.random.normal(key, shape) * (gain * fan_in**-0.5)

@@ -46,7 +46,7 @@ class Positions:
         x: Float[Array, "batch length heads size"],
         positions: Int[Array, "batch length"],
     ) -> Float[Array, "batch length heads size"]:
-        return rotate(x, positions, heads.base_frequency, heads.rope_proportion)
+        return rotate(x, positions, heads.base_frequency, heads.rope_proportion, heads.rope_scaling)
 
     def mask(
         self, heads: Heads, queries: Int[Array, "batch queries"], keys: Int[Array, "#batch keys"]
@@ -66,7 +66,9 @@ class Positions:
     ) -> Float[Array, "batch length heads size"]:
         """The encoder's attention."""
         runs = [Keys(*own, self.mask(heads, positions, positions))]
-        return attend(q, [*runs, self._cached(heads, past, positions)] if past else runs)
+        if past:
+            runs.append(self._cached(heads, past, positions, positions[:, :1]))
+        return attend(q, runs)
 
     def attend_canvas(
         self,
@@ -77,12 +79,38 @@ class Positions:
         positions: Int[Array, "batch canvas"],
     ) -> Float[Array, "batch canvas heads size"]:
         """The denoiser's: the canvas sees all of itself, and shares its first position's window."""
-        return attend(q, [Keys(*own), self._cached(heads, past, positions[:, :1])])
+        first = positions[:, :1]
+        return attend(q, [Keys(*own), self._cached(heads, past, first, first)])
 
-    def _cached(self, heads: Heads, past: KV, queries: Int[Array, "batch queries"]) -> Keys:
-        """The cache ends where the queries begin. What lies beyond is padding, or the answer."""
+    def _cached(
+        self,
+        heads: Heads,
+        past: KV,
+        queries: Int[Array, "batch queries"],
+        ends: Int[Array, "batch #queries"],
+    ) -> Keys:
+        """What lies in the cache from `ends` on is padding, or the answer."""
         entries = jnp.arange(past[0].shape[1])[None]
-        return Keys(*past, self.mask(heads, queries, entries) & (entries < queries[:, :1])[:, None])
+        return Keys(*past, self.mask(heads, queries, entries) & (entries < ends[..., None]))
+
+
+@dataclasses.dataclass(frozen=True)
+class CanvasesInARow(Positions):
+    """All canvases of an answer at once. Each sees itself, and the cache up to where it begins."""
+
+    canvas_size: int
+
+    def attend_canvas(
+        self,
+        heads: Heads,
+        q: Float[Array, "batch canvases heads size"],
+        own: KV,
+        past: KV,
+        positions: Int[Array, "batch canvases"],
+    ) -> Float[Array, "batch canvases heads size"]:
+        begins = np.arange(q.shape[1]) // self.canvas_size * self.canvas_size
+        first, together = positions[:, :1] + begins, jnp.asarray(begins[:, None] == begins)[None]
+        return attend(q, [Keys(*own, together), self._cached(heads, past, first, first)])
 
 
 @dataclasses.dataclass(frozen=True)

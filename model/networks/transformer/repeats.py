@@ -2,12 +2,11 @@
 
 The usual way is to store the layers' weights stacked, and scan over them. Ours stay apart, under
 the names that checkpoints have and where a sampler can read them in place. Stacking them inside the
-program would hold a second copy of all of them, so each turn of the loop picks out its own.
+program holds a second copy of all of them, so in a large model each turn picks out its own.
 """
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,10 @@ import numpy as np
 from jax import Array
 
 from ....common.shapes import Int
+from ...ops.projection import size_in_bytes
 
 _LEAST = 3  # Fewer turns would save too little compiling to pay for copying the weights.
+_STACKED_BYTES = 2**29  # Up to here a second copy does no harm, and compiles much faster.
 
 
 def period(kinds: Sequence[Hashable]) -> int | None:
@@ -28,7 +29,7 @@ def period(kinds: Sequence[Hashable]) -> int | None:
 
 
 def loop(
-    block: Callable[[Any, "Choice", Any, Any], tuple[Any, Any]],
+    block: Callable[[Any, Any, Any, Any], tuple[Any, Any]],
     group: Sequence[Hashable],
     weights: Sequence[Any],
     x: Any,
@@ -42,13 +43,16 @@ def loop(
     columns = itertools.groupby(range(len(group)), group.__getitem__)
     runs = [(kind, layers[:, list(places)]) for kind, places in columns]
 
+    small = size_in_bytes(weights) < _STACKED_BYTES
+
     def stacked(run: np.ndarray) -> Any:
         each = [(np.int32(turn), weights[i], inputs[i]) for turn, i in enumerate(run.flat)]
         return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*run.shape, *xs[0].shape), *each)
 
     def run_layer(kind: Hashable, run: np.ndarray, x: Any, sliced: tuple) -> tuple[Any, Any]:
         turn, scanned, own = sliced
-        return block(kind, Choice([weights[i] for i in run.flat], turn, scanned), x, own)
+        choice = scanned if small else Choice([weights[i] for i in run.flat], turn, scanned)
+        return block(kind, choice, x, own)
 
     def run_group(x: Any, sliced: list[Any]) -> tuple[Any, list[Any]]:
         outputs = []
@@ -58,11 +62,15 @@ def loop(
         return x, outputs
 
     x, outputs = jax.lax.scan(run_group, x, [stacked(run) for _, run in runs])
-    by_layer = {
-        layer: jax.tree.map(operator.itemgetter(place), output)
-        for (_, run), output in zip(runs, outputs, strict=True)
-        for place, layer in np.ndenumerate(run)
-    }
+    by_layer: dict[Any, Any] = {}
+    for (_, run), output in zip(runs, outputs, strict=True):
+        # Indexed one by one, each layer's gradient would be padded to the size of all of them.
+        leaves, tree = jax.tree.flatten(output)
+        parts = [jnp.unstack(leaf.reshape(-1, *leaf.shape[2:])) for leaf in leaves]
+        by_layer |= {
+            layer: jax.tree.unflatten(tree, [p[i] for p in parts])
+            for i, layer in enumerate(run.flat)
+        }
     return x, [by_layer[layer] for layer in layers.flat]
 
 

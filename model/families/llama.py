@@ -1,0 +1,46 @@
+"""Llama 2 and 3, and the models in their format, such as SmolLM2."""
+
+from typing import Any
+
+from ..networks.transformer.config import GemmaConfig
+from .family import Family
+from .hub_format import Fields, Names
+
+NAMES = Names({"pre_ffw_norm/scale": "post_attention_layernorm.weight"})
+
+
+def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
+    """Qwen is Llama with a few `differences`."""
+    fields.only(attention_bias=False, mlp_bias=False, rope_interleaved=False, is_causal=True)
+    # `transformers` 4 wrote these apart, and 5 writes `rope_parameters`.
+    rope = {
+        name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields
+    }
+    rope = (
+        {"rope_theta": 1e4} | rope | fields.get("rope_scaling", fields.get("rope_parameters", {}))
+    )
+    sizes = fields.sizes()
+    llama = {
+        "attention_types": "G" * fields["num_hidden_layers"],
+        "autoregressive": True,
+        "activation": fields.activation("hidden_act"),
+        "query_scale": max(1, sizes["head_dim"]) ** -0.5,
+        "tie_embeddings": fields.get("tie_word_embeddings", False),
+        "final_logit_softcap": None,
+        "scale_embeddings": False,
+        "use_post_attn_norm": False,
+        "use_post_ffw_norm": False,
+        "use_query_key_norm": False,
+        "use_value_norm": False,
+        "use_skip_scale": False,
+    }
+    if "L" in differences.get("attention_types", ""):
+        llama |= fields.rope("local", rope)
+    return GemmaConfig(**sizes | fields.rope("global", rope) | llama | differences)
+
+
+def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
+    return config_from(Fields(hub, source, hidden_act="silu"))
+
+
+FAMILY = Family(model_type="llama", parse_config=parse_config, storage=NAMES)

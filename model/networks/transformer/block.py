@@ -1,0 +1,133 @@
+"""One layer's arithmetic, on one device: which may hold only some heads, units and experts."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ....common.shapes import Float, Int
+from ...backbone import IDLE, Params
+from ...ops import experts
+from ...ops.layers import ACTIVATIONS, feed_forward, rms_norm
+from ...ops.projection import project
+from ...sharding import MODEL, current
+from .config import GemmaConfig, Heads
+from .positions import KV, Positions
+
+
+class Context(NamedTuple):
+    """What a layer reads beside the residual stream."""
+
+    past: KV | None  # The cache's.
+    shared: KV | None  # An earlier layer's, of the tokens being read, in place of its own.
+    embedding: Float[Array, "batch length width"] | None  # Its own, of those tokens.
+
+
+def norm(
+    config: GemmaConfig, params: Params, name: str, x: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """A config without this norm has no weights for it."""
+    if name not in params:
+        return x
+    scale, offset = params[name]["scale"], config.norm_offset
+    return rms_norm(x, config.norm_eps, scale.astype(jnp.float32) + offset if offset else scale)
+
+
+def dense_mlp(
+    config: GemmaConfig, params: Params, x: Float[Array, "batch length embed"], hidden_dim: int
+) -> Float[Array, "batch length embed"]:
+    return feed_forward(params, x, config.activation, split=current().splits("hidden", hidden_dim))
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """All that distinguishes one use of a layer from another, apart from its weights."""
+
+    config: GemmaConfig
+    heads: Heads
+    hidden_dim: int
+    shares_keys: bool
+    positions: Positions
+    encoder: bool
+
+    @classmethod
+    def of(cls, config: GemmaConfig, layer: int, positions: Positions, encoder: bool) -> "Block":
+        sizes = (config.heads(layer), config.mlp_dim(layer), config.kv_source(layer) != layer)
+        return cls(config, *sizes, positions.for_layer(layer), encoder)
+
+    def __call__(
+        self,
+        params: Params,
+        x: Float[Array, "batch length embed"],
+        start: Int[Array, "batch"],
+        context: Context,
+    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
+        config, normed = self.config, functools.partial(norm, self.config, params)
+        y, kv = self._attention(params["attn"], normed("pre_attention_norm", x), start, context)
+        x += normed("post_attention_norm", y)
+        y = normed("pre_ffw_norm", x)
+        if config.num_experts:
+            top_k, live = config.top_k_experts, start != IDLE
+            sparse = experts.mixture(params["mlp"], x, y, live, top_k, config.norm_eps)
+            dense = dense_mlp(config, params["mlp2"], normed("pre_ffw2_norm", x), self.hidden_dim)
+            y = normed("post_ffw1_norm", sparse) + normed("post_ffw2_norm", dense)
+        else:
+            y = dense_mlp(config, params["mlp"], y, self.hidden_dim)
+        x += normed("post_ffw_norm", y)
+        if context.embedding is not None:
+            gate = ACTIVATIONS[config.activation](project(x, params["layer_input"]["gate"], (-1,)))
+            y = project(gate * context.embedding, params["layer_input"]["out"], (-1,))
+            x += normed("post_layer_input_norm", y)
+        if config.use_skip_scale:  # In DiffusionGemma, the one weight that the roles do not share.
+            own = self.encoder and not config.autoregressive
+            x *= params["encoder_skip_scale" if own else "skip_scale"].astype(x.dtype)
+        return x, kv
+
+    @jax.named_scope("attention")
+    def _attention(
+        self,
+        params: Params,
+        x: Float[Array, "batch length embed"],
+        start: Int[Array, "batch"],
+        context: Context,
+    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
+        config, positions = self.config, start[:, None] + jnp.arange(x.shape[1])
+        q = norm(config, params, "query_norm", _to_heads(params, "q", x))
+        q = self.positions.rotate(self.heads, q, positions) * config.query_scale
+        kv = context.shared or self._keys(params, x, positions)
+        own, past, split = kv, context.past, current().splits("heads", config.num_heads)
+        if split and not current().splits("heads", self.heads.kv_heads):
+            # Too few key heads to share out: every device has them all, and picks its queries' own.
+            held, group = q.shape[2], config.num_heads // self.heads.kv_heads
+            queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
+            own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))
+        if self.encoder or past is None:
+            y = self.positions.attend_causally(self.heads, q, own, past, positions)
+        else:
+            y = self.positions.attend_canvas(self.heads, q, own, past, positions)
+        y = project(y, params["attn_vec_einsum"]["w"], (-3, -2), split=split)
+        return y, None if self.shares_keys else kv
+
+    def _keys(
+        self,
+        params: Params,
+        x: Float[Array, "batch length embed"],
+        positions: Int[Array, "batch length"],
+    ) -> KV:
+        if self.heads.k_eq_v:
+            k = v = _to_heads(params, "k", x)
+        else:
+            k, v = jnp.unstack(_to_heads(params, "kv", x), axis=2)
+        k = self.positions.rotate(self.heads, norm(self.config, params, "key_norm", k), positions)
+        return k, rms_norm(v, self.config.norm_eps) if self.config.use_value_norm else v
+
+
+def _to_heads(
+    params: Params, name: str, x: Float[Array, "batch length embed"]
+) -> Float[Array, "batch length *heads size"]:
+    y = project(x, params[f"{name}_einsum"]["w"], (-2,))
+    return y + params[f"{name}_bias"].astype(y.dtype) if f"{name}_bias" in params else y
