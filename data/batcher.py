@@ -18,6 +18,8 @@ from .source import BagzSource
 from .task import Examples, Task
 from .tokenizing.admission import Admission
 
+_SORTED_BATCHES = 64
+
 
 def read_examples(source: BagzSource, task: Task, indices: Sequence[int]) -> Examples:
     inputs, answers = [], []
@@ -60,11 +62,35 @@ class TrainingBatcher:
             return error
 
     def _indices(self, step: int) -> list[int]:
+        if not self.collator.tight:
+            return self._shuffled(step, 1)
+        count = max(1, min(_SORTED_BATCHES, len(self.rows) // self.batch_size))
+        first = step - step % count
+        if first not in self._sorted:
+            self._sorted.clear()
+            self._sorted[first] = self._by_length(first, count)
+        return self._sorted[first][step % count]
+
+    def _shuffled(self, step: int, batches: int) -> list[int]:
         count, first = len(self.rows), step * self.batch_size
         return [
             int(self.rows[epoch_order(count, self.seed, i // count).item(i % count)])
-            for i in range(first, first + self.batch_size)
+            for i in range(first, first + batches * self.batch_size)
         ]
+
+    def _by_length(self, step: int, batches: int) -> list[list[int]]:
+        """Those batches' records, regrouped into batches of like size, which come in any order."""
+        indices = self._shuffled(step, batches)
+        encoded = self.admission.encode(read_examples(self.source, self.task, indices))
+        pairs = zip(encoded.prompts, encoded.answers, strict=True)
+        sizes = [self.collator.sizes(len(prompt), len(answer)) for prompt, answer in pairs]
+        order = sorted(range(len(indices)), key=sizes.__getitem__)
+        grouped = np.array(indices)[order].reshape(batches, -1)
+        return np.random.default_rng([self.seed, step, 2]).permutation(grouped).tolist()
+
+    @functools.cached_property
+    def _sorted(self) -> dict[int, list[list[int]]]:
+        return {}
 
 
 @functools.lru_cache(maxsize=1)

@@ -29,6 +29,7 @@ from .tokenizing.template import Prompt
 from .tokenizing.tokenizer import Tokenizer
 
 _SCAN_CHUNK = 1024
+_LEAST_SHARED = 16
 
 
 @dataclasses.dataclass
@@ -64,6 +65,8 @@ class CanvasDataset(kd.data.Pipeline):
       skip_long: leave out records that are too long, and list them, rather than stop.
       augment: apply the task's augmentation in training.
       bucket_prompts: pad a batch's prompts to a length bucket, not to `prompt_len`.
+      batch_by_length: in training, put examples of like length together, and give a batch only the
+        prompt width and the canvases that it needs.
       default_data: has a `make()` that returns a folder, for when there is no `bagz_path`.
     """
 
@@ -86,6 +89,7 @@ class CanvasDataset(kd.data.Pipeline):
     augment: bool = False
     bucket_prompts: bool = False
     default_data: Any = None
+    batch_by_length: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -125,6 +129,12 @@ class CanvasDataset(kd.data.Pipeline):
             prompt_len=self.prompt_len,
             answer_len=self.num_canvases * self.canvas_size,
         )
+
+    @property
+    def opening(self) -> tuple[int, ...]:
+        """The template's tokens before the input, if they are worth a pass of their own."""
+        tokens = self.admission.prompt_template.opening
+        return tokens if len(tokens) >= _LEAST_SHARED else ()
 
     @functools.cached_property
     def source(self) -> BagzSource:
@@ -223,8 +233,14 @@ class CanvasDataset(kd.data.Pipeline):
     @property
     def _collator(self) -> Collator:
         special = self.loaded_tokenizer.special_ids
+        tight = self.batch_by_length and self.training
         return Collator(
-            **self._sizes, eos=special.eos, pad=special.pad, bucket_prompts=self.bucket_prompts
+            **self._sizes,
+            eos=special.eos,
+            pad=special.pad,
+            bucket_prompts=self.bucket_prompts,
+            tight=tight,
+            opening=self.opening if tight and not self.transforms else (),  # They may change it.
         )
 
     @functools.cached_property

@@ -16,15 +16,17 @@ from kauldron.utils import config_util
 from ..common.errors import UserError
 from ..common.ranges import Integer, check_value
 from ..common.shapes import Int
-from ..data.canvases import length_bucket
+from ..data.canvases import length_bucket, tight_width
 from ..data.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..data.tokenizing.thoughts import read_reply
 from ..model.backbone import Params
-from ..model.engine.loop import Completion, Engine
+from ..model.engine.causal import CausalDecoder
+from ..model.engine.loop import Completion, Engine, begins_with
 from ..model.engine.slots import Decoder
+from ..model.lora import fuse_all
 from ..model.placement import for_sampling
-from ..model.samplers import Sampler
+from ..model.samplers import Autoregressive, Confidence, Sampler
 from . import throughput
 from .publishing import Outcome, publish
 from .scores import Scorer, Scores
@@ -49,15 +51,21 @@ class Evaluator(kd.evals.EvaluatorBase):
       ds: by default the trainer's `eval_ds`.
       run: `kd.evals.EveryNSteps(n)` also evaluates during training.
       answer_tokens_only: compute logits just for the tokens that the task lists.
+      fuse_lora: sample from a second copy of the weights, with the LoRA added in. It is faster.
+      dtype: of the arithmetic, in place of the backbone's.
+      cache_opening: encode a template's system turn once, and not for each prompt.
       seed: of the sampler; by default the trainer's.
     """
 
-    sampler: Sampler
+    sampler: Sampler | Autoregressive
     scorer: Scorer
     ds: CanvasDataset = config_util.ROOT_CFG_REF.eval_ds
     run: run_strategies.RunStrategy = AtEnd()
     answer_tokens_only: bool = False
     seed: int = config_util.ROOT_CFG_REF.seed
+    fuse_lora: bool = False
+    dtype: str | None = None
+    cache_opening: bool = False
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> None:
         """Scores the dataset, and writes the result and the report into the workdir."""
@@ -87,7 +95,13 @@ class Evaluator(kd.evals.EvaluatorBase):
             shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
             traced = {"row": shown, "steps": self.trace(engine, request.prompts[shown])}
         own = (self.name, self.sampler, self.scorer, self.seed, self.answer_tokens_only)
-        settings = describe((*own, self.ds.batch_size))
+        settings = describe(
+            (
+                *own,
+                self.ds.batch_size,
+                *filter(None, (self.dtype, self.fuse_lora, self.cache_opening)),
+            )
+        )
         settings += repr([self.base_cfg.model.identity(), request.examples.answers]).encode()
         return Outcome(
             name=self.name,
@@ -107,8 +121,10 @@ class Evaluator(kd.evals.EvaluatorBase):
         answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None
         if answer_tokens == ():
             raise UserError(f"{self.name} asks for answer tokens, and this task lists none.")
-        return Decoder(
-            backbone=self.base_cfg.model.backbone,
+        backbone = self.base_cfg.model.backbone
+        kind: Any = CausalDecoder if isinstance(self.sampler, Autoregressive) else Decoder
+        return kind(
+            backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
             noise=self.base_cfg.model.objective.noise,
             sampler=self.sampler,
             canvas_size=self.ds.canvas_size,
@@ -119,9 +135,15 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     def engine(self, params: Params, request: Admitted, slots: int = 0, **options: Any) -> Engine:
         decoder, mesh = self.decoder(), self.base_cfg.mesh
+        params = fuse_all(params, decoder.backbone) if self.fuse_lora else params
         ways = for_sampling(decoder.backbone, params, mesh)[0].example_ways
         slots = slots or -(-min(self.ds.batch_size, len(request.prompts)) // ways) * ways
-        sizes = {length_bucket(len(p), self.ds.admission.prompt_limit) for p in request.prompts}
+        limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
+        sizes = {length_bucket(length, limit) for length in lengths}
+        opening = self.ds.opening if self.cache_opening else ()
+        if opening and all(begins_with(prompt, opening) for prompt in request.prompts):
+            sizes = {tight_width(length, len(opening), limit) for length in lengths}
+            options["opening"] = opening
         return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
@@ -145,6 +167,8 @@ class Evaluator(kd.evals.EvaluatorBase):
             "layout": int(layout is not None),
             "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
         }
+        if isinstance(self.sampler, Confidence):
+            settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | throughput.measure(done) | settings, scores.rows)
 
     def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[dict[str, Any]]:

@@ -113,8 +113,12 @@ def _history_chart(runs: list[Run]) -> list[Chart]:
 
 
 def _accuracy_charts(results: list[tuple[str, Result]]) -> list[Chart]:
-    def each(make: Any, *args: str) -> list[Series]:
-        return [make(label, result, *args) for label, result in results]
+    def each(make: Any) -> list[Series]:
+        return [make(label, result) for label, result in results]
+
+    def trade_off(name: str) -> list[Series]:
+        several = len(results) > 1
+        return [line for pair in results for line in _by_evaluator(*pair, name, several)]
 
     rate = {"percent": True, "log_x": True}
     return [
@@ -122,13 +126,13 @@ def _accuracy_charts(results: list[tuple[str, Result]]) -> list[Chart]:
         *chart("Accuracy against the budget", each(_by_budget), "forward passes allowed", **rate),
         *chart(
             "Accuracy against denoising steps",
-            each(_by_evaluator, "denoising_steps"),
+            trade_off("denoising_steps"),
             "mean steps of each evaluator",
             percent=True,
         ),
         *chart(
             "Accuracy against speed",
-            each(_by_evaluator, "output_tokens_per_second"),
+            trade_off("output_tokens_per_second"),
             "output tokens per second of each evaluator",
             percent=True,
         ),
@@ -163,13 +167,22 @@ def _by_budget(label: str, result: Result) -> Series:
     return _rates(label, {b: (int((solved <= b).sum()), len(result.rows)) for b in budgets})
 
 
-def _by_evaluator(label: str, result: Result, x_name: str) -> Series:
-    rated = [(m, next(iter(m))) for m in sorted(result.sampled.values(), key=lambda m: m[x_name])]
-    rated = [(m, name) for m, name in rated if f"{name}_low" in m]
-    ranges = [(m[f"{name}_low"], m[f"{name}_high"]) for m, name in rated]
-    return Series(
-        label, [m[x_name] for m, _ in rated], [m[name] for m, name in rated], ranges, joined=False
-    )
+def _by_evaluator(label: str, result: Result, x_name: str, several: bool) -> list[Series]:
+    """Evaluators that differ in a confidence threshold make a line, and the others stand apart."""
+    rated = {name: m for name, m in result.sampled.items() if f"{next(iter(m))}_low" in m}
+
+    def series(label: str, metrics: Any, *, joined: bool = False) -> Series:
+        ordered = [(m, next(iter(m))) for m in sorted(metrics, key=lambda m: m[x_name])]
+        xs, ys = [m[x_name] for m, _ in ordered], [m[name] for m, name in ordered]
+        ranges = [(m[f"{name}_low"], m[f"{name}_high"]) for m, name in ordered]
+        notes = [(m[x_name], m[name], f"{m['threshold']:g}") for m, name in ordered if joined]
+        return Series(label, xs, ys, ranges, notes, joined)
+
+    if not (swept := {name: m for name, m in rated.items() if "threshold" in m}):
+        return [series(label, rated.values())]
+    prefix = f"{label}, " * several
+    line = series(f"{prefix}{next(iter(swept))} by threshold", swept.values(), joined=True)
+    return [line, *(series(prefix + name, [m]) for name, m in rated.items() if name not in swept)]
 
 
 def _sweep_charts(sweep: dict[str, Any]) -> list[Chart]:

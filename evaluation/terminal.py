@@ -43,12 +43,21 @@ def _print_sampled(result: Result) -> None:
     print_table(
         f"Step {result.details['step']}, {len(result.rows):,} examples of "
         f"{result.details['dataset']}, {layout} a layout, on {result.details['hardware']}",
-        ["evaluator", next(iter(first)), "95% interval", "steps", "examples/s", "tokens/s"],
+        [
+            "evaluator",
+            next(iter(first)),
+            "95% interval",
+            "steps",
+            "tokens/forward",
+            "examples/s",
+            "tokens/s",
+        ],
         [
             [
                 name + " (answer tokens)" * (m["answer_tokens_only"] > m["layout"]),
                 *headline(m),
                 f"{m['denoising_steps']:.1f}",
+                f"{m['tokens_per_forward']:.2f}",
                 f"{m['examples_per_second']:,.1f}",
                 f"{m['output_tokens_per_second']:,.0f}",
             ]

@@ -24,12 +24,11 @@ def measure(done: Sequence["Completion"]) -> dict[str, float]:
     """Figures of one call of the engine, from its start to its last answer."""
     seconds = max(request.end for request in done)
     tokens = sum(len(request.tokens) for request in done)
-    passes = sum(request.steps for request in done)
     figures = {
         "examples_per_second": len(done) / seconds,
         "output_tokens_per_second": tokens / seconds,
-        "tokens_per_forward": tokens / passes,
-        "denoising_steps": passes / len(done),
+        "tokens_per_forward": tokens / sum(request.passes for request in done),
+        "denoising_steps": sum(request.steps for request in done) / len(done),
     }
     for name, times in _times_ms(done).items():
         figures |= {f"{name}_p{p}_ms": float(np.percentile(times, p)) for p in (50, 90, 99)}

@@ -8,15 +8,30 @@ from .networks.lattice import Lattice
 from .networks.transformer.config import GemmaConfig
 from .networks.transformer.gemma import Gemma
 from .noise import MaskingNoise, UniformNoise
+from .objectives.block_diffusion import BlockDiffusion
 from .objectives.denoising import Denoising
 from .objectives.objective import Objective
 from .objectives.rollout import Rollout
-from .samplers import DDIM, EntropyBound, Margin, Move, Sampler, Search, View
+from .samplers import (
+    DDIM,
+    Autoregressive,
+    Confidence,
+    EntropyBound,
+    Margin,
+    Move,
+    Sampler,
+    Search,
+    Speculative,
+    View,
+)
 from .sharding import Mesh
 
 __all__ = [
     "DDIM",
+    "Autoregressive",
     "Backbone",
+    "BlockDiffusion",
+    "Confidence",
     "Denoising",
     "EntropyBound",
     "Gemma",
@@ -32,6 +47,7 @@ __all__ = [
     "Rollout",
     "Sampler",
     "Search",
+    "Speculative",
     "UniformNoise",
     "View",
     "from_pretrained",

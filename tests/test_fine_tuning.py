@@ -168,6 +168,7 @@ def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):
     assert (metrics["sudoku_count"], metrics["layout"], metrics["answer_tokens_only"]) == (2, 0, 1)
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_starts_from_the_checkpoint_and_is_planned_from_shapes(reference, capsys):
     overrides = dict(flag.removeprefix("--cfg.").split("=") for flag in SMALL)
     state = configuration.resolve(configuration.load("sudoku_full", overrides)).init_state()

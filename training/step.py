@@ -204,13 +204,15 @@ class TrainStep(kd.train.TrainStep):
         )
 
     def executor(self, batch: Any, outputs: Outputs) -> Executor:
-        """Compiled on first use. Without metrics or summaries, there is one for each bucket."""
+        """Compiled on first use. Without metrics or summaries, there is one for each shape."""
         outputs = Outputs(
             outputs.metrics and bool(self.aux.metrics),
             outputs.summaries and bool(self.aux.summaries),
             frozenset(outputs.checks),
         )
-        if (key := (batch["prompt"].shape, outputs)) not in self._executors:
+        if (
+            key := (tuple(x.shape for x in jax.tree.leaves(batch)), outputs)
+        ) not in self._executors:
             with jax.transfer_guard("allow"), explaining_keys():
                 program = self.program(shapes_of(batch), outputs)
                 self._executors[key] = Executor(require(prepare(program)), program)

@@ -31,7 +31,9 @@ def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
 
 
 def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
-    """The tokenizer's own or else, if the model has one, the first row that no text uses."""
+    """The backbone's own, the tokenizer's, or else the model's first row that no text uses."""
+    if (own := getattr(model.backbone, "mask_token", None)) is not None:
+        return own
     tokenizer = ds.loaded_tokenizer
     if tokenizer.mask is not None:
         return tokenizer.mask
@@ -79,11 +81,7 @@ def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasD
                 "Training and evaluation differ in their tokenizer or special_tokens. Give "
                 "cfg.train_ds and cfg.eval_ds the same."
             )
-    if (canvases := getattr(model.objective, "num_canvases", 1)) != ds.num_canvases:
-        raise UserError(
-            "The objective and the dataset disagree on num_canvases: "
-            f"{type(model.objective).__name__} has {canvases}, and the dataset {ds.num_canvases}."
-        )
+    _check_canvases(model.objective, ds)
     _check_mask(model, ds)
     if layout := backbone.layout:
         empty = len(ds.admission.prompt_template.encode(""))
@@ -97,6 +95,19 @@ def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasD
             )
 
 
+def _check_canvases(objective: Any, ds: CanvasDataset) -> None:
+    """An objective with a `canvas_size` takes any number of canvases."""
+    name = type(objective).__name__
+    field = "canvas_size" if hasattr(objective, "canvas_size") else "num_canvases"
+    if (own := getattr(objective, field, 1)) != getattr(ds, field):
+        raise UserError(
+            f"The objective and the dataset disagree on {field}: {name} has {own}, and the "
+            f"dataset {getattr(ds, field)}."
+        )
+    if ds.batch_by_length and field == "num_canvases" and own > 1:
+        raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
+
+
 def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:
     token, rows = getattr(model.objective.noise, "mask_token", None), model.backbone.vocab_size
     if isinstance(token, DefaultToken) and token != _mask_token(model, ds):
@@ -105,5 +116,5 @@ def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:
             "one in the datasets' special_tokens, or give the model a row more than the "
             f"tokenizer's {len(ds.loaded_tokenizer.pieces)}."
         )
-    if token is not None and token >= rows:
+    if token not in (None, getattr(model.backbone, "mask_token", None)) and token >= rows:
         raise UserError(f"mask_token is {token}, and the model has only {rows} tokens.")

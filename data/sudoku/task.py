@@ -4,24 +4,21 @@ import contextlib
 import dataclasses
 import re
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import numpy as np
 import tqdm
 
-from ...common import files, lock
 from ...common.errors import UserError
 from ...common.ranges import Count, Seed, Share, Whole, check_fields
 from ...common.shapes import Int
 from ...layout import Layout
-from .. import manifest
+from ..generated import cached
 from ..pairs import column_names
 from ..task import Examples, OnBadRow, Task, refuse
 from ..tokenizing.built_in import CellTokenizer
 from ..tokenizing.template import spaced_digits
-from ..writer import write_dataset
 from . import grid, symmetry
 from .parsing import starts_with_puzzles
 from .reader import explain, read_puzzles
@@ -120,11 +117,5 @@ class Generated:
                 yield Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), lambda _: "")
 
     def make(self) -> str:
-        """A dataset folder in the user's cache, written by the first job that needs it."""
-        folder = files.cache_folder() / "-".join(map(str, ("sudoku-1", *dataclasses.astuple(self))))
-        while not (folder / manifest.NAME).exists():
-            try:
-                write_dataset(folder, Sudoku(), self.chunks(), overwrite=True)
-            except lock.BusyError:
-                time.sleep(1)
-        return str(folder)
+        name = "-".join(map(str, ("sudoku-1", *dataclasses.astuple(self))))
+        return cached(name, Sudoku(), self.chunks)

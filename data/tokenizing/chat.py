@@ -27,11 +27,12 @@ def gemma_turns(system: str = "") -> str:
 
 
 def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
-    """One user turn, and the opening of the model's. With no template, the turns are Gemma 4's."""
+    """One user turn, and the opening of the model's. A tokenizer may have no template."""
     if "{text}" in system:
         raise UserError("A system_prompt cannot hold {text}. " + _REMEDY)
     if not tokenizer.chat_template:
-        return Prompt(gemma_turns(system), trim=True)
+        plain = f"{system}\n\n" * bool(system) + "{text}\n"  # For a model that knows no turns.
+        return Prompt(gemma_turns(system) if "<|turn>" in tokenizer.controls else plain, trim=True)
     marked, probed = (render(tokenizer, system, text) for text in (_MARKER, _PROBE))
     for trim in (False, True) if marked.count(_MARKER) == 1 else ():
         if probed == marked.replace(_MARKER, _PROBE.strip() if trim else _PROBE):

@@ -66,6 +66,14 @@ class Template:
         if tokenizer.splits_at_spaces:
             self._by_word = _ByWord(tokenizer, self._bos, self._before, self._after)
 
+    @property
+    def opening(self) -> tuple[int, ...]:
+        """The tokens before the text, but for the last, which may merge with it."""
+        return (
+            *np.frombuffer(self._bos, np.int32).tolist(),
+            *self._tokenizer.encode(self._before),
+        )[:-1]
+
     def encode(self, text: str) -> Int[np.ndarray, "length"]:
         return np.frombuffer(self._encode(text), np.int32)
 

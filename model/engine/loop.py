@@ -46,6 +46,11 @@ class Completion:
     first_canvas: float = 0.0
     end: float = 0.0
 
+    @property
+    def passes(self) -> int:
+        """All after the prompt's: the encoder reads each canvas but the last."""
+        return self.steps + max(0, self.canvases - 1)
+
     def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
         """Takes a finished canvas up to its first stop token, and says whether it has one."""
         stops = [canvas.index(stop) for stop in stop_tokens if stop in canvas]
@@ -65,6 +70,7 @@ class Engine:
       buckets: the lengths that prompts are padded to.
       prefill_chunk: encode prompts this many tokens at a time, and denoise in between.
       mesh: how weights that are split over several devices lie on them.
+      opening: tokens that begin every prompt, such as a system turn. They are encoded only once.
     """
 
     def __init__(
@@ -76,14 +82,18 @@ class Engine:
         buckets: Iterable[int],
         prefill_chunk: int | None = None,
         mesh: Mesh | None = None,
+        opening: Sequence[int] = (),
     ) -> None:
         began = time.perf_counter()
         self.decoder, self.slots = decoder, slots
         self.buckets, self.prefill_chunk = sorted(buckets), prefill_chunk
         arrangement, weights = for_sampling(decoder.backbone, params, mesh or Mesh())
         self.params = place(params, weights)
-        programs = Programs(decoder, weights, arrangement, slots, self.buckets, prefill_chunk)
-        self.programs = Prepared(programs)
+        self.opening = np.array(() if prefill_chunk else opening, np.int32)
+        sizes = (self.buckets, prefill_chunk, shared := len(self.opening))
+        self.programs = Prepared(Programs(decoder, weights, arrangement, slots, *sizes))
+        if shared:
+            self.opened = self.programs.prefill[shared](self.params, *_padded(self.opening, shared))
         self.plan = self.programs.run.plan
         # A program's first run pays for loading it.
         jax.block_until_ready(self.programs.run(self.params, self.programs.idle(), np.int32(1)))
@@ -116,6 +126,8 @@ class Engine:
         """
         if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
+        if len(self.opening) and not all(begins_with(p, self.opening) for p in prompts):
+            raise UserError("A prompt does not go on from the opening that this engine has cached.")
         batch = _Batch(self, prompts, seed, clock, watch)
         waiting = collections.deque(range(len(prompts)))
 
@@ -166,12 +178,20 @@ class _Batch:
         """Encodes a prompt into a free slot. Yields the other answers that finish meanwhile."""
         slot, freed = self.free.popleft()
         (tokens, count), *later = self._chunks(self._prompts[index])
-        cache = self._programs.prefill[tokens.shape[1]](self._params, tokens, count)
+        if len(self._engine.opening):
+            cache = _copy(self._engine.opened)  # `extend` overwrites its argument.
+            cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
+        else:
+            cache = self._programs.prefill[tokens.shape[1]](self._params, tokens, count)
         for tokens, count in later:
             if self.running:  # The point of chunks: a long prompt does not hold up the others.
                 yield from self.denoise(1)
             cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
-        self._begin_canvas(slot, Completion(index, freed if arrival is None else arrival), cache)
+        request = Completion(index, freed if arrival is None else arrival)
+        if self._engine.decoder.token_by_token:
+            jax.block_until_ready(cache)
+            request.first_canvas = self.now()
+        self._begin_canvas(slot, request, cache)
 
     def denoise(self, passes: int) -> Iterator[Completion]:
         """Runs until a canvas is finished, or for `passes`. Yields the answers that are whole."""
@@ -207,17 +227,27 @@ class _Batch:
         stopped = request.add(canvas.tolist(), decoder.stop_tokens)
         request.steps += steps
         request.end = self.now()
-        if request.canvases == 1:
+        if request.canvases == 1 and not decoder.token_by_token:
             request.first_canvas = request.end
-        return stopped or request.canvases == decoder.num_canvases
+        return stopped or request.canvases == decoder.commits
 
     def _chunks(
         self, prompt: Int[np.ndarray, "length"]
     ) -> list[tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]]:
         """Without chunked prefill there is one, of the smallest bucket that holds the prompt."""
         fitting = next(size for size in self._engine.buckets if size >= len(prompt))
-        size = self._engine.prefill_chunk or fitting
+        shared = len(self._engine.opening)
+        size, prompt = self._engine.prefill_chunk or fitting - shared, prompt[shared:]
         return [_padded(prompt[i : i + size], size) for i in range(0, len(prompt) or 1, size)]
+
+
+def begins_with(prompt: Int[np.ndarray, "length"], opening: Any) -> bool:
+    return len(prompt) > len(opening) and np.array_equal(prompt[: len(opening)], opening)
+
+
+@jax.jit
+def _copy(cache: Cache) -> Cache:
+    return jax.tree.map(jax.numpy.copy, cache)
 
 
 def _padded(

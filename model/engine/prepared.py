@@ -11,11 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ..backbone import Cache, Params
 from ..sharding import Arrangement
 from .programs import Executor, Program, Specialization, prepare, require
-from .slots import Decoder, Slots
+from .slots import Decoder, Reader, Slots
 
 
 class Programs:
-    """Each attribute is the `Decoder` method of its name, with its shapes. None is compiled yet.
+    """Each attribute is the `Decoder` or `Reader` method of its name, with its shapes, uncompiled.
 
     `prefill` and `extend` have one program for each length of token array.
 
@@ -23,6 +23,7 @@ class Programs:
       weights: their shapes, as `placement.for_sampling` gives them with the `arrangement`.
       buckets: the ascending lengths that prompts are padded to.
       chunk: if given, prompts are encoded in chunks of this length instead.
+      opening: if given, so many tokens are encoded once, and each prompt extends a copy of that.
     """
 
     def __init__(
@@ -33,11 +34,12 @@ class Programs:
         slots: int,
         buckets: Sequence[int],
         chunk: int | None = None,
+        opening: int = 0,
     ) -> None:
         longest, canvas = buckets[-1], decoder.canvas_size
-        # A last chunk is written whole, padding included. The last canvas is never encoded.
+        # A last chunk is written whole, padding included.
         capacity = -(-longest // chunk) * chunk if chunk else longest
-        capacity += (decoder.num_canvases - 1) * canvas
+        capacity += decoder.room
         dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
 
         def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
@@ -47,18 +49,20 @@ class Programs:
             method: str, fixed: tuple, shapes: tuple, out: Any, donate: int | None = None
         ) -> Program:
             leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, out))
-            function = _jitted(decoder, method, fixed, tuple(leaves), tree, donate)
-            batch, bucket = shapes[1].shape if method in ("prefill", "extend") else (slots, longest)
+            reading = method in ("prefill", "extend")
+            function = _jitted(
+                decoder.reader if reading else decoder, method, fixed, tuple(leaves), tree, donate
+            )
+            batch, bucket = shapes[1].shape if reading else (slots, longest)
             specialization = Specialization(batch, bucket, canvas, dtype, repr(decoder.sampler))
             return Program(function, shapes, repr(decoder.backbone), specialization, arrangement)
 
         # Only the backbone and the sampler know the shapes of their cache, state and memory.
-        prompts = {
-            size: (weights, array(1, size), array(1)) for size in ([chunk] if chunk else buckets)
-        }
+        first = [opening] if opening else [chunk] if chunk else buckets
+        prompts = {size: (weights, array(1, size), array(1)) for size in first}
         with arrangement.tracing():
             one = jax.eval_shape(
-                functools.partial(decoder.prefill, capacity), *prompts[max(prompts)]
+                functools.partial(decoder.reader.prefill, capacity), *prompts[max(prompts)]
             )
             cache = _cache_shapes(arrangement, one)
             request = (cache, array(1, longest), array(1, 2, dtype=np.uint32))
@@ -69,14 +73,15 @@ class Programs:
         self.prefill = {
             size: build("prefill", (capacity,), shapes, cache) for size, shapes in prompts.items()
         }
-        # A cache is extended by a prompt's later chunks, and by finished canvases.
+        # A cache is extended by the rest of a prompt, and by finished canvases.
+        rests = [size - opening for size in buckets] if opening else [chunk]
         self.extend = {
             size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)
-            for size in filter(None, {chunk, canvas * (decoder.num_canvases > 1)})
+            for size in filter(None, {*rests, canvas * (decoder.commits > 1)})
         }
         self.idle = build("idle", (slots, tree, rows), (), state)
         self.insert = build("insert", (), (state, array(), *request), state, donate=0)
-        several = decoder.num_canvases > 1
+        several = decoder.commits > 1
         self.extract = build("extract", (), (state, array()), cache) if several else None
         self.run = build("run", (), (weights, state, array()), (state, array()), donate=1)
 
@@ -120,8 +125,8 @@ def _slot_shapes(arrangement: Arrangement, one: Slots, count: int) -> Slots:
 
 @functools.lru_cache(maxsize=256)
 def _jitted(
-    decoder: Decoder, method: str, fixed: tuple, out: tuple, tree: Any, donate: int | None
+    owner: Decoder | Reader, method: str, fixed: tuple, out: tuple, tree: Any, donate: int | None
 ) -> Any:
     """Engines share jitted functions, so JAX compiles what they have in common only once."""
-    function = functools.partial(getattr(decoder, method), *fixed)
+    function = functools.partial(getattr(owner, method), *fixed)
     return jax.jit(function, out_shardings=tree.unflatten(out), donate_argnums=donate)

@@ -1,16 +1,17 @@
 """The device side of sampling: a batch of slots, each denoising its own canvas at its own step."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ...common.errors import UserError
-from ...common.shapes import Bool, Int, Key
-from ..backbone import IDLE, UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin
+from ...common.shapes import Bool, Float, Int, Key
+from ..backbone import IDLE, UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin, widened
 from ..noise import Noise, alphabet_size
+from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
 
@@ -29,6 +30,36 @@ class Slots(NamedTuple):
     memory: Any  # The sampler's.
 
 
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """The encoder's part. It knows no sampler, so several share what is compiled of it."""
+
+    backbone: Backbone
+    answer_tokens: tuple[int, ...] | None
+
+    def prefill(
+        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
+    ) -> Cache:
+        """A new cache with room for `capacity` tokens."""
+        return self.read(capacity, params, tokens, count)[1]
+
+    def extend(
+        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
+    ) -> Cache:
+        return self.backbone.encode(params, tokens, count, cache)[1]
+
+    def read(
+        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
+    ) -> tuple[Float[Array, "1 length embed"], Cache]:
+        hidden, cache = self.backbone.encode(params, tokens, count)
+        return hidden, widened(cache, capacity)
+
+    def readout(self, params: Params) -> Readout:
+        readout = self.backbone.readout(params)
+        narrowed = self.answer_tokens and not self.backbone.layout
+        return readout.only(self.answer_tokens or ()) if narrowed else readout
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoder:
     """How a model is sampled. Its methods are the pure functions that the engine compiles.
@@ -38,6 +69,7 @@ class Decoder:
       answer_tokens: if given, logits are computed for these tokens alone.
     """
 
+    token_by_token: ClassVar[bool] = False  # Whether the prompt's pass gives a first token.
     backbone: Backbone
     noise: Noise
     sampler: Sampler
@@ -55,21 +87,19 @@ class Decoder:
         if self.sampler.steps < 1:
             raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
 
-    def prefill(
-        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
-    ) -> Cache:
-        """A new cache with room for `capacity` tokens."""
-        cache = self.backbone.encode(params, tokens, count)[1]
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.backbone, self.answer_tokens)
 
-        def widen(x: Any) -> Any:
-            return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
+    @property
+    def commits(self) -> int:
+        """In how many pieces, at most, the host takes an answer."""
+        return self.num_canvases
 
-        return cache._replace(layers=jax.tree.map(widen, cache.layers))
-
-    def extend(
-        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
-    ) -> Cache:
-        return self.backbone.encode(params, tokens, count, cache)[1]
+    @property
+    def room(self) -> int:
+        """What a cache must hold after the prompt. The last canvas is never encoded."""
+        return (self.num_canvases - 1) * self.canvas_size
 
     def fresh(
         self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
@@ -133,16 +163,15 @@ class Decoder:
         """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
         cache = slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
         denoised = self.backbone.denoise(params, slots.canvas, cache, slots.state)
-        readout = self.backbone.readout(params)
-        if self.answer_tokens and not self.backbone.layout:
-            readout = readout.only(self.answer_tokens)
+        readout = self.reader.readout(params)
         # Three for each slot and pass: for the model's sample, fresh noise, and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
             slots.key, slots.step
         )
         temperature = jax.vmap(self.sampler.temperature_at)(slots.step)
+        ranks, greedy = self.sampler.ranks, getattr(self.sampler, "greedy", False)
         belief = summarize(
-            readout, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks, slots.active
+            readout, denoised.hidden, temperature, keys[:, 0], ranks, slots.active, greedy=greedy
         )
         view = View(
             step=slots.step,
@@ -154,6 +183,7 @@ class Decoder:
             noise=jax.vmap(self._noise)(keys[:, 1]),
             alphabet=jnp.full_like(slots.step, alphabet_size(self.backbone)),
             key=keys[:, 2],
+            stop_tokens=tuple(jnp.full_like(slots.step, token) for token in self.stop_tokens),
         )
         move = jax.vmap(self.sampler.move)(view, slots.memory)
         return slots._replace(

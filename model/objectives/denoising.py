@@ -13,7 +13,7 @@ from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
-from .objective import Batch, Losses, Objective, Part, PerToken, prompt_lengths
+from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
 
 
 class Corrupted(NamedTuple):
@@ -77,7 +77,7 @@ class Denoising(Objective):
         # The encoder reads the canvases right after the last real prompt token. Only its own loss
         # needs the last of them.
         canvases_read = self.num_canvases if self.encoder_weight else self.num_canvases - 1
-        packing = _Packing(prompt_lengths(batch), batch["prompt"].shape[1])
+        packing = Packing(prompt_lengths(batch), batch["prompt"].shape[1])
         sequence = jnp.concatenate([batch["prompt"], batch["canvas"][..., 0]], 1)
         sequence = packing.pack(sequence[:, : packing.width + canvases_read * canvas_size])
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
@@ -130,29 +130,8 @@ class Denoising(Objective):
         return jnp.where(chosen, x[:, None], jnp.zeros((), x.dtype)).reshape(len(x), -1)
 
 
-class _Packing(NamedTuple):
-    """Moves each row's prompt padding from before its canvases to the end of the row, and back."""
-
-    lengths: Int[Array, "batch"]
-    width: int  # Of the padded prompts.
-
-    def pack(self, x: Any) -> Any:
-        places = jnp.arange(x.shape[1])
-        gap = self.width - self.lengths[:, None]
-        return self._take(x, jnp.where(places < self.lengths[:, None], places, places + gap))
-
-    def unpack(self, x: Any) -> Any:
-        places = jnp.arange(x.shape[1])
-        gap = self.width - self.lengths[:, None]
-        return self._take(x, jnp.where(places < self.width, places, places - gap))
-
-    def _take(self, x: Any, places: Int[Array, "batch length"]) -> Any:
-        """Places past the end repeat the last. Nothing real attends to them, or scores them."""
-        return jnp.take_along_axis(x, jnp.minimum(places, x.shape[1] - 1), 1)
-
-
 def _next_tokens(
-    readout: Readout, encoded: Float[Array, "batch length embed"], batch: Batch, packing: _Packing
+    readout: Readout, encoded: Float[Array, "batch length embed"], batch: Batch, packing: Packing
 ) -> PerToken:
     """The encoder's loss, in the order of the batch's `encoder_target`."""
     target = jnp.asarray(batch["encoder_target"])

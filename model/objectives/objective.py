@@ -41,10 +41,9 @@ class Part(Mapping[str, jax.Array]):
             return tree
         return jax.tree.map(lambda x: x.reshape(-1, self.count, *x.shape[1:])[:, self.index], tree)
 
-    def mean(
-        self, values: Float[Array, "part *shape"], mask: Bool[Array, "whole *shape"]
-    ) -> Float[Array, ""]:
-        total = jnp.where(self.take(mask), values, 0).sum()
+    def mean(self, values: Float[Array, "part *shape"], mask: Any) -> Float[Array, ""]:
+        """`mask` is the whole batch's, and may hold weights in place of booleans."""
+        total = jnp.where(own := self.take(mask), values * own, 0).sum()
         return self.count * total / jnp.maximum(mask.sum(), 1)
 
     def __getitem__(self, name: str) -> jax.Array:
@@ -120,6 +119,27 @@ class Objective(Protocol):
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Mapping[str, Float[Array, ""]], Any]:
         """The losses, and the next carry."""
+
+
+class Packing(NamedTuple):
+    """Moves each row's prompt padding from before its canvases to the end of the row, and back."""
+
+    lengths: Int[Array, "batch"]
+    width: int  # Of the padded prompts.
+
+    def pack(self, x: Any) -> Any:
+        places = jnp.arange(x.shape[1])
+        gap = self.width - self.lengths[:, None]
+        return self._take(x, jnp.where(places < self.lengths[:, None], places, places + gap))
+
+    def unpack(self, x: Any) -> Any:
+        places = jnp.arange(x.shape[1])
+        gap = self.width - self.lengths[:, None]
+        return self._take(x, jnp.where(places < self.width, places, places - gap))
+
+    def _take(self, x: Any, places: Int[Array, "batch length"]) -> Any:
+        """Places past the end repeat the last. Nothing real attends to them, or scores them."""
+        return jnp.take_along_axis(x, jnp.minimum(places, x.shape[1] - 1), 1)
 
 
 def prompt_lengths(batch: Batch) -> Int[Array, "batch"]:

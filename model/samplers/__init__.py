@@ -1,10 +1,24 @@
 """Rules for turning a model's predictions into a canvas: the protocol, and one file a rule."""
 
 from ..ops.softmax import Belief
+from .causal import Autoregressive, Speculative
+from .confidence import Confidence
 from .ddim import DDIM
 from .entropy_bound import EntropyBound
 from .margin import Margin
 from .sampler import Move, Sampler, View
 from .search import Search
 
-__all__ = ["DDIM", "Belief", "EntropyBound", "Margin", "Move", "Sampler", "Search", "View"]
+__all__ = [
+    "DDIM",
+    "Autoregressive",
+    "Belief",
+    "Confidence",
+    "EntropyBound",
+    "Margin",
+    "Move",
+    "Sampler",
+    "Search",
+    "Speculative",
+    "View",
+]

@@ -22,11 +22,17 @@ class View(NamedTuple):
     noise: Int[Array, "canvas"]  # A fresh canvas of noise.
     alphabet: Int[Array, ""]  # How many tokens uniform noise draws from.
     key: Key[Array, ""]
+    stop_tokens: Any = ()
 
     @property
     def masked(self) -> Bool[Array, "canvas"]:
         """Under masking noise, the positions that are still hidden."""
         return self.free & (self.canvas == self.noise)
+
+    def after_stop(self, tokens: Int[Array, "canvas"]) -> Bool[Array, "canvas"]:
+        """The positions that follow a stop token, and so are no part of the answer."""
+        stops = jnp.isin(tokens, jnp.asarray(self.stop_tokens, jnp.int32))
+        return jnp.cumsum(stops) > stops
 
 
 class Move(NamedTuple):
@@ -44,6 +50,8 @@ class Sampler(Protocol):
     """How many of each position's likeliest tokens it looks at."""
     masking: ClassVar[bool | None]
     """Whether it needs masking noise (True), uniform noise (False), or takes either."""
+    greedy: ClassVar[bool] = False
+    """A promise not to read `belief.sample`."""
 
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 

@@ -1,0 +1,20 @@
+"""Generated datasets, kept in the user's cache."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from ..common import files, lock
+from . import manifest
+from .task import Examples, Task
+from .writer import write_dataset
+
+
+def cached(name: str, task: Task, chunks: Callable[[], Iterable[Examples]]) -> str:
+    """A dataset folder, written by the first job that needs it."""
+    folder = files.cache_folder() / name
+    while not (folder / manifest.NAME).exists():
+        try:
+            write_dataset(folder, task, chunks(), overwrite=True)
+        except lock.BusyError:
+            time.sleep(1)
+    return str(folder)

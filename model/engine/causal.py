@@ -1,0 +1,135 @@
+"""Slots in which the encoder writes the answer, alone or from the denoiser's drafts."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...common.errors import UserError
+from ...common.shapes import Float, Int
+from ..backbone import IDLE, Backbone, Cache, Params
+from ..ops.softmax import likeliest
+from ..samplers.causal import Speculative
+from .slots import Decoder, Reader, Slots
+
+
+class _Ahead(NamedTuple):
+    """The `layers` of a cache, with the token that the encoder expects after them."""
+
+    layers: Any
+    token: Int[Array, "batch 1"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Predicting(Reader):
+    """A prompt's pass also gives the first token of its answer."""
+
+    def prefill(
+        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
+    ) -> Cache:
+        hidden, cache = self.read(capacity, params, tokens, count)
+        return self._with_token(params, hidden, count, cache)
+
+    def extend(
+        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
+    ) -> Cache:
+        cache = cache._replace(layers=cache.layers.layers)
+        hidden, cache = self.backbone.encode(params, tokens, count, cache)
+        return self._with_token(params, hidden, count, cache)
+
+    def _with_token(
+        self,
+        params: Params,
+        hidden: Float[Array, "1 length embed"],
+        count: Int[Array, "1"],
+        cache: Cache,
+    ) -> Cache:
+        last = hidden[:, jnp.maximum(count - 1, 0)]
+        return cache._replace(layers=_Ahead(cache.layers, likeliest(self.readout(params), last)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CausalDecoder(Decoder):
+    """A slot's `answer` is the whole answer, and its `memory` the number of tokens in it.
+
+    The last of those is not in the cache yet, and the next pass reads it first.
+    """
+
+    token_by_token: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.backbone.layout:
+            raise UserError(
+                f"The {type(self.sampler).__name__} sampler does not work on a model with a "
+                "layout, whose encoder never reads an answer."
+            )
+
+    @property
+    def reader(self) -> Reader:
+        return _Predicting(self.backbone, self.answer_tokens)
+
+    @property
+    def commits(self) -> int:
+        return 1
+
+    @property
+    def room(self) -> int:
+        """A draft is written whole, even if it starts at the answer's last token."""
+        return (self.num_canvases + 1) * self.canvas_size
+
+    def fresh(
+        self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
+    ) -> Slots:
+        blank = (*self.stop_tokens, 0)[0]
+        answer = jnp.full((1, self.num_canvases * self.canvas_size), blank, jnp.int32)
+        return Slots(
+            active=jnp.ones(1, bool),
+            step=jnp.zeros(1, jnp.int32),
+            key=seeds,
+            known=answer[:, :0],
+            canvas=answer[:, :0],
+            answer=answer.at[:, :1].set(cache.layers.token),
+            cache=cache,
+            state=(),
+            memory=jnp.ones(1, jnp.int32),
+        )
+
+    def step(self, params: Params, slots: Slots) -> Slots:
+        """One pass of the encoder, after one of the denoiser if there is a draft."""
+        written, drafting = slots.memory, isinstance(self.sampler, Speculative)
+        length = jnp.where(slots.active, slots.cache.length, IDLE)
+        cache = Cache(length, slots.cache.layers.layers)
+        tokens = jnp.take_along_axis(slots.answer, jnp.maximum(written - 1, 0)[:, None], 1)
+        if drafting:
+            tokens = self._draft(params, slots, cache, tokens)
+        hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(written), cache)
+        expected = likeliest(self.reader.readout(params), hidden, slots.active)
+
+        # The encoder's own token stands after each drafted one that it agrees with, and the first.
+        agreed = jnp.cumprod(tokens[:, 1:] == expected[:, :-1], 1).sum(1)
+        gained = jnp.where(slots.active, agreed + 1, 0)
+        offsets = jnp.arange(slots.answer.shape[1]) - written[:, None]
+        placed = jnp.take_along_axis(expected, offsets, 1, mode="clip")
+        answer = jnp.where((offsets >= 0) & (offsets < gained[:, None]), placed, slots.answer)
+        real = offsets < gained[:, None]
+        stopped = (real & jnp.isin(answer, jnp.array(self.stop_tokens, jnp.int32))).any(1)
+        layers = slots.cache.layers._replace(layers=cache.layers)
+        return slots._replace(
+            active=slots.active & ~stopped & ~real[:, -1],
+            step=slots.step + slots.active * (1 + drafting),
+            answer=answer,
+            cache=Cache(slots.cache.length + gained, layers),
+            memory=written + gained,
+        )
+
+    def _draft(
+        self, params: Params, slots: Slots, cache: Cache, first: Int[Array, "slots 1"]
+    ) -> Int[Array, "slots canvas"]:
+        """The denoiser's first guess at a canvas that opens with the last token."""
+        backbone: Backbone = self.backbone
+        noise = jax.vmap(self._noise)(jax.vmap(jax.random.fold_in)(slots.key, slots.step))
+        canvas = noise.at[:, :1].set(first)
+        hidden = backbone.denoise(params, canvas, cache, backbone.start(*canvas.shape)).hidden
+        return likeliest(self.reader.readout(params), hidden, slots.active).at[:, :1].set(first)

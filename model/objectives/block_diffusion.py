@@ -1,0 +1,150 @@
+"""The objective that makes an autoregressive model a diffusion model, and keeps it both."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...common.errors import UserError
+from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.shapes import Bool, Float, Int, Key
+from ..backbone import Backbone, Cache, Params, widened
+from ..noise import MaskingNoise, Noise
+from ..ops.readout import argmax, cross_entropy
+from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
+
+
+class Corrupted(NamedTuple):
+    noisy: Int[Array, "batch answer"]
+    weight: Float[Array, "batch answer"]  # Of each position in the loss.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockDiffusion(Objective):
+    """Denoises all of an answer's canvases in one pass, each after the clean text before it.
+
+    Each canvas has its own noise. Samplers finish a canvas roughly from the left, so its first
+    tokens are clean more often than its last.
+
+    Attributes:
+      noise: how tokens are corrupted, in training and in sampling.
+      canvas_size: the dataset's. A batch may hold any number of canvases.
+      encoder_weight: of the next-token loss, which keeps the model autoregressive.
+      score_prompt: whether that loss covers the prompt too.
+      fill_weight: of each EOS after an answer's first, beside 1 for every other token.
+      falloff: a token's weight is multiplied by this for each corrupted one right before it. Those
+        far from clean text are guesses, whose gradient is mostly noise.
+      max_clean_start: the first `max_clean_start * u**2` of a canvas is clean, for uniform `u`.
+      max_clean: half of the canvases also keep a uniform share of the rest clean, up to this.
+    """
+
+    loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
+    noise: Noise = dataclasses.field(default_factory=MaskingNoise)
+    canvas_size: Count = 8
+    encoder_weight: NonNegative = 1.0
+    score_prompt: bool = False
+    fill_weight: Share = 0.1
+    falloff: Share = 0.8
+    max_clean_start: Share = 1.0
+    max_clean: Share = 0.6
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def start(self, backbone: Backbone, batch: Batch) -> Any:
+        stateful = jax.tree.leaves(jax.eval_shape(lambda: backbone.start(1, self.canvas_size)))
+        if stateful or backbone.layout or not hasattr(backbone, "denoise_all"):
+            raise UserError(
+                "BlockDiffusion needs a Gemma backbone with no layout and no self_conditioning, "
+                "such as that of an autoregressive checkpoint. Train this one with Denoising."
+            )
+        return ()
+
+    def corrupt(self, backbone: Backbone, batch: Batch, key: Key[Array, ""]) -> Corrupted:
+        clean = jnp.asarray(batch["canvas"])[..., 0]
+        rows, width = clean.shape
+
+        def draw(index: Int[Array, ""]) -> tuple[jax.Array, ...]:
+            """A key for each canvas, so that its noise does not depend on how many follow."""
+            level_key, flip_key, noise_key = jax.random.split(jax.random.fold_in(key, index), 3)
+            shape = (rows, self.canvas_size)
+            opening, level = jax.random.uniform(level_key, (2, rows, 1))
+            first = jnp.floor(self.max_clean_start * opening**2 * self.canvas_size)
+            flipped = jax.random.uniform(flip_key, shape) >= self.max_clean * (2 * level - 1)
+            places = jnp.arange(self.canvas_size)
+            corrupted = (places == first) | ((places > first) & flipped)
+            last_clean = jax.lax.cummax(jnp.where(corrupted, -1, places), 1)
+            weight = self.falloff ** jnp.maximum(places - last_clean - 1, 0)
+            return corrupted, weight, self.noise.sample(noise_key, shape, backbone)
+
+        drawn = jax.vmap(draw, out_axes=1)(jnp.arange(width // self.canvas_size))
+        corrupted, weight, noise = (x.reshape(rows, width) for x in drawn)
+        # A model that can see which tokens are clean would only copy them.
+        scored = batch["canvas_mask"] & (corrupted | (not self.noise.visible))
+        weight *= scored * jnp.where(_up_to_eos(batch), 1, self.fill_weight)
+        return Corrupted(jnp.where(corrupted, noise, clean), weight)
+
+    def __call__(
+        self, backbone: Any, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
+    ) -> tuple[Losses, Any]:
+        part = Part.of(batch, key)
+        corrupted = self.corrupt(backbone, part.whole, part.key)
+        clean, noisy = jnp.asarray(batch["canvas"])[..., 0], part.take(corrupted.noisy)
+        encoded, cache = self._encode(backbone, params, batch)
+        denoised = backbone.denoise_all(
+            params, noisy.reshape(len(noisy), -1, self.canvas_size), cache
+        )
+
+        targets, counted = clean, _up_to_eos(part.whole)
+        if self.score_prompt:
+            targets = jnp.hstack([batch["prompt"][:, 1:], clean])
+            places = jnp.arange(1, batch["prompt"].shape[1])
+            counted = jnp.hstack([places < prompt_lengths(part.whole)[:, None], counted])
+
+        # Both losses take one sweep over the vocabulary.
+        readout, split = backbone.readout(params), functools.partial(jnp.split, axis=1)
+        both = cross_entropy(readout, jnp.hstack([denoised, encoded]), jnp.hstack([clean, targets]))
+        canvas_loss, encoder_loss = split(both, [clean.shape[1]])
+        losses = {
+            "canvas": part.mean(canvas_loss, corrupted.weight),
+            "encoder": self.encoder_weight * part.mean(encoder_loss, counted),
+        }
+        tokens = {
+            name: PerToken.of(
+                loss=loss, prediction=argmax(readout, hidden), target=target, mask=part.take(mask)
+            )
+            for name, loss, hidden, target, mask in (
+                ("canvas", canvas_loss, denoised, clean, corrupted.weight > 0),
+                ("encoder", encoder_loss, encoded, targets, counted),
+            )
+        }
+        return Losses(losses, tokens), carry
+
+    def _encode(
+        self, backbone: Backbone, params: Params, batch: Batch
+    ) -> tuple[Float[Array, "batch targets embed"], Cache]:
+        """The states that predict each target, and a cache whose `length` is the prompt's."""
+        prompt, answer = jnp.asarray(batch["prompt"]), batch["canvas"][..., 0]
+        shared, cache = 0, None
+        if "shared_prompt" in batch and not self.score_prompt:
+            # What every prompt opens with, such as a system turn, is read once for all of them.
+            shared = batch["shared_prompt"].shape[1]
+            cache = backbone.encode(params, prompt[:1, :shared], jnp.array([shared]))[1]
+            cache = widened(cache, prompt.shape[1] + answer.shape[1])
+            cache = jax.tree.map(lambda x: x.repeat(len(prompt), 0), cache)
+        packing = Packing(prompt_lengths(batch) - shared, prompt.shape[1] - shared)
+        sequence = packing.pack(jnp.hstack([prompt[:, shared:], answer]))
+        encoded, cache = backbone.encode(params, sequence, packing.lengths, cache)
+        places = jnp.maximum(packing.lengths[:, None] - 1 + jnp.arange(answer.shape[1]), 0)
+        before_answer = jnp.take_along_axis(encoded, places[..., None], 1)
+        in_prompt = encoded[:, : (prompt.shape[1] - 1) * self.score_prompt]
+        return jnp.hstack([in_prompt, before_answer]), cache
+
+
+def _up_to_eos(batch: Batch) -> Bool[Array, "batch answer"]:
+    """The answer and its first EOS, without the fill."""
+    places = jnp.arange(batch["canvas"].shape[1])
+    return batch["canvas_mask"] & (places <= batch["answer_length"][:, None])

@@ -1,0 +1,42 @@
+"""Unmasking whatever the model is sure of."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from ...common.ranges import Count, Share, check_fields
+from .sampler import Move, Sampler, View
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Confidence(Sampler):
+    """Reveals each masked position whose best token passes a threshold, and at least one.
+
+    A canvas is finished once all that stands before a stop token is revealed.
+
+    Attributes:
+      threshold: a probability. A lower one takes fewer passes, and makes more mistakes.
+      from_the_left: the one position is the first that is masked. If False, it is the surest.
+      steps: the most passes over one canvas.
+    """
+
+    ranks: ClassVar[int] = 1
+    masking: ClassVar[bool | None] = True
+    greedy: ClassVar[bool] = True
+    threshold: Share = 0.9
+    from_the_left: bool = True
+    steps: Count = 256
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def move(self, view: View, memory: tuple) -> Move:
+        best, probability = view.belief.top_tokens[:, 0], view.belief.top_probs[:, 0]
+        wanted = view.masked & ~view.after_stop(view.canvas)
+        one = wanted if self.from_the_left else jnp.where(wanted, probability, -1)
+        chosen = jnp.arange(len(best)) == one.argmax()
+        revealed = wanted & (chosen | (probability > self.threshold))
+        canvas = jnp.where(revealed, best, view.canvas)
+        done = ~(wanted & ~revealed & ~view.after_stop(canvas)).any()
+        return Move(canvas, jnp.where(view.masked, best, view.canvas), done, memory, view.state)
