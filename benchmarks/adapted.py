@@ -1,0 +1,103 @@
+"""An adapted decoder beside `transformers`, one request at a time, in float32.
+
+    python benchmarks/adapted.py FILE --peer_python=PYTHON_WITH_TORCH [--workdir=runs/adapt]
+
+With a workdir, its three evaluators and `generate` on its export take turns at each of a sample
+of the file's prompts, prefill included. Without one, the untuned default checkpoint does, and
+its logits are compared too.
+"""
+
+import argparse
+import collections
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from diffcanvas import cli, model
+from diffcanvas.commands import process
+from diffcanvas.data.task import concatenate
+from diffcanvas.training import configuration
+
+
+def asker(peer):
+    def ask(*request):
+        time.sleep(0.05)  # Idle threads spin for a while, and would slow the other side.
+        print(json.dumps(request), file=peer.stdin, flush=True)
+        reply = json.loads(peer.stdout.readline())
+        time.sleep(0.05)
+        return reply
+
+    return ask
+
+
+def compare_logits(source, ask, request, file):
+    ours, prompts, theirs = model.from_pretrained(source), request.prompts, []
+    for text in request.examples.inputs:
+        ask(text, 1, str(file))
+        theirs.append(np.load(file))
+    width, pad = max(map(len, prompts)), ours.special_tokens.pad
+    padded = [np.pad(prompt, (0, width - len(prompt)), constant_values=pad) for prompt in prompts]
+    for name, batch in (("The first prompt alone", prompts[:1]), ("All in a padded batch", padded)):
+        pairs = zip(np.asarray(ours.next_token_logits(batch)), theirs, strict=False)
+        print(f"{name}: logits differ by {max(abs(a[: len(b)] - b).max() for a, b in pairs):.1e}")
+
+
+def compare_answers(trainer, weights, names, ask, request):
+    engines = {name: trainer.evals[name].engine(weights, request, slots=1) for name in names}
+    ds, seconds, texts = trainer.eval_ds, collections.Counter(), collections.defaultdict(list)
+    ask("Warm up.", 4)
+    for text, prompt in zip(request.examples.inputs, request.prompts, strict=True):
+        for name, engine in engines.items():
+            (done,) = engine.generate([prompt])
+            seconds[name] += done.end
+            texts[name].append(ds.loaded_tokenizer.decode(done.tokens))
+        theirs = ask(text, ds.admission.answer_limit)
+        assert theirs["prompt"] == prompt.tolist(), "transformers has another prompt"
+        seconds["transformers"] += theirs["seconds"]
+        texts["transformers"].append(theirs["text"])
+    for name, taken in seconds.items():
+        same = sum(np.equal(texts[name], texts["autoregressive"]))
+        print(
+            f"{name}: {1000 * taken / len(texts[name]):.0f} ms an answer, "
+            f"{seconds['autoregressive'] / taken:.2f}x the speed of autoregressive, "
+            f"and its text on {same} of {len(texts[name])}"
+        )
+
+
+def main(scratch):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file")
+    parser.add_argument("--workdir")
+    parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--peer_python", default=sys.executable)
+    args = parser.parse_args()
+
+    process.keep_freed_memory()
+    if args.workdir:
+        trainer = configuration.resolve(configuration.load_run(None, {"workdir": args.workdir}))
+        source, names = scratch / "export", ["autoregressive", "speculative", "diffusion"]
+        cli.run(["export", f"--cfg.workdir={args.workdir}", f"--out={source}", "--dtype=float32"])
+    else:
+        short = {"workdir": str(scratch), "aux.num_canvases": "6"}
+        trainer = configuration.resolve(configuration.load("adapt", short))
+        source, names = trainer.model.pretrained.source, ["autoregressive"]
+    examples = concatenate(list(trainer.eval_ds.task.read(args.file, need_answers=False)))
+    rows = np.random.default_rng(0).permutation(len(examples))[: args.count]
+    request = trainer.eval_ds.admission.encode(examples.take(rows))
+    command = [args.peer_python, pathlib.Path(__file__).with_name("decoder_peer.py"), source]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as peer:
+        if not args.workdir:
+            compare_logits(source, asker(peer), request, scratch / "logits.npy")
+        weights = trainer.weights_at(trainer.choose_step(None if args.workdir else 0))
+        compare_answers(trainer, weights, names, asker(peer), request)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(pathlib.Path(folder))
