@@ -94,10 +94,7 @@ class Collator:
             "encoder_target": target,
             "encoder_target_mask": counted,
         }
-        if 0 < (shared := len(self.opening)) < lengths.min():
-            batch |= (
-                {"shared_prompt": head}
-                if ((head := prompt[:, :shared]) == self.opening).all()
-                else {}
-            )
+        head = prompt[:, : len(self.opening)]
+        if 0 < len(self.opening) < lengths.min() and (head == self.opening).all():
+            batch["shared_prompt"] = head
         return batch

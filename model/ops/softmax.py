@@ -14,7 +14,7 @@ from ..sharding import MODEL, VOCAB_BLOCK, by_example, current
 from .readout import NEVER, PIECE, Piece, Readout, einsum
 
 _BLOCK = VOCAB_BLOCK  # Rows that share one maximum and one mass.
-_FEW_LOGITS = 2**23
+_FEW_LOGITS = 2**23  # 32 MiB of them.
 _TOKENS = 256  # About as many as it takes to pay for reading the table once.
 
 
