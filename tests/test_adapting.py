@@ -229,11 +229,6 @@ def test_a_canvas_of_one_token_is_the_encoder_s_next_token():
     np.testing.assert_allclose(base.denoise(prompt, [[MASK]]), expected, atol=1e-5)
 
 
-def test_a_backbone_that_carries_a_state_is_refused(reference):
-    with pytest.raises(UserError, match=r"no self_conditioning.*Denoising"):
-        OBJECTIVE.start(reference.backbone, {})
-
-
 @pytest.mark.parametrize(
     ("sampler", "options"),
     [(model.Autoregressive(), {"prefill_chunk": 4}), (model.Speculative(), {})],

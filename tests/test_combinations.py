@@ -12,6 +12,7 @@ from helpers import TINY, collate, puzzles, run, small_config
 from diffcanvas import model
 from diffcanvas.data import load_tokenizer, sudoku
 from diffcanvas.evaluation.results import read_curves
+from diffcanvas.model.engine.causal import CausalDecoder
 from diffcanvas.model.engine.loop import Engine
 from diffcanvas.model.engine.slots import Decoder
 
@@ -28,7 +29,7 @@ OBJECTIVES = {
     # From its third step on it makes its own guesses, most of them wrong.
     "rollout": model.Rollout(guess_rate=1.0, coached=0.0, warm_up=1),
 }
-SAMPLERS = [model.EntropyBound, model.DDIM, model.Margin, model.Search]
+SAMPLERS = [model.EntropyBound, model.DDIM, model.Margin, model.Search, model.Confidence]
 PAIRS = puzzles(4, seed=2)
 PROMPTS = [np.array([CELLS.bos, *CELLS.encode(puzzle)], np.int32) for puzzle, _ in PAIRS]
 BATCH = collate(PROMPTS, [CELLS.encode(solution) for _, solution in PAIRS], 84, 1, 81)
@@ -43,6 +44,7 @@ def test_these_are_all_that_there_are():
     offered = [getattr(model, name) for name in model.__all__]
     kinds = [kind for kind in offered if dataclasses.is_dataclass(kind)]
     assert {kind for kind in kinds if hasattr(kind, "move")} == set(SAMPLERS)
+    kinds.remove(model.BlockDiffusion)  # It trains none of these; see `test_adapting.py`.
     for method, tested in (("denoise", BACKBONES), ("loss_names", OBJECTIVES)):
         assert {kind for kind in kinds if hasattr(kind, method)} == set(map(type, tested.values()))
 
@@ -67,6 +69,17 @@ def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objectiv
         carry = after
         went_wrong |= bool(carry and carry["episode"]["dead_for"].any())
     assert went_wrong == isinstance(objective, model.Rollout)
+
+
+@pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)
+def test_block_diffusion_and_the_causal_rules_say_why_not(backbone):
+    with pytest.raises(ValueError, match=r"no layout and no self_conditioning.*Denoising"):
+        model.BlockDiffusion().start(backbone, BATCH)
+    if backbone.layout:
+        with pytest.raises(ValueError, match=r"Speculative sampler does not work .* layout"):
+            CausalDecoder(
+                backbone=backbone, noise=None, sampler=model.Speculative(), canvas_size=81
+            )
 
 
 @pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)

@@ -115,7 +115,7 @@ def test_a_sweep_point_equals_a_hand_calculation():
     # Each of the four requests makes 8 tokens in 6 passes, with its first canvas after 3.
     expected = {
         "output_tokens_per_second": 32 / 2.4,
-        "tokens_per_forward": 8 / 6,
+        "tokens_per_forward": 8 / 7,  # The encoder reads the first canvas.
         "ttft_p99_ms": 300,
         "latency_p50_ms": 600,
         "time_per_token_p50_ms": 75,

@@ -135,7 +135,7 @@ def test_a_kind_of_checkpoint_is_one_file_and_loads_trains_and_exports(tmp_path,
 
 def test_an_unknown_kind_of_checkpoint_is_refused_with_those_that_are_known(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
-    with pytest.raises(ValueError, match=r"'mamba'.*It reads diffusion_gemma, transposed"):
+    with pytest.raises(ValueError, match=r"'mamba'.*It reads diffusion_gemma, .*, transposed"):
         model.from_pretrained(tmp_path)
 
 

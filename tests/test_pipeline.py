@@ -26,6 +26,7 @@ def test_a_batch_equals_one_made_by_hand():
     assert {name: x.ravel().tolist() for name, x in batch.items()} == {
         "prompt": [2, 9, 0],
         "prompt_length": [2],
+        "answer_length": [3],
         "canvas": [5, 6, 7, 1, 0, 0],
         "canvas_id": [0, 0, 1, 1, 2, 2],
         "canvas_mask": [1, 1, 1, 1, 0, 0],
