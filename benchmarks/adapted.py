@@ -79,7 +79,7 @@ def main(scratch):
 
     process.keep_freed_memory()
     if args.workdir:
-        trainer = configuration.resolve(configuration.load_run(None, {"workdir": args.workdir}))
+        trainer = configuration.resolve(configuration.load_run("adapt", {"workdir": args.workdir}))
         source, names = scratch / "export", ["autoregressive", "speculative", "diffusion"]
         cli.run(["export", f"--cfg.workdir={args.workdir}", f"--out={source}", "--dtype=float32"])
     else:
