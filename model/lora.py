@@ -81,6 +81,17 @@ class LoRA:
         return sorted(found)
 
 
+def factor_axes(
+    backbone: Backbone, path: str, ndim: int
+) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """A factor's input and output axes, from the end, or None for a weight that is no factor."""
+    weight, _, factor = path.rpartition("/")
+    if factor not in ("a", "b") or not backbone.input_axes(weight):
+        return None
+    axes = tuple(range(bool(re.fullmatch(_EXPERTS, weight)) - ndim, 0))
+    return (axes[:-1], axes[-1:]) if factor == "a" else (axes[:1], axes[1:])
+
+
 def attach(frozen: Params, factors: Params) -> Params:
     weights, pairs = flatten(frozen), flatten(factors)
     if MASK in pairs:

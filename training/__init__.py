@@ -2,7 +2,7 @@
 
 from .checkpointer import Checkpointer
 from .module import DiffusionModel
-from .optimizers import cosine, muon, trapezoid
+from .optimizers import cosine, lora_muon, muon, trapezoid
 from .trainer import Trainer
 
-__all__ = ["Checkpointer", "DiffusionModel", "Trainer", "cosine", "muon", "trapezoid"]
+__all__ = ["Checkpointer", "DiffusionModel", "Trainer", "cosine", "lora_muon", "muon", "trapezoid"]

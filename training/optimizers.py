@@ -1,12 +1,17 @@
-"""Schedules that stay valid for any number of steps, and Muon for a backbone's projections."""
+"""Schedules that stay valid for any number of steps, and Muon for projections and for LoRAs."""
 
+import collections
+import re
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from ..common.ranges import NonNegative, Rate, Share, check_value
 from ..common.trees import flatten, nest
 from ..model.backbone import Backbone
+from ..model.lora import factor_axes
 
 
 def trapezoid(peak: float, steps: int, warm_up: int = 50, decay: float = 0.6) -> optax.Schedule:
@@ -47,3 +52,47 @@ def muon(rate: optax.Schedule, backbone: Backbone, **options: Any) -> optax.Grad
         )
 
     return optax.contrib.muon(rate, muon_weight_dimension_numbers=as_matrices, **options)
+
+
+def lora_muon(
+    rate: optax.Schedule, backbone: Backbone, **options: Any
+) -> optax.GradientTransformation:
+    """Orthogonalised updates for a LoRA's factors, and Adam for the rest, at about one size."""
+
+    def as_matrices(stacks: dict[str, Any]) -> dict[str, Any]:
+        def axes(name: str) -> Any:
+            sides = factor_axes(
+                backbone, name.partition(" ")[0], getattr(stacks[name], "ndim", 0) - 1
+            )
+            return sides and optax.contrib.MuonDimensionNumbers(*sides)
+
+        return {name: axes(name) for name in stacks}
+
+    settings = {"consistent_rms": 0.2, "muon_weight_dimension_numbers": as_matrices}
+    return _stacked(optax.contrib.muon(rate, **settings | options))
+
+
+def _stacked(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` sees one array for all layers' like weights. Hundreds would take long to compile."""
+
+    def groups(weights: dict[str, Any]) -> dict[str, list[str]]:
+        paths = collections.defaultdict(list)
+        for path, weight in weights.items():
+            paths[re.sub(r"^layer_\d+", "layer_0", path) + f" {weight.shape}"].append(path)
+        return paths
+
+    def stack(tree: Any) -> dict[str, Any]:
+        weights = flatten(tree)
+        return {
+            name: jnp.stack([weights[p] for p in paths]) for name, paths in groups(weights).items()
+        }
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        stacks, state = inner.update(stack(updates), state, params and stack(params))
+        # Without the barrier, XLA compiles the schedule into each weight's own update.
+        stacks, by_path = jax.lax.optimization_barrier(stacks), {}
+        for name, paths in groups(flatten(updates)).items():
+            by_path |= dict(zip(paths, jnp.unstack(stacks[name]), strict=True))
+        return nest(by_path), state
+
+    return optax.GradientTransformation(lambda params: inner.init(stack(params)), update)
