@@ -1,7 +1,7 @@
 """From hidden states to tokens, a piece of the vocabulary at a time.
 
 With 262,144 tokens, one `[batch, length, vocab]` array outweighs all other activations. Nothing
-here but `Readout.logits` builds one.
+here but `Readout.logits` builds one, unless it is small.
 """
 
 import dataclasses
@@ -20,6 +20,7 @@ from ..sharding import by_example, current
 from .projection import product, tensordot
 
 PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
+_KEPT_LOGITS = 2**26  # 256 MiB, which a CPU rather keeps for the gradient than computes again.
 NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
 
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -92,7 +93,7 @@ def cross_entropy(
     hidden: Float[Array, "batch length embed"],
     targets: Int[Array, "batch length"],
 ) -> Float[Array, "batch length"]:
-    """Each target's loss. Neither it nor its gradient holds more than one piece's logits."""
+    """Each target's loss. Neither it nor its gradient holds more than a few pieces' logits."""
     return by_example(_cross_entropy, readout, hidden, targets)
 
 
@@ -113,11 +114,12 @@ def _cross_entropy(
     # The gradient of a logsumexp is the softmax, for which autodiff would save every piece's
     # logits: the very array that we avoid. With `checkpoint` it saves the inputs alone, and the
     # backward pass scores each piece again, at the price of one more matmul.
-    @jax.checkpoint
     def piece_logsumexp(piece: Piece) -> Float[Array, "n"]:
         return jax.nn.logsumexp(readout.piece_logits(flat, piece), -1)
 
-    logsumexp = jax.nn.logsumexp(jax.lax.map(piece_logsumexp, readout.pieces()), 0)
+    few = current().kind is Kind.CPU and len(flat) * len(readout.table) <= _KEPT_LOGITS
+    each = piece_logsumexp if few else jax.checkpoint(piece_logsumexp)
+    logsumexp = jax.nn.logsumexp(jax.lax.map(each, readout.pieces()), 0)
     target_logits = readout.score("bld,bld->bl", hidden, readout.table[rows])
     return logsumexp.reshape(rows.shape) - target_logits
 
