@@ -19,7 +19,7 @@ with konfig.imports():
 
 
 def get_config() -> konfig.ConfigDict:
-    cfg = training.Trainer(seed=0, workdir="runs/adapt", num_train_steps=450, log_metrics_every=20)
+    cfg = training.Trainer(seed=0, workdir="runs/adapt", num_train_steps=320, log_metrics_every=20)
     cfg.aux = {
         "data": "",
         "checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -28,7 +28,7 @@ def get_config() -> konfig.ConfigDict:
         "prompt_len": 1024,
         "num_canvases": 32,
         "canvas_size": 8,
-        "learning_rate": 2e-3,
+        "learning_rate": 5e-3,
     }
     aux = cfg.ref.aux
 
@@ -56,19 +56,20 @@ def get_config() -> konfig.ConfigDict:
             remat=True,
             remat_matmuls=False,
         ),
-        objective=model.BlockDiffusion(canvas_size=aux.canvas_size),
+        objective=model.BlockDiffusion(canvas_size=aux.canvas_size, encoder_weight=3.0),
         pretrained=model.Pretrained(aux.checkpoint),
-        lora=model.LoRA(rank=32),
+        lora=model.LoRA(rank=16),
     )
 
     cfg.schedules = {
-        "learning_rate": training.trapezoid(aux.learning_rate, cfg.ref.num_train_steps, warm_up=20)
+        "learning_rate": training.trapezoid(
+            aux.learning_rate, cfg.ref.num_train_steps, warm_up=10, decay=0.8
+        )
     }
-    adam = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adam(cfg.ref.schedules["learning_rate"], b2=0.95)
-    )
-    # As one vector, a LoRA's hundreds of small factors compile in half the time.
-    cfg.optimizer = choose(cfg.ref.model.lora, optax.flatten(adam), adam)
+    rate = cfg.ref.schedules["learning_rate"]
+    muon = training.lora_muon(rate, cfg.ref.model.backbone, beta=0.8, adam_b2=0.95)
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.95))
+    cfg.optimizer = choose(cfg.ref.model.lora, muon, adam)
     cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     cfg.mesh = model.Mesh()

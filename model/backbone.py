@@ -41,8 +41,8 @@ class Backbone(Protocol):
 
     It may also have `logical_axes(path, ndim)`, to be sampled with its weights left in place. It
     must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`. A
-    `mask_token` of its own takes the place of the tokenizer's, and `BlockDiffusion` needs a
-    `denoise_all`; see `Gemma`.
+    `mask_token` of its own takes the place of the tokenizer's. `joint_passes` saves the engine a
+    pass for each canvas, and `BlockDiffusion` needs it; see `Gemma`.
     """
 
     @property

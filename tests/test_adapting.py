@@ -9,6 +9,7 @@ import subprocess
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 import tokenizers
@@ -27,14 +28,16 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diffcanvas import model
+from diffcanvas import model, training
 from diffcanvas.common.errors import UserError
+from diffcanvas.common.trees import flatten
 from diffcanvas.data.canvases import rounded_up
 from diffcanvas.data.text import Orders
 from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model import lora
 from diffcanvas.model.engine.causal import CausalDecoder
 from diffcanvas.model.engine.loop import Engine
+from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.ops.projection import project
 from diffcanvas.model.samplers import Belief, View
 
@@ -83,9 +86,8 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     metrics = result_file(tmp_path / "run")
     assert list(metrics)[:3] == ["diffusion", "autoregressive", "speculative"]
     assert all(each["exact_match"] == 1 for each in list(metrics.values())[:3])
-    # The 21 tokens and 4 EOS lie in 1 + 2 + 2 + 3 canvases, and the encoder reads four of those.
     assert metrics["autoregressive"]["tokens_per_forward"] == 1
-    passes = 4 * metrics["diffusion"]["denoising_steps"] + 4
+    passes = 4 * metrics["diffusion"]["denoising_steps"]  # For the four answers' 21 tokens.
     assert metrics["diffusion"]["tokens_per_forward"] == 21 / passes > 1.2
     assert metrics["speculative"]["tokens_per_forward"] > 1.2
     assert "tokens/forward" in capsys.readouterr().out
@@ -223,10 +225,54 @@ def test_one_pass_gives_the_losses_of_each_canvas_by_itself(name):
             np.testing.assert_allclose(each.loss[row][each.mask[row]], expected[first:], atol=1e-4)
 
 
-def test_a_canvas_of_one_token_is_the_encoder_s_next_token():
-    base, prompt = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9)
-    expected = base.next_token_logits(prompt)[:, -1:]
-    np.testing.assert_allclose(base.denoise(prompt, [[MASK]]), expected, atol=1e-5)
+def test_a_canvas_is_the_encoder_s_up_to_its_first_mask_and_two_way_after_it():
+    base, prompts = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9).repeat(2, 0)
+    canvases = np.array([[5, 6, MASK, MASK, 7, 8], [5, 6, MASK, MASK, 9, 8]])
+    found = np.asarray(base.denoise(prompts, canvases))
+    expected = base.next_token_logits(np.hstack([prompts, canvases[:, :2]]))[:, -3:]
+    np.testing.assert_allclose(found[:, :3], expected, atol=1e-5)
+    assert abs(found[0, 3] - found[1, 3]).max() > 1e-3
+
+
+def test_a_canvas_s_first_pass_also_encodes_the_one_before():
+    base, sampler = model.from_pretrained(DECODERS / "qwen2"), model.Confidence(threshold=0)
+    prompts = [tokens(seed, 2 + seed) for seed in range(3)]
+    texts = np.array([np.pad(prompt, (0, 16 - len(prompt))) for prompt in prompts])
+    for start in (0, 4, 8):  # At this threshold, one pass reveals a whole canvas.
+        ends = np.array([2, 3, 4]) + start
+        best = base.denoise(texts, np.full((3, 4), MASK), prompt_length=ends).argmax(-1)
+        np.put_along_axis(texts, ends[:, None] + np.arange(4), best, 1)
+    sizes = {"canvas_size": 4, "num_canvases": 3}
+    decoder = Decoder(backbone=base.backbone, noise=OBJECTIVE.noise, sampler=sampler, **sizes)
+    done = Engine(decoder, base.params, slots=2, buckets=[8]).generate(prompts)
+    for answer, text, prompt in zip(done, texts, prompts, strict=True):
+        assert (answer.tokens, answer.passes) == (text[len(prompt) :][:12].tolist(), 3)
+
+
+def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
+    config = small_config(num_experts=3, top_k_experts=1, expert_dim=8, autoregressive=True)
+    backbone, rng = model.Gemma(config=config), np.random.default_rng(0)
+    adapter = model.LoRA(rank=2, targets=("attention", "experts"))
+    shapes = jax.eval_shape(functools.partial(adapter.init, backbone), jax.random.key(0))
+    grads = jax.tree.map(
+        lambda x: np.float32(rng.normal(size=x.shape) * rng.lognormal(0, 3)), shapes
+    )
+    muon = training.lora_muon(optax.constant_schedule(1.0), backbone)
+    updates = flatten(jax.jit(lambda g: muon.update(g, muon.init(g), g)[0])(grads))
+    for path, gradient in flatten(grads).items():
+        if "embedder" in path:
+            assert (np.sign(updates[path]) == -np.sign(gradient)).all()
+            continue
+        stack = 3 if "/mlp/" in path else 1
+        shape = (stack, -1, 2) if path.endswith("a") else (stack, 2, -1)
+        u, _, vt = np.linalg.svd(gradient.reshape(shape), full_matrices=False)
+        along = (
+            -u.mT
+            @ updates[path].reshape(shape)
+            @ vt.mT
+            / (0.2 * max(*u.shape[1:], vt.shape[2]) ** 0.5)
+        )
+        np.testing.assert_allclose(along, np.tile(0.9 * np.eye(2), (stack, 1, 1)), atol=0.31)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objectiv
 
 @pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)
 def test_block_diffusion_and_the_causal_rules_say_why_not(backbone):
-    with pytest.raises(ValueError, match=r"no layout and no self_conditioning.*Denoising"):
+    with pytest.raises(ValueError, match=r"config is autoregressive.*Denoising"):
         model.BlockDiffusion().start(backbone, BATCH)
     if backbone.layout:
         with pytest.raises(ValueError, match=r"Speculative sampler does not work .* layout"):

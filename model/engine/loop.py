@@ -45,11 +45,12 @@ class Completion:
     steps: int = 0
     first_canvas: float = 0.0
     end: float = 0.0
+    turns: int = 0  # Steps in which the encoder also read a finished canvas.
 
     @property
     def passes(self) -> int:
-        """All after the prompt's: the encoder reads each canvas but the last."""
-        return self.steps + max(0, self.canvases - 1)
+        """All after the prompt's: one encodes each canvas but the last, unless a step does."""
+        return self.steps + max(0, self.canvases - 1) - self.turns
 
     def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
         """Takes a finished canvas up to its first stop token, and says whether it has one."""
@@ -196,30 +197,46 @@ class _Batch:
     def denoise(self, passes: int) -> Iterator[Completion]:
         """Runs until a canvas is finished, or for `passes`. Yields the answers that are whole."""
         self._slots, status = self._programs.run(self._params, self._slots, np.int32(passes))
-        status = np.asarray(status)  # Waits for the device.
-        active, steps, canvases = status[:, 0], status[:, 1], status[:, 2:]
+        status = self._received(status)
+        for slot in [slot for slot in self.running if not status[slot, 0]]:
+            request = self.running[slot]
+            while not status[slot, 0]:  # A turn may finish its canvas at once.
+                steps, canvas = int(status[slot, 1]), status[slot, 2:]
+                if self._commit(request, canvas, steps):
+                    self.free.append((slot, request.end))
+                    yield self.running.pop(slot)
+                    break
+                if not self._engine.decoder.turns:
+                    # The encoder reads the finished canvas, and the next one attends to it.
+                    cache = self._programs.extract(self._slots, np.int32(slot))
+                    extend = self._programs.extend[len(canvas)]
+                    cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
+                    self._begin_canvas(slot, request, cache)
+                    break
+                self._slots, status = self._programs.turn(
+                    self._params, self._slots, np.int32(slot), *self._prompt_and_key(request)
+                )
+                status = self._received(status)
+                request.turns += 1
+
+    def _received(self, status: jax.Array) -> Int[np.ndarray, "slots 2+canvas"]:
+        """Each slot's active flag, steps and answer. It waits for the device."""
+        on_host = np.asarray(status)
         if self._watch:
-            self._watch(canvases)
-        for slot in [slot for slot in self.running if not active[slot]]:
-            request, canvas = self.running.pop(slot), canvases[slot]
-            if self._commit(request, canvas, int(steps[slot])):
-                self.free.append((slot, request.end))
-                yield request
-            else:
-                # The encoder reads the finished canvas, and the next one attends to it.
-                cache = self._programs.extract(self._slots, np.int32(slot))
-                extend = self._programs.extend[len(canvas)]
-                cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
-                self._begin_canvas(slot, request, cache)
+            self._watch(on_host[:, 2:])
+        return on_host
 
     def _begin_canvas(self, slot: int, request: Completion, cache: Cache) -> None:
+        given = self._prompt_and_key(request)
+        self._slots = self._programs.insert(self._slots, np.int32(slot), cache, *given)
+        self.running[slot] = request
+
+    def _prompt_and_key(self, request: Completion) -> tuple[np.ndarray, np.ndarray]:
         prompt = self._prompts[request.index]
         # The key comes from the prompt and the canvas's number, never from the slot or the order.
         salt = zlib.crc32(np.asarray(prompt, np.int32).tobytes(), request.canvases)
         key = np.array([[self._seed % 2**32, salt]], np.uint32)
-        padded, _ = _padded(prompt, self._engine.buckets[-1])
-        self._slots = self._programs.insert(self._slots, np.int32(slot), cache, padded, key)
-        self.running[slot] = request
+        return _padded(prompt, self._engine.buckets[-1])[0], key
 
     def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:
         """Adds a finished canvas to a request, and says whether the request is complete."""

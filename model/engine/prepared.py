@@ -75,15 +75,17 @@ class Programs:
         }
         # A cache is extended by the rest of a prompt, and by finished canvases.
         rests = [size - opening for size in buckets] if opening else [chunk]
+        between = decoder.commits > 1 and not decoder.turns
         self.extend = {
             size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)
-            for size in filter(None, {*rests, canvas * (decoder.commits > 1)})
+            for size in filter(None, {*rests, canvas * between})
         }
         self.idle = build("idle", (slots, tree, rows), (), state)
         self.insert = build("insert", (), (state, array(), *request), state, donate=0)
-        several = decoder.commits > 1
-        self.extract = build("extract", (), (state, array()), cache) if several else None
-        self.run = build("run", (), (weights, state, array()), (state, array()), donate=1)
+        self.extract = build("extract", (), (state, array()), cache) if between else None
+        turning, status = (weights, state, array(), *request[1:]), (state, array())
+        self.turn = build("turn", (), turning, status, donate=1) if decoder.turns else None
+        self.run = build("run", (), (weights, state, array()), status, donate=1)
 
 
 class Prepared:
@@ -99,6 +101,8 @@ class Prepared:
         self.run = ready(programs.run)
         if programs.extract:
             self.extract = ready(programs.extract)
+        if programs.turn:
+            self.turn = ready(programs.turn)
 
 
 def _placed(arrangement: Arrangement, x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:

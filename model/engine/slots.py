@@ -1,7 +1,7 @@
 """The device side of sampling: a batch of slots, each denoising its own canvas at its own step."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,18 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.shapes import Bool, Float, Int, Key
-from ..backbone import IDLE, UNKNOWN, Backbone, Cache, Params, State, known_tokens, pin, widened
+from ..backbone import (
+    IDLE,
+    UNKNOWN,
+    Backbone,
+    Cache,
+    Denoised,
+    Params,
+    State,
+    known_tokens,
+    pin,
+    widened,
+)
 from ..noise import Noise, alphabet_size
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
@@ -97,6 +108,11 @@ class Decoder:
         return self.num_canvases
 
     @property
+    def turns(self) -> bool:
+        """Whether `turn` takes the place of the encoder's pass between two canvases."""
+        return self.commits > 1 and getattr(self.backbone, "joint_passes", False)
+
+    @property
     def room(self) -> int:
         """What a cache must hold after the prompt. The last canvas is never encoded."""
         return (self.num_canvases - 1) * self.canvas_size
@@ -132,14 +148,25 @@ class Decoder:
         prompt: Int[Array, "1 prompt"],
         seeds: Int[Array, "1 2"],
     ) -> Slots:
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
-            slots,
-            self.fresh(cache, prompt, seeds),
-        )
+        return _with_row(slots, index, self.fresh(cache, prompt, seeds))
 
     def extract(self, slots: Slots, index: Int[Array, ""]) -> Cache:
-        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
+        return _row(slots.cache, index)
+
+    def turn(
+        self,
+        params: Params,
+        slots: Slots,
+        index: Int[Array, ""],
+        prompt: Int[Array, "1 prompt"],
+        seeds: Int[Array, "1 2"],
+    ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
+        """One slot's next canvas, whose first pass also encodes the finished one. See `run`."""
+        old, backbone = _row(slots, index), cast(Any, self.backbone)
+        new = self.fresh(old.cache, prompt, seeds)
+        denoised, cache = backbone.denoise_next(params, old.answer, new.canvas, old.cache)
+        after = _with_row(slots, index, self._move(params, new._replace(cache=cache), denoised))
+        return after, _status(after)
 
     def run(
         self, params: Params, slots: Slots, limit: Int[Array, ""]
@@ -157,12 +184,15 @@ class Decoder:
             return carry[0] + 1, self.step(params, carry[1])
 
         after = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), slots))[1]
-        return after, jnp.column_stack([after.active, after.step, after.answer])
+        return after, _status(after)
 
     def step(self, params: Params, slots: Slots) -> Slots:
         """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
         cache = slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
         denoised = self.backbone.denoise(params, slots.canvas, cache, slots.state)
+        return self._move(params, slots, denoised)
+
+    def _move(self, params: Params, slots: Slots, denoised: Denoised) -> Slots:
         readout = self.reader.readout(params)
         # Three for each slot and pass: for the model's sample, fresh noise, and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
@@ -197,6 +227,19 @@ class Decoder:
 
     def _noise(self, key: Key[Array, ""]) -> Int[Array, "canvas"]:
         return self.noise.sample(key, (self.canvas_size,), self.backbone)
+
+
+def _row[Tree](tree: Tree, index: Int[Array, ""]) -> Tree:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), tree)
+
+
+def _with_row(slots: Slots, index: Int[Array, ""], row: Slots) -> Slots:
+    write = jax.lax.dynamic_update_slice_in_dim
+    return jax.tree.map(lambda old, new: write(old, new, index, 0), slots, row)
+
+
+def _status(slots: Slots) -> Int[Array, "slots 2+canvas"]:
+    return jnp.column_stack([slots.active, slots.step, slots.answer])
 
 
 def _certain_where_known(belief: Belief, known: Int[Array, "slots canvas"]) -> Belief:

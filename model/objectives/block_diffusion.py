@@ -11,7 +11,7 @@ from jax import Array
 from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share, check_fields
 from ...common.shapes import Bool, Float, Int, Key
-from ..backbone import Backbone, Cache, Params, widened
+from ..backbone import Backbone, Params
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import argmax, cross_entropy
 from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
@@ -55,11 +55,10 @@ class BlockDiffusion(Objective):
         check_fields(self)
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
-        stateful = jax.tree.leaves(jax.eval_shape(lambda: backbone.start(1, self.canvas_size)))
-        if stateful or backbone.layout or not hasattr(backbone, "denoise_all"):
+        if not getattr(backbone, "joint_passes", False):
             raise UserError(
-                "BlockDiffusion needs a Gemma backbone with no layout and no self_conditioning, "
-                "such as that of an autoregressive checkpoint. Train this one with Denoising."
+                "BlockDiffusion needs a Gemma backbone whose config is autoregressive, as that of "
+                "a decoder's checkpoint is. Train this one with Denoising."
             )
         return ()
 
@@ -93,10 +92,7 @@ class BlockDiffusion(Objective):
         part = Part.of(batch, key)
         corrupted = self.corrupt(backbone, part.whole, part.key)
         clean, noisy = jnp.asarray(batch["canvas"])[..., 0], part.take(corrupted.noisy)
-        encoded, cache = self._encode(backbone, params, batch)
-        denoised = backbone.denoise_all(
-            params, noisy.reshape(len(noisy), -1, self.canvas_size), cache
-        )
+        encoded, denoised = self._read(backbone, params, batch, noisy)
 
         targets, counted = clean, _up_to_eos(part.whole)
         if self.score_prompt:
@@ -123,25 +119,24 @@ class BlockDiffusion(Objective):
         }
         return Losses(losses, tokens), carry
 
-    def _encode(
-        self, backbone: Backbone, params: Params, batch: Batch
-    ) -> tuple[Float[Array, "batch targets embed"], Cache]:
-        """The states that predict each target, and a cache whose `length` is the prompt's."""
+    def _read(
+        self, backbone: Any, params: Params, batch: Batch, noisy: Int[Array, "batch answer"]
+    ) -> tuple[Float[Array, "batch targets embed"], Float[Array, "batch answer embed"]]:
+        """The states that predict each target: the encoder's, and the denoiser's."""
         prompt, answer = jnp.asarray(batch["prompt"]), batch["canvas"][..., 0]
-        shared, cache = 0, None
-        if "shared_prompt" in batch and not self.score_prompt:
-            # What every prompt opens with, such as a system turn, is read once for all of them.
-            shared = batch["shared_prompt"].shape[1]
-            cache = backbone.encode(params, prompt[:1, :shared], jnp.array([shared]))[1]
-            cache = widened(cache, prompt.shape[1] + answer.shape[1])
-            cache = jax.tree.map(lambda x: x.repeat(len(prompt), 0), cache)
+        # What every prompt opens with, such as a system turn, is read once for all of them.
+        sharing = "shared_prompt" in batch and not self.score_prompt
+        shared = batch["shared_prompt"].shape[1] if sharing else 0
         packing = Packing(prompt_lengths(batch) - shared, prompt.shape[1] - shared)
         sequence = packing.pack(jnp.hstack([prompt[:, shared:], answer]))
-        encoded, cache = backbone.encode(params, sequence, packing.lengths, cache)
+        canvases = noisy.reshape(len(noisy), -1, self.canvas_size)
+        encoded, denoised = backbone.denoise_all(
+            params, prompt[0, :shared], sequence, packing.lengths, canvases
+        )
         places = jnp.maximum(packing.lengths[:, None] - 1 + jnp.arange(answer.shape[1]), 0)
         before_answer = jnp.take_along_axis(encoded, places[..., None], 1)
         in_prompt = encoded[:, : (prompt.shape[1] - 1) * self.score_prompt]
-        return jnp.hstack([in_prompt, before_answer]), cache
+        return jnp.hstack([in_prompt, before_answer]), denoised
 
 
 def _up_to_eos(batch: Batch) -> Bool[Array, "batch answer"]:

@@ -17,6 +17,7 @@ from ...ops.projection import project
 from ...sharding import MODEL, current
 from .config import GemmaConfig, Heads
 from .positions import KV, Positions
+from .shifted import Joined, Shifted
 
 
 class Context(NamedTuple):
@@ -25,6 +26,7 @@ class Context(NamedTuple):
     past: KV | None  # The cache's.
     shared: KV | None  # An earlier layer's, of the tokens being read, in place of its own.
     embedding: Float[Array, "batch length width"] | None  # Its own, of those tokens.
+    shifted: Shifted | Joined | None = None  # Where they lie, if not simply after the cache.
 
 
 def norm(
@@ -96,6 +98,7 @@ class Block:
         context: Context,
     ) -> tuple[Float[Array, "batch length embed"], KV | None]:
         config, positions = self.config, start[:, None] + jnp.arange(x.shape[1])
+        positions = context.shifted.positions if context.shifted else positions
         q = norm(config, params, "query_norm", _to_heads(params, "q", x))
         q = self.positions.rotate(self.heads, q, positions) * config.query_scale
         kv = context.shared or self._keys(params, x, positions)
@@ -105,7 +108,9 @@ class Block:
             held, group = q.shape[2], config.num_heads // self.heads.kv_heads
             queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
             own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))
-        if self.encoder or past is None:
+        if context.shifted:
+            y = context.shifted.attend(self.heads, q, own, past)
+        elif self.encoder or past is None:
             y = self.positions.attend_causally(self.heads, q, own, past, positions)
         else:
             y = self.positions.attend_canvas(self.heads, q, own, past, positions)

@@ -12,16 +12,16 @@ from ....common.errors import UserError
 from ....common.shapes import Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
-from ...backbone import IDLE, Cache, Denoised, Params, State
+from ...backbone import Cache, Denoised, Params, State
 from ...ops.layers import rms_norm
 from ...ops.projection import PROJECTED, project
 from ...ops.readout import Readout
 from ...placement import is_wide_expert, weight_specs
 from ...sharding import LogicalAxes, current
-from . import parameters, repeats
+from . import parameters, repeats, shifted
 from .block import Block, Context, dense_mlp, norm
 from .config import GemmaConfig
-from .positions import KV, CanvasesInARow, Positions, positions_for
+from .positions import KV, Positions, positions_for
 
 
 class _Read(NamedTuple):
@@ -31,12 +31,17 @@ class _Read(NamedTuple):
     tokens: Int[Array, "batch capacity"]
 
 
+def _extended(cache: Cache, layers: Any, count: Int[Array, "batch"]) -> Cache:
+    write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
+    layers = jax.tree.map(lambda old, new: write(old, new, cache.length), cache.layers, layers)
+    return Cache(cache.length + count, layers)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gemma:
     """See `Backbone`. Its config makes it Gemma 4, or any other family's decoder.
 
-    An `autoregressive` model has learnt to predict each token at the position before. Its denoiser
-    keeps that: it reads the last clean token and then the canvas, all shifted by one.
+    An `autoregressive` model has a denoiser of its own kind; see `shifted.py`.
 
     Attributes:
       config: the sizes.
@@ -79,6 +84,11 @@ class Gemma:
         """An autoregressive model has an embedding for it, beyond those of its vocabulary."""
         return self.vocab_size if self.config.autoregressive else None
 
+    @property
+    def joint_passes(self) -> bool:
+        """Whether one pass can both encode and denoise, as `denoise_next` and `denoise_all` do."""
+        return self.config.autoregressive
+
     def init(self, key: Key[Array, ""]) -> Params:
         shapes = parameters.shapes(self.config, self_conditioning=self.self_conditioning)
         shapes |= self._positions.shapes(self.config.embed_dim)
@@ -105,36 +115,73 @@ class Gemma:
     ) -> tuple[Float[Array, "batch length embed"], Cache]:
         start = jnp.zeros_like(count) if cache is None else cache.length
         x = self._embed(params, tokens, start)
-        hidden, found = self._blocks(params, tokens, x, start, cache, self._positions, encoder=True)
+        hidden, found = self._blocks(params, tokens, x, start, cache, encoder=True)
         layers = (
             _Read(found, jnp.asarray(tokens, jnp.int32)) if self.config.autoregressive else found
         )
-        if cache is not None:
-            write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
-            layers = jax.tree.map(lambda old, new: write(old, new, start), cache.layers, layers)
-        return hidden, Cache(start + count, layers)
+        return hidden, Cache(count, layers) if cache is None else _extended(cache, layers, count)
 
     def start(self, batch: int, canvas_size: int) -> State:
         if not self._conditions:
             return ()
         return jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
 
+    @jax.named_scope("denoiser")
     def denoise(
         self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
     ) -> Denoised:
-        hidden = self._denoise(params, jnp.asarray(canvas)[:, None], cache, state, self._positions)
+        if self.config.autoregressive:
+            return self.denoise_next(params, jnp.asarray(canvas)[:, :0], canvas, cache)[0]
+        x = self._embed(params, canvas, None)
+        if self._conditions:
+            x += self._condition(params["self_conditioner"], state)
+        x = rms_norm(x, self.config.norm_eps)
+        hidden = self._blocks(params, canvas, x, cache.length, cache, encoder=False)[0]
         return Denoised(hidden, state, jnp.full(len(canvas), -jnp.inf))
 
+    def denoise_next(
+        self,
+        params: Params,
+        finished: Int[Array, "batch length"],
+        canvas: Int[Array, "batch canvas"],
+        cache: Cache,
+    ) -> tuple[Denoised, Cache]:
+        """`encode` of a finished canvas and `denoise` of the next, in one pass."""
+        width, start, mask = finished.shape[1], cache.length, self.vocab_size
+        count, end = jnp.full(len(canvas), width), start[:, None] - 1
+        last = jnp.where(end < 0, mask, jnp.take_along_axis(cache.layers.tokens, end, 1))
+        row = shifted.arrange(
+            finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
+        )
+        x = self._embed(params, row.tokens, None)
+        hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
+        layers = _Read(jax.tree.map(lambda x: x[:, :width], found), finished)
+        denoised = Denoised(hidden[:, width:], (), jnp.full(len(canvas), -jnp.inf))
+        return denoised, _extended(cache, layers, count)
+
     def denoise_all(
-        self, params: Params, canvases: Int[Array, "batch canvases canvas"], cache: Cache
-    ) -> Float[Array, "batch canvases*canvas embed"]:
-        """The first pass over each of an answer's canvases, as if those before it were finished.
+        self,
+        params: Params,
+        opening: Int[Array, "shared"],
+        tokens: Int[Array, "batch length"],
+        count: Int[Array, "batch"],
+        canvases: Int[Array, "batch canvases canvas"],
+    ) -> list[Float[Array, "batch _ embed"]]:
+        """The encoder's and the denoiser's states, for each canvas as if those before were clean.
 
         Args:
-          cache: holds the clean answer too, after its `length`.
+          opening: what every prompt begins with, if anything.
+          tokens: the other `count` of each prompt, and then the clean answer.
         """
-        state = self.start(len(canvases), canvases[0].size)
-        return self._denoise(params, canvases, cache, state, CanvasesInARow(canvases.shape[2]))
+        start, mask = jnp.full(len(tokens), len(opening)), self.vocab_size
+        last = jnp.full((len(tokens), 1), opening[-1] if len(opening) else mask)
+        row: Any = shifted.arrange(tokens, canvases, start=start, count=count, last=last, mask=mask)
+        if len(opening):
+            ways = current().example_ways
+            row = shifted.Joined.of(opening, row, 1 if len(tokens) % ways else ways)
+        x = self._embed(params, row.tokens, None)
+        hidden = self._blocks(params, row.tokens, x, start[: len(x)], None, False, row)[0]
+        return jnp.split(row.split(hidden)[1] if len(opening) else hidden, [tokens.shape[1]], 1)
 
     def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
         if not self._conditions:
@@ -155,29 +202,6 @@ class Gemma:
     @property
     def _conditions(self) -> bool:
         return self.self_conditioning and not self.config.autoregressive
-
-    @jax.named_scope("denoiser")
-    def _denoise(
-        self,
-        params: Params,
-        canvases: Int[Array, "batch canvases canvas"],
-        cache: Cache,
-        state: State,
-        positions: Positions,
-    ) -> Float[Array, "batch canvases*canvas embed"]:
-        start, (batch, count, size) = cache.length, canvases.shape
-        if self.config.autoregressive:
-            places = start[:, None] - 1 + size * jnp.arange(count)
-            before = jnp.take_along_axis(cache.layers.tokens, places, 1, mode="clip")
-            before = jnp.where(places < 0, self.vocab_size, before)  # An empty prompt has none.
-            canvases = jnp.concatenate([before[..., None], canvases[..., :-1]], -1)
-            start = jnp.where(start == IDLE, IDLE, jnp.maximum(start - 1, 0))
-        x = self._embed(params, tokens := canvases.reshape(batch, -1), None)
-        if self._conditions:
-            x += self._condition(params["self_conditioner"], state)
-        if not self.config.autoregressive:
-            x = rms_norm(x, self.config.norm_eps)
-        return self._blocks(params, tokens, x, start, cache, positions, encoder=False)[0]
 
     def _embed(
         self, params: Params, tokens: Int[Array, "batch length"], start: Int[Array, "batch"] | None
@@ -228,11 +252,11 @@ class Gemma:
         x: Float[Array, "batch length embed"],
         start: Int[Array, "batch"],
         cache: Cache | None,
-        positions: Positions,
         encoder: bool,
+        row: shifted.Shifted | shifted.Joined | None = None,
     ) -> tuple[Float[Array, "batch length embed"], list[KV | None]]:
         config, layers = self.config, range(len(self.config.attention_types))
-        blocks = [Block.of(config, i, positions, encoder) for i in layers]
+        blocks = [Block.of(config, i, self._positions, encoder) for i in layers]
         weights = [params[f"layer_{i}"] for i in layers]
         pasts: Any = [None] * len(layers) if cache is None else cache.layers
         pasts = pasts.kv if isinstance(pasts, _Read) else pasts
@@ -241,7 +265,7 @@ class Gemma:
         found: list[KV | None] = []
 
         def run(block: Block, params: Any, x: Any, context: Context) -> tuple[Any, KV | None]:
-            return self._run_block(block, params, x, start, context)
+            return self._run_block(block, params, x, start, context._replace(shifted=row))
 
         if self.remat and not current().sampling and (size := repeats.period(blocks)):
             x, found = repeats.loop(run, blocks[:size], weights, x, contexts)
@@ -262,7 +286,7 @@ class Gemma:
             devices = current()
             params = self._narrow_experts(params) if devices.mesh.size > 1 else params
             rows, keys = devices.examples(len(x)), devices.keys(len(x), block.heads.kv_heads)
-            context: Any = Context(keys, keys, rows)  # type: ignore[arg-type]
+            context: Any = Context(keys, keys, rows, rows)  # type: ignore[arg-type]
             in_specs = (weight_specs(devices, self, params), rows, rows, context)
             return devices.on_each_device(block, in_specs, (rows, keys))(params, x, *others)
 

@@ -87,30 +87,11 @@ class Positions:
         heads: Heads,
         past: KV,
         queries: Int[Array, "batch queries"],
-        ends: Int[Array, "batch #queries"],
+        end: Int[Array, "batch 1"],
     ) -> Keys:
-        """What lies in the cache from `ends` on is padding, or the answer."""
+        """What lies in the cache from `end` on is padding, or the answer."""
         entries = jnp.arange(past[0].shape[1])[None]
-        return Keys(*past, self.mask(heads, queries, entries) & (entries < ends[..., None]))
-
-
-@dataclasses.dataclass(frozen=True)
-class CanvasesInARow(Positions):
-    """All canvases of an answer at once. Each sees itself, and the cache up to where it begins."""
-
-    canvas_size: int
-
-    def attend_canvas(
-        self,
-        heads: Heads,
-        q: Float[Array, "batch canvases heads size"],
-        own: KV,
-        past: KV,
-        positions: Int[Array, "batch canvases"],
-    ) -> Float[Array, "batch canvases heads size"]:
-        begins = np.arange(q.shape[1]) // self.canvas_size * self.canvas_size
-        first, together = positions[:, :1] + begins, jnp.asarray(begins[:, None] == begins)[None]
-        return attend(q, [Keys(*own, together), self._cached(heads, past, first, first)])
+        return Keys(*past, self.mask(heads, queries, entries) & (entries < end[..., None]))
 
 
 @dataclasses.dataclass(frozen=True)
