@@ -234,6 +234,20 @@ def test_a_canvas_is_the_encoder_s_up_to_its_first_mask_and_two_way_after_it():
     assert abs(found[0, 3] - found[1, 3]).max() > 1e-3
 
 
+def test_the_pass_that_checks_a_draft_also_denoises_the_masks_after_it():
+    base, prompt = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9)
+
+    @jax.jit
+    def logits(params):
+        cache = base.backbone.encode(params, np.pad(prompt, ((0, 0), (0, 4))), np.array([8]))[1]
+        read = np.c_[prompt[:, 8:], [[5, 6, MASK, MASK]]]
+        hidden = base.backbone.check_and_draft(params, read, cache)[0]
+        return base.backbone.readout(params).logits(hidden)
+
+    expected = base.denoise(prompt, np.array([[5, 6, MASK, MASK, MASK]]))
+    np.testing.assert_allclose(logits(base.params), expected, atol=1e-5)
+
+
 def test_a_canvas_s_first_pass_also_encodes_the_one_before():
     base, sampler = model.from_pretrained(DECODERS / "qwen2"), model.Confidence(threshold=0)
     prompts = [tokens(seed, 2 + seed) for seed in range(3)]
@@ -276,10 +290,14 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("sampler", "options"),
-    [(model.Autoregressive(), {"prefill_chunk": 4}), (model.Speculative(), {})],
+    ("sampler", "noise", "options"),
+    [
+        (model.Autoregressive(), OBJECTIVE.noise, {"prefill_chunk": 4}),
+        (model.Speculative(threshold=0), OBJECTIVE.noise, {}),
+        (model.Speculative(), model.UniformNoise(), {}),  # Its drafts need a pass of their own.
+    ],
 )
-def test_both_causal_rules_give_the_greedy_text(sampler, options):
+def test_both_causal_rules_give_the_greedy_text(sampler, noise, options):
     base = model.from_pretrained(DECODERS / "qwen2")
     prompts, expected = [tokens(seed, 1 + seed) for seed in range(8)], []
     for prompt in prompts:
@@ -292,7 +310,7 @@ def test_both_causal_rules_give_the_greedy_text(sampler, options):
     assert len({len(each) for each in expected}) > 1
     decoder = CausalDecoder(
         backbone=base.backbone,
-        noise=OBJECTIVE.noise,
+        noise=noise,
         sampler=sampler,
         canvas_size=4,
         num_canvases=3,
@@ -314,7 +332,24 @@ def test_both_causal_rules_give_the_greedy_text(sampler, options):
 def test_confidence_reveals_the_sure_and_one_more_up_to_a_stop(
     from_the_left, best, sure, canvas, done
 ):
+    sampler = model.Confidence(from_the_left=from_the_left)
+    assert moved(sampler, [MASK] * 4, best, sure) == (canvas, done)
+
+
+@pytest.mark.parametrize(
+    ("best", "canvas", "done"),
+    [
+        ([5, 6, 7, 9], [5, 6, 7, 8], True),  # After a mask, a clean token's prediction is noise.
+        ([5, 9, 7, 8], [5, 9, MASK, MASK], False),
+        ([2, 9, 7, 8], [2, MASK, MASK, MASK], True),
+    ],
+)
+def test_confidence_revises_the_first_token_that_the_model_no_longer_chooses(best, canvas, done):
+    assert moved(model.Confidence(revise=True), [5, 6, MASK, 8], best, [1] * 4) == (canvas, done)
+
+
+def moved(sampler, canvas, best, sure):
     masks, belief = np.full(4, MASK), Belief(None, None, np.c_[best], np.c_[sure], None)
-    view = View(0, masks, masks > 0, belief, None, (), masks, None, None, stop_tokens=(2,))
-    move = model.Confidence(from_the_left=from_the_left).move(view, ())
-    assert (move.canvas.tolist(), move.done) == (canvas, done)
+    view = View(0, np.array(canvas), masks > 0, belief, None, (), masks, None, None, (2,))
+    move = sampler.move(view, ())
+    return move.canvas.tolist(), move.done

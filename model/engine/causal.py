@@ -1,7 +1,7 @@
 """Slots in which the encoder writes the answer, alone or from the denoiser's drafts."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,14 +47,15 @@ class _Predicting(Reader):
         cache: Cache,
     ) -> Cache:
         last = hidden[:, jnp.maximum(count - 1, 0)]
-        return cache._replace(layers=_Ahead(cache.layers, likeliest(self.readout(params), last)))
+        return cache._replace(layers=_Ahead(cache.layers, likeliest(self.readout(params), last)[0]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CausalDecoder(Decoder):
     """A slot's `answer` is the whole answer, and its `memory` the number of tokens in it.
 
-    The last of those is not in the cache yet, and the next pass reads it first.
+    The last of those is not in the cache yet, and the next pass reads it first. If passes are
+    joint, `canvas` is what that pass reads next: a draft, and then masks.
     """
 
     token_by_token: ClassVar[bool] = True
@@ -79,6 +80,12 @@ class CausalDecoder(Decoder):
         """A draft is written whole, even if it starts at the answer's last token."""
         return (self.num_canvases + 1) * self.canvas_size
 
+    @property
+    def _joint(self) -> bool:
+        """Whether the pass that checks a draft also makes the next."""
+        able = self.noise.visible and getattr(self.backbone, "joint_passes", False)
+        return able and isinstance(self.sampler, Speculative)
+
     def fresh(
         self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
     ) -> Slots:
@@ -89,7 +96,7 @@ class CausalDecoder(Decoder):
             step=jnp.zeros(1, jnp.int32),
             key=seeds,
             known=answer[:, :0],
-            canvas=answer[:, :0],
+            canvas=self._masks(1) if self._joint else answer[:, :0],
             answer=answer.at[:, :1].set(cache.layers.token),
             cache=cache,
             state=(),
@@ -97,15 +104,18 @@ class CausalDecoder(Decoder):
         )
 
     def step(self, params: Params, slots: Slots) -> Slots:
-        """One pass of the encoder, after one of the denoiser if there is a draft."""
-        written, drafting = slots.memory, isinstance(self.sampler, Speculative)
+        """One pass of the encoder, after one of the denoiser if a draft needs its own."""
+        written, apart = slots.memory, isinstance(self.sampler, Speculative) and not self._joint
         length = jnp.where(slots.active, slots.cache.length, IDLE)
         cache = Cache(length, slots.cache.layers.layers)
         tokens = jnp.take_along_axis(slots.answer, jnp.maximum(written - 1, 0)[:, None], 1)
-        if drafting:
-            tokens = self._draft(params, slots, cache, tokens)
-        hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(written), cache)
-        expected = likeliest(self.reader.readout(params), hidden, slots.active)
+        if self._joint:
+            tokens = jnp.hstack([tokens, slots.canvas])
+            hidden, cache = cast(Any, self.backbone).check_and_draft(params, tokens, cache)
+        else:
+            tokens = self._draft(params, slots, cache, tokens) if apart else tokens
+            hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(written), cache)
+        expected, sure = likeliest(self.reader.readout(params), hidden, slots.active)
 
         # The encoder's own token stands after each drafted one that it agrees with, and the first.
         agreed = jnp.cumprod(tokens[:, 1:] == expected[:, :-1], 1).sum(1)
@@ -118,7 +128,8 @@ class CausalDecoder(Decoder):
         layers = slots.cache.layers._replace(layers=cache.layers)
         return slots._replace(
             active=slots.active & ~stopped & ~real[:, -1],
-            step=slots.step + slots.active * (1 + drafting),
+            step=slots.step + slots.active * (1 + apart),
+            canvas=self._next_draft(slots, agreed, expected, sure) if self._joint else slots.canvas,
             answer=answer,
             cache=Cache(slots.cache.length + gained, layers),
             memory=written + gained,
@@ -132,4 +143,23 @@ class CausalDecoder(Decoder):
         noise = jax.vmap(self._noise)(jax.vmap(jax.random.fold_in)(slots.key, slots.step))
         canvas = noise.at[:, :1].set(first)
         hidden = backbone.denoise(params, canvas, cache, backbone.start(*canvas.shape)).hidden
-        return likeliest(self.reader.readout(params), hidden, slots.active).at[:, :1].set(first)
+        return likeliest(self.reader.readout(params), hidden, slots.active)[0].at[:, :1].set(first)
+
+    def _next_draft(
+        self,
+        slots: Slots,
+        agreed: Int[Array, "slots"],
+        expected: Int[Array, "slots canvas"],
+        sure: Float[Array, "slots canvas"],
+    ) -> Int[Array, "slots canvas-1"]:
+        """What the masks foretold after the encoder's own token, unless they saw a wrong draft."""
+        masks = self._masks(len(agreed))
+        places = agreed[:, None] + 1 + jnp.arange(masks.shape[1])
+        chance = jnp.take_along_axis(sure, places, 1, mode="fill", fill_value=0).cumprod(1)
+        all_agreed = agreed == (slots.canvas != masks).sum(1)
+        kept = all_agreed[:, None] & (chance > cast(Speculative, self.sampler).threshold)
+        return jnp.where(kept, jnp.take_along_axis(expected, places, 1, mode="clip"), masks)
+
+    def _masks(self, slots: int) -> Int[Array, "slots canvas-1"]:
+        mask = cast(Any, self.backbone).mask_token
+        return jnp.full((slots, self.canvas_size - 1), mask, jnp.int32)

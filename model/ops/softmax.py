@@ -68,11 +68,11 @@ def likeliest(
     readout: Readout,
     hidden: Float[Array, "batch canvas embed"],
     live: Bool[Array, "batch"] | None = None,
-) -> Int[Array, "batch canvas"]:
-    """As `readout.argmax`, but a table that is split over devices stays in place."""
+) -> tuple[Int[Array, "batch canvas"], Float[Array, "batch canvas"]]:
+    """Each position's best token and its probability. A table split over devices stays in place."""
     keys = jnp.zeros((len(hidden), 2), jnp.uint32)
     belief = summarize(readout, hidden, jnp.ones(len(hidden)), keys, 1, live, greedy=True)
-    return belief.top_tokens[..., 0]
+    return belief.top_tokens[..., 0], belief.top_probs[..., 0]
 
 
 def _of_the_live(

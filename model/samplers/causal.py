@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from ...common.ranges import Share, check_fields
+
 
 @dataclasses.dataclass(frozen=True)
 class Autoregressive:
@@ -10,4 +12,17 @@ class Autoregressive:
 
 @dataclasses.dataclass(frozen=True)
 class Speculative(Autoregressive):
-    """The same text: the denoiser drafts a canvas, and the encoder checks it in one pass."""
+    """The same text: the denoiser drafts a canvas, and the encoder keeps what it agrees with.
+
+    An adapted decoder checks one draft and makes the next in the same pass, from the masks that
+    are left in the canvas. Other models take two passes.
+
+    Attributes:
+      threshold: an adapted decoder's draft ends where the chance that all of it is right falls to
+        this. A wrong token also spoils the next draft, and a long draft leaves it no room.
+    """
+
+    threshold: Share = 0.5
+
+    def __post_init__(self) -> None:
+        check_fields(self)

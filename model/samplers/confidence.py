@@ -18,6 +18,8 @@ class Confidence(Sampler):
     Attributes:
       threshold: a probability. A lower one takes fewer passes, and makes more mistakes.
       from_the_left: the one position is the first that is masked. If False, it is the surest.
+      revise: for an adapted decoder, whose every pass predicts the tokens before the first mask
+        afresh. The first that it no longer chooses is replaced, and all after it are masked again.
       steps: the most passes over one canvas.
     """
 
@@ -26,6 +28,7 @@ class Confidence(Sampler):
     greedy: ClassVar[bool] = True
     threshold: Share = 0.9
     from_the_left: bool = True
+    revise: bool = False
     steps: Count = 256
 
     def __post_init__(self) -> None:
@@ -38,5 +41,11 @@ class Confidence(Sampler):
         chosen = jnp.arange(len(best)) == one.argmax()
         revealed = wanted & (chosen | (probability > self.threshold))
         canvas = jnp.where(revealed, best, view.canvas)
-        done = ~(wanted & ~revealed & ~view.after_stop(canvas)).any()
-        return Move(canvas, jnp.where(view.masked, best, view.canvas), done, memory, view.state)
+        if self.revise:
+            wrong = (jnp.cumsum(view.masked) == 0) & view.free & (best != view.canvas)
+            revised = jnp.where(wrong, best, view.canvas)
+            revised = jnp.where(jnp.cumsum(wrong) > wrong, view.noise, revised)
+            canvas = jnp.where(wrong.any(), revised, canvas)
+        hidden = view._replace(canvas=canvas).masked
+        done = ~(hidden & ~view.after_stop(canvas)).any()
+        return Move(canvas, jnp.where(hidden, best, canvas), done, memory, view.state)

@@ -86,7 +86,7 @@ class Gemma:
 
     @property
     def joint_passes(self) -> bool:
-        """Whether one pass can both encode and denoise, as `denoise_next` and `denoise_all` do."""
+        """Whether one pass can both encode and denoise, as in the three methods after `denoise`."""
         return self.config.autoregressive
 
     def init(self, key: Key[Array, ""]) -> Params:
@@ -158,6 +158,19 @@ class Gemma:
         layers = _Read(jax.tree.map(lambda x: x[:, :width], found), finished)
         denoised = Denoised(hidden[:, width:], (), jnp.full(len(canvas), -jnp.inf))
         return denoised, _extended(cache, layers, count)
+
+    def check_and_draft(
+        self, params: Params, tokens: Int[Array, "batch length"], cache: Cache
+    ) -> tuple[Float[Array, "batch length embed"], Cache]:
+        """As `encode` with a count of 0, but the masks that end `tokens` are denoised."""
+        start, mask, none = cache.length, self.vocab_size, jnp.zeros_like(cache.length)
+        canvas = jnp.pad(tokens[:, None, 1:], ((0, 0), (0, 0), (0, 1)), constant_values=mask)
+        row = shifted.arrange(
+            tokens[:, :0], canvas, start=start + 1, count=none, last=tokens[:, :1], mask=mask
+        )
+        x = self._embed(params, tokens, None)
+        hidden, found = self._blocks(params, tokens, x, start, cache, encoder=False, row=row)
+        return hidden, _extended(cache, _Read(found, tokens), none)
 
     def denoise_all(
         self,
