@@ -170,6 +170,7 @@ class _Batch:
         self._slots = self._programs.idle()  # Donated to each program that changes it.
         self._start = clock.monotonic()
         self.free = collections.deque((slot, 0.0) for slot in range(engine.slots))  # Since when.
+        self._turning: dict[int, np.ndarray] = {}  # Slots between two canvases, with the next key.
         self.running: dict[int, Completion] = {}
 
     def now(self) -> float:
@@ -196,47 +197,48 @@ class _Batch:
 
     def denoise(self, passes: int) -> Iterator[Completion]:
         """Runs until a canvas is finished, or for `passes`. Yields the answers that are whole."""
-        self._slots, status = self._programs.run(self._params, self._slots, np.int32(passes))
-        status = self._received(status)
-        for slot in [slot for slot in self.running if not status[slot, 0]]:
-            request = self.running[slot]
-            while not status[slot, 0]:  # A turn may finish its canvas at once.
-                steps, canvas = int(status[slot, 1]), status[slot, 2:]
-                if self._commit(request, canvas, steps):
-                    self.free.append((slot, request.end))
-                    yield self.running.pop(slot)
-                    break
-                if not self._engine.decoder.turns:
-                    # The encoder reads the finished canvas, and the next one attends to it.
-                    cache = self._programs.extract(self._slots, np.int32(slot))
-                    extend = self._programs.extend[len(canvas)]
-                    cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
-                    self._begin_canvas(slot, request, cache)
-                    break
-                self._slots, status = self._programs.turn(
-                    self._params, self._slots, np.int32(slot), *self._prompt_and_key(request)
-                )
-                status = self._received(status)
-                request.turns += 1
-
-    def _received(self, status: jax.Array) -> Int[np.ndarray, "slots 2+canvas"]:
-        """Each slot's active flag, steps and answer. It waits for the device."""
-        on_host = np.asarray(status)
+        status = np.asarray(self._turn() if self._turning else self._run(passes))  # It waits.
+        active, steps, canvases = status[:, 0], status[:, 1], status[:, 2:]
         if self._watch:
-            self._watch(on_host[:, 2:])
-        return on_host
+            self._watch(canvases)
+        for slot in [slot for slot in self.running if not active[slot]]:
+            request, canvas = self.running[slot], canvases[slot]
+            if self._commit(request, canvas, int(steps[slot])):
+                self.free.append((slot, request.end))
+                yield self.running.pop(slot)
+            elif self._engine.decoder.turns:
+                self._turning[slot] = self._key(request)
+                request.turns += 1
+            else:
+                # The encoder reads the finished canvas, and the next one attends to it.
+                cache = self._programs.extract(self._slots, np.int32(slot))
+                extend = self._programs.extend[len(canvas)]
+                cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
+                self._begin_canvas(slot, request, cache)
+
+    def _run(self, passes: int) -> jax.Array:
+        self._slots, status = self._programs.run(self._params, self._slots, np.int32(passes))
+        return status
+
+    def _turn(self) -> jax.Array:
+        turning, keys = np.zeros(self._engine.slots, bool), np.zeros((self._engine.slots, 2), "u4")
+        while self._turning:
+            slot, key = self._turning.popitem()
+            turning[slot], keys[slot] = True, key
+        self._slots, status = self._programs.turn(self._params, self._slots, turning, keys)
+        return status
 
     def _begin_canvas(self, slot: int, request: Completion, cache: Cache) -> None:
-        given = self._prompt_and_key(request)
-        self._slots = self._programs.insert(self._slots, np.int32(slot), cache, *given)
+        padded, _ = _padded(self._prompts[request.index], self._engine.buckets[-1])
+        key = self._key(request)[None]
+        self._slots = self._programs.insert(self._slots, np.int32(slot), cache, padded, key)
         self.running[slot] = request
 
-    def _prompt_and_key(self, request: Completion) -> tuple[np.ndarray, np.ndarray]:
-        prompt = self._prompts[request.index]
-        # The key comes from the prompt and the canvas's number, never from the slot or the order.
-        salt = zlib.crc32(np.asarray(prompt, np.int32).tobytes(), request.canvases)
-        key = np.array([[self._seed % 2**32, salt]], np.uint32)
-        return _padded(prompt, self._engine.buckets[-1])[0], key
+    def _key(self, request: Completion) -> Int[np.ndarray, "2"]:
+        """It comes from the prompt and the canvas's number, never from the slot or the order."""
+        prompt = np.asarray(self._prompts[request.index], np.int32)
+        salt = zlib.crc32(prompt.tobytes(), request.canvases)
+        return np.array([self._seed % 2**32, salt], np.uint32)
 
     def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:
         """Adds a finished canvas to a request, and says whether the request is complete."""

@@ -83,7 +83,8 @@ class Programs:
         self.idle = build("idle", (slots, tree, rows), (), state)
         self.insert = build("insert", (), (state, array(), *request), state, donate=0)
         self.extract = build("extract", (), (state, array()), cache) if between else None
-        turning, status = (weights, state, array(), *request[1:]), (state, array())
+        turning = (weights, state, array(slots, dtype=bool), array(slots, 2, dtype=np.uint32))
+        status = (state, array())
         self.turn = build("turn", (), turning, status, donate=1) if decoder.turns else None
         self.run = build("run", (), (weights, state, array()), status, donate=1)
 

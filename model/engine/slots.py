@@ -114,13 +114,13 @@ class Decoder:
 
     @property
     def room(self) -> int:
-        """What a cache must hold after the prompt. The last canvas is never encoded."""
-        return (self.num_canvases - 1) * self.canvas_size
+        """What a cache must hold after the prompt. Only `turn` writes beside the last canvas."""
+        return (self.num_canvases - 1 + self.turns) * self.canvas_size
 
     def fresh(
-        self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
+        self, cache: Cache, prompt: Int[Array, "slots prompt"], seeds: Int[Array, "slots 2"]
     ) -> Slots:
-        """One slot, at the start of a canvas."""
+        """At the start of a canvas."""
         known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
         canvas = pin(jax.vmap(self._noise)(seeds), known)
         state = self.backbone.start(len(canvas), self.canvas_size)
@@ -148,24 +148,37 @@ class Decoder:
         prompt: Int[Array, "1 prompt"],
         seeds: Int[Array, "1 2"],
     ) -> Slots:
-        return _with_row(slots, index, self.fresh(cache, prompt, seeds))
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
+            slots,
+            self.fresh(cache, prompt, seeds),
+        )
 
     def extract(self, slots: Slots, index: Int[Array, ""]) -> Cache:
-        return _row(slots.cache, index)
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
 
     def turn(
         self,
         params: Params,
         slots: Slots,
-        index: Int[Array, ""],
-        prompt: Int[Array, "1 prompt"],
-        seeds: Int[Array, "1 2"],
+        turning: Bool[Array, "slots"],
+        seeds: Int[Array, "slots 2"],
     ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
-        """One slot's next canvas, whose first pass also encodes the finished one. See `run`."""
-        old, backbone = _row(slots, index), cast(Any, self.backbone)
-        new = self.fresh(old.cache, prompt, seeds)
-        denoised, cache = backbone.denoise_next(params, old.answer, new.canvas, old.cache)
-        after = _with_row(slots, index, self._move(params, new._replace(cache=cache), denoised))
+        """One pass, in which some slots encode their finished canvas and begin the next.
+
+        The other slots take an ordinary step, so all share one read of the weights. See `run`.
+        """
+
+        def choose(new: Array, old: Array) -> Array:
+            return jnp.where(turning.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+        finished, cache, backbone = slots.answer, slots.cache, cast(Any, self.backbone)
+        fresh: Any = self.fresh(cache, finished[:, :0], seeds)  # Only a layout reads the prompt.
+        slots = jax.tree.map(choose, *(each._replace(cache=None) for each in (fresh, slots)))
+        cache = cache._replace(length=jnp.where(slots.active, cache.length, IDLE))
+        count = turning * self.canvas_size
+        denoised, cache = backbone.denoise_next(params, finished, count, slots.canvas, cache)
+        after = self._move(params, slots._replace(cache=cache), denoised)
         return after, _status(after)
 
     def run(
@@ -227,15 +240,6 @@ class Decoder:
 
     def _noise(self, key: Key[Array, ""]) -> Int[Array, "canvas"]:
         return self.noise.sample(key, (self.canvas_size,), self.backbone)
-
-
-def _row[Tree](tree: Tree, index: Int[Array, ""]) -> Tree:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), tree)
-
-
-def _with_row(slots: Slots, index: Int[Array, ""], row: Slots) -> Slots:
-    write = jax.lax.dynamic_update_slice_in_dim
-    return jax.tree.map(lambda old, new: write(old, new, index, 0), slots, row)
 
 
 def _status(slots: Slots) -> Int[Array, "slots 2+canvas"]:

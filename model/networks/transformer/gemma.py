@@ -131,7 +131,8 @@ class Gemma:
         self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
     ) -> Denoised:
         if self.config.autoregressive:
-            return self.denoise_next(params, jnp.asarray(canvas)[:, :0], canvas, cache)[0]
+            nothing = jnp.asarray(canvas)[:, :0], jnp.zeros_like(cache.length)
+            return self.denoise_next(params, *nothing, canvas, cache)[0]
         x = self._embed(params, canvas, None)
         if self._conditions:
             x += self._condition(params["self_conditioner"], state)
@@ -143,12 +144,13 @@ class Gemma:
         self,
         params: Params,
         finished: Int[Array, "batch length"],
+        count: Int[Array, "batch"],
         canvas: Int[Array, "batch canvas"],
         cache: Cache,
     ) -> tuple[Denoised, Cache]:
-        """`encode` of a finished canvas and `denoise` of the next, in one pass."""
+        """`encode` of `count` tokens of a canvas and `denoise` of the next, in one pass."""
         width, start, mask = finished.shape[1], cache.length, self.vocab_size
-        count, end = jnp.full(len(canvas), width), start[:, None] - 1
+        end = start[:, None] - 1
         last = jnp.where(end < 0, mask, jnp.take_along_axis(cache.layers.tokens, end, 1))
         row = shifted.arrange(
             finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
