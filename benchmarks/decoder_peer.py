@@ -18,7 +18,8 @@ def answer(text, most, logits_file=None):
     chat = [{"role": "user", "content": text}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     prompt, began = inputs["input_ids"][0].tolist(), time.perf_counter()
-    tokens = model.generate(**inputs, do_sample=False, max_new_tokens=most)[0, len(prompt) :]
+    greedy = {"do_sample": False, "repetition_penalty": 1.0}  # Qwen's files set a penalty.
+    tokens = model.generate(**inputs, **greedy, max_new_tokens=most)[0, len(prompt) :]
     seconds = time.perf_counter() - began
     if logits_file:
         np.save(logits_file, model(**inputs).logits[0].detach())

@@ -16,7 +16,7 @@ from . import arguments, process
 if TYPE_CHECKING:
     from etils import epath
 
-    from ..data import Tokenizer
+    from ..data import CanvasDataset, Tokenizer
     from ..training import Trainer
 
 
@@ -62,6 +62,17 @@ def run(args: argparse.Namespace) -> None:
             )
         _add_tokenizer(epath.Path(partial), trainer.train_ds.loaded_tokenizer)
     print(f"Wrote step {step} to {out}.")
+    if not _follows_chat_template(ds := trainer.train_ds):
+        print(f"Its chat template alone does not give the run's prompt, {ds.prompt.template!r}.")
+
+
+def _follows_chat_template(ds: "CanvasDataset") -> bool:
+    from ..data.tokenizing import chat
+
+    with contextlib.suppress(UserError):
+        tokenizer = ds.loaded_tokenizer
+        return not tokenizer.chat_template or ds.prompt == chat.prompt_for(tokenizer)
+    return False
 
 
 def _settings(trainer: "Trainer", step: int) -> dict[str, Any]:
@@ -100,10 +111,18 @@ def _staging(out: "epath.Path") -> Iterator[pathlib.Path]:
             raise
 
 
+def _add_stop_tokens(folder: "epath.Path", stops: tuple[int, ...]) -> None:
+    """`generate` in `transformers` takes them from this file, and never from the tokenizer."""
+    path = folder / "generation_config.json"
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(settings | {"eos_token_id": stops}, indent=2))
+
+
 def _add_tokenizer(folder: "epath.Path", tokenizer: "Tokenizer") -> None:
     """The base's files, which the folder has by now, stay as far as they are true of the run."""
     from ..data import load_tokenizer
 
+    _add_stop_tokens(folder, tokenizer.stop_tokens)
     copied = list(folder.glob("tokenizer*"))
     base = load_tokenizer(folder) if copied else None
     if base and list(base.pieces) != list(tokenizer.pieces):
