@@ -10,13 +10,13 @@ import types
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import REFERENCE, trainer_of
+from helpers import DECODERS, REFERENCE, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common import hub
 from diffcanvas.common.errors import UserError
 from diffcanvas.model.checkpoints.export import write_hub_folder
-from diffcanvas.training import record
+from diffcanvas.training import configuration, record
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -76,6 +76,18 @@ def site(tmp_path, monkeypatch):
         yield server.state
         server.shutdown()
         huggingface_hub.close_session()
+
+
+def test_a_plan_fetches_a_decoder_s_config_and_none_of_its_weights(site, tmp_path):
+    site.commits[FIRST] = DECODERS / "llama"
+    shapes = [
+        configuration.resolve_shapes(
+            configuration.load("adapt", {"aux.checkpoint": str(source)})
+        ).trainstep.weight_shapes
+        for source in ("owner/name", DECODERS / "llama")
+    ]
+    assert shapes[0] == shapes[1]
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 
 def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):

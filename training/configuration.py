@@ -12,7 +12,9 @@ from kauldron import konfig
 from kauldron.konfig import module_configdict
 
 from ..common.errors import UserError
+from ..common.hub import is_hub_id
 from ..data.tokenizing.built_in import BUILT_IN
+from ..model.checkpoints.pretrained import Unfetched
 from . import overrides as overrides_lib
 from . import record, settings
 from .trainer import Trainer
@@ -124,11 +126,16 @@ def resolve(cfg: konfig.ConfigDict) -> Trainer:
 
 
 def resolve_shapes(cfg: konfig.ConfigDict) -> Trainer:
-    """A trainer to measure, not to run. No shape depends on the tokenizer, so none is fetched."""
+    """A trainer to measure, not to run. Neither a tokenizer nor a Hub's weights are fetched."""
     for split in ("train_ds", "eval_ds"):
         if "tokenizer" in (cfg.get(split) or {}) and not cfg[split].get("special_tokens"):
             _replace(cfg[split], "tokenizer", "bytes")
-    return resolve(cfg)
+    trainer = resolve(cfg)
+    base = getattr(trainer.model, "pretrained", None)
+    if base and is_hub_id(base.source):
+        unfetched = Unfetched(base.source, base.commit)
+        return trainer.replace(model=trainer.model.clone(pretrained=unfetched))
+    return trainer
 
 
 def resolve_part(cfg: konfig.ConfigDict) -> Any:

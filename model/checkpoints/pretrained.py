@@ -238,6 +238,19 @@ class Pretrained:
         return folder
 
 
+@dataclasses.dataclass(frozen=True)
+class Unfetched(Pretrained):
+    """For a plan: its weights are taken to have the type that `config.json` states."""
+
+    @functools.cached_property
+    def _release(self) -> Release:
+        if release := self.family.releases.get(self.source.partition("@")[0]):
+            return release
+        fields = read_json(self._config_folder / "config.json")
+        dtype = fields.get("dtype") or fields.get("torch_dtype") or "float32"
+        return Release(self.config, dtype, self.family.storage)
+
+
 def _stored(described: Params) -> dict[str, Any]:
     return {path: leaf for path, leaf in flatten(described).items() if path != parameters.MASK}
 
