@@ -28,7 +28,7 @@ def get_config() -> konfig.ConfigDict:
         "prompt_len": 1024,
         "num_canvases": 32,
         "canvas_size": 8,
-        "learning_rate": 5e-3,
+        "learning_rate": 0.0,  # 0 stands for the default of a LoRA, or of full fine-tuning.
     }
     aux = cfg.ref.aux
 
@@ -61,10 +61,9 @@ def get_config() -> konfig.ConfigDict:
         lora=model.LoRA(rank=16),
     )
 
+    peak = choose(aux.learning_rate, aux.learning_rate, choose(cfg.ref.model.lora, 5e-3, 5e-5))
     cfg.schedules = {
-        "learning_rate": training.trapezoid(
-            aux.learning_rate, cfg.ref.num_train_steps, warm_up=10, decay=0.8
-        )
+        "learning_rate": training.trapezoid(peak, cfg.ref.num_train_steps, warm_up=10, decay=0.8)
     }
     rate = cfg.ref.schedules["learning_rate"]
     muon = training.lora_muon(rate, cfg.ref.model.backbone, beta=0.8, adam_b2=0.95)

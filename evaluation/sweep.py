@@ -71,12 +71,13 @@ class Sweep:
             weights = params
             if variant in FORMATS:
                 weights = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
-            sizes[variant], engines = size_in_bytes(weights), {}
+            engines = {}
             options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
             for slots in sorted(self.concurrency):
                 engines[slots] = evaluator.engine(weights, pool, slots, **options)
                 weights = engines[slots].params  # Already placed, so the engines share one copy.
                 add(variant, engines[slots], concurrency=slots)
+            sizes[variant] = size_in_bytes(weights)
             if variant == "default":
                 best = max(points, key=lambda point: point["examples_per_second"]["median"])
                 serving, capacity = best["concurrency"], best["examples_per_second"]["median"]

@@ -95,6 +95,7 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     assert all(f">{label}</text>" in page for label in ("autoregressive", "speculative", "0.6"))
 
     run("export", workdir, f"--out={tmp_path}/export")
+    assert "chat template" not in capsys.readouterr().out
     run("export", workdir, f"--out={tmp_path}/adapter", "--adapter")
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
     again = [*flags_for(tmp_path / "export", tmp_path / "data"), f"--cfg.workdir={tmp_path}/new"]
@@ -107,7 +108,7 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     ("name", "setting"),
     [("qwen2", "lora.rank=2"), ("gemma4_text", "lora=None"), ("llama", "lora.base_dtype=int8")],
 )
-def test_a_job_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_path, name, setting):
+def test_a_resumed_job_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_path, name, setting):
     data = write_pairs(tmp_path / "data", [(f"a{i}", f"{i * 7}") for i in range(48)])
     flags = [*flags_for(DECODERS / name, data), f"--cfg.aux.tokenizer={checkpoint}"]
     flags += [f"--cfg.model.{setting}", "--cfg.model.backbone.dtype=float32"]
@@ -116,7 +117,9 @@ def test_a_job_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_path, nam
     found = []
     for devices, more in (("1", []), ("4", ["--cfg.mesh.data=2", "--cfg.microbatches=2"])):
         workdir, env = tmp_path / devices, os.environ | {"JAX_NUM_CPU_DEVICES": devices}
-        for command in (["train", *flags, *more], ["eval", "--eval_names=speculative,diffusion"]):
+        train, score = ["train", *flags, *more], ["eval", "--eval_names=speculative,diffusion"]
+        interrupted = [[*train, "--cfg.stop_after_steps=1"]] if more else []
+        for command in (*interrupted, train, score):
             subprocess.run([*COMMAND, *command, f"--cfg.workdir={workdir}"], check=True, env=env)
         losses = [row["losses/total"] for row in read_curves(workdir)]
         found.append((losses, result_file(workdir, "predictions.jsonl")))
@@ -290,15 +293,18 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("sampler", "noise", "options"),
+    ("name", "sampler", "noise", "options"),
     [
-        (model.Autoregressive(), OBJECTIVE.noise, {"prefill_chunk": 4}),
-        (model.Speculative(threshold=0), OBJECTIVE.noise, {}),
-        (model.Speculative(), model.UniformNoise(), {}),  # Its drafts need a pass of their own.
+        ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"prefill_chunk": 4}),
+        ("qwen2", model.Speculative(), model.UniformNoise(), {}),  # Drafts need their own pass.
+        ("gemma4_text", model.Speculative(threshold=0), OBJECTIVE.noise, {}),
+        ("gemma4_experts", model.Confidence(threshold=1), OBJECTIVE.noise, {}),
     ],
 )
-def test_both_causal_rules_give_the_greedy_text(sampler, noise, options):
-    base = model.from_pretrained(DECODERS / "qwen2")
+def test_the_causal_rules_and_diffusion_of_one_token_a_pass_give_the_greedy_text(
+    name, sampler, noise, options
+):
+    base = model.from_pretrained(DECODERS / name)
     prompts, expected = [tokens(seed, 1 + seed) for seed in range(8)], []
     for prompt in prompts:
         text = np.pad(prompt, (0, 20 - len(prompt)))
@@ -308,7 +314,7 @@ def test_both_causal_rules_give_the_greedy_text(sampler, noise, options):
     stop = expected[0][-1]
     expected = [each[: each.index(stop)] if stop in each else each for each in expected]
     assert len({len(each) for each in expected}) > 1
-    decoder = CausalDecoder(
+    decoder = (Decoder if isinstance(sampler, model.Confidence) else CausalDecoder)(
         backbone=base.backbone,
         noise=noise,
         sampler=sampler,
@@ -318,7 +324,7 @@ def test_both_causal_rules_give_the_greedy_text(sampler, noise, options):
     )
     done = Engine(decoder, base.params, slots=3, buckets=[8], **options).generate(prompts)
     assert [answer.tokens for answer in done] == expected
-    assert all(0 < answer.first_canvas < answer.end for answer in done)
+    assert all(0 < answer.first_canvas <= answer.end for answer in done)
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,12 @@ def test_a_template_that_cannot_be_followed_is_refused(tokenizer, template, mess
         chat.prompt_for(with_template(tokenizer, template))
 
 
+def test_a_template_may_trim_the_system_s_text_and_the_user_s_together(tokenizer):
+    joined = "[{{ (messages[0].content + ':' + messages[1].content).strip() }}]"  # As Llama 2.
+    prompt = chat.prompt_for(with_template(tokenizer, joined), "S")
+    assert Template(tokenizer, prompt).encode(" a ").tolist() == tokenizer.encode("[S: a]")
+
+
 @pytest.mark.parametrize(
     ("text", "answer", "thought"),
     [

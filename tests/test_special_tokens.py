@@ -15,6 +15,7 @@ from diffcanvas.training import record
 
 TEXT, CONTROLS = "!abcdef", ["<|start|>", "<|end|>", "<|stop|>", "<|hide|>"]
 START, END, STOP, HIDE = range(7, 11)
+MASK_4 = "--cfg.model.objective.noise.mask_token=4"
 
 
 def write_tokenizer(folder, *, opens_with=None, stops=None, **settings):
@@ -76,8 +77,10 @@ def test_a_batch_has_lengths_and_its_own_padding_and_keeps_token_0(tmp_path):
     [
         ([], 11),  # The first row that the tokenizer does not use.
         (["--cfg.*_ds.special_tokens={'mask': '<|hide|>'}"], HIDE),
-        (["--cfg.model.objective.noise.mask_token=4"], 4),
+        ([MASK_4], 4),
         (["--cfg.model.backbone.config.num_embed=11"], "no mask token from this tokenizer"),
+        (["--cfg.model.backbone.config.num_embed=10", MASK_4], 4),  # It lacks one unused control.
+        (["--cfg.model.backbone.config.num_embed=6", MASK_4], "11 tokens and the model only 6"),
         (["--cfg.model.objective.noise.mask_token=263"], "has only 263 tokens"),
         (["--cfg.train_ds.special_tokens={'bos': 7}"], "differ in their tokenizer"),
         (["--cfg.*_ds.special_tokens={'msk': 7}"], "no special token 'msk'"),
@@ -108,8 +111,13 @@ def test_an_export_s_tokenizer_has_the_run_s_tokens_and_the_base_s_other_setting
     export._add_tokenizer(folder, tuned := base.with_special({"bos": START, "mask": HIDE}))
     assert load_tokenizer(folder).special_ids == tuned.special_ids
     assert json.loads((folder / "tokenizer_config.json").read_text())["chat_template"] == "Hi"
-    assert capsys.readouterr().err == ""
     export._add_tokenizer(folder, tuned.with_special({"stop_tokens": [STOP]}))
+    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [
+        END,
+        STOP,
+    ]
+    assert capsys.readouterr().err == ""
+    export._add_tokenizer(folder, tuned.with_special({"stop_tokens": ["a"]}))
     assert "cannot express" in capsys.readouterr().err
 
 

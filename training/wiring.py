@@ -70,7 +70,8 @@ def with_noise_in_evaluation(streams: kd.train.RngStreams) -> kd.train.RngStream
 def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasDataset]) -> None:
     """Refuses parts that would run together but give nonsense."""
     backbone, tokenizer = model.backbone, ds.loaded_tokenizer
-    if len(tokenizer.pieces) > backbone.vocab_size:
+    beyond = range(backbone.vocab_size, len(tokenizer.pieces))
+    if beyond and not _unused_controls(ds).issuperset(beyond):
         raise UserError(
             f"The tokenizer has {len(tokenizer.pieces)} tokens and the model only "
             f"{backbone.vocab_size}."
@@ -93,6 +94,13 @@ def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasD
                 "that it was made for, and no text in the prompt template. Undo the change, or "
                 "set --cfg.model.backbone.layout=None."
             )
+
+
+def _unused_controls(ds: CanvasDataset) -> set[int]:
+    """No user's text gives one, so a model may lack them, as Gemma 3 1B lacks its image token."""
+    special, template = ds.loaded_tokenizer.special_ids, ds.admission.prompt_template.encode("")
+    used = {special.bos, special.pad, special.mask, *special.stop_tokens, *template.tolist()}
+    return set(ds.loaded_tokenizer.controls.values()) - used
 
 
 def _check_canvases(objective: Any, ds: CanvasDataset) -> None:

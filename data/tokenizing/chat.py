@@ -34,10 +34,11 @@ def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
         plain = f"{system}\n\n" * bool(system) + "{text}\n"  # For a model that knows no turns.
         return Prompt(gemma_turns(system) if "<|turn>" in tokenizer.controls else plain, trim=True)
     marked, probed = (render(tokenizer, system, text) for text in (_MARKER, _PROBE))
-    for trim in (False, True) if marked.count(_MARKER) == 1 else ():
-        if probed == marked.replace(_MARKER, _PROBE.strip() if trim else _PROBE):
-            # A chat template writes its own BOS, if it wants one.
-            return Prompt(marked.replace(_MARKER, "{text}"), bos=False, trim=trim)
+    for trim in (False, True, "end") if marked.count(_MARKER) == 1 else ():
+        # A chat template writes its own BOS, if it wants one.
+        prompt = Prompt(marked.replace(_MARKER, "{text}"), bos=False, trim=trim)
+        if probed == marked.replace(_MARKER, prompt.trimmed(_PROBE)):
+            return prompt
     raise UserError(f"The chat template drops, repeats or rewrites the user's text. {_REMEDY}")
 
 

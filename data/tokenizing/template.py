@@ -14,6 +14,7 @@ import itertools
 import re
 import string
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -36,12 +37,15 @@ class Prompt:
     Attributes:
       template: with one `{text}`.
       bos: open with the tokenizer's BOS, if it has one.
-      trim: strip white space from the ends of the text.
+      trim: strip white space from both ends of the text, or only from its "end".
     """
 
     template: str
     bos: bool = True
-    trim: bool = False
+    trim: bool | Literal["end"] = False
+
+    def trimmed(self, text: str) -> str:
+        return text.rstrip() if self.trim == "end" else text.strip() if self.trim else text
 
 
 class Template:
@@ -49,7 +53,7 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt | str) -> None:
         prompt = Prompt(prompt) if isinstance(prompt, str) else prompt
-        template, bos, self._trim = dataclasses.astuple(prompt)
+        template, bos, self._trimmed = prompt.template, prompt.bos, prompt.trimmed
         if template.count("{text}") != 1:
             raise UserError(f"A prompt template needs exactly one {{text}}: {template!r}")
         self._tokenizer = tokenizer
@@ -87,7 +91,7 @@ class Template:
         return list(map(self.encode, texts))
 
     def _encode(self, text: str) -> Packed:
-        text = text.strip() if self._trim else text
+        text = self._trimmed(text)
         # Looking for a character is far cheaper than the pattern, and few texts have one.
         suspect = self._has_stray_start or any(char in text for char in self._control_starts)
         if suspect and (cuts := self._cuts_in_controls(text)):
