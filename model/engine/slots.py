@@ -173,8 +173,9 @@ class Decoder:
             return jnp.where(turning.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
         finished, cache, backbone = slots.answer, slots.cache, cast(Any, self.backbone)
-        fresh: Any = self.fresh(cache, finished[:, :0], seeds)  # Only a layout reads the prompt.
-        slots = jax.tree.map(choose, *(each._replace(cache=None) for each in (fresh, slots)))
+        bare = slots._replace(cache=Cache(cache.length, ()))  # `where` would copy the layers.
+        fresh = self.fresh(bare.cache, finished[:, :0], seeds)  # Only a layout reads the prompt.
+        slots = jax.tree.map(choose, fresh, bare)
         cache = cache._replace(length=jnp.where(slots.active, cache.length, IDLE))
         count = turning * self.canvas_size
         denoised, cache = backbone.denoise_next(params, finished, count, slots.canvas, cache)

@@ -45,7 +45,7 @@ def attend(
 
 
 def attend_plain(
-    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
+    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys], keys_first: bool = False
 ) -> Float[Array, "batch queries heads size"]:
     (batch, queries, _, size), kv_heads = q.shape, runs[0].k.shape[2]
     # The heads that share a key head become more rows of one matrix, which a CPU multiplies faster.
@@ -53,7 +53,11 @@ def attend_plain(
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     scores = []
     for k, _, mask in runs:
-        score = einsum("bkqh,bskh->bkqs", rows, k)
+        if keys_first:  # A CPU then transposes the queries and not the keys. XLA would swap back.
+            columns = jax.lax.optimization_barrier(rows.mT)
+            score = jax.lax.optimization_barrier(einsum("bskh,bkhq->bksq", k, columns)).mT
+        else:
+            score = einsum("bkqh,bskh->bkqs", rows, k)
         if mask is not None:
             by_head = score.reshape(batch, -1, queries, k.shape[1])
             score = jnp.where(mask[:, None], by_head, _MASKED).reshape(score.shape)
@@ -83,7 +87,7 @@ def _attend_as_one_head(
         Keys(k.reshape(*k.shape[:2], 1, -1), v.reshape(*v.shape[:2], 1, -1), mask)
         for k, v, mask in runs
     ]
-    mixed = attend_plain((q[..., None, :] * own).reshape(*q.shape[:3], -1), wide)
+    mixed = attend_plain((q[..., None, :] * own).reshape(*q.shape[:3], -1), wide, keys_first=True)
     return (mixed.reshape(*q.shape[:3], kv_heads, -1) * own).sum(-2)
 
 

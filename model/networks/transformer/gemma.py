@@ -31,9 +31,14 @@ class _Read(NamedTuple):
     tokens: Int[Array, "batch capacity"]
 
 
-def _extended(cache: Cache, layers: Any, count: Int[Array, "batch"]) -> Cache:
+def _extended(
+    cache: Cache, layers: Any, count: Int[Array, "batch"], hidden: Float[Array, "batch _ embed"]
+) -> Cache:
+    # XLA copies the whole cache twice, unless it can tell that the write comes after every read.
+    # So the place depends on the pass's result, in a way that changes nothing for a sound one.
+    start = cache.length - jnp.isnan(hidden[:, 0, 0])
     write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
-    layers = jax.tree.map(lambda old, new: write(old, new, cache.length), cache.layers, layers)
+    layers = jax.tree.map(lambda old, new: write(old, new, start), cache.layers, layers)
     return Cache(cache.length + count, layers)
 
 
@@ -119,7 +124,9 @@ class Gemma:
         layers = (
             _Read(found, jnp.asarray(tokens, jnp.int32)) if self.config.autoregressive else found
         )
-        return hidden, Cache(count, layers) if cache is None else _extended(cache, layers, count)
+        if cache is None:
+            return hidden, Cache(count, layers)
+        return hidden, _extended(cache, layers, count, hidden)
 
     def start(self, batch: int, canvas_size: int) -> State:
         if not self._conditions:
@@ -159,7 +166,7 @@ class Gemma:
         hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
         layers = _Read(jax.tree.map(lambda x: x[:, :width], found), finished)
         denoised = Denoised(hidden[:, width:], (), jnp.full(len(canvas), -jnp.inf))
-        return denoised, _extended(cache, layers, count)
+        return denoised, _extended(cache, layers, count, hidden)
 
     def check_and_draft(
         self, params: Params, tokens: Int[Array, "batch length"], cache: Cache
@@ -172,7 +179,7 @@ class Gemma:
         )
         x = self._embed(params, tokens, None)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=False, row=row)
-        return hidden, _extended(cache, _Read(found, tokens), none)
+        return hidden, _extended(cache, _Read(found, tokens), none, hidden)
 
     def denoise_all(
         self,
