@@ -45,7 +45,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.train_ds = data.CanvasDataset(training=True, batch_size=8, batch_by_length=True, **shared)
     # One way only: an override of the evaluation's data must not change the training's.
     shared["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = data.CanvasDataset(training=False, batch_size=16, slice_stop=700, **shared)
+    cfg.eval_ds = data.CanvasDataset(training=False, batch_size=16, slice_stop=256, **shared)
 
     cfg.model = training.DiffusionModel(
         # A loop over the layers compiles quickly, and batches of many shapes each need a program.
@@ -74,11 +74,11 @@ def get_config() -> konfig.ConfigDict:
     cfg.mesh = model.Mesh()
 
     samplers = {
-        "diffusion": model.Confidence(threshold=0.9),
+        "diffusion": model.Confidence(threshold=0.95, trial=0.3),
         "autoregressive": model.Autoregressive(),
         "speculative": model.Speculative(),
-        "diffusion_threshold60": model.Confidence(threshold=0.6),
-        "diffusion_threshold30": model.Confidence(threshold=0.3),
+        "diffusion_threshold60": model.Confidence(threshold=0.6, trial=0.3),
+        "diffusion_threshold30": model.Confidence(threshold=0.3, trial=0.3),
     }
     # In bfloat16, rounding would often decide between two tokens, and differently in each rule.
     options = {"dtype": "float32", "fuse_lora": True, "cache_opening": True}

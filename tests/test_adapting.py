@@ -351,7 +351,20 @@ def test_confidence_reveals_the_sure_and_one_more_up_to_a_stop(
     ],
 )
 def test_confidence_revises_the_first_token_that_the_model_no_longer_chooses(best, canvas, done):
-    assert moved(model.Confidence(revise=True), [5, 6, MASK, 8], best, [1] * 4) == (canvas, done)
+    assert moved(model.Confidence(trial=1), [5, 6, MASK, 8], best, [1] * 4) == (canvas, done)
+
+
+@pytest.mark.parametrize(
+    ("best", "sure", "canvas"),
+    [
+        ([5, 6, 7, 8], [0.1, 0.8, 0.8, 0.8], [5, 6, 7, MASK]),
+        ([5, 6, 7, 8], [0.1, 0.8, 0.6, 0.8], [5, 6, MASK, MASK]),
+        ([5, 6, 7, 8], [0.1, 0.8, 0.8, 1.0], [5, 6, MASK, 8]),
+        ([5, 2, 7, 8], [0.1, 0.8, 0.8, 0.8], [5, MASK, MASK, MASK]),
+    ],
+)
+def test_tokens_on_trial_never_finish_a_canvas(best, sure, canvas):
+    assert moved(model.Confidence(trial=0.5), [MASK] * 4, best, sure) == (canvas, False)
 
 
 def moved(sampler, canvas, best, sure):

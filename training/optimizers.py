@@ -90,7 +90,8 @@ def _stacked(inner: optax.GradientTransformation) -> optax.GradientTransformatio
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         stacks, state = inner.update(stack(updates), state, params and stack(params))
         # Without the barrier, XLA compiles the schedule into each weight's own update.
-        stacks, by_path = jax.lax.optimization_barrier(stacks), {}
+        stacks = jax.lax.optimization_barrier(stacks)
+        by_path: dict[str, Any] = {}
         for name, paths in groups(flatten(updates)).items():
             by_path |= dict(zip(paths, jnp.unstack(stacks[name]), strict=True))
         return nest(by_path), state

@@ -22,7 +22,7 @@ class Speculative(Autoregressive):
         this. A wrong token also spoils the next draft, and a long draft leaves it no room.
     """
 
-    threshold: Share = 0.5
+    threshold: Share = 0.3
 
     def __post_init__(self) -> None:
         check_fields(self)
