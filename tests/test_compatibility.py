@@ -109,6 +109,8 @@ def test_the_lora_exports_the_folder_that_it_did():
             if path.name == "config.json":  # The release left the base's canvas size there.
                 assert "<|turn>user {text}" in new.pop("diffcanvas")["prompt"]["template"]
                 old["canvas_length"] = 96
+            if path.name == "generation_config.json":  # The release left the stop tokens out.
+                old["eos_token_id"] = [1, 6]
             assert new == old
             continue
         new, old = map(safetensors.numpy.load_file, (now, path))
