@@ -16,6 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 def quieten() -> None:
     """Hides the libraries' start-up notes and warnings, unless DIFFCANVAS_VERBOSE is set."""
+    os.environ.setdefault("TQDM_DELAY", "1")  # The Hub's client draws a bar for cached files too.
     if not sys.stderr.isatty():  # In a log, every redrawn progress bar stays.
         os.environ.setdefault("TQDM_MININTERVAL", "15")
         os.environ.setdefault("TQDM_MAXINTERVAL", "60")

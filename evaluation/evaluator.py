@@ -157,8 +157,8 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     def score(self, engine: Engine, request: Admitted) -> Scores:
         stream = engine.stream(request.prompts, seed=self.seed)
-        quiet = jax.process_index() > 0 or None
-        bar = tqdm.tqdm(stream, self.name, len(request.prompts), leave=False, disable=quiet)
+        quiet, total = jax.process_index() > 0, len(request.prompts)
+        bar = tqdm.tqdm(stream, self.name, total, leave=False, disable=quiet, delay=1)
         done = sorted(bar, key=lambda answer: answer.index)
         scores = self.judge(request, done)
         layout = engine.decoder.backbone.layout
