@@ -1,6 +1,6 @@
 """Turns an autoregressive decoder into a block diffusion model, with a LoRA.
 
-About 50 minutes on two CPU cores. On SNIPS, 69% exact match greedily and 51% by diffusion.
+About 40 minutes on two CPU cores. On SNIPS, 76% exact match greedily and 74% by diffusion.
 
 diffcanvas convert pairs.jsonl --out=DIR
 python train.py --cfg=configs/adapt.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
