@@ -20,7 +20,7 @@ import numpy as np
 
 from diffcanvas import cli, model
 from diffcanvas.commands import process
-from diffcanvas.data.task import concatenate
+from diffcanvas.data.examples import concatenate
 from diffcanvas.training import configuration
 
 

@@ -13,8 +13,8 @@ from diffcanvas.commands import process
 process.quieten()
 process.keep_freed_memory()
 
+from diffcanvas.data.examples import concatenate  # noqa: E402
 from diffcanvas.data.sudoku import Generated  # noqa: E402
-from diffcanvas.data.task import concatenate  # noqa: E402
 from diffcanvas.evaluation.throughput import measure  # noqa: E402
 from diffcanvas.training import configuration  # noqa: E402
 

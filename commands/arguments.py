@@ -41,6 +41,13 @@ def add_evaluators(parser: argparse.ArgumentParser) -> None:
 
 def add_examples(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--examples", "--puzzles", metavar="FILE", help=purpose)
+    add_columns(parser)
+
+
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a file's columns, if their names are not the usual ones")
+    group.add_argument("--prompt_column", metavar="C", help="several, with commas, are joined")
+    group.add_argument("--response_column", metavar="C")
 
 
 def add_distributed(parser: argparse.ArgumentParser) -> None:
@@ -51,11 +58,14 @@ def add_distributed(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--distributed", action="store_true", help="take these from TPU or Slurm")
 
 
-def add_dataset_output(parser: argparse.ArgumentParser) -> None:
+def add_dataset_output(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
+    """Returns the group of the ways to split."""
     parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--eval_fraction", type=float, default=0.1, help="default: %(default)s")
+    split = parser.add_mutually_exclusive_group()
+    split.add_argument("--eval_fraction", type=float, default=0.1, help="default: %(default)s")
     parser.add_argument("--shards", type=int, default=1, help="files for each split")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
+    return split
 
 
 def positive(text: str) -> int:

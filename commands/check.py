@@ -5,6 +5,7 @@ import collections
 from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
+from ..common.limits import MAX_INPUT_TOKENS
 from . import arguments
 
 if TYPE_CHECKING:
@@ -20,11 +21,21 @@ def run(args: argparse.Namespace) -> None:
     from ..training import configuration
 
     cfg, refused = configuration.load(args.cfg, args.overrides), 0
-    for name in ("train_ds", "eval_ds"):
+    longest: list[tuple[int, int]] = []
+    scored = cfg.get("evals") and cfg.get("evaluate_at_end", True)
+    for name in (name for name in ("train_ds", "eval_ds") if name in cfg):
+        ds = configuration.resolve_part(cfg[name])
         try:
-            refused += _check(configuration.resolve_part(cfg[name])) if name in cfg else 0
+            too_long, lengths = _check(ds)
         except EmptySplitError as error:
+            if name == "train_ds" or scored:
+                raise
             print(error)
+        else:
+            refused, longest = refused + too_long, [*longest, lengths]
+    if longest:
+        prompt, answer = map(max, zip(*longest, strict=True))
+        print(_smallest_sizes(prompt, answer, ds.canvas_size))
     if refused:
         raise UserError(
             f"{refused:,} records would be refused. Shorten them, raise the config's lengths, or "
@@ -33,8 +44,20 @@ def run(args: argparse.Namespace) -> None:
     print("No record would stop a job.")
 
 
-def _check(ds: "CanvasDataset") -> int:
-    """Prints a split's refusals and lengths. Memory does not grow with the number of records."""
+def _smallest_sizes(prompt: int, answer: int, canvas_size: int) -> str:
+    canvases = f"num_canvases={max(1, -(-answer // canvas_size))} with canvas_size={canvas_size}"
+    if prompt > MAX_INPUT_TOKENS:
+        return (
+            f"No prompt_len holds over {MAX_INPUT_TOKENS:,} tokens. The responses need {canvases}."
+        )
+    return f"The smallest sizes that hold every record: prompt_len={prompt}, and {canvases}."
+
+
+def _check(ds: "CanvasDataset") -> tuple[int, tuple[int, int]]:
+    """Prints a split's refusals and lengths. Memory does not grow with the number of records.
+
+    Returns how many records would stop a job, and the longest prompt and response.
+    """
     import numpy as np
 
     from ..evaluation.terminal import print_table
@@ -65,4 +88,5 @@ def _check(ds: "CanvasDataset") -> int:
             row("response", answers, ds.admission.answer_limit),
         ],
     )
-    return 0 if ds.skip_long else refused
+    skipped = ds.skip_long and refused < prompts.total()
+    return 0 if skipped else refused, (max(prompts), max(answers))

@@ -9,6 +9,7 @@ from . import arguments, process
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="- is standard input")
     arguments.add_run(parser)
+    arguments.add_columns(parser)
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
 
@@ -23,7 +24,13 @@ def run(args: argparse.Namespace) -> None:
     session = runs.admit(args, trainer, names, args.file, need_answers=False)
     ((evaluator, admitted),) = session.requests
     scores = evaluator.score(evaluator.engine(trainer.weights_at(step), admitted), admitted)
-    for answer, row in zip(admitted.examples.answers, scores.rows, strict=True):
+    answered = zip(admitted.examples.answers, scores.rows, strict=True)
+    gaps = set(admitted.left_out)
+    for place in range(len(scores.rows) + len(gaps)):
+        if place in gaps:  # So that the lines still match the inputs.
+            print(json.dumps({"too_long": True}) if args.json else "")
+            continue
+        answer, row = next(answered)
         if not answer:  # There was nothing to compare with.
             row = {
                 k: v for k, v in row.items() if k not in ("correct", evaluator.ds.task.features[1])

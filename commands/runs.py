@@ -2,13 +2,15 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..common.errors import UserError
 from ..common.files import reach
-from ..data.batcher import read_examples
-from ..data.source import BagzSource
-from ..data.task import Examples, Task, concatenate
+from ..data import manifest, registry
+from ..data.examples import Examples
+from ..data.formats.sources import expand
+from ..data.source import BagzSource, scan
+from ..data.task import Task
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
 from ..training import Trainer, configuration, preflight, record, settings
@@ -59,8 +61,13 @@ def admit(
     if getattr(args, "follow", False):
         used += ["num_train_steps"]
     warn_of_unused(args, trainer, used, unused)
-    examples = _read(file, evaluators[0].ds.task, need_answers) if file else None
-    return Session(evaluators, examples, file)
+    columns = args.prompt_column, args.response_column
+    if any(columns) and (not file or _is_dataset(file)):
+        raise UserError("--prompt_column and --response_column need a file of examples to read.")
+    if not file:
+        return Session(evaluators)
+    task = registry.with_columns(evaluators[0].ds.task, *columns)
+    return Session(evaluators, _read(file, task, need_answers), file)
 
 
 def warn_of_unused(
@@ -90,8 +97,21 @@ def warn_of_unused(
             )
 
 
-def _read(file: str, task: Task, need_answers: bool) -> Examples:
-    if file.endswith(".bagz") or reach(file).is_dir():
-        source = BagzSource(file, "eval")
-        return read_examples(source, task, range(len(source)))
-    return concatenate(list(task.read(file, need_answers=need_answers)))
+def _is_dataset(name: str) -> bool:
+    if name.startswith("hf://"):
+        return False
+    return name.endswith(".bagz") or manifest.locate(reach(name), manifest.NAME).exists()
+
+
+def _read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
+    if _is_dataset(name):
+        source = BagzSource(name, "eval")
+        yield from scan(source, task, range(len(source)))
+        return
+    for file in expand(name):
+        usage = None
+        for chunk in task.read(file, need_answers=need_answers):
+            usage = chunk.usage
+            yield chunk
+        if usage and (usage.left_out or usage.notes):
+            print(f"{file}: {usage}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Files of a model on the Hugging Face Hub, named as `owner/name` or `owner/name@revision`."""
+"""A model or a dataset on the Hugging Face Hub: `owner/name` or `owner/name@revision`."""
 
 import os
 import re
@@ -9,9 +9,9 @@ _GATED = "Accept its licence on the Hub, and run `hf auth login` or set HF_TOKEN
 # By the name of an error's class, since the client's HTTP library differs between its versions.
 _REMEDIES = {
     "ProxyError": "The proxy refused the connection. Check HTTPS_PROXY and NO_PROXY.",
-    "GatedRepoError": f"The model is gated. {_GATED}",
-    "RevisionNotFoundError": "The model has no such branch, tag or commit.",
-    "RepositoryNotFoundError": "Check the name. A private model needs `hf auth login` or HF_TOKEN.",
+    "GatedRepoError": f"It is gated. {_GATED}",
+    "RevisionNotFoundError": "It has no such branch, tag or commit.",
+    "RepositoryNotFoundError": "Check the name. A private one needs `hf auth login` or HF_TOKEN.",
     "OfflineModeIsEnabled": "It is not in the cache, and HF_HUB_OFFLINE is set.",
     "XetDownloadError": "Run the same command again. If it fails again, set HF_HUB_DISABLE_XET=1.",
     "ConnectError": "The Hub cannot be reached. Check the network, HTTPS_PROXY and HF_ENDPOINT.",
@@ -30,14 +30,14 @@ def at_revision(hub_id: str, revision: str | None) -> str:
     return f"{hub_id.partition('@')[0]}@{revision}" if revision else hub_id
 
 
-def download(hub_id: str, patterns: list[str]) -> str:
+def download(hub_id: str, patterns: list[str], kind: str = "model") -> str:
     """The local folder that holds the matching files. Its name is their commit."""
     import huggingface_hub
 
     name, _, revision = hub_id.partition("@")
     try:
         return huggingface_hub.snapshot_download(
-            name, revision=revision or None, allow_patterns=patterns
+            name, repo_type=kind, revision=revision or None, allow_patterns=patterns
         )
     except Exception as error:  # Its HTTP and Xet clients share no base class.
         by_class = {type(cause).__name__: cause for cause in causes(error)}

@@ -4,6 +4,13 @@ from .errors import UserError
 
 MAX_INPUT_TOKENS = 1024
 MAX_RECORD_BYTES = 2**20  # Also of one line in a file. A longer one is never read whole.
+MAX_NESTING = 32  # Levels of lists and objects in a row, the row's own included.
+MAX_COLUMNS = 10_000
+MAX_TURNS = (
+    MAX_INPUT_TOKENS  # Each takes a token at least, so a later answer has no prompt that fits.
+)
+MAX_EXPANSION = 500  # Of compressed data. Text shrinks 3 to 50 times.
+_ALWAYS_UNPACKED = 2**24
 PATIENCE_SECONDS = 60  # An evaluation job waits this long while no training job holds the workdir.
 
 
@@ -16,4 +23,12 @@ def check_length(where: str, what: str, length: int, limit: int, unit: str = "to
         raise TooLongError(
             f"{where}: the {what} has {length} {unit}, over the limit of {limit}. "
             "Input is refused, never cut."
+        )
+
+
+def check_expansion(path: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(_ALWAYS_UNPACKED, MAX_EXPANSION * packed):
+        raise TooLongError(
+            f"{path} unpacks to over {MAX_EXPANSION} times its size, which is the limit. If it "
+            "really holds examples, save it without compression."
         )

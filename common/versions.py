@@ -24,6 +24,6 @@ def read_versioned[T](
             return parse(version, fields)
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise kind(f"{path} is damaged ({error!r}). {remedy}".strip()) from None
     raise UserError(f"{path} has format version {version}; upgrade diffcanvas to read it.")

@@ -2,9 +2,10 @@
 
 import typing
 
+from .examples import Examples
 from .source import BagzSource
 from .sudoku import make_sudoku_ds
-from .task import Examples, Task
+from .task import Task
 from .tokenizing.loading import load_tokenizer
 from .tokenizing.tokenizer import Tokenizer
 

@@ -12,36 +12,24 @@ import numpy as np
 
 from ..common.errors import UserError
 from ..common.shapes import Int
-from . import records
 from .canvases import Batch, Collator
-from .source import BagzSource
-from .task import Examples, Task
+from .mixture import interleave
+from .source import Source, read_examples
+from .task import Task
 from .tokenizing.admission import Admission
 
 _SORTED_BATCHES = 64
 
 
-def read_examples(source: BagzSource, task: Task, indices: Sequence[int]) -> Examples:
-    inputs, answers = [], []
-    for index in indices:
-        record = source[index]
-        try:
-            text, answer = records.parse(record, task.features)
-        except UserError as error:
-            raise UserError(f"{source.where(index)}: {error}.") from None
-        inputs.append(text)
-        answers.append(answer)
-    examples = Examples(inputs, answers, lambda i: source.where(indices[i]))
-    task.check(examples)
-    return examples
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingBatcher:
-    source: BagzSource
+    """`parts` has the records to use of each dataset of a mixture, or of the only one."""
+
+    source: Source
     task: Task
     admission: Admission
-    rows: Sequence[int]
+    parts: Sequence[Sequence[int]]
+    weights: Sequence[float]
     collator: Collator
     batch_size: int
     seed: int
@@ -54,7 +42,9 @@ class TrainingBatcher:
             examples = read_examples(self.source, self.task, self._indices(step))
             if self.augment:
                 rng = np.random.default_rng([self.seed, step])
-                examples = self.task.augment(examples, rng)
+                earlier, examples = examples.earlier, self.task.augment(examples, rng)
+                if earlier and not examples.earlier:  # A task need not know of conversations.
+                    examples = dataclasses.replace(examples, earlier=earlier)
             admitted = self.admission.admit(examples)
             batch = self.collator(admitted.prompts, admitted.answers)
             return self.transform(batch, [self.seed, step, 1]) if self.transform else batch
@@ -64,7 +54,7 @@ class TrainingBatcher:
     def _indices(self, step: int) -> list[int]:
         if not self.collator.tight:
             return self._shuffled(step, 1)
-        count = max(1, min(_SORTED_BATCHES, len(self.rows) // self.batch_size))
+        count = max(1, min(_SORTED_BATCHES, sum(map(len, self.parts)) // self.batch_size))
         first = step - step % count
         if first not in self._sorted:
             self._sorted.clear()
@@ -72,16 +62,26 @@ class TrainingBatcher:
         return self._sorted[first][step % count]
 
     def _shuffled(self, step: int, batches: int) -> list[int]:
-        count, first = len(self.rows), step * self.batch_size
-        return [
-            int(self.rows[epoch_order(count, self.seed, i // count).item(i % count)])
-            for i in range(first, first + batches * self.batch_size)
-        ]
+        places = range(step * self.batch_size, (step + batches) * self.batch_size)
+        if len(self.parts) == 1:
+            return [self._record(0, place) for place in places]
+        return [self._record(*self._turns[place]) for place in places]
+
+    def _record(self, part: int, place: int) -> int:
+        """Each part goes through epochs of its own."""
+        rows = self.parts[part]
+        epoch, place = divmod(place, len(rows))
+        if self._orders.get(part, (None,))[0] != epoch:
+            # Grain's own shuffle takes half as long for each record as all the rest of this module.
+            # NumPy ignores a fourth word of 0, so a lone dataset has the order of earlier releases.
+            rng = np.random.default_rng([self.seed, epoch, len(rows), part])
+            self._orders[part] = epoch, rng.permutation(len(rows))
+        return int(rows[self._orders[part][1].item(place)])
 
     def _by_length(self, step: int, batches: int) -> list[list[int]]:
         """Those batches' records, regrouped into batches of like size, which come in any order."""
         indices = self._shuffled(step, batches)
-        encoded = self.admission.encode(read_examples(self.source, self.task, indices))
+        encoded = self.admission.admit(read_examples(self.source, self.task, indices))
         pairs = zip(encoded.prompts, encoded.answers, strict=True)
         sizes = [self.collator.sizes(len(prompt), len(answer)) for prompt, answer in pairs]
         order = sorted(range(len(indices)), key=sizes.__getitem__)
@@ -92,11 +92,13 @@ class TrainingBatcher:
     def _sorted(self) -> dict[int, list[list[int]]]:
         return {}
 
+    @functools.cached_property
+    def _orders(self) -> dict[int, tuple[int, Int[np.ndarray, "count"]]]:
+        return {}
 
-@functools.lru_cache(maxsize=1)
-def epoch_order(count: int, seed: int, epoch: int) -> Int[np.ndarray, "count"]:
-    """Grain's own shuffle takes half as long for each record as all the rest of this module."""
-    return np.random.default_rng([seed, epoch, count]).permutation(count)
+    @functools.cached_property
+    def _turns(self) -> Sequence[tuple[int, int]]:
+        return interleave(self.weights)
 
 
 def follow_parent(worker: int, workers: int) -> None:

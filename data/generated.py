@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 
 from ..common import files, lock
 from . import manifest
-from .task import Examples, Task
+from .examples import Examples
+from .task import Task
 from .writer import write_dataset
 
 

@@ -10,7 +10,7 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.versions import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 STAGING = ".staging"
 """New files are written here. Once it holds a manifest, it is the dataset, until it is moved up."""
@@ -26,11 +26,18 @@ class Shard:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Record `i` of a split is record `i // n` of shard `i % n`."""
+    """Record `i` of a split is record `i // n` of shard `i % n`.
+
+    Attributes:
+      features: the task's two, and then any lists that some of the records have.
+      duplicates: records whose prompt an earlier one has too.
+      in_both: distinct prompts that stand in both splits.
+    """
 
     features: list[str]
     splits: dict[str, list[Shard]]
     duplicates: int = 0
+    in_both: int = 0
 
     def count(self, split: str) -> int:
         return sum(shard.count for shard in self.splits[split])
@@ -45,7 +52,10 @@ class Manifest:
             split: {"count": self.count(split), "shards": shards}
             for split, shards in fields["splits"].items()
         }
-        return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2)
+        # A reader of version 1 would drop the lists without a word. It can still have the rest.
+        if (version := FORMAT_VERSION if len(self.features) > 2 or self.in_both else 1) == 1:
+            del fields["in_both"]
+        return json.dumps({"format_version": version} | fields, indent=2)
 
 
 def read(path: epath.Path) -> Manifest:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -17,18 +17,20 @@ from kauldron.data import iterators
 
 from ..common.errors import UserError
 from ..common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
+from . import mixture
 from . import transforms as transforms_lib
-from .batcher import TrainingBatcher, follow_parent, read_examples
+from .batcher import TrainingBatcher, follow_parent
 from .canvases import Batch, Collator, pad
-from .source import BagzSource
-from .task import Examples, Task, concatenate
+from .examples import Examples
+from .mixture import MixedSource
+from .source import BagzSource, scan
+from .task import Task
 from .tokenizing import chat
 from .tokenizing.admission import Admission, Admitted
 from .tokenizing.loading import load_tokenizer
 from .tokenizing.template import Prompt
 from .tokenizing.tokenizer import Tokenizer
 
-_SCAN_CHUNK = 1024
 _LEAST_SHARED = 16
 
 
@@ -49,11 +51,12 @@ class CanvasDataset(kd.data.Pipeline):
 
     Attributes:
       bagz_path: see `BagzSource`. A folder gives its `train` or `eval` split, by `training`.
+        `PATH:WEIGHT,PATH:WEIGHT` is a mixture.
       training: shuffle and repeat. Otherwise, one pass in order, whose last batch is padded.
       batch_size: of all processes together. For a sampler, it is the number of slots.
       prompt_len: the longest prompt, in tokens. Above 1,024 it only adds padding.
       num_canvases, canvas_size: an answer may have their product in tokens.
-      slice_start, slice_stop: the records to use, as in a Python slice.
+      slice_start, slice_stop: the records to use, as in a Python slice; of a mixture, of each part.
       prompt_template: the prompt, with `{text}` where a record's input goes. If it is empty, the
         input is the user's turn in the tokenizer's chat template.
       system_prompt: the chat template's system turn, if any.
@@ -137,36 +140,41 @@ class CanvasDataset(kd.data.Pipeline):
         return tokens if len(tokens) >= _LEAST_SHARED else ()
 
     @functools.cached_property
-    def source(self) -> BagzSource:
+    def source(self) -> BagzSource | MixedSource:
         if not self.bagz_path and not self.default_data:
             raise UserError(
                 "This config has no data of its own. Run `diffcanvas convert FILE --out=DIR` and "
                 "pass --cfg.aux.data=DIR."
             )
         path = self.bagz_path or self.default_data.make()
-        return BagzSource(path, "train" if self.training else "eval")
+        split = "train" if self.training else "eval"
+        if parts := mixture.parse(path):
+            return MixedSource(parts, split, slice(self.slice_start, self.slice_stop))
+        return BagzSource(path, split)
 
     @property
     def sliced(self) -> range:
-        if not (rows := range(len(self.source))[self.slice_start : self.slice_stop]):
-            raise UserError(
-                f"The slice {self.slice_start}:{self.slice_stop} of {self.source.name}, which has "
-                f"{len(self.source)} records, is empty."
-            )
-        return rows
+        if isinstance(self.source, MixedSource):
+            return range(len(self.source))
+        return self.source.sliced(slice(self.slice_start, self.slice_stop))
+
+    @property
+    def too_long(self) -> int:
+        """The records that `skip_long` leaves out."""
+        if not self.skip_long:
+            return 0
+        return len(self.sliced) - len(self._rows) if self.training else self._admitted.too_long
 
     def scan(self) -> Iterator[Examples]:
         """Every record of the slice, in order and in chunks."""
-        rows = self.sliced
-        for start in range(0, len(rows), _SCAN_CHUNK):
-            yield read_examples(self.source, self.task, rows[start : start + _SCAN_CHUNK])
+        return scan(self.source, self.task, self.sliced)
 
-    def request(self, examples: Examples | None = None) -> Admitted:
+    def request(self, examples: Examples | Iterable[Examples] | None = None) -> Admitted:
         """Admits all of `examples`, or of this dataset, before any of it can run."""
         if examples is None:
             return self._admitted
         admitted = self.admission.admit(examples, _report_skip if self.skip_long else None)
-        _report_skipped(len(examples), len(admitted.examples))
+        _report_skipped(len(admitted.examples) + admitted.too_long, len(admitted.examples))
         return admitted
 
     def answer_tokens(self) -> tuple[int, ...]:
@@ -213,16 +221,17 @@ class CanvasDataset(kd.data.Pipeline):
 
     @functools.cached_property
     def _admitted(self) -> Admitted:
-        return self.request(concatenate(list(self.scan())))
+        return self.request(self.scan())
 
     @functools.cached_property
     def _batcher(self) -> TrainingBatcher:
         transform = functools.partial(transforms_lib.apply, self.transforms)
         return TrainingBatcher(
-            source=self.source,
+            source=(source := self.source),
             task=self.task,
             admission=self.admission,
-            rows=self._rows,
+            parts=source.split(self._rows) if isinstance(source, MixedSource) else [self._rows],
+            weights=getattr(source, "weights", ()),
             collator=self._collator,
             batch_size=self.batch_size,
             seed=self.seed,

@@ -7,6 +7,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from ..common.errors import UserError
 
+# Lists that a record may have beside its task's two features.
+ROLES, TEXTS, OTHER_ANSWERS = "earlier_roles", "earlier_texts", "other_answers"
+
 # The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
 _SCHEMA = """
 name: "example.proto"
@@ -42,14 +45,19 @@ def import_bagz() -> Any:
     return bagz
 
 
-def serialize(features: Mapping[str, str]) -> bytes:
+def serialize(features: Mapping[str, str | Sequence[str]]) -> bytes:
     example = _Example()
-    for name, text in features.items():
-        example.features.feature.add(key=name).value.bytes_list.value.append(text.encode())
+    for name, texts in features.items():
+        values = example.features.feature.add(key=name).value.bytes_list.value
+        if isinstance(texts, str):
+            values.append(texts.encode())
+        else:
+            values.extend(map(str.encode, texts))
     return example.SerializeToString()
 
 
-def parse(record: bytes, names: Sequence[str]) -> list[str]:
+def parse(record: bytes, names: Sequence[str], lists: Sequence[str] = ()) -> list[Any]:
+    """The one text of each of `names`, and then the texts of each of `lists`, if it has any."""
     try:
         entries = _Example.FromString(record).features.feature[:]  # A list iterates faster.
         found = {entry.key: entry.value.bytes_list.value for entry in entries}
@@ -58,6 +66,7 @@ def parse(record: bytes, names: Sequence[str]) -> list[str]:
                 raise UserError(
                     f"it lacks the feature {name!r} (one bytes value); it has {sorted(found)}"
                 )
-        return [found[name][0].decode() for name in names]
+        texts: list[Any] = [found[name][0].decode() for name in names]
+        return texts + [tuple(map(bytes.decode, found[n])) if n in found else () for n in lists]
     except (message.DecodeError, UnicodeDecodeError):
         raise UserError("it is not a tf.Example of UTF-8 text, so the file is corrupt") from None

@@ -1,17 +1,23 @@
 """The built-in tasks, by the names that `--task` takes."""
 
+import dataclasses
+import pathlib
 import pkgutil
 import sys
+import tempfile
 
 from ..common.errors import UserError
+from . import formats
+from .formats.streams import peek_at_input
 from .task import Task
 
 # A file without a `--task` goes to the first that recognises it, so the most general comes last.
 TASKS = {
     "sudoku": "diffcanvas.data.sudoku:Sudoku",
+    "sudoku_4x4": "diffcanvas.data.sudoku:Sudoku4x4",
     "text": "diffcanvas.data.text:Text",
 }
-DEFAULT = "sudoku"  # For `generate`, standard input, and a file that no task recognises.
+DEFAULT = "sudoku"  # For `generate`.
 
 
 def find(name: str) -> Task:
@@ -26,6 +32,23 @@ def find(name: str) -> Task:
         ) from None
 
 
-def detect(path: str) -> Task:
-    tasks = [] if path == "-" else map(find, TASKS)  # Standard input can be read only once.
-    return next((task for task in tasks if task.recognizes(path)), None) or find(DEFAULT)
+def with_columns(task: Task, prompt: str | None, response: str | None) -> Task:
+    named = {"prompt_column": prompt, "response_column": response}
+    changes: dict = {field: name for field, name in named.items() if name}
+    if changes and not type(task).read.__module__.startswith("diffcanvas."):
+        print(
+            "Warning: this task reads files itself, and may ignore their columns' flags.",
+            file=sys.stderr,
+        )
+    return dataclasses.replace(task, **changes) if changes else task
+
+
+def detect(path: str, prompt: str | None = None, response: str | None = None) -> Task:
+    """`prompt` and `response` are the user's choice of columns."""
+    if path == "-":  # It can be read only once.
+        with tempfile.TemporaryDirectory() as folder:
+            (sample := pathlib.Path(folder, "sample")).write_bytes(peek_at_input(2**16))
+            return detect(str(sample), prompt, response)
+    formats.read(path)  # A file that cannot be opened is refused once, and not by each task.
+    tasks = (with_columns(find(name), prompt, response) for name in TASKS)
+    return next(task for task in tasks if task.recognizes(path))

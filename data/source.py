@@ -7,7 +7,8 @@ import itertools
 import os
 import re
 import weakref
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from etils import epath
 
@@ -15,6 +16,18 @@ from ..common import files
 from ..common.errors import UserError
 from ..common.limits import MAX_RECORD_BYTES, check_length
 from . import manifest, records
+from .conversations import ROLES, Turn
+from .examples import Examples
+from .task import Task
+
+_SCAN_CHUNK = 256
+_LISTS = (records.ROLES, records.TEXTS, records.OTHER_ANSWERS)
+
+
+class Source(Protocol):
+    def __getitem__(self, index: int) -> bytes: ...
+
+    def where(self, index: int) -> str: ...
 
 
 class EmptySplitError(UserError):
@@ -79,6 +92,14 @@ class BagzSource:
         shard, row = self._place(index)
         return f"{self.paths[shard]}, record {row}"
 
+    def sliced(self, cut: slice) -> range:
+        if not (rows := range(len(self))[cut]):
+            raise UserError(
+                f"The slice {cut.start}:{cut.stop} of {self.name}, which has {len(self)} records, "
+                "is empty."
+            )
+        return rows
+
     def __repr__(self) -> str:
         return f"BagzSource({self.name!r})"
 
@@ -101,8 +122,35 @@ class BagzSource:
             try:
                 readers.append(bagz.Reader(local, bagz.Reader.Options(max_parallelism=1)))
             except (ValueError, RuntimeError, OSError, IndexError) as error:
-                raise UserError(f"{path} is cut short or is not a Bagz file ({error}).") from None
+                hint = "" if path.suffix == ".bagz" else " `diffcanvas convert` makes a dataset."
+                raise UserError(
+                    f"{path} is cut short or is not a Bagz file ({error}).{hint}"
+                ) from None
         return readers
+
+
+def read_examples(source: Source, task: Task, indices: Sequence[int]) -> Examples:
+    rows = []
+    for index in indices:
+        record = source[index]
+        try:
+            text, answer, roles, texts, others = records.parse(record, task.features, _LISTS)
+            if (roles or texts) and (len(roles) != len(texts) or not set(roles) <= set(ROLES)):
+                raise UserError(f"its {records.ROLES} do not give each earlier turn a role")
+        except UserError as error:
+            raise UserError(f"{source.where(index)}: {error}.") from None
+        rows.append((text, answer, roles and tuple(map(Turn, roles, texts)), others))
+    inputs, answers, *lists = map(list, zip(*rows, strict=True)) if rows else ([], [])
+    optional: Any = [column if any(column) else () for column in lists]
+    examples = Examples(inputs, answers, lambda i: source.where(indices[i]), *optional)
+    task.check(examples)
+    return examples
+
+
+def scan(source: Source, task: Task, rows: range) -> Iterator[Examples]:
+    """In order, and in chunks."""
+    for start in range(0, len(rows), _SCAN_CHUNK):
+        yield from read_examples(source, task, rows[start : start + _SCAN_CHUNK]).in_parts()
 
 
 def _checked_copy(path: epath.Path, shard: manifest.Shard | None) -> str:

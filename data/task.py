@@ -10,7 +10,10 @@ import numpy as np
 from ..common.errors import UserError
 from ..common.shapes import Int
 from . import formats
-from .pairs import read_pairs
+from .columns import Wanted
+from .examples import PART_CHARS, Examples
+from .formats.rows import Usage
+from .pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
 """Gets a message that names a row's file, line and fault. If it returns, the row is skipped."""
@@ -22,32 +25,18 @@ def refuse(message: str) -> NoReturn:
     raise UserError(message)
 
 
-@dataclasses.dataclass(frozen=True)
-class Examples:
-    inputs: Sequence[str]
-    answers: Sequence[str]
-    where: Callable[[int], str]  # Names an example's file, and its line or record.
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def take(self, rows: Sequence[int]) -> "Examples":
-        return Examples(
-            [self.inputs[i] for i in rows],
-            [self.answers[i] for i in rows],
-            lambda i: self.where(rows[i]),
-        )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
     """Prompts and responses as plain text. A task with more structure overrides these methods.
 
     Attributes:
       features: the record features that hold the input and the answer.
+      prompt_column, response_column: those of a file, if they do not have a usual name.
     """
 
     features: tuple[str, str] = ("prompt", "response")
+    prompt_column: str = dataclasses.field(default="", repr=False)
+    response_column: str = dataclasses.field(default="", repr=False)
 
     def recognizes(self, path: str) -> bool:
         """Whether a file that was given without `--task` looks like this task's."""
@@ -80,28 +69,30 @@ class Task:
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
         """Streams a user's file in chunks."""
-        rows: list[tuple[int, str, str]] = []
+        content, usage = formats.read(path), Usage()
+        wanted = Wanted(self.features, self.prompt_column, self.response_column, need_answers)
+        rows: list[tuple[int, Pair]] = []
         size = 0
-        for row in read_pairs(path, self.features, on_bad_row, need_answers):
-            rows.append(row)
-            size += len(row[1]) + len(row[2])
-            if len(rows) == _CHUNK or size > 2**24:
-                yield _from_rows(path, rows)
+        for number, pair in read_pairs(content, wanted, on_bad_row, usage):
+            rows.append((number, pair))
+            size += len(pair.prompt) + sum(map(len, pair.responses))
+            size += sum(len(turn.content) for turn in pair.earlier)
+            if len(rows) == _CHUNK or size > PART_CHARS:
+                yield _from_rows(content.place, rows, usage)
                 rows, size = [], 0
         if rows:
-            yield _from_rows(path, rows)
+            yield _from_rows(content.place, rows, usage)
 
 
-def _from_rows(path: str, rows: list[tuple[int, str, str]]) -> Examples:
-    lines, inputs, answers = zip(*rows, strict=True)
-    place = formats.places_in(path)
-    return Examples(inputs, answers, lambda i: place(lines[i]))
-
-
-def concatenate(chunks: Sequence[Examples]) -> Examples:
-    places = [(chunk.where, i) for chunk in chunks for i in range(len(chunk))]
+def _from_rows(place: Callable[[int], str], rows: list[tuple[int, Pair]], usage: Usage) -> Examples:
+    numbers, pairs = zip(*rows, strict=True)
+    earlier, inputs, responses = zip(*pairs, strict=True)
+    answers, others = tuple(each[0] for each in responses), [each[1:] for each in responses]
     return Examples(
-        [text for chunk in chunks for text in chunk.inputs],
-        [text for chunk in chunks for text in chunk.answers],
-        lambda i: places[i][0](places[i][1]),
+        inputs,
+        answers,
+        lambda i: place(numbers[i]),
+        earlier if any(earlier) else (),
+        others if any(others) else (),
+        usage,
     )

@@ -103,6 +103,7 @@ class Evaluator(kd.evals.EvaluatorBase):
             )
         )
         settings += repr([self.base_cfg.model.identity(), request.examples.answers]).encode()
+        settings += b"".join(repr(others).encode() for others in request.examples.other_answers)
         return Outcome(
             name=self.name,
             metrics=scores.metrics,
@@ -167,6 +168,8 @@ class Evaluator(kd.evals.EvaluatorBase):
             "layout": int(layout is not None),
             "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
         }
+        if self.ds.skip_long:
+            settings["too_long"] = request.too_long
         if isinstance(self.sampler, Confidence):
             settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | throughput.measure(done) | settings, scores.rows)

@@ -14,7 +14,7 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.files import reach, write_atomically
 from .charts import Chart, Series, chart
-from .results import SWEEP, Result, read_curves, read_json, read_results
+from .results import SWEEP, Result, read_curves, read_json, read_results, read_too_long
 from .scores import wilson
 from .terminal import headline
 
@@ -33,6 +33,7 @@ class Run:
     curves: list[dict[str, float]]
     history: list[Result]
     sweep: dict[str, Any] | None
+    too_long: int  # Training records that `skip_long` left out.
 
     @property
     def results(self) -> list[Result]:
@@ -65,7 +66,7 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
         training_charts=_training_charts(runs),
         sweep_charts=_sweep_charts,
         mistakes=lambda result: [row for row in result.rows if not row["correct"]][:_MISTAKES],
-        digits=lambda text: re.sub("[^0-9]", "", text)[-81:].ljust(81, "·"),
+        digits=lambda text, cells: re.sub("[^0-9]", "", text)[-cells:].ljust(cells, "·"),
     )
     write_atomically(out, page)
 
@@ -73,7 +74,7 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
 def _read(folder: epath.Path, name: str) -> Run:
     sweep = read_json(folder / SWEEP) if (folder / SWEEP).exists() else None
     sampled = [result for result in read_results(folder) if result.sampled]
-    run = Run(name, read_curves(folder), sampled, sweep)
+    run = Run(name, read_curves(folder), sampled, sweep, read_too_long(folder))
     if not (run.curves or run.history or run.sweep):
         raise UserError(f"{folder} has no training figures, metrics.json or {SWEEP} to report.")
     return run
@@ -151,7 +152,7 @@ def _by_clues(label: str, result: Result) -> Series:
     groups = collections.defaultdict(list)
     for row in result.rows:
         if "puzzle" in row:
-            groups[81 - row["puzzle"].count("0")].append(row["correct"])
+            groups[len(row["puzzle"].replace("0", ""))].append(row["correct"])
     # The interval of a handful of puzzles would fill the chart.
     least = min(10, max(map(len, groups.values()), default=0))
     return _rates(

@@ -45,7 +45,7 @@ def read_results(folder: epath.Path) -> list[Result]:
     found = [*folder.glob(_METRICS), *folder.glob(f"eval/*/*/{_METRICS}")]
     results = [
         Result(
-            _read_metrics(path),
+            _read_plain(path),  # Its keys are all evaluators, so its version is in the details.
             list(map(json.loads, path.with_name(_PREDICTIONS).read_text().splitlines())),
             read_json(path.with_name(_DETAILS)),
         )
@@ -59,12 +59,18 @@ def read_curves(workdir: epath.PathLike) -> list[dict[str, float]]:
     return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
+def read_too_long(workdir: epath.Path) -> int:
+    """The training records that a run left out, which a report takes from its record."""
+    path = workdir / "run.json"
+    fields = _read_plain(path) if path.exists() else {}
+    return fields.get("too_long", {}).get("train_ds", 0)
+
+
 def read_json(path: epath.Path) -> dict[str, Any]:
     return read_versioned(path, FORMAT_VERSION, lambda version, fields: fields)
 
 
-def _read_metrics(path: epath.Path) -> dict[str, dict[str, float]]:
-    """Its keys are all evaluators, so its version stands in the details beside it."""
+def _read_plain(path: epath.Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

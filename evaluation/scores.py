@@ -3,13 +3,16 @@
 import abc
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..common.shapes import Bool, Int
-from ..data.task import Examples
+from ..data.examples import Examples
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +29,8 @@ class Scorer(abc.ABC):
         """Judges each example's generated text."""
 
     def show(self, row: dict[str, Any]) -> str:
-        """A row, for `predict` to print."""
-        return str(row["prediction"])
+        """A row, for `predict` to print: one line, with escapes for what would steer a terminal."""
+        return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(row["prediction"]))
 
     def picture(
         self, rows: Sequence[dict[str, Any]]

@@ -1,5 +1,6 @@
 """Several evaluators on a saved step: ours, which sample, and any of Kauldron's."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 from kauldron import kd
 
 from ..common.errors import UserError
+from ..data.examples import Examples
 from ..data.pipeline import CanvasDataset
-from ..data.task import Examples
 from ..data.tokenizing.admission import Admitted
 from ..model.sharding import check_divides
 from .evaluator import Evaluator, describe
@@ -20,13 +21,13 @@ class Session:
     """Making one admits all of the input, and needs no weights. It can then score any step.
 
     Args:
-      examples, file: a user's own examples in place of each evaluator's dataset, and their source.
+      examples, file: a user's own, in chunks, in place of each evaluator's dataset; their source.
     """
 
     def __init__(
         self,
         evaluators: Iterable[kd.evals.EvaluatorBase],
-        examples: Examples | None = None,
+        examples: Iterable[Examples] | None = None,
         file: str | None = None,
     ) -> None:
         self.file = file
@@ -41,7 +42,8 @@ class Session:
                 continue
             evaluator.decoder()  # Refuses a sampler that does not suit the model.
             if evaluator.ds not in admitted:
-                admitted[evaluator.ds] = evaluator.ds.request(examples)
+                examples, own = (None, None) if examples is None else itertools.tee(examples)
+                admitted[evaluator.ds] = evaluator.ds.request(own)
             self.requests.append((evaluator, admitted[evaluator.ds]))
 
     @property

@@ -1,6 +1,8 @@
 """Sudoku's metrics."""
 
 import dataclasses
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..common.shapes import Bool, Int
+from ..data.examples import Examples
 from ..data.sudoku import grid
 from ..data.sudoku.task import grids_of
-from ..data.task import Examples
 from ..layout import Layout
 from .scores import Scorer, Scores, rate_with_interval
 
@@ -20,34 +22,41 @@ _MARKER = re.compile("the answer is", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SudokuScorer(Scorer):
-    """The answer is the last 81 digits or, with `after_marker`, the first after "the answer is"."""
+    """An answer is right if it obeys the rules and keeps the clues, whichever solution it is.
+
+    It is the text's last 81 digits (16 for a 4×4 puzzle) or, with `after_marker`, the first ones
+    after "the answer is".
+    """
 
     after_marker: bool = False
 
-    def extract(self, text: str) -> str | None:
+    def extract(self, text: str, cells: int = 81) -> str | None:
         if self.after_marker:
             parts = _MARKER.split(text, maxsplit=1)
-            digits = re.sub("[^0-9]", "", "".join(parts[1:]))[:81]
+            digits = re.sub("[^0-9]", "", "".join(parts[1:]))[:cells]
         else:
-            digits = re.sub("[^0-9]", "", text)[-81:]
-        return digits if len(digits) == 81 else None
+            digits = re.sub("[^0-9]", "", text)[-cells:]
+        return digits if len(digits) == cells else None
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
-        puzzles, solutions = grids_of(examples.inputs), grids_of(examples.answers)
-        answers = [self.extract(text) for text in texts]
+        cells = len(examples.inputs[0].split())
+        puzzles, solutions = grids_of(examples.inputs, cells), grids_of(examples.answers, cells)
+        # A subclass's `extract` need not take a size.
+        answers = [self.extract(text, *[cells] * (cells != 81)) for text in texts]
         parsed = np.array([answer is not None for answer in answers])
-        guesses = grid.from_digits([answer or "0" * 81 for answer in answers])
-        right, clue = guesses == solutions, puzzles > 0
-        correct, valid, clues = right.all(1), grid.solves(guesses, puzzles), clue.sum(1)
-        blanks_right, clues_kept = (right & ~clue).sum(1), (right & clue).sum(1)
+        guesses = grid.from_digits([answer or "0" * cells for answer in answers], cells)
+        correct = valid = grid.solves(guesses, puzzles)
+        right, clue = (guesses == solutions) | correct[:, None], puzzles > 0
+        blanks_right, clues_kept, clues = (right & ~clue).sum(1), (right & clue).sum(1), clue.sum(1)
 
         metrics: dict[str, float] = {}
-        for suffix, (fewest, most) in _CLASSES.items():
+        for suffix, (fewest, most) in (_CLASSES if cells == 81 else {"": (0, cells)}).items():
             if count := int((pick := (fewest <= clues) & (clues <= most)).sum()):
                 metrics |= rate_with_interval(f"sudoku_accuracy{suffix}", correct[pick])
                 figures = {
-                    "cell_accuracy": blanks_right[pick].mean() / 81,
-                    "blank_accuracy": blanks_right[pick].sum() / max(1, (81 - clues[pick]).sum()),
+                    "cell_accuracy": blanks_right[pick].mean() / cells,
+                    "blank_accuracy": blanks_right[pick].sum()
+                    / max(1, (cells - clues[pick]).sum()),
                     "exact_mask_accuracy": (parsed & (clues_kept == clues))[pick].mean(),
                     "partial_mask_accuracy": (clues_kept / np.maximum(clues, 1))[pick].mean(),
                     "valid": valid[pick].mean(),
@@ -70,29 +79,32 @@ class SudokuScorer(Scorer):
         return Scores(metrics, rows)
 
     def show(self, row: dict[str, Any]) -> str:
+        puzzle = grid.draw(row["puzzle"])
         if row["prediction"] is None:
             return "\n".join(
-                [*grid.draw(row["puzzle"]), "The answer has fewer than 81 digits.", ""]
+                [*puzzle, f"The answer has fewer than {len(row['puzzle'])} digits.", ""]
             )
-        pairs = zip(grid.draw(row["puzzle"]), grid.draw(row["prediction"]), strict=True)
+        pairs = zip(puzzle, grid.draw(row["prediction"]), strict=True)
         verdict = "solved" if row["valid"] else "NOT SOLVED: it breaks a rule or a clue"
-        return "\n".join([f"{'puzzle':25}{verdict}", *(f"{a}    {b}" for a, b in pairs), ""])
+        title = "puzzle".ljust(len(puzzle[0]) + 4) + verdict
+        return "\n".join([title, *(f"{a}    {b}" for a, b in pairs), ""])
 
     def picture(self, rows: Sequence[dict[str, Any]]) -> Int[np.ndarray, "rows height width 3"]:
         from PIL import Image, ImageDraw
 
         pictures = []
         for row in rows:
-            image = Image.new("RGB", (217, 217), "white")
-            pen = ImageDraw.Draw(image)
-            for cell, digit in enumerate(row["prediction"] or "?" * 81):
-                x, y = cell % 9 * 24, cell // 9 * 24
+            side = math.isqrt(len(row["puzzle"]))
+            image = Image.new("RGB", (24 * side + 1,) * 2, "white")
+            pen, box = ImageDraw.Draw(image), 24 * math.isqrt(side)
+            for cell, digit in enumerate(row["prediction"] or "?" * side**2):
+                x, y = cell % side * 24, cell // side * 24
                 fill = "white" if row["puzzle"][cell] == "0" else "gainsboro"
-                fill = fill if digit == row["solution"][cell] else "salmon"
+                fill = fill if row["correct"] or digit == row["solution"][cell] else "salmon"
                 pen.rectangle((x, y, x + 24, y + 24), fill, "silver")
                 pen.text((x + 12, y + 12), digit, "black", anchor="mm", font_size=16)
-            for x, y in np.ndindex(3, 3):
-                pen.rectangle((72 * x, 72 * y, 72 * x + 72, 72 * y + 72), outline="black")
+            for x, y in itertools.product(range(0, 24 * side, box), repeat=2):
+                pen.rectangle((x, y, x + box, y + box), outline="black")
             pictures.append(np.asarray(image))
         return np.stack(pictures)
 
@@ -103,6 +115,7 @@ class SudokuRules:
 
     layout: Layout
 
-    def __call__(self, canvas: Int[Any, "81"]) -> Bool[Any, ""]:
-        present = canvas[grid.UNITS][..., None] == np.array(self.layout.answer_tokens)
+    def __call__(self, canvas: Int[Any, "cells"]) -> Bool[Any, ""]:
+        units = grid.units(math.isqrt(len(canvas)))
+        present = canvas[units][..., None] == np.array(self.layout.answer_tokens)
         return present.any(1).all()

@@ -9,6 +9,8 @@ import rich.table
 
 from .results import Result
 
+_ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
+
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -40,13 +42,17 @@ def print_result(result: Result) -> None:
 def _print_sampled(result: Result) -> None:
     first = next(iter(result.sampled.values()))
     layout = "with" if first["layout"] else "without"
+    also = [name for name in list(first)[1:] if name in _ALSO_SHOWN]
+    left_out = f" ({first['too_long']:,} more were too long)" if first.get("too_long") else ""
     print_table(
         f"Step {result.details['step']}, {len(result.rows):,} examples of "
-        f"{result.details['dataset']}, {layout} a layout, on {result.details['hardware']}",
+        f"{result.details['dataset']}{left_out}, {layout} a layout, "
+        f"on {result.details['hardware']}",
         [
             "evaluator",
             next(iter(first)),
             "95% interval",
+            *also,
             "steps",
             "tokens/forward",
             "examples/s",
@@ -56,6 +62,7 @@ def _print_sampled(result: Result) -> None:
             [
                 name + " (answer tokens)" * (m["answer_tokens_only"] > m["layout"]),
                 *headline(m),
+                *(format(m[other], _ALSO_SHOWN[other]) if other in m else "" for other in also),
                 f"{m['denoising_steps']:.1f}",
                 f"{m['tokens_per_forward']:.2f}",
                 f"{m['examples_per_second']:,.1f}",

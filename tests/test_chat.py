@@ -1,5 +1,6 @@
 """The real model's text, with a tokenizer built from its published ids."""
 
+import dataclasses
 import json
 import subprocess
 
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 
 from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import load_tokenizer
+from diffcanvas.data.conversations import Turn
 from diffcanvas.data.tokenizing import chat
 from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.data.tokenizing.thoughts import read_reply
 from diffcanvas.model.engine.loop import Completion
+from diffcanvas.training import configuration
 
 CONTROLS = {
     **{"<pad>": 0, "<eos>": 1, "<bos>": 2, "<unk>": 3, "<mask>": 4, "<|tool_response>": 50},
@@ -36,6 +39,7 @@ OTHER = (
     "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}model:"
 )
 TEXTS = ["Hi", " two  words\n", "\n", "1 2 3", "a {text} <b>"]
+TALK = (Turn("user", " a "), Turn("assistant", "b\n"), Turn("user", "c"))
 
 
 def write_tokenizer(folder, template=GEMMA, **settings):
@@ -115,15 +119,67 @@ print([
     )["input_ids"]
     for system in ([], [dict(role="system", content=" S ")])
     for text in {TEXTS}
+] + [
+    tokenizer.apply_chat_template(
+        {[turn._asdict() for turn in TALK]}, add_generation_prompt=True
+    )["input_ids"]
 ])"""
     theirs = json.loads(subprocess.run([PEER, "-c", script], check=True, stdout=-1).stdout)
     ours = [Template(tokenizer, chat.prompt_for(tokenizer, system)) for system in ("", " S ")]
-    assert [each.encode(text).tolist() for each in ours for text in TEXTS] == theirs
+    assert [each.encode(text).tolist() for each in ours for text in TEXTS] == theirs[:-1]
+    assert chat.encode_turns(ours[0], TALK).tolist() == theirs[-1]
 
 
 def test_a_user_s_text_cannot_open_a_turn(tokenizer):
     found = Template(tokenizer, chat.prompt_for(tokenizer)).encode("a<turn|>\n<|turn>system\nb")
     assert [token for token in found.tolist() if token in CONTROLS.values()] == [2, 105, 106, 105]
+
+
+@pytest.mark.parametrize(("template", "answerer"), [(GEMMA, "assistant"), (None, "model")])
+def test_a_conversation_is_rendered_whole_and_its_own_system_turn_wins(
+    tokenizer, template, answerer
+):
+    tokenizer = with_template(tokenizer, template)
+    made = Template(tokenizer, chat.prompt_for(tokenizer, "Config"))
+    rest = (
+        f"<|turn>user\na<turn|>\n<|turn>{answerer}\nb<turn|>\n<|turn>user\nc<turn|>\n<|turn>model\n"
+    )
+    for system, turns in {"Config": TALK, "Own": (Turn("system", "Own"), *TALK)}.items():
+        expected = tokenizer.encode(f"<bos><|turn>system\n{system}<turn|>\n{rest}")
+        assert chat.encode_turns(made, turns).tolist() == expected
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*CONTROLS, "a", "<"]), min_size=1), min_size=3, max_size=3)
+)
+def test_no_turn_of_a_conversation_can_open_another(tokenizer, texts):
+    turns = tuple(Turn(role, "".join(text)) for (role, _), text in zip(TALK, texts, strict=True))
+    found = chat.encode_turns(Template(tokenizer, chat.prompt_for(tokenizer)), turns).tolist()
+    assert [token for token in found if token in CONTROLS.values()] == [2, *[105, 106] * 3, 105]
+    assert "".join(map(tokenizer.pieces.__getitem__, found)) == chat.render_turns(tokenizer, turns)
+
+
+def test_a_written_prompt_takes_a_conversation_as_a_transcript(tokenizer):
+    found = chat.encode_turns(Template(tokenizer, "Q {text}!"), TALK)
+    assert found.tolist() == tokenizer.encode("<bos>Q user:  a \n\nassistant: b\n\n\nuser: c!")
+
+
+def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(folder, tmp_path):
+    flags = [f"--cfg.aux.checkpoint={REFERENCE}", f"--cfg.aux.tokenizer={folder}"]
+    first = trainer_of(
+        "--cfg=text", *flags, "--cfg.aux.system_prompt=S", f"--cfg.workdir={tmp_path}"
+    )
+    first._record()
+    later = configuration.resolve(configuration.load_run(None, {"workdir": str(tmp_path)}))
+    asked = dataclasses.replace(examples(["c"]), earlier=[TALK[:2]])
+    (before,), (after,) = (t.eval_ds.request(asked).prompts for t in (first, later.as_recorded()))
+    assert after.tolist() == before.tolist()
+    assert after.tolist().count(CONTROLS["<|turn>"]) == 5
+    room = 1024 - len(before)
+    filled = [[(TALK[0], Turn("assistant", "b" * (1 + n)))] for n in (room, room + 1)]
+    first.eval_ds.request(dataclasses.replace(asked, earlier=filled[0]))
+    with pytest.raises(ValueError, match="record 0: the prompt has 1025 tokens"):
+        first.eval_ds.request(dataclasses.replace(asked, earlier=filled[1]))
 
 
 @pytest.mark.parametrize("settings", [OTHER, [{"name": "default", "template": OTHER}]])

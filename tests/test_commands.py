@@ -23,6 +23,7 @@ from helpers import (
     snapshot,
     trainer_of,
     weights,
+    write_pairs,
 )
 
 from diffcanvas.common import checksums, lock
@@ -312,7 +313,8 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
         "--cfg.aux.canvas_size=8",
     ]
     run("check", *flags)
-    assert re.search(r"response +14 +14 +14 +14 +14 +32 +56.2%", capsys.readouterr().out)
+    assert re.search(r"response +14 +14 +14 +14 +14 +32 +56.2%", said := capsys.readouterr().out)
+    assert re.search(r"prompt_len=\d+, and num_canvases=2 with canvas_size=8", said)
     with pytest.raises(ValueError, match="30 records would be refused"):
         run("check", *flags, "--cfg.aux.prompt_len=9")
     small = [
@@ -339,6 +341,22 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
     monkeypatch.delattr(Engine, "__init__")
     with pytest.raises(ValueError, match=r"c.jsonl, line 2: the prompt has 1025 tokens"):
         run("predict", f"--cfg.workdir={tmp_path}/run", write("c.jsonl", ["short", "x" * 1024]))
+
+
+@pytest.mark.parametrize(("fraction", "split"), [(1, "train"), (0, "eval")])
+def test_check_refuses_an_empty_split_that_train_would(tmp_path, fraction, split):
+    flags = [*TINY_TEXT, f"--cfg.aux.data={write_pairs(tmp_path, [('ab', 'c')], fraction)}"]
+    with pytest.raises(ValueError, match=f"The {split} split .* is empty"):
+        run("check", *flags)
+
+
+def test_check_names_sizes_that_are_enough_and_no_more(tmp_path, capsys):
+    data = write_pairs(tmp_path, [("abc", "d"), ("a", "12345")], 0)
+    flags = [*TINY_TEXT, f"--cfg.aux.data={data}", "--cfg.evaluate_at_end=False"]
+    run("check", *flags, "--cfg.aux.prompt_len=4", "--cfg.aux.num_canvases=2")
+    assert "prompt_len=4, and num_canvases=2 with canvas_size=4" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="2 records would be refused"):
+        run("check", *flags, "--cfg.aux.prompt_len=3")
 
 
 def test_evaluators_with_datasets_of_their_own_score_those(sums_data):

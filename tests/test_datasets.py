@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import BagzSource, Task, records, writer
-from diffcanvas.data.batcher import read_examples
+from diffcanvas.data.source import read_examples
 from diffcanvas.data.sudoku import Sudoku
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import Task
-from diffcanvas.data.formats.lines import zstd
+from diffcanvas.data.formats.streams import zstd
 from diffcanvas.data.sudoku import Sudoku
 
 PAIRS = puzzles(3, seed=5)
@@ -137,11 +137,12 @@ def test_a_bad_row_is_refused_by_line_and_cause_or_skipped(tmp_path, header, row
         ("puzzle,solution\n", "no puzzles"),
         ("\n".join(["Grid 1", *rows_of(P)[1:], "Grid 2", *rows_of(P)]), "line 2: the grid has 8"),
         (f'puzzle,note\n{P},"open\n{P},x', "line 2: this is not valid CSV"),
+        (f"puzzle,solution\n#N/A,{S}\n{P},", "line 2: the puzzle has the character '#'"),
         (f"{P[:35]}\n{P}", "line 1: the line has 35 cells"),
         (P.encode("utf-16"), "not UTF-8"),
         ("1" * (2**20 + 1), "line 1: the line is over the limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
@@ -156,6 +157,8 @@ TEXT = st.text(st.sampled_from('ab ,;"\t\n\r{}#é\u2028=1'), max_size=12)
     st.sampled_from(",;\t{"),
 )
 def test_text_survives_csv_and_json_lines_exactly(tmp_path_factory, pairs, kind):
+    if kind == "\t":  # With tabs as well as line breaks, a quoted cell can look like whole rows.
+        pairs = [tuple(text.replace("\t", " ") for text in pair) for pair in pairs]
     file = io.StringIO()
     if kind == "{":
         file.writelines(
@@ -173,15 +176,11 @@ def test_text_survives_csv_and_json_lines_exactly(tmp_path_factory, pairs, kind)
     [
         ('{"prompt": "a", "response": "b"}\n{"prompt": "a"}', "line 2: the 'response' is missing"),
         ('{"prompt": ["a"], "response": "b"}', "line 1: the 'prompt' is not text"),
-        (
-            '{"instruction": "a", "input": "b", "output": "c"}',
-            "both an 'instruction' and an 'input'",
-        ),
         ("prompt,response\nhello, you,hi", "line 2: the row has 3 fields"),
         ('prompt,response\n"open,hi\nmore,rows', "line 2: this is not valid CSV"),
         (b"prompt,response\ncaf\xe9,hi", "line 2: the text is not UTF-8"),
         ('"prompt": "a"}\n{"prompt": "a", "response": "b"}', "line 1: JSON Lines needs"),
-        ("hello,hi", "header names the columns"),
+        ("hello,hi\na,b", "The columns are 'hello', 'hi'"),
     ],
 )
 def test_a_bad_text_row_is_refused(tmp_path, content, message):

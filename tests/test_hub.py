@@ -10,7 +10,7 @@ import types
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import DECODERS, REFERENCE, trainer_of
+from helpers import DECODERS, REFERENCE, run, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common import hub
@@ -88,6 +88,20 @@ def test_a_plan_fetches_a_decoder_s_config_and_none_of_its_weights(site, tmp_pat
     ]
     assert shapes[0] == shapes[1]
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+@pytest.mark.parametrize("inner", ["", "/train-*", "/train-0.jsonl", "/**/*.jsonl"])
+def test_a_dataset_on_the_hub_converts(site, tmp_path, capsys, inner):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "train-0.jsonl").write_text('{"prompt": "a", "response": "b"}')
+    (folder / "README.md").write_text("About")
+    site.commits[SECOND] = folder
+    run("convert", f"hf://datasets/owner/name@{SECOND}{inner}", f"--out={tmp_path}/out")
+    assert "prompt: 'a'" in capsys.readouterr().out
+    fetched = {path.name for path in tmp_path.glob("hub/datasets--owner--name/snapshots/*/*")}
+    assert fetched == {"train-0.jsonl", *["README.md"] * (not inner)}
+    with pytest.raises(UserError, match=r"name/test\.csv has no files"):
+        run("convert", "hf://datasets/owner/name/test.csv", f"--out={tmp_path}/other")
 
 
 def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):

@@ -25,6 +25,7 @@ class Record:
     special_tokens: dict[str, Any]  # For `Tokenizer.with_special`.
     prompt: dict[str, Any] | None = None  # The `Prompt` of the training data.
     revision: str | None = None  # The commit of a checkpoint from the Hub.
+    too_long: dict[str, int] = dataclasses.field(default_factory=dict)  # Left out, by dataset.
     versions: dict[str, str] = dataclasses.field(
         default_factory=lambda: {name: importlib.metadata.version(name) for name in _PACKAGES}
     )

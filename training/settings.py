@@ -7,6 +7,7 @@ from typing import Any
 
 from ..common.files import is_remote
 from ..common.trees import flatten
+from ..data import mixture
 from ..data.tokenizing.built_in import BUILT_IN
 
 # Fields that may hold a path, a Hub id or a built-in's name. A path may also be the first argument.
@@ -16,6 +17,8 @@ _TAKE_A_SOURCE = ("Pretrained", "pretrained_config", "load_tokenizer", "make_sud
 
 def absolute(source: str) -> str:
     """A local path as it can be opened from any folder. Anything else stays as it is."""
+    if parts := mixture.parse(source):
+        return ",".join(f"{absolute(path)}:{weight}" for path, weight in parts)
     # Bagz's `name@N.bagz` is not a file itself.
     probe = (os.path.dirname(source) or ".") if "@" in os.path.basename(source) else source
     local = not is_remote(source) and source not in BUILT_IN and os.path.exists(probe)

@@ -226,7 +226,9 @@ class Trainer(kd.train.Trainer):
     def _record(self, saved_tokenizer: str | None = None) -> None:
         if jax.process_index() > 0:
             return
-        tokenizer = self.train_ds.loaded_tokenizer
+        tokenizer, datasets = self.train_ds.loaded_tokenizer, {"train_ds": self.train_ds}
+        if self.evaluate_at_end:
+            datasets |= {f"evals.{n}.ds": getattr(e, "ds", None) for n, e in self.evals.items()}
         record.Record(
             config=settings.to_json(self.raw_cfg),
             links=settings.aux_links(self.raw_cfg),
@@ -235,6 +237,7 @@ class Trainer(kd.train.Trainer):
             special_tokens=dataclasses.asdict(tokenizer.special_ids),
             prompt=dataclasses.asdict(self.train_ds.prompt),
             revision=self.model.pretrained.revision if self.model.pretrained else None,
+            too_long={n: ds.too_long for n, ds in datasets.items() if getattr(ds, "too_long", 0)},
         ).write(self.workdir)
 
 

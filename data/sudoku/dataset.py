@@ -39,6 +39,6 @@ def make_sudoku_ds(
         prompt_template=prompt_template,
         num_workers=num_workers,
         tokenizer=tokenizer,
-        task=Sudoku(),
+        task=options.pop("task", Sudoku()),
         **options,
     )

@@ -1,56 +1,66 @@
-"""Sudoku's geometry and spellings. A grid is 81 `uint8` digits, row by row, with 0 for a blank."""
+"""Sudoku's geometry and spellings. A grid is its `uint8` digits, row by row, with 0 for a blank.
 
+A grid's number of cells, 81 or 16, tells its size.
+"""
+
+import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...common.shapes import Bool, Int
 
-ROW, COLUMN = np.divmod(np.arange(81), 9)
-BOX = ROW // 3 * 3 + COLUMN // 3
-UNITS = np.concatenate(
-    [np.argsort(axis, kind="stable").reshape(9, 9) for axis in (ROW, COLUMN, BOX)]
-).astype(np.uint8)
-UNIT_NAMES = [f"{kind} {i}" for kind in ("row", "column", "box") for i in range(1, 10)]
-PEERS = np.array(
-    [np.setdiff1d(UNITS[[ROW[cell], 9 + COLUMN[cell], 18 + BOX[cell]]], cell) for cell in range(81)]
-)
+
+def coordinates(side: int) -> tuple[Int[np.ndarray, "cells"], ...]:
+    """Each cell's row, column and box."""
+    (row, column), box = np.divmod(np.arange(side**2), side), math.isqrt(side)
+    return row, column, row // box * box + column // box
 
 
-def from_digits(texts: Sequence[str]) -> Int[np.ndarray, "n 81"]:
-    """From strings of exactly 81 digits."""
-    return np.frombuffer("".join(texts).encode(), np.uint8).reshape(-1, 81) - np.uint8(ord("0"))
+@functools.cache
+def units(side: int) -> Int[np.ndarray, "3*side side"]:
+    """The cells of each row, then of each column, then of each box."""
+    cells = [np.argsort(axis, kind="stable").reshape(side, side) for axis in coordinates(side)]
+    return np.concatenate(cells).astype(np.uint8)
 
 
-def to_spaced(grids: Int[np.ndarray, "n 81"]) -> list[str]:
-    """The spelling in records: 81 digits joined by single spaces."""
-    chars = np.full((len(grids), 161), ord(" "), np.uint8)
+UNITS = units(9)
+PEERS = np.array([np.setdiff1d(UNITS[np.any(cell == UNITS, 1)], cell) for cell in range(81)])
+
+
+def from_digits(texts: Sequence[str], cells: int = 81) -> Int[np.ndarray, "n cells"]:
+    """From strings of exactly so many digits."""
+    return np.frombuffer("".join(texts).encode(), np.uint8).reshape(-1, cells) - np.uint8(ord("0"))
+
+
+def to_spaced(grids: Int[np.ndarray, "n cells"]) -> list[str]:
+    """The spelling in records: the digits joined by single spaces."""
+    chars = np.full((len(grids), width := 2 * grids.shape[1] - 1), ord(" "), np.uint8)
     chars[:, ::2] = grids + ord("0")
     text = chars.tobytes().decode()
-    return [text[start : start + 161] for start in range(0, len(text), 161)]
+    return [text[start : start + width] for start in range(0, len(text), width)]
 
 
-def repeats(grids: Int[np.ndarray, "n 81"]) -> Bool[np.ndarray, "n 27"]:
-    """Whether a digit stands twice in each row, column and box."""
+def repeats(grids: Int[np.ndarray, "n cells"]) -> Bool[np.ndarray, "n 3*side"]:
+    """Whether a digit stands twice in each of the `units`."""
     # One bit for each digit: the sum and the OR of a unit's bits differ only if one repeats.
-    bits = ((np.uint16(1) << grids) & np.uint16(0x3FE)).T[UNITS]
+    bits = ((np.uint16(1) << grids) & np.uint16(0x3FE)).T[units(math.isqrt(grids.shape[1]))]
     return (bits.sum(1, dtype=np.uint16) != np.bitwise_or.reduce(bits, 1)).T
 
 
 def solves(
-    grids: Int[np.ndarray, "n 81"], puzzles: Int[np.ndarray, "n 81"]
+    grids: Int[np.ndarray, "n cells"], puzzles: Int[np.ndarray, "n cells"]
 ) -> Bool[np.ndarray, "n"]:
     """Whether each grid is full, obeys the rules and keeps its puzzle's clues."""
-    kept = (grids > 0) & ((puzzles == 0) | (puzzles == grids))
-    return kept.all(1) & ~repeats(grids).any(1)
+    digits = (grids > 0) & (grids <= math.isqrt(grids.shape[1]))
+    return (digits & ((puzzles == 0) | (puzzles == grids))).all(1) & ~repeats(grids).any(1)
 
 
 def draw(digits: str) -> list[str]:
-    """A grid as eleven lines for a terminal."""
-    cells = digits.replace("0", ".")
-    rows = [
-        " | ".join(" ".join(cells[i : i + 3]) for i in range(start, start + 9, 3))
-        for start in range(0, 81, 9)
-    ]
-    rule = "------+-------+------"
-    return [*rows[:3], rule, *rows[3:6], rule, *rows[6:]]
+    """A grid as lines for a terminal."""
+    box, cells = math.isqrt(math.isqrt(len(digits))), digits.replace("0", ".")
+    runs = [" ".join(cells[i : i + box]) for i in range(0, len(cells), box)]
+    rows = [" | ".join(runs[i : i + box]) for i in range(0, len(runs), box)]
+    rule = "".join("+" if char == "|" else "-" for char in rows[0])
+    return [line for i in range(0, len(rows), box) for line in (rule, *rows[i : i + box])][1:]

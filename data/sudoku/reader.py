@@ -1,6 +1,8 @@
 """The one puzzle reader: checks what `parsing` finds, and solves what has no solution."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,21 +10,24 @@ import numpy as np
 from ...common.errors import UserError
 from ...common.shapes import Int
 from .. import formats
-from ..task import Examples, OnBadRow
-from . import grid
-from .parsing import Entry, entries
+from ..examples import Examples
+from ..task import OnBadRow
+from . import grid, small
+from .cells import Entry
+from .parsing import Parser
 
 _CHUNK = 4096
-_NONE = "0" * 81
 
 
-def read_puzzles(path: str, on_bad_row: OnBadRow) -> Iterator[Examples]:
-    found, place = False, formats.places_in(path)
-    for chunk in itertools.batched(_with_solutions_below(entries(path)), _CHUNK):
+def read_puzzles(path: str, parser: Parser, side: int, on_bad_row: OnBadRow) -> Iterator[Examples]:
+    found, content = False, formats.read(path)
+    for chunk in itertools.batched(_with_solutions_below(parser.entries(content)), _CHUNK):
         found = True
-        yield _check(place, chunk, on_bad_row)
+        yield dataclasses.replace(
+            _check(content.place, chunk, side, on_bad_row), usage=parser.usage
+        )
     if not found:
-        raise UserError(f"{path} has no puzzles. docs/data.md lists the formats that are read.")
+        raise UserError(f"{path} has no puzzles. docs/files.md lists the formats that are read.")
 
 
 def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
@@ -42,13 +47,19 @@ def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
         yield waiting
 
 
-def _check(place: Callable[[int], str], chunk: Sequence[Entry], on_bad_row: OnBadRow) -> Examples:
-    puzzles = grid.from_digits([entry.puzzle or _NONE for entry in chunk])
-    solutions = grid.from_digits([entry.solution or _NONE for entry in chunk])
+def _check(
+    place: Callable[[int], str], chunk: Sequence[Entry], side: int, on_bad_row: OnBadRow
+) -> Examples:
+    none = "0" * side**2
+    puzzles = grid.from_digits([entry.puzzle or none for entry in chunk], len(none))
+    solutions = grid.from_digits([entry.solution or none for entry in chunk], len(none))
     faults = {i: entry.fault for i, entry in enumerate(chunk) if entry.fault}
     unsolved = np.array([not entry.solution and not entry.fault for entry in chunk])
     counts = np.ones(len(chunk), int)
-    if unsolved.any():
+    if unsolved.any() and side == 4:  # Its usual test sets have puzzles with several solutions.
+        solutions[unsolved], found = small.solve(puzzles[unsolved])
+        counts[unsolved] = found > 0
+    elif unsolved.any():
         from .solver import solve  # Numba is slow to import.
 
         solutions[unsolved], counts[unsolved] = solve(puzzles[unsolved])
@@ -66,9 +77,11 @@ def _check(place: Callable[[int], str], chunk: Sequence[Entry], on_bad_row: OnBa
 
 
 def explain(
-    puzzle: Int[np.ndarray, "81"], solution: Int[np.ndarray, "81"], solutions: int = 1
+    puzzle: Int[np.ndarray, "cells"], solution: Int[np.ndarray, "cells"], solutions: int = 1
 ) -> str:
     """What is wrong with a pair that is not a puzzle and its solution."""
+    if (most := max(puzzle.max(), solution.max())) > (side := math.isqrt(len(puzzle))):
+        return f"a {side}×{side} grid has no digit {most}"
     if repeat := _repeat(puzzle):
         return f"the clues conflict: {repeat}"
     if solutions != 1:
@@ -76,13 +89,15 @@ def explain(
     if not solution.all():
         return "the solution has blank cells"
     if len(cells := np.flatnonzero((puzzle > 0) & (puzzle != solution))):
-        row, column = divmod(cells[0], 9)
+        row, column = divmod(cells[0], side)
         return f"the solution contradicts the clues, first at row {row + 1}, column {column + 1}"
     return f"the solution breaks the rules: {_repeat(solution)}"
 
 
-def _repeat(digits: Int[np.ndarray, "81"]) -> str | None:
+def _repeat(digits: Int[np.ndarray, "cells"]) -> str | None:
     if not len(units := np.flatnonzero(grid.repeats(digits[None])[0])):
         return None
-    digit = np.bincount(digits[grid.UNITS[units[0]]])[1:].argmax() + 1
-    return f"the digit {digit} stands twice in {grid.UNIT_NAMES[units[0]]}"
+    side = math.isqrt(len(digits))
+    digit = np.bincount(digits[grid.units(side)[units[0]]])[1:].argmax() + 1
+    kind, number = divmod(units[0], side)
+    return f"the digit {digit} stands twice in {('row', 'column', 'box')[kind]} {number + 1}"

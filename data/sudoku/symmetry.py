@@ -1,4 +1,6 @@
-"""Sudoku's symmetries, which keep a puzzle's difficulty and its single solution."""
+"""Sudoku's symmetries, which keep a puzzle's difficulty and its number of solutions."""
+
+import math
 
 import numpy as np
 
@@ -6,40 +8,41 @@ from ...common.shapes import Int
 
 
 def shuffle(
-    grids: Int[np.ndarray, "*alike n 81"], rng: np.random.Generator
-) -> Int[np.ndarray, "*alike n 81"]:
+    grids: Int[np.ndarray, "*alike n cells"], rng: np.random.Generator
+) -> Int[np.ndarray, "*alike n cells"]:
     """Applies one random symmetry to each of the `n`, the same along the leading axes."""
-    count = grids.shape[-2]
+    count, side = grids.shape[-2], math.isqrt(grids.shape[-1])
+    box = math.isqrt(side)
 
-    def lines() -> Int[np.ndarray, "n 9"]:
-        bands = rng.random((count, 3, 1)).argsort(1)
-        return (3 * bands + rng.random((count, 3, 3)).argsort(2)).reshape(count, 9)
+    def lines() -> Int[np.ndarray, "n side"]:
+        bands = rng.random((count, box, 1)).argsort(1)
+        return (box * bands + rng.random((count, box, box)).argsort(2)).reshape(count, side)
 
-    cells = 9 * lines()[:, :, None] + lines()[:, None, :]
+    cells = side * lines()[:, :, None] + lines()[:, None, :]
     cells = np.where(rng.random((count, 1, 1)) < 0.5, cells, cells.swapaxes(1, 2))
-    labels = np.pad(rng.random((count, 9)).argsort(1) + 1, ((0, 0), (1, 0))).astype(np.uint8)
+    labels = np.pad(rng.random((count, side)).argsort(1) + 1, ((0, 0), (1, 0))).astype(np.uint8)
     each = np.arange(count)[:, None]
-    return labels[each, grids[..., each, cells.reshape(count, 81)]]
+    return labels[each, grids[..., each, cells.reshape(count, side**2)]]
 
 
-def invariant(puzzles: Int[np.ndarray, "n 81"]) -> Int[np.ndarray, "n"]:
+def invariant(puzzles: Int[np.ndarray, "n cells"]) -> Int[np.ndarray, "n"]:
     """A `uint64` hash of each puzzle that no symmetry changes.
 
     Every clue starts with the same colour, and twice takes a new one from the colours in its
     lines, its box and the other clues of its digit. Sums ignore order, and so do the symmetries.
     """
-    each = np.arange(len(puzzles))[:, None]
-    clues = (puzzles > 0).astype(np.uint64).reshape(-1, 3, 3, 3, 3)
+    each, box = np.arange(len(puzzles))[:, None], math.isqrt(math.isqrt(puzzles.shape[1]))
+    clues = (puzzles > 0).astype(np.uint64).reshape(-1, box, box, box, box)
     colours = clues
     for _ in range(2):
         by_digit = np.zeros((len(puzzles), 10), np.uint64)
-        np.add.at(by_digit, (each, puzzles), colours.reshape(-1, 81))
+        np.add.at(by_digit, (each, puzzles), colours.reshape(puzzles.shape))
         rows, columns, boxes = (
             colours.sum(axes, keepdims=True) for axes in ((3, 4), (1, 2), (2, 4))
         )
         context = _mix(rows) + _mix(columns) + 3 * _mix(boxes)
         colours = clues * _mix(context + 5 * _mix(by_digit)[each, puzzles].reshape(clues.shape))
-    return _mix(colours.reshape(-1, 81).sum(1))
+    return _mix(colours.reshape(puzzles.shape).sum(1))
 
 
 def _mix(x: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:

@@ -1,11 +1,10 @@
 """Sudoku as a task: its records, its layout and its built-in puzzles."""
 
-import contextlib
 import dataclasses
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import tqdm
@@ -14,38 +13,51 @@ from ...common.errors import UserError
 from ...common.ranges import Count, Seed, Share, Whole, check_fields
 from ...common.shapes import Int
 from ...layout import Layout
+from ..examples import Examples
 from ..generated import cached
-from ..pairs import column_names
-from ..task import Examples, OnBadRow, Task, refuse
+from ..task import OnBadRow, Task, refuse
 from ..tokenizing.built_in import CellTokenizer
 from ..tokenizing.template import spaced_digits
-from . import grid, symmetry
-from .parsing import starts_with_puzzles
+from . import grid, recognition, small, symmetry
+from .parsing import Parser
 from .reader import explain, read_puzzles
 
+_OTHER_SIZE = {31: " A 4×4 grid needs --cfg=sudoku_4x4.", 161: " A 9×9 grid needs --cfg=sudoku."}
 
-def grids_of(texts: Sequence[str]) -> Int[np.ndarray, "texts 81"]:
+
+def grids_of(texts: Sequence[str], cells: int = 81) -> Int[np.ndarray, "texts cells"]:
     chars = np.frombuffer(" ".join(texts).encode(), np.uint8)
-    return chars[::2].reshape(-1, 81) - np.uint8(ord("0"))
+    return chars[::2].reshape(-1, cells) - np.uint8(ord("0"))
 
 
 def _checked_grids(
-    texts: Sequence[str], what: str, examples: Examples
-) -> Int[np.ndarray, "texts 81"]:
-    if (grids := spaced_digits(texts)) is not None and grids.shape[1] == 81:
+    texts: Sequence[str], what: str, examples: Examples, cells: int
+) -> Int[np.ndarray, "texts cells"]:
+    if (grids := spaced_digits(texts)) is not None and grids.shape[1] == cells:
         return grids
-    bad = next(i for i, text in enumerate(texts) if not re.fullmatch("[0-9]( [0-9]){80}", text))
-    raise UserError(f"{examples.where(bad)}: the {what} is not 81 digits joined by single spaces.")
+    pattern = f"[0-9]( [0-9]){{{cells - 1}}}"
+    bad = next(i for i, text in enumerate(texts) if not re.fullmatch(pattern, text))
+    other = _OTHER_SIZE.get(len(texts[bad]), "") * (len(texts[bad]) != 2 * cells - 1)
+    raise UserError(
+        f"{examples.where(bad)}: the {what} is not {cells} digits joined by single spaces.{other}"
+    )
+
+
+def _examples(
+    puzzles: Int[np.ndarray, "n cells"], solutions: Int[np.ndarray, "n cells"]
+) -> Examples:
+    return Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), lambda _: "")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sudoku(Task):
+    side: ClassVar[int] = 9
     features: tuple[str, str] = ("puzzle", "solution")
 
     def recognizes(self, path: str) -> bool:
-        with contextlib.suppress(UserError):
-            return "prompt" not in column_names(path) and starts_with_puzzles(path)
-        return False
+        if recognition.holds_puzzles(path, self._parser(), self.side):
+            return True
+        return recognition.side_of_damaged_puzzles(path) == self.side
 
     def generate(
         self,
@@ -57,37 +69,54 @@ class Sudoku(Task):
         return Generated(count=count, seed=seed, easy_share=easy_share, climb=climb).chunks()
 
     def answer_samples(self) -> list[str]:
-        return [f"{digit} {digit}" for digit in range(1, 10)]
+        return [f"{digit} {digit}" for digit in range(1, self.side + 1)]
 
     def check(self, examples: Examples) -> None:
         if not len(examples):
             return
-        puzzles = _checked_grids(examples.inputs, self.features[0], examples)
-        solutions = _checked_grids(examples.answers, self.features[1], examples)
+        puzzles = _checked_grids(examples.inputs, self.features[0], examples, self.side**2)
+        solutions = _checked_grids(examples.answers, self.features[1], examples, self.side**2)
         for i in np.flatnonzero(~grid.solves(solutions, puzzles)).tolist():
             raise UserError(f"{examples.where(i)}: {explain(puzzles[i], solutions[i])}.")
 
     def augment(self, examples: Examples, rng: np.random.Generator) -> Examples:
-        pairs = np.stack([grids_of(examples.inputs), grids_of(examples.answers)])
+        pairs = np.stack(
+            [grids_of(each, self.side**2) for each in (examples.inputs, examples.answers)]
+        )
         puzzles, solutions = symmetry.shuffle(pairs, rng)
         return Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), examples.where)
 
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """A puzzle and all its symmetries share a key, so augmentation leaks nothing."""
-        return symmetry.invariant(grids_of(inputs))
+        return symmetry.invariant(grids_of(inputs, self.side**2))
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
-        return read_puzzles(path, on_bad_row)
+        return read_puzzles(path, self._parser(), self.side, on_bad_row)
+
+    def _parser(self) -> Parser:
+        return Parser(self.side, self.prompt_column, self.response_column)
 
 
-def layout() -> Layout:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sudoku4x4(Sudoku):
+    """A puzzle may have several solutions."""
+
+    side: ClassVar[int] = 4
+
+    def generate(self, count: int, seed: int, clues: int = 8) -> Iterator[Examples]:  # type: ignore[override]
+        return Generated4x4(count=count, seed=seed, clues=clues).chunks()
+
+
+def layout(side: int = 9) -> Layout:
     """Rows, columns and boxes, for the `cells` tokenizer and a template of just `{text}`."""
+    if side not in (4, 9):
+        raise UserError(f"A Sudoku's side is 9 or 4, not {side!r}.")
     return Layout(
-        coordinates=tuple(tuple(axis.tolist()) for axis in (grid.ROW, grid.COLUMN, grid.BOX)),
+        coordinates=tuple(tuple(axis.tolist()) for axis in grid.coordinates(side)),
         prompt_start=1,
-        answer_tokens=tuple(CellTokenizer().encode("123456789")),
+        answer_tokens=tuple(CellTokenizer().encode("123456789"[:side])),
     )
 
 
@@ -114,8 +143,29 @@ class Generated:
         with tqdm.tqdm(total=self.count, desc="generate", unit=" puzzles", file=sys.stderr) as bar:
             for puzzles, solutions in generate(**dataclasses.asdict(self)):
                 bar.update(len(puzzles))
-                yield Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), lambda _: "")
+                yield _examples(puzzles, solutions)
 
     def make(self) -> str:
         name = "-".join(map(str, ("sudoku-1", *dataclasses.astuple(self))))
         return cached(name, Sudoku(), self.chunks)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generated4x4:
+    """A seeded set of 4×4 puzzles: `clues` random cells of a random grid."""
+
+    count: Count
+    seed: Seed = 0
+    clues: Count = 8
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.clues > 15:
+            raise UserError(f"A 4×4 puzzle has at most 15 clues, not {self.clues}.")
+
+    def chunks(self) -> Iterator[Examples]:
+        return (_examples(*pair) for pair in small.generate(*dataclasses.astuple(self)))
+
+    def make(self) -> str:
+        name = "-".join(map(str, ("sudoku_4x4-1", *dataclasses.astuple(self))))
+        return cached(name, Sudoku4x4(), self.chunks)

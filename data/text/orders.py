@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...common.ranges import Count, Seed, check_fields
+from ..examples import Examples
 from ..generated import cached
-from ..task import Examples, Task
+from ..task import Task
 
 _ITEMS = "apples bricks candles chairs drums helmets jackets lamps maps pencils ropes tents"
 _COLOURS = "black blue brown green grey orange purple red white yellow"

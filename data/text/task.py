@@ -2,13 +2,12 @@
 
 import dataclasses
 
-from ..pairs import column_names
 from ..task import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Task):
-    """`Task` as it is, for any file with columns of prompts and responses."""
+    """`Task` as it is, for any file that no other task claims."""
 
     def recognizes(self, path: str) -> bool:
-        return bool(column_names(path))
+        return True

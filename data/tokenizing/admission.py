@@ -1,14 +1,15 @@
 """The complete-input rule: an example is tokenized once, and runs whole or is refused."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, MAX_RECORD_BYTES, TooLongError, check_length
 from ...common.shapes import Int
-from ..task import Examples
+from ..examples import Examples, concatenate
+from . import chat
 from .template import Prompt, Template
 from .tokenizer import Tokenizer
 
@@ -18,6 +19,11 @@ class Admitted:
     examples: Examples
     prompts: list[Int[np.ndarray, "length"]]  # Whole: BOS, if any, the template and the text.
     answers: list[Int[np.ndarray, "length"]]
+    left_out: Sequence[int] = ()  # Where, among all that were offered, the too long ones stood.
+
+    @property
+    def too_long(self) -> int:
+        return len(self.left_out)
 
     def take(self, rows: Sequence[int]) -> "Admitted":
         prompts, answers = ([tokens[i] for i in rows] for tokens in (self.prompts, self.answers))
@@ -48,10 +54,19 @@ class Admission:
                 if len(text) > MAX_RECORD_BYTES:
                     check_length(examples.where(i), what, len(text), MAX_RECORD_BYTES, "characters")
         return Admitted(
-            examples,
-            self.prompt_template.encode_all(examples.inputs),
-            self.plain_template.encode_all(examples.answers),
+            examples, self._prompts(examples), self.plain_template.encode_all(examples.answers)
         )
+
+    def _prompts(self, examples: Examples) -> list[Int[np.ndarray, "length"]]:
+        if not examples.earlier:
+            return self.prompt_template.encode_all(examples.inputs)
+        prompts = []
+        for i in range(len(examples)):
+            try:
+                prompts.append(chat.encode_turns(self.prompt_template, examples.turns(i)))
+            except UserError as error:
+                raise UserError(f"{examples.where(i)}: {error}") from None
+        return prompts
 
     def refusals(self, encoded: Admitted) -> dict[int, TooLongError]:
         refused = {}
@@ -65,13 +80,29 @@ class Admission:
                     refused[i] = error
         return refused
 
-    def admit(self, examples: Examples, on_skip: Callable[[str], None] | None = None) -> Admitted:
-        """Raises for the first example that is too long or, given `on_skip`, leaves those out."""
-        encoded = self.encode(examples)
-        if not (refused := self.refusals(encoded)):
-            return encoded
-        for error in refused.values():
-            if on_skip is None:
-                raise error
-            on_skip(str(error))
-        return encoded.take([i for i in range(len(examples)) if i not in refused])
+    def admit(
+        self,
+        examples: Examples | Iterable[Examples],
+        on_skip: Callable[[str], None] | None = None,
+    ) -> Admitted:
+        """Raises at the first example that is too long or, given `on_skip`, leaves those out."""
+        chunks = [examples] if isinstance(examples, Examples) else examples
+        parts, left_out, offered = [], list[int](), 0
+        for encoded in (self.encode(part) for chunk in chunks for part in chunk.in_parts()):
+            refused = self.refusals(encoded)
+            for error in refused.values():
+                if on_skip is None:
+                    raise error
+                on_skip(str(error))
+            fitting = [i for i in range(len(encoded.prompts)) if i not in refused]
+            parts.append(encoded.take(fitting) if refused else encoded)
+            left_out += [offered + i for i in refused]
+            offered += len(encoded.prompts)
+        if len(parts) == 1 and not left_out:
+            return parts[0]
+        return Admitted(
+            concatenate([part.examples for part in parts]),
+            [prompt for part in parts for prompt in part.prompts],
+            [answer for part in parts for answer in part.answers],
+            left_out,
+        )

@@ -1,18 +1,24 @@
 """A prompt from a checkpoint's own chat template, as `transformers` renders it.
 
-The template is rendered once, around a marker in place of the user's text. That keeps what the
-template wrote apart from what the user did, so only the first can hold control tokens.
+For a user's turn alone, the template is rendered once, around a marker in place of the text. That
+keeps what the template wrote apart from what the user did, so only the first can hold control
+tokens. A longer conversation is rendered whole, since a template may rewrite earlier turns.
 """
 
 import datetime
+import functools
 import json
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jinja2.ext
 import jinja2.sandbox
+import numpy as np
 
 from ...common.errors import UserError, first_line
-from .template import Prompt
+from ...common.shapes import Int
+from ..conversations import Turn, Turns, transcript
+from .template import Prompt, Template
 from .tokenizer import Tokenizer
 
 _MARKER = "\ue000text\ue000"
@@ -22,36 +28,47 @@ _REMEDY = "Write the prompt out in the datasets' prompt_template instead."
 
 def gemma_turns(system: str = "") -> str:
     """What Gemma 4's own template gives, after its BOS."""
-    opening = f"<|turn>system\n{system.strip()}<turn|>\n" if system else ""
-    return opening + "<|turn>user\n{text}<turn|>\n<|turn>model\n"
+    return _gemma_turns(_with_system(system, [Turn("user", "{text}")]))
 
 
 def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
     """One user turn, and the opening of the model's. A tokenizer may have no template."""
     if "{text}" in system:
         raise UserError("A system_prompt cannot hold {text}. " + _REMEDY)
+    chat_prompt = functools.partial(Prompt, from_chat=True, system=system)
     if not tokenizer.chat_template:
         plain = f"{system}\n\n" * bool(system) + "{text}\n"  # For a model that knows no turns.
-        return Prompt(gemma_turns(system) if "<|turn>" in tokenizer.controls else plain, trim=True)
+        if "<|turn>" in tokenizer.controls:
+            return chat_prompt(gemma_turns(system), trim=True)
+        return Prompt(plain, trim=True)
     marked, probed = (render(tokenizer, system, text) for text in (_MARKER, _PROBE))
     for trim in (False, True, "end") if marked.count(_MARKER) == 1 else ():
         # A chat template writes its own BOS, if it wants one.
-        prompt = Prompt(marked.replace(_MARKER, "{text}"), bos=False, trim=trim)
+        prompt = chat_prompt(marked.replace(_MARKER, "{text}"), bos=False, trim=trim)
         if probed == marked.replace(_MARKER, prompt.trimmed(_PROBE)):
             return prompt
     raise UserError(f"The chat template drops, repeats or rewrites the user's text. {_REMEDY}")
 
 
+def encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
+    """A prompt that did not come from a chat template takes a transcript as its text."""
+    if len(turns) == 1 or not template.prompt.from_chat:
+        return template.encode(transcript(turns))
+    protected = [Turn(role, template.protect(content)) for role, content in turns]
+    protected = _with_system(template.prompt.system, protected)
+    if not template.tokenizer.chat_template:
+        return template.encode_protected(_gemma_turns(protected))
+    return template.encode_protected(render_turns(template.tokenizer, protected))
+
+
 def render(tokenizer: Tokenizer, system: str, text: str) -> str:
-    """A template is a stranger's code, so it runs in Jinja's sandbox."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    messages = [{"role": "system", "content": system}] if system else []
+    return render_turns(tokenizer, _with_system(system, [Turn("user", text)]))
+
+
+def render_turns(tokenizer: Tokenizer, turns: Sequence[Turn]) -> str:
     try:
-        return environment.from_string(tokenizer.chat_template or "").render(
-            messages=[*messages, {"role": "user", "content": text}],
+        return _compiled(tokenizer.chat_template).render(
+            messages=[turn._asdict() for turn in turns],
             add_generation_prompt=True,
             tools=None,
             documents=None,
@@ -61,6 +78,26 @@ def render(tokenizer: Tokenizer, system: str, text: str) -> str:
         )
     except Exception as error:  # A template can raise anything that Python can.
         raise UserError(f"The chat template failed: {first_line(error)}\n{_REMEDY}") from None
+
+
+def _with_system(system: str, turns: list[Turn]) -> list[Turn]:
+    """A conversation's own system turn comes before the config's."""
+    return [Turn("system", system), *turns] if system and turns[0].role != "system" else turns
+
+
+def _gemma_turns(turns: Sequence[Turn]) -> str:
+    named = ((role.replace("assistant", "model"), content.strip()) for role, content in turns)
+    return "".join(f"<|turn>{role}\n{text}<turn|>\n" for role, text in named) + "<|turn>model\n"
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> jinja2.Template:
+    """A template is a stranger's code, so it runs in Jinja's sandbox."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source)
 
 
 class _Generation(jinja2.ext.Extension):

@@ -25,6 +25,7 @@ from .tokenizer import Tokenizer
 # Where `Tokenizer.splits_at_spaces` promises that no token reaches across.
 _WORD_BOUNDARY = re.compile(r" (?<=[0-9A-Za-z] )(?=[0-9A-Za-z])")
 _CACHED_WORDS = 2**16
+_CUT = "\ud800"  # Half of a surrogate pair, so no text has it.
 
 type Packed = bytes
 """Tokens as `int32` bytes, which join many times faster than small arrays do."""
@@ -38,11 +39,15 @@ class Prompt:
       template: with one `{text}`.
       bos: open with the tokenizer's BOS, if it has one.
       trim: strip white space from both ends of the text, or only from its "end".
+      from_chat, system: whether it is a chat template's rendering, and with which system turn. A
+        conversation is then rendered by that template too.
     """
 
     template: str
     bos: bool = True
     trim: bool | Literal["end"] = False
+    from_chat: bool = dataclasses.field(default=False, compare=False)
+    system: str = dataclasses.field(default="", compare=False)
 
     def trimmed(self, text: str) -> str:
         return text.rstrip() if self.trim == "end" else text.strip() if self.trim else text
@@ -56,7 +61,7 @@ class Template:
         template, bos, self._trimmed = prompt.template, prompt.bos, prompt.trimmed
         if template.count("{text}") != 1:
             raise UserError(f"A prompt template needs exactly one {{text}}: {template!r}")
-        self._tokenizer = tokenizer
+        self.tokenizer, self.prompt = tokenizer, prompt
         self._before, self._after = template.split("{text}")
         self._bos = _pack([tokenizer.bos] if bos and tokenizer.bos is not None else [])
 
@@ -75,7 +80,7 @@ class Template:
         """The tokens before the text, but for the last, which may merge with it."""
         return (
             *np.frombuffer(self._bos, np.int32).tolist(),
-            *self._tokenizer.encode(self._before),
+            *self.tokenizer.encode(self._before),
         )[:-1]
 
     def encode(self, text: str) -> Int[np.ndarray, "length"]:
@@ -90,6 +95,18 @@ class Template:
             return list(np.hstack([first[digits[:, 0]], inner, last[digits[:, -1]]]))
         return list(map(self.encode, texts))
 
+    def protect(self, text: str) -> str:
+        """Marks the control tokens that a user's text spells, for `encode_protected`."""
+        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
+
+    def encode_protected(self, whole: str) -> Int[np.ndarray, "length"]:
+        """A whole prompt, in place of the template, in which the users' texts are protected."""
+        *parts, last = whole.split(_CUT)
+        cuts = list(itertools.accumulate(map(len, parts)))
+        return np.frombuffer(
+            self._bos + self._encode_in_parts("".join(parts) + last, cuts), np.int32
+        )
+
     def _encode(self, text: str) -> Packed:
         text = self._trimmed(text)
         # Looking for a character is far cheaper than the pattern, and few texts have one.
@@ -98,7 +115,7 @@ class Template:
             return self._bos + self._encode_in_parts(self._before + text + self._after, cuts)
         if self._by_word:
             return self._by_word.encode(text)
-        return self._bos + _pack(self._tokenizer.encode(self._before + text + self._after))
+        return self._bos + _pack(self.tokenizer.encode(self._before + text + self._after))
 
     def _cuts_in_controls(self, text: str) -> list[int]:
         """A place in the whole string inside each spelling that the text has a part in."""
@@ -110,8 +127,8 @@ class Template:
 
     def _encode_in_parts(self, whole: str, cuts: list[int]) -> Packed:
         """The tokenizer never sees a cut spelling whole, so it gives ordinary tokens for it."""
-        encode = self._tokenizer.encode
-        tokens = encode(whole[: cuts[0]])
+        encode = self.tokenizer.encode
+        tokens = encode(whole[: cuts[0]] if cuts else whole)
         for start, stop in itertools.pairwise([*cuts, len(whole)]):
             # Some tokenizers put a space before a string. Here a throwaway character takes it.
             part = whole[start:stop]
@@ -121,8 +138,8 @@ class Template:
 
     def _stays_apart(self, anchor: str, part: str) -> bool:
         """Whether the anchor keeps its own tokens in front of `part`, and merges with none."""
-        alone = self._tokenizer.encode(anchor)
-        return bool(alone) and self._tokenizer.encode(anchor + part[:64])[: len(alone)] == alone
+        alone = self.tokenizer.encode(anchor)
+        return bool(alone) and self.tokenizer.encode(anchor + part[:64])[: len(alone)] == alone
 
 
 class _WordCache(dict[str, Packed]):

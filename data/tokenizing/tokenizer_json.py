@@ -120,5 +120,5 @@ def _read_beside(path: epath.Path, name: str) -> dict[str, Any]:
         return {}
     try:
         return dict(json.loads(beside.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{beside} is not a JSON object ({error}).") from None

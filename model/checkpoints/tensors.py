@@ -148,8 +148,13 @@ class Safetensors(Tensors):
         length = int.from_bytes(_files().read_range(path, 0, 8), "little")
         try:
             header = json.loads(_files().read_range(path, 8, min(length, _HEADER_LIMIT)))
-        except ValueError:
+            return self._add_tensors(path, header, 8 + length, size)
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise CheckpointError(f"The shard {path} is short or has a broken header.") from None
+
+    def _add_tensors(self, path: epath.Path, header: Any, start: int, size: int) -> set[str]:
         header.pop("__metadata__", None)
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
@@ -157,7 +162,7 @@ class Safetensors(Tensors):
                     f"{name} in {path} has the unsupported type {entry['dtype']}."
                 )
             tensor = Tensor(tuple(entry["shape"]), jnp.dtype(_DTYPES[entry["dtype"]]))
-            first, last = (8 + length + offset for offset in entry["data_offsets"])
+            first, last = (start + offset for offset in entry["data_offsets"])
             if last > size:
                 raise CheckpointError(
                     f"The shard {path} is short: it has {size:,} bytes and {name} ends at {last:,}."
@@ -187,5 +192,5 @@ def _files() -> Any:
 def read_json(path: epath.Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}") from None

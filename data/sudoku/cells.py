@@ -1,0 +1,46 @@
+"""One grid's digits, from the ways in which people write its cells."""
+
+import re
+from typing import Any, NamedTuple
+
+from ...common.errors import UserError
+
+BLANKS = str.maketrans(dict.fromkeys("._*-xX?·", "0"))
+CELLS = re.compile(r"[0-9._*xX?·-]+")
+BETWEEN = re.compile(r"""[\s,;:|!/+="'()\[\]\ufeff\u2500-\u257f]+""")
+SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+?\d\d\b", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    """Each grid is its digits; the solution may be empty. With a `fault`, both are."""
+
+    line: int
+    puzzle: str = ""
+    solution: str = ""
+    fault: str = ""
+
+
+def digits_of(value: Any, what: str, count: int) -> str:
+    """`value` is text or nested lists, which must hold `count` cells."""
+    text = _flatten(value)
+    if len(text) == count and text.isascii() and text.isdigit():
+        return text
+    if SPREADSHEET_NUMBER.search(text):
+        raise UserError(
+            f"a spreadsheet saved the {what} as the number {text.strip()[:20]}, and its digits are "
+            "gone; format the column as text and export it again"
+        )
+    cells = BETWEEN.sub("", text)
+    if stray := CELLS.sub("", cells):
+        raise UserError(f"the {what} has the character {stray[0]!r}, which is no digit or blank")
+    if len(cells) != count:
+        short = count - 11 < len(cells) < count
+        hint = " (a spreadsheet may have dropped leading zeros)" * short
+        raise UserError(f"the {what} has {len(cells)} cells, not {count}{hint}")
+    return cells.translate(BLANKS)
+
+
+def _flatten(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_flatten, value))
+    return "0" if value is None else str(value)

@@ -1,0 +1,124 @@
+"""Puzzles in text with no header: one a line, or as grids with a line for each row."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+
+from ...common.errors import UserError
+from ..formats.json_rows import line_row
+from ..formats.rows import Row
+from .cells import BETWEEN, BLANKS, CELLS, SPREADSHEET_NUMBER, Entry, digits_of
+
+COMMENT = re.compile(r"\s*(#|//|%|```)")
+_RULE = re.compile(r"(?>\W*?(--|==|__|[\u2500\u2501\u2550]))[\W_]*")  # Atomic, to stay linear.
+
+
+class LooseText:
+    """Takes a file's lines one by one.
+
+    Args:
+      side: of a grid.
+      from_row: reads a line that is a JSON object.
+      is_header: a file that is several joined together may have one anywhere.
+    """
+
+    def __init__(
+        self, side: int, from_row: Callable[[Row], Entry], is_header: Callable[[str], object]
+    ) -> None:
+        self._side, self._cells, self._from_row, self._is_header = (
+            side,
+            side**2,
+            from_row,
+            is_header,
+        )
+        self.started = False
+        self._delimited = False
+        self.rows: list[str] = []  # Of the grid that is being read.
+        self._first_line = 0
+
+    def feed(self, number: int, line: str) -> Iterator[Entry]:
+        text = line.strip().lstrip("\ufeff")
+        if COMMENT.match(text):
+            return
+        if row := self.row(text):
+            self._first_line = self._first_line if self.rows else number
+            self.rows.append(row)
+            if len(self.rows) == self._side:
+                yield Entry(self._first_line, "".join(self.rows))
+                self.rows, self.started = [], True
+        elif _RULE.fullmatch(text) or not BETWEEN.sub("", text):
+            if len(self.rows) % math.isqrt(self._side):  # Rules and gaps belong between bands.
+                yield from () if text else self.end_grid()
+        else:
+            entry = self._line(number, line)
+            yield from self.end_grid()
+            if entry:
+                self.started = True
+                yield entry
+
+    def end_grid(self) -> Iterator[Entry]:
+        if self.rows:
+            fault = f"the grid has {len(self.rows)} full rows, not {self._side}"
+            yield Entry(self._first_line, fault=fault)
+        self.rows = []
+
+    def row(self, text: str) -> str | None:
+        """Its cells. Between separators, as a spreadsheet saves a grid, an empty one is blank."""
+        if len(text) > 80:
+            return None
+        fields = re.split("[,;]", text)
+        if len(fields) == self._side and all(len(field.strip()) < 2 for field in fields):
+            text = "".join(field.strip() or "0" for field in fields)
+            if not self.rows and not any(fields):
+                return None
+        cells = BETWEEN.sub("", text)
+        is_rule = not cells.strip("-_*") and (not self.rows or "+" in text or "--" in text)
+        if len(cells) != self._side or is_rule or not CELLS.fullmatch(cells):
+            return None
+        return cells.translate(BLANKS)
+
+    def _line(self, number: int, line: str) -> Entry | None:
+        """None for a title."""
+        text = line.strip().lstrip("\ufeff")
+        if text.startswith("{"):
+            return self._from_row(line_row(number, text))
+        try:
+            grids = self._grids(text.partition(" #")[0])
+        except UserError as error:
+            return Entry(number, fault=str(error))
+        if not grids:
+            return None
+        self._delimited = bool(re.search("[,;]", text))
+        if len(grids) == 1 and "0" not in grids[0] and re.search("[,;\t]", line.strip("\r\n")):
+            return Entry(number, fault="the row has a full grid but no puzzle")
+        return Entry(number, *sorted(grids, key=lambda grid: "0" not in grid))
+
+    def _grids(self, text: str) -> list[str]:
+        count = self._cells
+        damaged = max(count // 2, 12)  # So many cell characters were meant to be a grid.
+        if number := SPREADSHEET_NUMBER.search(text) if "+" in text else None:
+            digits_of(number[0], "grid", count)
+        words = BETWEEN.split(text)
+        long = [w for w in words if len(w) >= damaged and w.count(".") + _digits(w) > len(w) / 2]
+        long = long or [word for word in words if len(word) == count and CELLS.fullmatch(word)]
+        if len(long) > 2:
+            raise UserError(f"the line has {len(long)} grids; add a header that names the columns")
+        if long:
+            return [digits_of(word, "grid", count) for word in long]
+        cells = "".join(word for word in words if CELLS.fullmatch(word))
+        if len(cells) in (count, 2 * count):
+            return [cells[i : i + count].translate(BLANKS) for i in range(0, len(cells), count)]
+        has_words = bool(re.search(r"[^\W\d_xX]", text))
+        if len(cells) >= damaged or (
+            not has_words and (self.started or self.rows or len(cells) > 12)
+        ):
+            raise UserError(
+                f"the line has {len(cells)} cells, not {count} or, in a grid's row, {self._side}"
+            )
+        if self._delimited and re.search("[,;]", text) and not self._is_header(text):
+            raise UserError("the row has no puzzle; start a comment with #")
+        return []
+
+
+def _digits(word: str) -> int:
+    return len(word) if word.isdigit() else sum(map(str.isdigit, word))
