@@ -72,10 +72,7 @@ class TrainingBatcher:
         rows = self.parts[part]
         epoch, place = divmod(place, len(rows))
         if self._orders.get(part, (None,))[0] != epoch:
-            # Grain's own shuffle takes half as long for each record as all the rest of this module.
-            # NumPy ignores a fourth word of 0, so a lone dataset has the order of earlier releases.
-            rng = np.random.default_rng([self.seed, epoch, len(rows), part])
-            self._orders[part] = epoch, rng.permutation(len(rows))
+            self._orders[part] = epoch, epoch_order(len(rows), self.seed, epoch, part)
         return int(rows[self._orders[part][1].item(place)])
 
     def _by_length(self, step: int, batches: int) -> list[list[int]]:
@@ -99,6 +96,11 @@ class TrainingBatcher:
     @functools.cached_property
     def _turns(self) -> Sequence[tuple[int, int]]:
         return interleave(self.weights)
+
+
+def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndarray, "count"]:
+    """Grain's own shuffle takes half as long for each record as all the rest of this module."""
+    return np.random.default_rng([seed, epoch, count, part]).permutation(count)
 
 
 def follow_parent(worker: int, workers: int) -> None:
