@@ -100,7 +100,8 @@ class TrainingBatcher:
 
 def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndarray, "count"]:
     """Grain's own shuffle takes half as long for each record as all the rest of this module."""
-    return np.random.default_rng([seed, epoch, count, part]).permutation(count)
+    words = [seed, epoch, count, part] if part else [seed, epoch, count]
+    return np.random.default_rng(words).permutation(count)
 
 
 def follow_parent(worker: int, workers: int) -> None:
