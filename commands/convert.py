@@ -21,7 +21,12 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="or a folder, glob or hf:// name")
     arguments.add_dataset_output(parser).add_argument(
-        "--eval", nargs="+", action="extend", metavar="FILE", help="the set's own test split"
+        "--eval",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="the set's own test split",
     )
     parser.add_argument(
         "--task", help="a built-in's name or MODULE:CLASS; default: from the first file"
@@ -34,22 +39,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data import registry
+    from ..data.formats.sources import expand
 
-    train, held_out = _files(args.files), _files(args.eval or ())
-    if not (train := {place: file for place, file in train.items() if place not in held_out}):
+    train, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
+    reserved = set(map(os.path.realpath, held_out))
+    if not (train := [file for file in train if os.path.realpath(file) not in reserved]):
         raise UserError("--eval names every file, so none is left to train on.")
-    columns, first = (args.prompt_column, args.response_column), next(iter(train.values()))
+    columns = args.prompt_column, args.response_column
     if args.task is None:
-        task = registry.detect(first, *columns)
+        task = registry.detect(train[0], *columns)
     else:
         task = registry.with_columns(registry.find(args.task), *columns)
 
     reader = _Reader(task, args.skip_invalid)
-    eval_chunks = reader.chunks(held_out.values()) if held_out else None
-    write(args, task, reader.chunks(train.values()), eval_chunks)
+    eval_chunks = reader.chunks(held_out) if held_out else None
+    write(args, task, reader.chunks(train), eval_chunks)
     reader.report()
-    root = os.path.commonpath(list(train))
-    tests = [file for place, file in train.items() if _HELD_OUT.search(place.removeprefix(root))]
+    root = os.path.commonpath(list(map(os.path.abspath, train)))
+    tests = [file for file in train if _HELD_OUT.search(os.path.relpath(file, root))]
     if 0 < len(tests) < len(train):
         print(
             f"Warning: {tests[0]} will be trained on. Pass --eval for a test split.",
@@ -82,13 +89,6 @@ def write(
     )
     if eval_chunks is not None:
         print(f"Prompts that stand in both splits: {written.in_both:,}.")
-
-
-def _files(names: Iterable[str]) -> dict[str, str]:
-    """Each once, by where it really is."""
-    from ..data.formats.sources import expand
-
-    return {os.path.abspath(file): file for name in names for file in expand(name)}
 
 
 class _Reader:

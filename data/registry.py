@@ -49,6 +49,8 @@ def detect(path: str, prompt: str | None = None, response: str | None = None) ->
         with tempfile.TemporaryDirectory() as folder:
             (sample := pathlib.Path(folder, "sample")).write_bytes(peek_at_input(2**16))
             return detect(str(sample), prompt, response)
+    if pathlib.Path(path).is_fifo():
+        raise UserError(f"{path} is a pipe, which can be read only once. Pass --task, or use -.")
     formats.read(path)  # A file that cannot be opened is refused once, and not by each task.
     tasks = (with_columns(find(name), prompt, response) for name in TASKS)
     return next(task for task in tasks if task.recognizes(path))

@@ -19,6 +19,7 @@ from diffcanvas.common import checksums, files, lock
 from diffcanvas.common.errors import UserError
 from diffcanvas.common.trees import flatten
 from diffcanvas.data import Task
+from diffcanvas.data.formats.sources import expand
 from diffcanvas.data.writer import write_dataset
 from diffcanvas.evaluation.results import read_curves, read_results
 from diffcanvas.model.checkpoints.orbax import Orbax
@@ -105,6 +106,15 @@ def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket,
     with pytest.raises(ValueError, match=r"(?s)Saving step 6 failed.*Storage Object User"):
         run(*train, workdir)
     assert "Going back to step 4" in capsys.readouterr().err
+
+
+def test_a_folder_or_a_glob_in_a_bucket_gives_its_files(cloud, bucket, tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("deep/a.jsonl", "b.csv", "README.md", ".c.csv"):
+        (tmp_path / name).write_text("x")
+    folder = cloud.upload(tmp_path, bucket, "raw")
+    assert expand(str(folder)) == [f"{folder}/b.csv", f"{folder}/deep/a.jsonl"]
+    assert expand(f"{folder}/*/*.jsonl") == [f"{folder}/deep/a.jsonl"]
 
 
 def kill_while_saving(cloud, command):

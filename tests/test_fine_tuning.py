@@ -66,7 +66,8 @@ def test_the_export_gives_the_tuned_logits(tuned, reference):
 def test_the_export_records_its_prompt_and_canvas(tuned):
     config = json.loads((tuned / "export/config.json").read_text())
     assert config["canvas_length"] == config["diffcanvas"]["canvas_size"] == 96
-    assert config["diffcanvas"]["prompt"] == {"template": TEMPLATE, "bos": True, "trim": True}
+    expected = {"template": TEMPLATE, "bos": True, "trim": True, "from_chat": True}
+    assert config["diffcanvas"]["prompt"].items() >= expected.items()
 
 
 def test_an_export_with_a_flipped_bit_is_refused(tuned, tmp_path):

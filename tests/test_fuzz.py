@@ -85,7 +85,8 @@ def with_odd_values(rng, value):
 def read_in_every_way(path, tasks=TASKS):
     """The number of examples found. Each must be text that a record can hold."""
     count, messages = 0, []
-    registry.detect(str(path))
+    with contextlib.suppress(UserError):
+        registry.detect(str(path))
     for task, need_answers in (*((task, True) for task in tasks), (Task(), False)):
         try:
             for chunk in task.read(str(path), messages.append, need_answers=need_answers):

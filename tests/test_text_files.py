@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import sys
 
 import pyarrow.parquet
@@ -252,6 +253,12 @@ def test_a_row_with_stray_quotes_can_be_skipped(tmp_path):
     assert "line 2: this is not valid CSV" in skipped[0]
 
 
+def test_a_pipe_is_not_used_up_to_tell_its_task(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="Pass --task"):
+        run("convert", tmp_path / "pipe", f"--out={tmp_path}/out")
+
+
 def test_a_turn_of_weight_0_is_context_only(tmp_path):
     turns = messages(TALK)
     turns[2]["weight"] = 0
@@ -294,6 +301,8 @@ def test_the_task_is_told_from_the_content(tmp_path, monkeypatch, on_input):
         f"question,answer\n{puzzle},{solution}": "Sudoku",
         json.dumps([{"puzzle": puzzle}]): "Sudoku",
         puzzle[1:]: "Sudoku",
+        "# About\n" * 500 + puzzle: "Sudoku",
+        "1 1 0 0 0 0 0 0 0\n" * 9: "Sudoku",
         "puzzle,solution\n": "Sudoku",
         "Puzzle,Solution\n1200000000000000,": "Sudoku4x4",
         "Puzzle,Solution\n1.03004E+15,1.23434E+15": "Sudoku4x4",

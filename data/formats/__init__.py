@@ -20,9 +20,8 @@ from .rows import Format, Row
 
 _ARRAY = re.compile(r'\s*\[\s*(\{\s*["}]|\{\s*$|\]\s*$)')
 _COMMENT = re.compile(r"#|//|```")
-_BEFORE_ROWS = re.compile(
-    r"(#|//|```).{0,200}\s*|\s*+\[?\s*"
-)  # What cannot yet tell the two apart.
+# Lines that an array and other text may both begin with.
+_BEFORE_ROWS = re.compile(r"(#|//|```).{0,200}\s*|\s*+\[?\s*")
 
 
 class Content(NamedTuple):
@@ -44,10 +43,10 @@ def read(path: str) -> Content:
         return Content(path, _read_unpacked(found, path) if packed else found.read(path))
     pieces = streams.read_pieces(path)
     before, first = next(((i, p) for i, p in enumerate(pieces) if not p.isspace()), (0, ""))
-    head = [first] * bool(first)
-    while (
-        head and len(head) < 100 and _BEFORE_ROWS.fullmatch(head[-1]) and (more := next(pieces, ""))
-    ):
+    head = [first] if first else []
+    while head and len(head) < 100 and _BEFORE_ROWS.fullmatch(head[-1]):
+        if not (more := next(pieces, "")):
+            break
         head.append(more)
     start = [piece for piece in head if not _COMMENT.match(piece)]
     if _ARRAY.match("".join(start)):

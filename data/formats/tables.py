@@ -46,7 +46,8 @@ def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) ->
     if not any(marks):
         raise UserError(
             f"{content.path} is neither JSON Lines, a JSON array of objects, nor a table whose "
-            f"header names its columns, of which there may be {MAX_COLUMNS:,}."
+            f"header names its columns, of which there may be {MAX_COLUMNS:,}. If it holds no "
+            "prompts, name its --task."
         )
     _note_title(usage, [pair for pair in top if pair[0] < start])
     below = {number: line for number, line in top if number > start}

@@ -3,44 +3,55 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 
 from ...common.errors import UserError
 from .. import formats
 from ..pairs import usual_columns
 from . import grid
-from .cells import Entry
 from .parsing import Parser
 
 _LOOKED_AT = 20
-_TOP_LINES = 300
+_TOP_CHARS = 2**16
 _WORD = re.compile(r"[^\W\d_xX]{2}")
 _DAMAGED = re.compile(r"(?<![0-9.])[0-9.]{70,90}(?![0-9.])|\dE\+(79|80)\b")
 _HEADER = re.compile(r"\W*+(puzzles?|quizzes)\W++solutions?\W*", re.IGNORECASE)
 
 
 def holds_puzzles(path: str, parser: Parser, side: int) -> bool:
-    """Whether one of the first few obeys the rules, as other digits hardly ever do."""
-
-    def obeys(entry: Entry) -> bool:
-        if len(set(entry.puzzle)) < 3 or max(entry.puzzle) > str(side):
-            return False
-        return not grid.repeats(grid.from_digits([entry.puzzle], side**2)).any()
-
+    """Whether one of the first few entries is a grid that other text could hardly pass for."""
     with contextlib.suppress(UserError):
         content, top = formats.read(path), list[str]()
         with contextlib.suppress(UserError):  # A later line's fault is for the reader to report.
-            top.extend(itertools.islice(content.lines, _TOP_LINES))
+            top.extend(_top_lines(content.lines))
         entries = parser.entries(content._replace(lines=iter(top)))
-        if not (entry := next(filter(obeys, itertools.islice(entries, _LOOKED_AT)), None)):
-            return False
-        columns = usual_columns(path)
-        if parser.usage.used:  # Its column has a puzzle's name.
-            return columns[:1] != ("prompt",)
-        among_words = _WORD.search(top[entry.line - content.before - 1])
-        if side == 4:  # An id or a matrix passes for one all too easily.
-            return not columns and not among_words
-        return not columns or (columns[0] != "prompt" and bool(entry.solution) and not among_words)
+        for entry in (entry for entry in itertools.islice(entries, _LOOKED_AT) if entry.puzzle):
+            columns, obeys = usual_columns(path), _obeys_the_rules(entry.puzzle, side)
+            if parser.usage.used:  # Its column has a puzzle's name.
+                found = obeys and columns[:1] != ("prompt",)
+            elif _WORD.search(top[entry.line - content.before - 1]):
+                found = obeys and not columns and side == 9  # Sixteen digits may well be an id.
+            elif columns:
+                found = obeys and side == 9 and columns[0] != "prompt" and bool(entry.solution)
+            else:
+                found = obeys or side == 9
+            if found:
+                return True
     return False
+
+
+def _top_lines(lines: Iterator[str]) -> Iterator[str]:
+    size = 0
+    for line in lines:
+        yield line
+        if (size := size + len(line)) > _TOP_CHARS:
+            return
+
+
+def _obeys_the_rules(digits: str, side: int) -> bool:
+    if len(set(digits)) < 3 or max(digits) > str(side):
+        return False
+    return not grid.repeats(grid.from_digits([digits], side**2)).any()
 
 
 def side_of_damaged_puzzles(path: str) -> int | None:
