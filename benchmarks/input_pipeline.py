@@ -55,6 +55,7 @@ def stock_batches(path, tokenizer):
             "prompt": prompt,
             "prompt_length": length,
             "canvas": canvas[:, None],
+            "answer_length": np.int32(np.count_nonzero(answer)),
             "canvas_id": np.zeros(LENGTH, np.int32),
             "canvas_mask": np.ones(LENGTH, bool),
             "encoder_target": target,
