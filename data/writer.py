@@ -55,7 +55,8 @@ def write_dataset(
         )
         digests, lists = _write_shards(scratch, names, task, parts)
         splits: dict[str, list[Shard]] = {split: [] for split in names}
-        for split, count in zip(digests, map(len, digests.values()), strict=True):
+        for split in names:
+            count = len(digests[split])
             for index, name in enumerate(names[split]):
                 path, rows = epath.Path(scratch / name), len(range(index, count, shards))
                 splits[split].append(Shard(name, rows, path.stat().length, manifest.checksum(path)))

@@ -18,12 +18,14 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state|ma
 
 def expand(name: str) -> list[str]:
     """In order of their names. A folder gives its data files at any depth, but no hidden ones."""
-    local = _download(name) if name.startswith("hf://") else name
-    path = None if name == "-" else files.reach(local)
-    if path is not None and path.is_dir():
+    if name == "-":
+        return [name]
+    on_hub = name.startswith("hf://")
+    local = _download(name) if on_hub else name
+    if (path := files.reach(local)).is_dir():
         pattern = f"{glob.escape(local.rstrip('/'))}/**"
         found = list(filter(_is_data, _matches(pattern)))
-    elif path is None or path.exists() or (local is name and not re.search(r"[*?[]", name)):
+    elif path.exists() or not (on_hub or re.search(r"[*?[]", name)):
         return [local]
     else:
         found = _matches(local)

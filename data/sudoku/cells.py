@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ...common.errors import UserError
 
 BLANKS = str.maketrans(dict.fromkeys("._*-xX?·", "0"))
-CELLS = re.compile(r"[0-9._*xX?·-]+")
+CELL = r"[0-9._*xX?·-]"
+CELLS = re.compile(f"{CELL}+")
 BETWEEN = re.compile(r"""[\s,;:|!/+="'()\[\]\ufeff\u2500-\u257f]+""")
 SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+?\d\d\b", re.IGNORECASE)
 

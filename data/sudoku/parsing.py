@@ -8,7 +8,7 @@ from ...common.errors import UserError
 from ..formats import Content
 from ..formats.delimited import Header, Lookahead, headers, table_rows
 from ..formats.rows import Row, Usage, column_key, find_column, listed
-from .cells import Entry, digits_of
+from .cells import CELL, Entry, digits_of
 from .loose import COMMENT, LooseText
 
 _PUZZLES = (
@@ -35,11 +35,11 @@ class Parser:
     """
 
     def __init__(self, side: int, puzzle: str = "", solution: str = "") -> None:
-        self.usage, self._side = Usage(), side
+        self.usage, self.side = Usage(), side
         self._named = bool(puzzle), bool(solution)
         self._puzzles = (column_key(puzzle),) if puzzle else _PUZZLES
         self._solutions = (column_key(solution),) if solution else _SOLUTIONS
-        self._has_grid = re.compile(f"[0-9._*xX?·-]{{{side**2}}}").search
+        self._has_grid = re.compile(f"{CELL}{{{side**2}}}").search
         self._keys: list[str] | None = None
         self._columns: tuple[int, int | None] = (0, None)
 
@@ -47,7 +47,7 @@ class Parser:
         if content.rows is not None:
             yield from map(self._from_row, content.rows)
             return
-        lines, loose = Lookahead(content.lines), LooseText(self._side, self._from_row, self._header)
+        lines, loose = Lookahead(content.lines), LooseText(self.side, self._from_row, self._header)
         for number, line in enumerate(lines, content.before + 1):
             if line.isspace() and not loose.rows:
                 continue
@@ -115,7 +115,7 @@ class Parser:
             )
             if not puzzle:
                 raise UserError("the row has no puzzle")
-            given, count = solution and str(solution).strip(), self._side**2
+            given, count = solution and str(solution).strip(), self.side**2
             return Entry(
                 row.number,
                 digits_of(puzzle, "puzzle", count),

@@ -19,12 +19,12 @@ from .parsing import Parser
 _CHUNK = 4096
 
 
-def read_puzzles(path: str, parser: Parser, side: int, on_bad_row: OnBadRow) -> Iterator[Examples]:
+def read_puzzles(path: str, parser: Parser, on_bad_row: OnBadRow) -> Iterator[Examples]:
     found, content = False, formats.read(path)
     for chunk in itertools.batched(_with_solutions_below(parser.entries(content)), _CHUNK):
         found = True
         yield dataclasses.replace(
-            _check(content.place, chunk, side, on_bad_row), usage=parser.usage
+            _check(content.place, chunk, parser.side, on_bad_row), usage=parser.usage
         )
     if not found:
         raise UserError(f"{path} has no puzzles. docs/files.md lists the formats that are read.")

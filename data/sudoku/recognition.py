@@ -1,6 +1,7 @@
 """Whether a file that names no task holds puzzles. Text must never get messages about grids."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -18,15 +19,16 @@ _DAMAGED = re.compile(r"(?<![0-9.])[0-9.]{70,90}(?![0-9.])|\dE\+(79|80)\b")
 _HEADER = re.compile(r"\W*+(puzzles?|quizzes)\W++solutions?\W*", re.IGNORECASE)
 
 
-def holds_puzzles(path: str, parser: Parser, side: int) -> bool:
+def holds_puzzles(path: str, parser: Parser) -> bool:
     """Whether one of the first few entries is a grid that other text could hardly pass for."""
     with contextlib.suppress(UserError):
         content, top = formats.read(path), list[str]()
         with contextlib.suppress(UserError):  # A later line's fault is for the reader to report.
             top.extend(_top_lines(content.lines))
-        entries = parser.entries(content._replace(lines=iter(top)))
+        entries, side = parser.entries(content._replace(lines=iter(top))), parser.side
+        read_columns = functools.cache(usual_columns)  # It opens the file again, so once at most.
         for entry in (entry for entry in itertools.islice(entries, _LOOKED_AT) if entry.puzzle):
-            columns, obeys = usual_columns(path), _obeys_the_rules(entry.puzzle, side)
+            columns, obeys = read_columns(path), _obeys_the_rules(entry.puzzle, side)
             if parser.usage.used:  # Its column has a puzzle's name.
                 found = obeys and columns[:1] != ("prompt",)
             elif _WORD.search(top[entry.line - content.before - 1]):

@@ -55,7 +55,7 @@ class Sudoku(Task):
     features: tuple[str, str] = ("puzzle", "solution")
 
     def recognizes(self, path: str) -> bool:
-        if recognition.holds_puzzles(path, self._parser(), self.side):
+        if recognition.holds_puzzles(path, self._parser()):
             return True
         return recognition.side_of_damaged_puzzles(path) == self.side
 
@@ -93,7 +93,7 @@ class Sudoku(Task):
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
-        return read_puzzles(path, self._parser(), self.side, on_bad_row)
+        return read_puzzles(path, self._parser(), on_bad_row)
 
     def _parser(self) -> Parser:
         return Parser(self.side, self.prompt_column, self.response_column)

@@ -94,10 +94,12 @@ class Admission:
                 if on_skip is None:
                     raise error
                 on_skip(str(error))
-            fitting = [i for i in range(len(encoded.prompts)) if i not in refused]
-            parts.append(encoded.take(fitting) if refused else encoded)
-            left_out += [offered + i for i in refused]
-            offered += len(encoded.prompts)
+            count = len(encoded.prompts)
+            if refused:
+                encoded = encoded.take([i for i in range(count) if i not in refused])
+                left_out += [offered + i for i in refused]
+            parts.append(encoded)
+            offered += count
         if len(parts) == 1 and not left_out:
             return parts[0]
         return Admitted(

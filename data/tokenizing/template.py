@@ -58,7 +58,7 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt | str) -> None:
         prompt = Prompt(prompt) if isinstance(prompt, str) else prompt
-        template, bos, self._trimmed = prompt.template, prompt.bos, prompt.trimmed
+        template, bos = prompt.template, prompt.bos
         if template.count("{text}") != 1:
             raise UserError(f"A prompt template needs exactly one {{text}}: {template!r}")
         self.tokenizer, self.prompt = tokenizer, prompt
@@ -108,7 +108,7 @@ class Template:
         )
 
     def _encode(self, text: str) -> Packed:
-        text = self._trimmed(text)
+        text = self.prompt.trimmed(text)
         # Looking for a character is far cheaper than the pattern, and few texts have one.
         suspect = self._has_stray_start or any(char in text for char in self._control_starts)
         if suspect and (cuts := self._cuts_in_controls(text)):
