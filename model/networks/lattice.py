@@ -14,14 +14,17 @@ from ...common.ranges import Count, check_fields
 from ...common.shapes import Float, Int, Key
 from ...layout import Layout
 from ..backbone import Cache, Denoised, Params, State
-from ..ops.layers import rms_norm
 from ..ops.projection import Weight, project
 from ..ops.readout import Readout
 from ..sharding import by_example
 
-# Inside a pass, arrays are [digit, channel, band, row, stack, column, batch]: with the batch last,
-# every sum over a unit is a sum of whole vectors.
-_POOLS = ((4, 5), (2, 3), (3, 5), (0,))  # Row, column, box and cell.
+# Inside a pass, arrays are [channel, candidate], and the candidates are in the order of `_AXES`.
+# With the batch last, every sum over a unit is a sum of whole vectors.
+_AXES = (9, 3, 3, 3, 3, -1)  # Digit, band, row, stack, column, batch.
+_POOLS = ((3, 4), (1, 2), (2, 4), (0,))  # Row, column, box and cell.
+
+# XLA's CPU code for `exp` and `log` is several times slower once a reshape is fused into it.
+_unfused = jax.lax.optimization_barrier
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,42 +115,58 @@ class Lattice:
         return Readout(jnp.eye(9), jnp.array(sorted(self.layout.answer_tokens)), None)
 
     def _pass(self, params: Params, canvas: Int[Array, "batch 81"], state: State) -> Denoised:
-        digits = jnp.array(sorted(self.layout.answer_tokens)).reshape(9, 1, 1, 1, 1, 1, 1)
-        written = canvas.T.reshape(3, 3, 3, 3, -1) == digits
+        digits = jnp.array(sorted(self.layout.answer_tokens))
+        written = digits[:, None, None] == canvas.T
         # A candidate's input says whether its cell holds this digit, another, or none.
-        this, another, blank = 2 * params["marks"].T.reshape(3, -1, 1, 1, 1, 1, 1)
-        marks = jnp.where(written, this, jnp.where(written.any(0), another, blank))
-        state = jnp.moveaxis(state, 0, -1)
+        kinds = jnp.where(written, 0, jnp.where(written.any(0), 1, 2)).ravel()
+        marks = 2 * params["marks"] @ _unfused(jax.nn.one_hot(kinds, 3, axis=0))
+        state = _unfused(jnp.moveaxis(state, (0, 2), (-1, 0))).reshape(self.channels, -1)
         for _ in range(self.rounds):
             x = state + marks
             for index in range(self.layers):
                 x += _layer(params[f"layer_{index}"], x)
-            state = _normalise(x)
-        logits, alarms = jnp.unstack(_mix(params["outputs"], x).reshape(9, 2, 81, -1), axis=1)
+            state = _unfused(_normalise(x))
+        logits, alarms = _mix(params["outputs"], x).reshape(2, 9, 81, -1)
         doubt = jax.nn.logsumexp(alarms, (0, 1), b=1 / 729)  # One candidate can raise it alone.
-        return Denoised(logits.T, jnp.moveaxis(state, -1, 0), doubt)
-
-
-_normalise = functools.partial(rms_norm, eps=1e-6, axis=1)
+        state = jnp.moveaxis(state.reshape(self.channels, *_AXES), (-1, 0), (0, 2))
+        return Denoised(logits.T, state, doubt)
 
 
 def _layer(
-    params: Params, x: Float[Array, "9 channels 3 3 3 3 batch"]
-) -> Float[Array, "9 channels 3 3 3 3 batch"]:
+    params: Params, x: Float[Array, "channels candidates"]
+) -> Float[Array, "channels candidates"]:
     own = _normalise(x)
     sent = jnp.exp(jnp.minimum(_mix(params["send"], own), 20))
-    totals = [
-        jnp.broadcast_to(part.sum(axes, keepdims=True), part.shape)
-        for part, axes in zip(jnp.split(sent, len(_POOLS), 1), _POOLS, strict=True)
-    ]
     # A soft maximum over the eight rivals. Leaving a trace of its own keeps rounding above zero.
-    heard = jnp.log((jnp.concatenate(totals, 1) - 0.9999 * sent) / 8 + 1e-6)
+    heard = jnp.log((_pool_totals(sent) - 0.9999 * sent) / 8 + 1e-6)
     hidden = _mix(params["own"], own) + _mix(params["heard"], heard)
-    return _mix(params["update"], jax.nn.relu(hidden + params["bias"].reshape(-1, 1, 1, 1, 1, 1)))
+    return _mix(params["update"], jax.nn.relu(hidden + params["bias"][:, None]))
 
 
-def _mix(w: Weight, x: Float[Array, "9 inputs *cells"]) -> Float[Array, "9 outputs *cells"]:
-    """Mixes channels. One matmul for each digit halves the time of the weight's gradient."""
-    matrix = project(jnp.eye(x.shape[1]), w, (-1,)).T  # Whatever form the weight has.
-    y = jnp.broadcast_to(matrix, (9, *matrix.shape)) @ x.reshape(9, x.shape[1], -1)
-    return y.reshape(9, -1, *x.shape[2:])
+@jax.custom_vjp
+def _pool_totals(sent: Float[Array, "messages candidates"]) -> Float[Array, "messages candidates"]:
+    """For each quarter of the messages, their sum over the candidate's row, column, box or cell."""
+    parts = _unfused(sent).reshape(len(_POOLS), len(sent) // len(_POOLS), *_AXES)
+    totals = [
+        functools.reduce(_sum, [axis + 1 for axis in axes], part)
+        for part, axes in zip(parts, _POOLS, strict=True)
+    ]
+    spread = [jnp.broadcast_to(total, parts.shape[1:]) for total in _unfused(totals)]
+    return _unfused(jnp.concatenate(spread)).reshape(sent.shape)
+
+
+# It is a symmetric linear map, and so its own transpose.
+_pool_totals.defvjp(lambda sent: (_pool_totals(sent), None), lambda _, g: (_pool_totals(g),))
+
+
+def _normalise(x: Float[Array, "channels candidates"]) -> Float[Array, "channels candidates"]:
+    return x * jax.lax.rsqrt(_mix(jnp.full((1, len(x)), 1 / len(x)), x * x) + 1e-6)
+
+
+def _sum(x: Float[Array, "*shape"], axis: int) -> Float[Array, "*kept"]:
+    """Over a short axis, which stays. As additions of slices it is faster than XLA's reduction."""
+    return functools.reduce(jnp.add, jnp.split(x, x.shape[axis], axis))
+
+
+def _mix(w: Weight, x: Float[Array, "inputs candidates"]) -> Float[Array, "outputs candidates"]:
+    return project(jnp.eye(len(x)), w, (-1,)).T @ x  # Whatever form the weight has.
