@@ -48,6 +48,11 @@ def run(args: argparse.Namespace) -> None:
             f"{trainer.workdir} was not fine-tuned from a pretrained checkpoint, so its model "
             "has no Hub format. Use the workdir itself with `diffcanvas predict`."
         )
+    if getattr(trainer.model.backbone, "recurrence", None):
+        raise UserError(
+            "The Hub's formats have no place for this run's Recurrence, without which it is "
+            "another model. Use the workdir itself with `diffcanvas predict`."
+        )
     if args.adapter and (args.dtype or not trainer.model.lora):
         raise UserError("--adapter writes a run's LoRA, in float32. It needs one, and no --dtype.")
     runs.warn_of_unused(args, trainer)

@@ -5,8 +5,10 @@ from .checkpoints.loaded import from_pretrained
 from .checkpoints.pretrained import Pretrained, pretrained_config
 from .lora import LoRA
 from .networks.lattice import Lattice
+from .networks.recurrence import Recurrence
 from .networks.transformer.config import GemmaConfig
 from .networks.transformer.gemma import Gemma
+from .networks.transformer.positions import LearnedPositions
 from .noise import MaskingNoise, UniformNoise
 from .objectives.block_diffusion import BlockDiffusion
 from .objectives.denoising import Denoising
@@ -37,6 +39,7 @@ __all__ = [
     "Gemma",
     "GemmaConfig",
     "Lattice",
+    "LearnedPositions",
     "LoRA",
     "Margin",
     "MaskingNoise",
@@ -44,6 +47,7 @@ __all__ = [
     "Move",
     "Objective",
     "Pretrained",
+    "Recurrence",
     "Rollout",
     "Sampler",
     "Search",

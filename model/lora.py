@@ -15,6 +15,7 @@ from ..common.ranges import Count, check_fields
 from ..common.shapes import Float, Key
 from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
+from .networks import recurrence
 from .networks.transformer.parameters import MASK
 from .ops.projection import ByOutput, LowRank, widen
 
@@ -34,7 +35,8 @@ _USUAL = ("attention", "mlp", "self_conditioner", "router")
 class LoRA:
     """Trains `a @ b`, unscaled, beside each frozen weight. Every expert gets its own pair.
 
-    An autoregressive model's embedding of the mask is new, so that is trained too.
+    An autoregressive model's embedding of the mask is new, and so are the weights of a
+    `Recurrence`. Those are trained too.
 
     Attributes:
       rank: the inner size of `a @ b`.
@@ -64,8 +66,8 @@ class LoRA:
             a = jax.random.normal(jax.random.fold_in(key, index), (*experts, *inputs, self.rank))
             factors[f"{path}/a"] = a * math.prod(inputs) ** -0.5
             factors[f"{path}/b"] = jnp.zeros((*experts, self.rank, *outputs))
-        if MASK in weights:
-            factors[MASK] = jnp.zeros(weights[MASK].shape)  # What is added to it.
+        for path in filter(_is_trained_whole, weights):
+            factors[path] = jnp.zeros(weights[path].shape)  # What is added to it.
         return nest(factors)
 
     def _matches(self, paths: list[str]) -> list[str]:
@@ -81,6 +83,10 @@ class LoRA:
         return sorted(found)
 
 
+def _is_trained_whole(path: str) -> bool:
+    return path == MASK or recurrence.owns(path)
+
+
 def factor_axes(
     backbone: Backbone, path: str, ndim: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -94,8 +100,8 @@ def factor_axes(
 
 def attach(frozen: Params, factors: Params) -> Params:
     weights, pairs = flatten(frozen), flatten(factors)
-    if MASK in pairs:
-        weights[MASK] += pairs.pop(MASK)
+    for path in list(filter(_is_trained_whole, pairs)):
+        weights[path] += pairs.pop(path)
     for path in {name.rpartition("/")[0] for name in pairs}:
         weights[path] = LowRank(weights[path], pairs[f"{path}/a"], pairs[f"{path}/b"])
     return nest(weights)

@@ -21,6 +21,9 @@ CONFIG = small_config(num_embed=96, attention_types="G")
 BACKBONES = {
     "gemma": model.Gemma(config=CONFIG),
     "gemma with a layout": model.Gemma(config=CONFIG, layout=sudoku.layout()),
+    "recurrent gemma": model.Gemma(
+        config=CONFIG, layout=sudoku.layout(), recurrence=model.Recurrence(), axes_by_head=True
+    ),
     "lattice": model.Lattice(layout=sudoku.layout(), vocab_size=96, layers=1, rounds=1),
 }
 OBJECTIVES = {
@@ -108,9 +111,15 @@ def test_the_encoder_is_not_asked_for_a_token_that_a_layout_cannot_write():
     assert set(scored.target[scored.mask].tolist()) == set(backbone.layout.answer_tokens)
 
 
-def test_rollout_says_why_it_cannot_use_uniform_noise():
-    with pytest.raises(ValueError, match="Rollout needs MaskingNoise, not UniformNoise"):
-        model.Rollout(noise=model.UniformNoise())
+def test_under_uniform_noise_a_rollout_writes_only_true_tokens():
+    objective = model.Rollout(noise=model.UniformNoise(), guess_rate=1.0, coached=0.0, warm_up=0)
+    backbone = BACKBONES["lattice"]
+    step = jax.jit(functools.partial(objective, backbone, params_of(backbone), BATCH))
+    carry, right = objective.start(backbone, BATCH), []
+    for key in jax.random.split(KEY, 4):
+        carry = step(key, carry)[1]
+        right.append((carry["episode"]["canvas"] == carry["episode"]["clean"]).sum(1))
+    assert (np.diff(right, axis=0) == 1).all()
 
 
 def test_rollout_takes_batches_of_any_length_bucket():

@@ -126,3 +126,46 @@ def test_search_stops_on_the_model_s_word_unless_it_has_a_verifier(doubt, verifi
     search, canvas = model.Search(verifier=verifier), jnp.full(2, MASK)
     seen = view(canvas, probs=[[0.99, 0.01, 0, 0]] * 2, doubt=doubt)
     assert bool(search.move(seen, search.start(canvas, ())).done) == done
+
+
+def test_search_reveals_what_is_sure_as_one_guess_and_can_take_it_back():
+    search, canvas = model.Search(reveal=0.9, jitter=0.0), jnp.full(3, MASK)
+    probs = [[0.99, 0.01, 0, 0], [0.5, 0.5, 0, 0], [0.95, 0.05, 0, 0]]
+    first = search.move(view(canvas, probs=probs), search.start(canvas, ()))
+    second = search.move(view(first.canvas, probs=probs, doubt=9.0), first.memory)
+    assert (first.canvas.tolist(), second.canvas.tolist()) == ([8, MASK, 8], [MASK, MASK, 9])
+
+
+@pytest.mark.parametrize(("canvas", "done"), [([8, MASK], False), ([8, 8], True)])
+def test_search_that_reveals_is_done_only_once_the_model_has_seen_a_full_canvas(canvas, done):
+    search, seen = model.Search(reveal=0.9), view(canvas, probs=[[1.0, 0, 0, 0]] * 2)
+    assert bool(search.move(seen, search.start(seen.canvas, ())).done) == done
+
+
+def test_search_can_keep_the_answer_that_was_least_doubted():
+    search, probs = model.Search(keep_best=True), [[1.0, 0, 0, 0]]
+    memory = search.start(jnp.array([MASK]), ())
+    for token, doubt in ((5, 2.0), (6, -1.0), (7, 0.0)):
+        _, answer, done, memory, _ = search.move(view([token], probs=probs, doubt=doubt), memory)
+    assert (answer.tolist(), bool(done)) == ([6], False)
+
+
+@pytest.mark.parametrize(("inherit", "expected"), [(0.0, [8, 8, 8]), (1.0, [9, MASK, MASK])])
+def test_inherited_doubt_turns_a_search_back_although_the_next_pass_is_calm(inherit, expected):
+    search, canvas = model.Search(inherit=inherit, jitter=0.0, trust=1.0), jnp.full(3, MASK)
+    memory, sure = search.start(canvas, ()), [1.0, 0, 0, 0]
+    for first, doubt in (([0.7, 0.3, 0, 0], -9.0), (sure, 0.0), (sure, 0.0)):
+        seen = view(canvas, probs=[first, sure, sure], doubt=doubt)
+        canvas, _, _, memory, _ = search.move(seen, memory)
+    assert canvas.tolist() == expected
+
+
+def test_a_cautious_search_reveals_less_after_a_restart():
+    search, canvas = model.Search(reveal=0.9, caution=50.0, jitter=0.0), jnp.full(2, MASK)
+    first = search.start(canvas, ())
+    restarted = search.move(view([5, 5], probs=[[1.0, 0, 0, 0]] * 2, doubt=9.0), first).memory
+    seen = view(canvas, probs=[[0.91, 0.09, 0, 0]] * 2)
+    assert [search.move(seen, memory).canvas.tolist() for memory in (first, restarted)] == [
+        [8, 8],
+        [8, MASK],
+    ]

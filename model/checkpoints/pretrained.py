@@ -19,6 +19,7 @@ from .. import families
 from ..backbone import Params
 from ..families import diffusion_gemma
 from ..families.family import Family, Release, Storage
+from ..networks import recurrence
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
@@ -104,7 +105,7 @@ class Pretrained:
         """
         described, mesh = {}, device_mesh()
         for path, leaf in flatten(shapes).items():
-            if path == parameters.MASK:
+            if _is_added(path):
                 described[path] = leaf.update(sharding=replicated())
                 continue
             storage = self.storage(path, leaf.ndim)
@@ -150,6 +151,9 @@ class Pretrained:
         weights = {path: self._load(path, leaf) for path, leaf in _stored(described).items()}
         if mask := flatten(described).get(parameters.MASK):
             weights[parameters.MASK] = self._mask(weights[parameters.INPUT_TABLE], mask)
+        for path, leaf in flatten(described).items():
+            if recurrence.owns(path):
+                weights[path] = jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
         return nest(weights)
 
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
@@ -251,8 +255,13 @@ class Unfetched(Pretrained):
         return Release(self.config, dtype, self.family.storage)
 
 
+def _is_added(path: str) -> bool:
+    """Whether a weight is the adapter's own, which no checkpoint has."""
+    return path == parameters.MASK or recurrence.owns(path)
+
+
 def _stored(described: Params) -> dict[str, Any]:
-    return {path: leaf for path, leaf in flatten(described).items() if path != parameters.MASK}
+    return {path: leaf for path, leaf in flatten(described).items() if not _is_added(path)}
 
 
 def in_8_bits(described: Params) -> Params:

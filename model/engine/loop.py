@@ -3,6 +3,9 @@
 This is continuous batching. The device denoises all slots together, and returns as soon as one has
 finished its canvas. The host then commits that canvas, and refills the slot with the request's next
 canvas or with a new request, so that nothing waits for the slowest member of a batch.
+
+A search may take a thousand times longer on one request than on another. When no request is left to
+fill a slot, the batch therefore shrinks, and the idle slots' time goes to those that remain.
 """
 
 import collections
@@ -63,8 +66,8 @@ class Completion:
 class Engine:
     """Samples answers with programs that are all compiled when it is made.
 
-    An answer depends on its prompt and the seed, and not on its slot or its neighbours. With
-    several processes, each must make the same calls, and each gets every answer.
+    An answer depends on its prompt, its draw and the seed, and not on its slot or its neighbours.
+    With several processes, each must make the same calls, and each gets every answer.
 
     Args:
       slots: how many canvases are denoised at once.
@@ -111,6 +114,7 @@ class Engine:
         prompts: Sequence[Int[np.ndarray, "length"]],
         *,
         seed: int = 0,
+        draws: Sequence[int] | None = None,
         arrivals: Sequence[float] | None = None,
         reuse_slots: bool = True,
         clock: Clock = time,
@@ -120,6 +124,7 @@ class Engine:
 
         Args:
           prompts: unpadded tokens.
+          draws: a number for each prompt, by default 0. Each gives another sample of one prompt.
           arrivals: ascending seconds at which the requests arrive. Without them, each arrives
             when a slot falls free.
           reuse_slots: if False, a batch waits for its slowest member.
@@ -129,7 +134,7 @@ class Engine:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
         if len(self.opening) and not all(begins_with(p, self.opening) for p in prompts):
             raise UserError("A prompt does not go on from the opening that this engine has cached.")
-        batch = _Batch(self, prompts, seed, clock, watch)
+        batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock, watch)
         waiting = collections.deque(range(len(prompts)))
 
         def next_has_arrived() -> bool:
@@ -147,6 +152,8 @@ class Engine:
                 index = waiting.popleft()
                 yield from batch.admit(index, None if arrivals is None else arrivals[index])
 
+            if batch.running and reuse_slots and not waiting:
+                batch.narrow()
             if batch.running:
                 # Each return to the host stalls the device, so it runs on for as long as it can.
                 # But while a slot is free, a new arrival must not wait for a whole canvas.
@@ -162,11 +169,14 @@ class _Batch:
         engine: Engine,
         prompts: Sequence[Int[np.ndarray, "length"]],
         seed: int,
+        draws: Sequence[int],
         clock: Clock,
         watch: Watch | None,
     ) -> None:
         self._engine, self._programs, self._params = engine, engine.programs, engine.params
         self._prompts, self._seed, self._clock, self._watch = prompts, seed, clock, watch
+        self._draws = draws
+        self._runner, self._narrower = self._programs.run, dict(self._programs.narrower)
         self._slots = self._programs.idle()  # Donated to each program that changes it.
         self._start = clock.monotonic()
         self.free = collections.deque((slot, 0.0) for slot in range(engine.slots))  # Since when.
@@ -216,8 +226,17 @@ class _Batch:
                 cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
                 self._begin_canvas(slot, request, cache)
 
+    def narrow(self) -> None:
+        """Keeps the fewest slots that hold the running requests. None can be admitted after it."""
+        for size in [size for size in self._narrower if size >= len(self.running)]:
+            narrow, self._runner = self._narrower.pop(size)
+            kept = [*self.running, *(slot for slot, _ in self.free)][:size]
+            self._slots = narrow(self._slots, np.array(kept, np.int32))
+            self.free = collections.deque((slot, 0.0) for slot in range(len(self.running), size))
+            self.running = dict(enumerate(self.running.values()))
+
     def _run(self, passes: int) -> jax.Array:
-        self._slots, status = self._programs.run(self._params, self._slots, np.int32(passes))
+        self._slots, status = self._runner(self._params, self._slots, np.int32(passes))
         return status
 
     def _turn(self) -> jax.Array:
@@ -235,9 +254,10 @@ class _Batch:
         self.running[slot] = request
 
     def _key(self, request: Completion) -> Int[np.ndarray, "2"]:
-        """It comes from the prompt and the canvas's number, never from the slot or the order."""
+        """From the prompt, the draw and the canvas's number, never from the slot or the order."""
         prompt = np.asarray(self._prompts[request.index], np.int32)
-        salt = zlib.crc32(prompt.tobytes(), request.canvases)
+        draw = str(self._draws[request.index] or "").encode()
+        salt = zlib.crc32(prompt.tobytes() + draw, request.canvases)
         return np.array([self._seed % 2**32, salt], np.uint32)
 
     def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:

@@ -13,11 +13,14 @@ from ..sharding import Arrangement
 from .programs import Executor, Program, Specialization, prepare, require
 from .slots import Decoder, Reader, Slots
 
+_LONG_TAILED = 256  # Passes. A smaller budget idles slots for less time than compiling takes.
+
 
 class Programs:
     """Each attribute is the `Decoder` or `Reader` method of its name, with its shapes, uncompiled.
 
-    `prefill` and `extend` have one program for each length of token array.
+    `prefill` and `extend` have one program for each length of token array. `narrower` has, for ever
+    fewer slots, the `narrow` that goes down to so many, and their `run`.
 
     Args:
       weights: their shapes, as `placement.for_sampling` gives them with the `arrangement`.
@@ -46,7 +49,12 @@ class Programs:
             return _placed(arrangement, jax.ShapeDtypeStruct(shape, dtype), PartitionSpec())
 
         def build(
-            method: str, fixed: tuple, shapes: tuple, out: Any, donate: int | None = None
+            method: str,
+            fixed: tuple,
+            shapes: tuple,
+            out: Any,
+            donate: int | None = None,
+            slots: int = slots,
         ) -> Program:
             leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, out))
             reading = method in ("prefill", "extend")
@@ -88,6 +96,16 @@ class Programs:
         self.turn = build("turn", (), turning, status, donate=1) if decoder.turns else None
         self.run = build("run", (), (weights, state, array()), status, donate=1)
 
+        self.narrower: dict[int, tuple[Program, Program]] = {}
+        tailed = getattr(decoder.sampler, "steps", 0) > _LONG_TAILED and decoder.commits == 1
+        # Slots that lie on several devices cost no time while each device has one that works.
+        while tailed and arrangement.mesh.size == 1 and (slots := slots // 4):
+            wide, state = state, _slot_shapes(arrangement, state, slots)
+            self.narrower[slots] = (
+                build("narrow", (), (wide, array(slots)), state, slots=slots),
+                build("run", (), (weights, state, array()), (state, array()), 1, slots),
+            )
+
 
 class Prepared:
     """The executor of each of the `Programs` that a request can need."""
@@ -100,6 +118,9 @@ class Prepared:
         self.extend = {size: ready(program) for size, program in programs.extend.items()}
         self.idle, self.insert = ready(programs.idle), ready(programs.insert)
         self.run = ready(programs.run)
+        self.narrower = {
+            slots: (ready(narrow), ready(run)) for slots, (narrow, run) in programs.narrower.items()
+        }
         if programs.extract:
             self.extract = ready(programs.extract)
         if programs.turn:

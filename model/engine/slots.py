@@ -157,6 +157,9 @@ class Decoder:
     def extract(self, slots: Slots, index: Int[Array, ""]) -> Cache:
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
 
+    def narrow(self, slots: Slots, kept: Int[Array, "fewer"]) -> Slots:
+        return jax.tree.map(lambda x: x[kept], slots)
+
     def turn(
         self,
         params: Params,

@@ -35,6 +35,7 @@ class Denoising(Objective):
       self_conditioning: the share of examples that see a first, gradient-free prediction.
       encoder_weight: of the next-token loss over prompt and canvases.
       max_clean, skew: the share of tokens left clean is `max_clean * u**skew`, for uniform `u`.
+      score_prompt: if False, the next-token loss covers the canvases alone.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -44,6 +45,7 @@ class Denoising(Objective):
     encoder_weight: NonNegative = 1.0
     max_clean: Share = 1.0
     skew: NonNegative = 1.0
+    score_prompt: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -72,21 +74,18 @@ class Denoising(Objective):
         corrupt_key, condition_key = jax.random.split(part.key)
         corrupted = self.corrupt(backbone, part.whole, corrupt_key)
         index, clean, noisy, scored = part.take(corrupted)
-        canvas_size, readout = clean.shape[1], backbone.readout(params)
+        size, readout = clean.shape[1], backbone.readout(params)
 
         # The encoder reads the canvases right after the last real prompt token. Only its own loss
         # needs the last of them.
-        canvases_read = self.num_canvases if self.encoder_weight else self.num_canvases - 1
-        packing = Packing(prompt_lengths(batch), batch["prompt"].shape[1])
-        sequence = jnp.concatenate([batch["prompt"], batch["canvas"][..., 0]], 1)
-        sequence = packing.pack(sequence[:, : packing.width + canvases_read * canvas_size])
+        sequence, packing = packed(batch, (self.num_canvases - (not self.encoder_weight)) * size)
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
-        encoded, cache = backbone.encode(params, sequence, packing.lengths + index * canvas_size)
+        encoded, cache = backbone.encode(params, sequence, packing.lengths + index * size)
 
         shown = jax.random.bernoulli(
             condition_key, float(self.self_conditioning), (len(corrupted.clean),)
         )
-        state = self._first_state(backbone, params, noisy, cache, part.take(shown))
+        state = self.first_state(backbone, params, noisy, cache, part.take(shown))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
         canvas_loss = cross_entropy(readout, hidden, clean)
         losses = Losses(
@@ -98,14 +97,30 @@ class Denoising(Objective):
             target=batch["canvas"][..., 0],
             mask=self._among_all_canvases(scored, index),
         )
-        # A backbone that caches nothing, like the lattice, has no encoder to train.
-        if self.encoder_weight and jax.tree.leaves(cache.layers):
-            tokens = losses.tokens["encoder"] = _next_tokens(readout, encoded, batch, packing)
-            predicted = _predicted(readout, part.whole)
-            losses["encoder"] = self.encoder_weight * part.mean(tokens.loss[..., 0], predicted)
+        if self.trains_encoder(cache):
+            losses["encoder"], losses.tokens["encoder"] = self.encoder_loss(readout, encoded, part)
         return losses, carry
 
-    def _first_state(
+    def trains_encoder(self, cache: Cache) -> bool:
+        """A backbone that caches nothing, like the lattice, has no encoder to train."""
+        return bool(self.encoder_weight and jax.tree.leaves(cache.layers))
+
+    def encoder_loss(
+        self, readout: Readout, encoded: Float[Array, "batch length embed"], part: Part
+    ) -> tuple[Float[Array, ""], PerToken]:
+        """From the states of all of `packed`. Its tokens are in the order of `encoder_target`."""
+        packing = Packing(prompt_lengths(part), part["prompt"].shape[1])
+        target, counted = jnp.asarray(part["encoder_target"]), self._predicted(readout, part.whole)
+        loss = packing.unpack(cross_entropy(readout, encoded, packing.pack(target)))
+        tokens = PerToken.of(
+            loss=loss,
+            prediction=packing.unpack(argmax(readout, encoded)),
+            target=target,
+            mask=part.take(counted),
+        )
+        return self.encoder_weight * part.mean(loss, counted), tokens
+
+    def first_state(
         self,
         backbone: Backbone,
         params: Params,
@@ -129,21 +144,16 @@ class Denoising(Objective):
         chosen = (index[:, None] == jnp.arange(self.num_canvases))[..., None]
         return jnp.where(chosen, x[:, None], jnp.zeros((), x.dtype)).reshape(len(x), -1)
 
-
-def _next_tokens(
-    readout: Readout, encoded: Float[Array, "batch length embed"], batch: Batch, packing: Packing
-) -> PerToken:
-    """The encoder's loss, in the order of the batch's `encoder_target`."""
-    target = jnp.asarray(batch["encoder_target"])
-    return PerToken.of(
-        loss=packing.unpack(cross_entropy(readout, encoded, packing.pack(target))),
-        prediction=packing.unpack(argmax(readout, encoded)),
-        target=target,
-        mask=_predicted(readout, batch),
-    )
+    def _predicted(self, readout: Readout, batch: Batch) -> Bool[Array, "batch length"]:
+        """With a layout, the readout has no logit for a prompt's other tokens, such as a blank."""
+        target = jnp.asarray(batch["encoder_target"])
+        counted = jnp.logical_and(batch["encoder_target_mask"], readout.covers(target))
+        if self.score_prompt:
+            return counted
+        return counted & (jnp.arange(target.shape[1]) >= prompt_lengths(batch)[:, None] - 1)
 
 
-def _predicted(readout: Readout, batch: Batch) -> Bool[Array, "batch length"]:
-    """With a layout, the readout has no logit for a prompt's other tokens, such as a blank."""
-    covered = readout.covers(jnp.asarray(batch["encoder_target"]))
-    return jnp.logical_and(batch["encoder_target_mask"], covered)
+def packed(batch: Batch, count: int) -> tuple[Int[Array, "batch length"], Packing]:
+    """Each prompt, with the first `count` tokens of its canvases right after its last real one."""
+    packing = Packing(prompt_lengths(batch), batch["prompt"].shape[1])
+    return packing.pack(jnp.hstack([batch["prompt"], batch["canvas"][:, :count, 0]])), packing

@@ -106,6 +106,9 @@ class Objective(Protocol):
     loss_names: ClassVar[tuple[str, ...]]
     """The keys of the losses that it returns."""
 
+    trains_recurrence: ClassVar[bool] = False
+    """If not, a backbone's `Recurrence` is only a loop: it carries no state, and has no doubt."""
+
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 
         @property

@@ -1,21 +1,21 @@
 """Training on the states that `Search` visits, with each episode carried across optimizer steps."""
 
 import dataclasses
-from typing import ClassVar, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share, Whole, check_fields
 from ...common.shapes import Bool, Float, Int, Key
-from ..backbone import UNKNOWN, Backbone, Params, State, known_tokens
-from ..noise import MaskingNoise
+from ..backbone import Backbone, Cache, Params, State
+from ..noise import MaskingNoise, Noise
 from ..ops.readout import cross_entropy
 from ..ops.softmax import Belief, summarize
 from ..samplers.search import Search
-from .objective import Batch, Losses, Objective, Part, PerToken, prompt_lengths
+from .denoising import Denoising, packed
+from .objective import Batch, Losses, Objective, Part, PerToken
 
 _NOTICED = 0.98  # A doubt this high has seen the wrong guess, and leaves no more to learn there.
 
@@ -23,7 +23,7 @@ _NOTICED = 0.98  # A doubt this high has seen the wrong guess, and leaves no mor
 class Episode(TypedDict):
     """One attempt at one example, in each row. The keys are names in checkpoints."""
 
-    prompt: Int[Array, "batch prompt"]
+    prompt: Int[Array, "batch prompt"]  # With any canvases before this one.
     prompt_length: Int[Array, "batch"]
     clean: Int[Array, "batch canvas"]
     canvas: Int[Array, "batch canvas"]  # The known tokens and the guesses so far; masks elsewhere.
@@ -35,9 +35,7 @@ class Episode(TypedDict):
 class Carry(TypedDict):
     episode: Episode
     ended: Bool[Array, "batch"]
-    seen: Int[
-        Array, "batch"
-    ]  # Optimizer steps so far, in every row: a carry is sharded like a batch.
+    seen: Int[Array, "batch"]  # Optimizer steps, in every row: a carry is sharded like a batch.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +48,8 @@ class Rollout(Objective):
     one is not. An episode that ends takes its row's example from the current batch.
 
     Attributes:
-      noise: must be masking, since a guess is a token written over a mask.
+      noise: `Search` needs masking. Under other noise all guesses are coached, since a wrong one
+        would look like noise; the state is trained, and the doubt is not.
       search: chooses where to guess.
       guess_rate: the chance of a guess after each step.
       coached: the share of guesses that take the true token, not one drawn by the search's weights.
@@ -60,10 +59,17 @@ class Rollout(Objective):
       doubt_weight: of the doubt loss, which is zero for a backbone that does not model doubt.
       eased, max_reveal: the share of episodes that start with some of their blanks revealed, and
         the most that is revealed.
+      spoiled: the share of canvases that get a runner-up among their last tokens. A search must
+        refuse such near misses, and a good model makes too few of them to learn from.
+      max_clean, skew, self_conditioning, num_canvases: an episode starts from the canvas and the
+        state that `Denoising` would draw with these.
+      encoder_weight, score_prompt: of `Denoising`'s next-token loss, on each step's new examples.
+        With a weight, even of 0, there is a third loss, `encoder`.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "doubt")
-    noise: MaskingNoise = dataclasses.field(default_factory=MaskingNoise)
+    trains_recurrence: ClassVar[bool] = True
+    noise: Noise = dataclasses.field(default_factory=MaskingNoise)
     search: Search = dataclasses.field(default_factory=Search)
     guess_rate: Share = 0.8
     coached: Share = 0.4
@@ -73,85 +79,133 @@ class Rollout(Objective):
     doubt_weight: NonNegative = 0.3
     eased: Share = 0.3
     max_reveal: Share = 0.3
+    spoiled: Share = 0.0
+    max_clean: Share = 0.0
+    skew: NonNegative = 1.0
+    self_conditioning: Share = 0.0
+    num_canvases: Count = 1
+    encoder_weight: NonNegative | None = None
+    score_prompt: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if not self.noise.visible:
-            raise UserError(f"Rollout needs MaskingNoise, not {type(self.noise).__name__}.")
+        if self.encoder_weight is not None:
+            object.__setattr__(self, "loss_names", (*Rollout.loss_names, "encoder"))
 
     def start(self, backbone: Backbone, batch: Batch) -> Carry:
         """Every episode has ended, so the first step takes all of its batch."""
-        size, canvas_size = batch["canvas"].shape[:2]
-        episode = self._begin(backbone, batch, jnp.zeros((size, canvas_size), bool))
+        episode = self._begin(backbone, Part(batch), jax.random.key(0), jnp.zeros(1))
+        size = len(episode["age"])
         return Carry(episode=episode, ended=jnp.ones(size, bool), seen=jnp.zeros(size, jnp.int32))
 
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Carry
     ) -> tuple[Losses, Carry]:
         part = Part.of(batch, key)
-        reveal_key, chance_key, position_key, token_key = jax.random.split(part.key, 4)
-        size, canvas_size = part.whole["canvas"].shape[:2]
+        begin_key, chance_key, position_key, token_key = jax.random.split(part.key, 4)
+        size = len(part.whole["canvas"])
         draws = tuple(jax.random.uniform(chance_key, (4, size)))
         ease_draw, share_draw, guess_draw, coach_draw = part.take(draws)
         keys = part.take(jax.random.split(position_key, size))
         gumbel = part.take(jax.random.gumbel(token_key, (size, self.search.ranks)))
 
         share = (ease_draw < self.eased) * share_draw**2 * self.max_reveal  # Mostly small.
-        revealed = part.take(jax.random.uniform(reveal_key, (size, canvas_size))) < share[:, None]
-        episode = _replace_ended(carry, self._begin(backbone, batch, revealed))
+        episode = _replace_ended(carry, self._begin(backbone, part, begin_key, share))
         canvas, clean = episode["canvas"], episode["clean"]
-        masked = canvas == int(self.noise.mask_token)
-        dead = (~masked & (canvas != clean)).any(1)  # A guess is wrong, so no answer extends it.
+        masked = canvas != clean
+        if self.noise.visible:
+            masked = canvas == self.noise.sample(begin_key, canvas.shape, backbone)
+        wrong = (~masked & (canvas != clean)).sum(1)
+        dead = wrong > 0  # No answer extends this canvas.
+        # Mending a near miss shows the model where it is, which the doubt's one bit cannot.
+        mended = (wrong == 1) & ~masked.any(1) & bool(self.spoiled)
 
         cache = backbone.encode(params, episode["prompt"], episode["prompt_length"])[1]
-        hidden, state, doubt = backbone.denoise(params, canvas, cache, episode["state"])
+        state = self._state(backbone, params, episode, cache, part)
+        hidden, state, doubt = backbone.denoise(params, canvas, cache, state)
         readout = backbone.readout(params)
         belief = summarize(readout, hidden, jnp.ones(len(keys)), keys, self.search.ranks)
         best = belief.top_tokens[..., 0]
-        real = jnp.asarray(part.whole["canvas_mask"])  # False only in an evaluation's filler rows.
+        # False only in an evaluation's filler rows.
+        real = jnp.asarray(part.whole["canvas_mask"])[:, : clean.shape[1]]
         tokens = PerToken.of(
             loss=cross_entropy(readout, hidden, clean),
             prediction=best,
             target=clean,
-            mask=part.take(real) & ~dead[:, None],
+            mask=part.take(real) & (mended | ~dead)[:, None],
         )
         scalars = {
             # Dead rows count as zeros, so that the last live row does not take the whole gradient.
             "canvas": part.mean(tokens.loss * tokens.mask, real[..., None]),
             "doubt": self.doubt_weight * part.mean(_doubt_loss(doubt, dead), real.any(1)),
         }
+        losses = Losses(
+            dict.fromkeys(self.loss_names, jnp.float32(0)) | scalars, {"canvas": tokens}
+        )
+        if (denoising := self._denoising).trains_encoder(cache):
+            sequence, packing = packed(batch, batch["canvas"].shape[1])
+            encoded = backbone.encode(params, sequence, packing.lengths)[0]
+            encoder = denoising.encoder_loss(readout, encoded, part)
+            losses["encoder"], losses.tokens["encoder"] = encoder
 
         # The rest has no gradient. It moves each episode on, as the search would.
         settled = self.search.settled(belief.top_probs, masked)
         on_policy = (1 - self.coached) * jnp.clip(carry["seen"] / (self.warm_up or 1) - 1, 0, 1)
-        guessed = self._guess(episode, belief, masked, coach_draw >= on_policy, keys, gumbel)
-        guessing = (guess_draw < self.guess_rate) & ~settled
-        episode["canvas"] = jnp.where(guessing[:, None], guessed, canvas)
+        coached = coach_draw >= on_policy * self.noise.visible
+        guessed = self._guess(episode, belief, masked, coached, keys, gumbel)
+        revealed = self.search.revealed(belief.top_probs, masked)
+        guessing = (guess_draw < self.guess_rate) & ~settled & ~revealed.any(1)
+        episode["canvas"] = jnp.where(guessing[:, None], guessed, jnp.where(revealed, best, canvas))
+        if self.spoiled:
+            episode["canvas"] = self._spoil(episode, belief, masked, keys)
         episode["state"] = backbone.feed_back(state, belief.expected)
         episode["age"] += 1
         episode["dead_for"] += dead
 
         solved = settled & ~dead & (best == clean).all(1)
         noticed = dead & (jax.nn.sigmoid(doubt) > _NOTICED)
+        if self.search.reveal is not None:
+            noticed |= settled  # A full canvas has no next step.
         spent = (episode["age"] >= self.max_steps) | (episode["dead_for"] >= self.max_dead_steps)
         carry = Carry(episode=episode, ended=solved | noticed | spent, seen=carry["seen"] + 1)
-        return Losses(scalars, {"canvas": tokens}), carry
+        return losses, carry
+
+    @property
+    def _denoising(self) -> Denoising:
+        names = (field.name for field in dataclasses.fields(Denoising))
+        fields: dict[str, Any] = {name: getattr(self, name) for name in names}
+        fields["encoder_weight"] = self.encoder_weight or 0.0
+        return Denoising(**fields)
 
     def _begin(
-        self, backbone: Backbone, batch: Batch, revealed: Bool[Array, "batch canvas"]
+        self, backbone: Backbone, part: Part, key: Key[Array, ""], eased: Float[Array, "#batch"]
     ) -> Episode:
-        clean = batch["canvas"][..., 0]
-        known = known_tokens(backbone.layout, batch["prompt"], clean.shape[1]) != UNKNOWN
+        """`eased` is the share of each canvas that is revealed, beside what the noise spares."""
+        corrupted = self._denoising.corrupt(backbone, part.whole, jax.random.fold_in(key, 1))
+        index, clean, noisy, _ = part.take(corrupted)
+        revealed = part.take(jax.random.uniform(key, corrupted.clean.shape)) < eased[:, None]
+        context, packing = packed(part, (self.num_canvases - 1) * clean.shape[1])
         zeros = jnp.zeros(len(clean), jnp.int32)
         return Episode(
-            prompt=batch["prompt"],
-            prompt_length=prompt_lengths(batch),
+            prompt=context,
+            prompt_length=packing.lengths + index * clean.shape[1],
             clean=clean,
-            canvas=jnp.where(known | revealed, clean, int(self.noise.mask_token)),
+            canvas=jnp.where(revealed, clean, noisy),
             state=backbone.start(*clean.shape),
             age=zeros,
             dead_for=zeros,
         )
+
+    def _state(
+        self, backbone: Backbone, params: Params, episode: Episode, cache: Cache, part: Part
+    ) -> State:
+        """The carried one. A new episode's may be self-conditioned."""
+        if not self.self_conditioning:
+            return episode["state"]
+        draw = jax.random.uniform(jax.random.fold_in(part.key, 4), part.whole["canvas"].shape[:1])
+        shown = part.take(draw) < self.self_conditioning
+        first = self._denoising.first_state(backbone, params, episode["canvas"], cache, shown)
+        return _by_row(episode["age"] == 0, first, episode["state"])
 
     def _guess(
         self,
@@ -169,14 +223,31 @@ class Rollout(Objective):
         token = jnp.where(coached, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
 
+    def _spoil(
+        self,
+        episode: Episode,
+        belief: Belief,
+        written: Bool[Array, "batch canvas"],
+        keys: Key[Array, "batch"],
+    ) -> Int[Array, "batch canvas"]:
+        """Some canvases that this step has finished, with one of its tokens replaced."""
+        canvas, clean = episode["canvas"], episode["clean"]
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
+        draws = jax.vmap(lambda key: jax.random.uniform(key, (canvas.shape[1] + 1,)))(keys)
+        chosen = (canvas == clean).all(1) & (draws[:, 0] < self.spoiled)
+        place = jnp.arange(canvas.shape[1]) == (draws[:, 1:] * written).argmax(1, keepdims=True)
+        return jnp.where(chosen[:, None] & place & written, belief.top_tokens[..., 1], canvas)
+
 
 def _replace_ended(carry: Carry, new: Episode) -> Episode:
     # A batch may be padded to a short length bucket, but the carry has one shape for all steps.
     missing = carry["episode"]["prompt"].shape[1] - new["prompt"].shape[1]
     new["prompt"] = jnp.pad(new["prompt"], ((0, 0), (0, missing)), mode="edge")
-    return jax.tree.map(
-        lambda new, old: jax.vmap(jnp.where)(carry["ended"], new, old), new, carry["episode"]
-    )
+    return _by_row(carry["ended"], new, carry["episode"])
+
+
+def _by_row[T](condition: Bool[Array, "batch"], then: T, otherwise: T) -> T:
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(condition, a, b), then, otherwise)
 
 
 def _doubt_loss(doubt: Float[Array, "batch"], dead: Bool[Array, "batch"]) -> Float[Array, "batch"]:

@@ -22,6 +22,7 @@ class Keys(NamedTuple):
     k: Float[Array, "batch keys kv_heads size"]
     v: Float[Array, "batch keys kv_heads size"]
     mask: Bool[Array, "#batch #queries keys"] | None = None
+    bias: Float[Array, "heads queries keys"] | None = None  # Added to the scores.
 
 
 def attend(
@@ -29,6 +30,8 @@ def attend(
 ) -> Float[Array, "batch queries heads size"]:
     """One softmax over all runs. The scores are not scaled: the queries already are."""
     devices, size = current(), q.shape[-1]
+    if any(run.bias is not None for run in runs):
+        return attend_plain(q, runs)
     if devices.kind is Kind.CPU and q.shape[1] == 1:
         return _attend_as_one_head(q, runs)
     if devices.kind in (Kind.CPU, Kind.TPU) or q.dtype.itemsize != 2:
@@ -52,12 +55,14 @@ def attend_plain(
     rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     scores = []
-    for k, _, mask in runs:
+    for k, _, mask, bias in runs:
         if keys_first:  # A CPU then transposes the queries and not the keys. XLA would swap back.
             columns = jax.lax.optimization_barrier(rows.mT)
             score = jax.lax.optimization_barrier(einsum("bskh,bkhq->bksq", k, columns)).mT
         else:
             score = einsum("bkqh,bskh->bkqs", rows, k)
+        if bias is not None:
+            score += bias.reshape(score.shape[1:])
         if mask is not None:
             by_head = score.reshape(batch, -1, queries, k.shape[1])
             score = jnp.where(mask[:, None], by_head, _MASKED).reshape(score.shape)
@@ -85,7 +90,7 @@ def _attend_as_one_head(
     own = jnp.eye(kv_heads, dtype=q.dtype).repeat(heads // kv_heads, 0)[..., None]
     wide = [
         Keys(k.reshape(*k.shape[:2], 1, -1), v.reshape(*v.shape[:2], 1, -1), mask)
-        for k, v, mask in runs
+        for k, v, mask, _ in runs
     ]
     mixed = attend_plain((q[..., None, :] * own).reshape(*q.shape[:3], -1), wide, keys_first=True)
     return (mixed.reshape(*q.shape[:3], kv_heads, -1) * own).sum(-2)

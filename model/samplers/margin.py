@@ -4,8 +4,10 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
+from jax import Array
 
 from ...common.ranges import Count, NonNegative, check_fields
+from ...common.shapes import Float, Int
 from .sampler import Move, Sampler, View
 
 
@@ -16,15 +18,20 @@ class Margin(Sampler):
     Attributes:
       steps: each pass reveals enough positions to end within this many.
       sure: a position whose best token is likelier than this is revealed at once.
+      temperature: above 0, it writes tokens that are drawn at this temperature, not the best ones.
     """
 
     ranks: ClassVar[int] = 2
     masking: ClassVar[bool | None] = True
     steps: Count = 64
     sure: NonNegative = 0.995
+    temperature: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
+        return jnp.float32(self.temperature or 1)
 
     def move(self, view: View, memory: tuple) -> Move:
         masked = view.masked
@@ -35,7 +42,7 @@ class Margin(Sampler):
         ahead = (gap > gap[:, None]) | ((gap == gap[:, None]) & (places < places[:, None]))
         quota = -(-masked.sum() // jnp.maximum(self.steps - view.step, 1))
         revealed = masked & ((ahead.sum(1) < quota) | (first > self.sure))
-        best = view.belief.top_tokens[:, 0]
+        best = view.belief.sample if self.temperature else view.belief.top_tokens[:, 0]
         canvas = jnp.where(revealed, best, view.canvas)
         answer = jnp.where(masked, best, view.canvas)
         return Move(canvas, answer, (revealed == masked).all(), memory, view.state)

@@ -113,7 +113,7 @@ class Block:
         elif self.encoder or past is None:
             y = self.positions.attend_causally(self.heads, q, own, past, positions)
         else:
-            y = self.positions.attend_canvas(self.heads, q, own, past, positions)
+            y = self.positions.attend_canvas(params, self.heads, q, own, past, positions)
         y = project(y, params["attn_vec_einsum"]["w"], (-3, -2), split=split)
         return y, None if self.shares_keys else kv
 

@@ -18,6 +18,7 @@ class Heads(NamedTuple):
     base_frequency: float
     rope_proportion: float
     rope_scaling: RopeScaling | None = None
+    queries: int = 1  # How many query heads there are.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,6 +139,7 @@ class GemmaConfig:
                 self.sliding_window_size,
                 self.local_base_frequency,
                 self.local_rope_proportion,
+                queries=self.num_heads,
             )
         return Heads(
             self.num_global_kv_heads or self.num_kv_heads,
@@ -147,6 +149,7 @@ class GemmaConfig:
             self.global_base_frequency,
             self.global_rope_proportion,
             self.global_rope_scaling,
+            self.num_heads,
         )
 
     @classmethod

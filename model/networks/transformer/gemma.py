@@ -18,10 +18,12 @@ from ...ops.projection import PROJECTED, project
 from ...ops.readout import Readout
 from ...placement import is_wide_expert, weight_specs
 from ...sharding import LogicalAxes, current
+from .. import recurrence as recurrence_lib
+from ..recurrence import Recurrence
 from . import parameters, repeats, shifted
 from .block import Block, Context, dense_mlp, norm
 from .config import GemmaConfig
-from .positions import KV, Positions, positions_for
+from .positions import KV, AxesByHead, LayoutPositions, LearnedPositions, Positions
 
 
 class _Read(NamedTuple):
@@ -58,6 +60,10 @@ class Gemma:
         then also trains as a loop over its layers; see `repeats.py`.
       remat_matmuls: if False, `remat` keeps the projections' results. That takes more memory, and
         hardly any time.
+      recurrence: gives the denoiser a state that it carries from pass to pass, and a doubt.
+      positions: learned ones, in place of rotary positions.
+      axes_by_head: with a layout, each of the denoiser's heads attends along one axis, and only on
+        the canvas. Otherwise each layer does, on the canvas and in the prompt.
     """
 
     config: GemmaConfig
@@ -66,6 +72,9 @@ class Gemma:
     dtype: str = "float32"
     remat: bool = False
     remat_matmuls: bool = True
+    recurrence: Recurrence | None = None
+    positions: LearnedPositions | None = None
+    axes_by_head: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -75,10 +84,16 @@ class Gemma:
         if not floating:
             raise UserError(f"Gemma.dtype must be such as float32 or bfloat16, not {self.dtype!r}.")
         sizes = {self.config.heads(i).size for i in range(len(self.config.attention_types))}
-        if self.layout is None and any(size % 2 for size in sizes):
+        if not (self.layout or self.positions) and any(size % 2 for size in sizes):
             raise UserError(f"Rotary positions need an even head_dim, not {sorted(sizes)}.")
         if self.layout and self.config.autoregressive:
             raise UserError("An autoregressive model takes no layout.")
+        if self.layout and self.axes_by_head:
+            groups = {axis.count(axis[0]) for axis in self.layout.coordinates}
+            if len(groups) > 1:
+                raise UserError(f"axes_by_head needs groups of one size, not {sorted(groups)}.")
+        if self.positions and (self.layout or self.config.autoregressive):
+            raise UserError("Learned positions go with neither a layout nor an adapted decoder.")
 
     @property
     def vocab_size(self) -> int:
@@ -92,17 +107,20 @@ class Gemma:
     @property
     def joint_passes(self) -> bool:
         """Whether one pass can both encode and denoise, as in the three methods after `denoise`."""
-        return self.config.autoregressive
+        return self.config.autoregressive and not self.recurrence
 
     def init(self, key: Key[Array, ""]) -> Params:
         shapes = parameters.shapes(self.config, self_conditioning=self.self_conditioning)
-        shapes |= self._positions.shapes(self.config.embed_dim)
-        return nest(
+        shapes |= self._positions.shapes(self.config)
+        params = nest(
             {
                 path: parameters.initial_value(self.config, jax.random.fold_in(key, i), path, shape)
                 for i, (path, shape) in enumerate(shapes.items())
             }
         )
+        if self.recurrence:
+            params[recurrence_lib.NAME] = self.recurrence.init(self.config.embed_dim)
+        return params
 
     def input_axes(self, path: str) -> tuple[int, ...]:
         return parameters.input_axes(path)
@@ -129,23 +147,32 @@ class Gemma:
         return hidden, _extended(cache, layers, count, hidden)
 
     def start(self, batch: int, canvas_size: int) -> State:
-        if not self._conditions:
-            return ()
-        return jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
+        zeros = jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
+        expected = zeros if self._conditions else ()
+        return {"expected": expected, "carried": zeros} if self.recurrence else expected
 
     @jax.named_scope("denoiser")
     def denoise(
         self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
     ) -> Denoised:
+        tokens, row = canvas, None
         if self.config.autoregressive:
             nothing = jnp.asarray(canvas)[:, :0], jnp.zeros_like(cache.length)
-            return self.denoise_next(params, *nothing, canvas, cache)[0]
-        x = self._embed(params, canvas, None)
+            row = self._shifted(*nothing, canvas, cache)
+            tokens = row.tokens
+        x = self._embed(params, tokens, None)
         if self._conditions:
-            x += self._condition(params["self_conditioner"], state)
-        x = rms_norm(x, self.config.norm_eps)
-        hidden = self._blocks(params, canvas, x, cache.length, cache, encoder=False)[0]
-        return Denoised(hidden, state, jnp.full(len(canvas), -jnp.inf))
+            expected = state["expected"] if self.recurrence else state
+            x += self._condition(params["self_conditioner"], expected)
+        x = x if row else rms_norm(x, self.config.norm_eps)
+
+        def layers(x: Float[Array, "batch canvas embed"]) -> Float[Array, "batch canvas embed"]:
+            return self._blocks(params, tokens, x, cache.length, cache, encoder=False, row=row)[0]
+
+        if not self.recurrence:
+            return Denoised(layers(x), state, jnp.full(len(canvas), -jnp.inf))
+        denoised = self.recurrence(params[recurrence_lib.NAME], layers, x, state["carried"])
+        return denoised._replace(state=state | {"carried": denoised.state})
 
     def denoise_next(
         self,
@@ -156,12 +183,8 @@ class Gemma:
         cache: Cache,
     ) -> tuple[Denoised, Cache]:
         """`encode` of `count` tokens of a canvas and `denoise` of the next, in one pass."""
-        width, start, mask = finished.shape[1], cache.length, self.vocab_size
-        end = start[:, None] - 1
-        last = jnp.where(end < 0, mask, jnp.take_along_axis(cache.layers.tokens, end, 1))
-        row = shifted.arrange(
-            finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
-        )
+        width, start = finished.shape[1], cache.length
+        row = self._shifted(finished, count, canvas, cache)
         x = self._embed(params, row.tokens, None)
         hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
         layers = _Read(jax.tree.map(lambda x: x[:, :width], found), finished)
@@ -208,7 +231,8 @@ class Gemma:
     def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
         if not self._conditions:
             return state
-        return (expected * self.config.embed_dim**0.5).astype(self.dtype)
+        expected = (expected * self.config.embed_dim**0.5).astype(self.dtype)
+        return state | {"expected": expected} if self.recurrence else expected
 
     def readout(self, params: Params) -> Readout:
         table = params["embedder"][
@@ -219,11 +243,27 @@ class Gemma:
 
     @property
     def _positions(self) -> Positions:
-        return positions_for(self.layout)
+        if self.layout:
+            return (AxesByHead if self.axes_by_head else LayoutPositions)(self.layout)
+        return self.positions or Positions()
 
     @property
     def _conditions(self) -> bool:
         return self.self_conditioning and not self.config.autoregressive
+
+    def _shifted(
+        self,
+        finished: Int[Array, "batch length"],
+        count: Int[Array, "batch"],
+        canvas: Int[Array, "batch canvas"],
+        cache: Cache,
+    ) -> shifted.Shifted:
+        start, mask = cache.length, self.vocab_size
+        end = start[:, None] - 1
+        last = jnp.where(end < 0, mask, jnp.take_along_axis(cache.layers.tokens, end, 1))
+        return shifted.arrange(
+            finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
+        )
 
     def _embed(
         self, params: Params, tokens: Int[Array, "batch length"], start: Int[Array, "batch"] | None

@@ -29,6 +29,7 @@ _LOGICAL_AXES: dict[tuple[str, int], LogicalAxes] = {
     ("output_embedding", 2): ("vocab", "embed"),
     ("layer_embedding", 2): ("vocab", "embed"),
     ("q_bias", 2): ("heads", None),
+    ("place_bias", 3): ("heads", None, None),
     ("kv_bias", 3): (None, "heads", None),
     ("q_einsum", 3): ("heads", "embed", None),
     ("k_einsum", 3): ("heads", "embed", None),

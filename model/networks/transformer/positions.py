@@ -1,30 +1,35 @@
 """Where a token is, and which others it sees: in a sequence, or in the structure of a layout."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ....common.ranges import Count, check_fields
 from ....common.shapes import Bool, Float, Int
 from ....layout import Layout
 from ...backbone import Params
 from ...ops.attention import Keys, attend
 from ...ops.layers import rotate
-from .config import Heads
+from ...sharding import MODEL, current
+from .config import GemmaConfig, Heads
 from .parameters import Shapes
 
 type KV = tuple[
     Float[Array, "batch length kv_heads size"], Float[Array, "batch length kv_heads size"]
 ]
 
+_BIAS_GAIN = 8.0  # Scores must move by several units, and an optimizer suits weights of 0.1.
+
 
 @dataclasses.dataclass(frozen=True)
 class Positions:
     """A sequence, with rotary positions. A canvas continues from the tokens before it."""
 
-    def shapes(self, width: int) -> Shapes:
+    def shapes(self, config: GemmaConfig) -> Shapes:
         """The weights that it adds to the model."""
         return {}
 
@@ -72,6 +77,7 @@ class Positions:
 
     def attend_canvas(
         self,
+        params: Params,
         heads: Heads,
         q: Float[Array, "batch canvas heads size"],
         own: KV,
@@ -94,6 +100,66 @@ class Positions:
         return Keys(*past, self.mask(heads, queries, entries) & (entries < end[..., None]))
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LearnedPositions(Positions):
+    """For tasks of a fixed shape: the model finds out for itself which places belong together.
+
+    Each place has an embedding, and each of the denoiser's heads a bias for every pair of places.
+
+    Attributes:
+      context: the most tokens that the encoder reads: a prompt's and its answer's.
+      canvas_size: the dataset's.
+    """
+
+    context: Count
+    canvas_size: Count
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def shapes(self, config: GemmaConfig) -> Shapes:
+        pairs = (config.num_heads, self.canvas_size, self.canvas_size + self.context)
+        return {
+            "embedder/context_places": (self.context, config.embed_dim),
+            "embedder/canvas_places": (self.canvas_size, config.embed_dim),
+            **{f"layer_{i}/attn/place_bias": pairs for i in range(len(config.attention_types))},
+        }
+
+    def embed(
+        self,
+        params: Params,
+        x: Float[Array, "batch length embed"],
+        start: Int[Array, "batch"] | None,
+    ) -> Float[Array, "batch length embed"]:
+        if start is None:
+            return x + params["embedder"]["canvas_places"].astype(x.dtype)
+        places = start[:, None] + jnp.arange(x.shape[1])  # Only padding lies beyond the table.
+        return x + params["embedder"]["context_places"].take(places, 0, mode="clip").astype(x.dtype)
+
+    def rotate(
+        self,
+        heads: Heads,
+        x: Float[Array, "batch length heads size"],
+        positions: Int[Array, "batch length"],
+    ) -> Float[Array, "batch length heads size"]:
+        return x
+
+    def attend_canvas(
+        self,
+        params: Params,
+        heads: Heads,
+        q: Float[Array, "batch canvas heads size"],
+        own: KV,
+        past: KV,
+        positions: Int[Array, "batch canvas"],
+    ) -> Float[Array, "batch canvas heads size"]:
+        first, capacity = positions[:, :1], past[0].shape[1]
+        to_own, to_past = jnp.split(_BIAS_GAIN * params["place_bias"], [self.canvas_size], -1)
+        to_past = jnp.pad(to_past, ((0, 0), (0, 0), (0, max(0, capacity - self.context))))
+        cached = self._cached(heads, past, first, first)._replace(bias=to_past[..., :capacity])
+        return attend(q, [Keys(*own, bias=to_own), cached])
+
+
 @dataclasses.dataclass(frozen=True)
 class LayoutPositions(Positions):
     """A layout. Each coordinate has an embedding, and layers attend along the axes in turn."""
@@ -101,12 +167,12 @@ class LayoutPositions(Positions):
     layout: Layout
     axis: int = 0  # The one along which this layer attends.
 
-    def shapes(self, width: int) -> Shapes:
-        axes = enumerate(self.layout.coordinates)
-        return {f"embedder/axis_{axis}": (max(values) + 1, width) for axis, values in axes}
+    def shapes(self, config: GemmaConfig) -> Shapes:
+        sizes = enumerate(max(values) + 1 for values in self.layout.coordinates)
+        return {f"embedder/axis_{axis}": (size, config.embed_dim) for axis, size in sizes}
 
     def for_layer(self, index: int) -> "LayoutPositions":
-        return LayoutPositions(self.layout, index % len(self.layout.coordinates))
+        return dataclasses.replace(self, axis=index % len(self.layout.coordinates))
 
     def embed(
         self,
@@ -140,6 +206,7 @@ class LayoutPositions(Positions):
 
     def attend_canvas(
         self,
+        params: Params,
         heads: Heads,
         q: Float[Array, "batch canvas heads size"],
         own: KV,
@@ -168,5 +235,34 @@ class LayoutPositions(Positions):
         return table[jnp.clip(positions - self.layout.prompt_start + 1, 0, len(table) - 1)]
 
 
-def positions_for(layout: Layout | None) -> Positions:
-    return Positions() if layout is None else LayoutPositions(layout)
+@dataclasses.dataclass(frozen=True)
+class AxesByHead(LayoutPositions):
+    """The denoiser's heads take the axes in turn, so one layer hears all of a position's groups.
+
+    It does not attend to the prompt, whose known tokens are on the canvas.
+    """
+
+    def attend_canvas(
+        self,
+        params: Params,
+        heads: Heads,
+        q: Float[Array, "batch canvas heads size"],
+        own: KV,
+        past: KV,
+        positions: Int[Array, "batch canvas"],
+    ) -> Float[Array, "batch canvas heads size"]:
+        axes, count = np.array(self.layout.coordinates), q.shape[2]
+        first: Any = self.axis  # Of this device's first head.
+        if current().splits("heads", heads.queries):
+            first += count * jax.lax.axis_index(MODEL)
+        orders = np.argsort(axes, 1, kind="stable")
+        chosen = (first + np.arange(count)) % len(axes)
+
+        def reordered(x: Array, orders: np.ndarray) -> Float[Array, "batch canvas heads size"]:
+            own_heads = np.arange(count) * x.shape[2] // count
+            return x[:, jnp.asarray(orders)[chosen].T, own_heads]
+
+        size = (axes[0] == axes[0, 0]).sum()
+        grouped = [reordered(x, orders).reshape(-1, size, *q.shape[2:]) for x in (q, *own)]
+        mixed = attend(grouped[0], [Keys(*grouped[1:])]).reshape(q.shape)
+        return reordered(mixed, orders.argsort(1))
