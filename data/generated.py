@@ -10,12 +10,14 @@ from .task import Task
 from .writer import write_dataset
 
 
-def cached(name: str, task: Task, chunks: Callable[[], Iterable[Examples]]) -> str:
+def cached(
+    name: str, task: Task, chunks: Callable[[], Iterable[Examples]], eval_fraction: float = 0.1
+) -> str:
     """A dataset folder, written by the first job that needs it."""
     folder = files.cache_folder() / name
     while not (folder / manifest.NAME).exists():
         try:
-            write_dataset(folder, task, chunks(), overwrite=True)
+            write_dataset(folder, task, chunks(), eval_fraction=eval_fraction, overwrite=True)
         except lock.BusyError:
             time.sleep(1)
     return str(folder)

@@ -15,6 +15,7 @@ from .task import Task
 TASKS = {
     "sudoku": "diffcanvas.data.sudoku:Sudoku",
     "sudoku_4x4": "diffcanvas.data.sudoku:Sudoku4x4",
+    "countdown": "diffcanvas.data.countdown:Countdown",
     "text": "diffcanvas.data.text:Text",
 }
 DEFAULT = "sudoku"  # For `generate`.

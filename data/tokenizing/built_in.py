@@ -1,4 +1,4 @@
-"""The two tokenizers that need no file."""
+"""The tokenizers that need no file."""
 
 import abc
 import re
@@ -66,4 +66,25 @@ class CellTokenizer(_BuiltIn):
         return re.sub(r"(?<=\d)(?=\d)", " ", text)
 
 
-BUILT_IN = {"cells": CellTokenizer, "bytes": ByteTokenizer}
+class NumberTokenizer(_BuiltIn):
+    """One token for each number below 200, and for each other character that `cells` has.
+
+    A larger number takes a token for every two digits or so.
+    """
+
+    name = "numbers"
+    pieces = (*CellTokenizer.pieces, *(f"{number:02}" for number in range(200)))
+    _IDS = {piece: index for index, piece in enumerate(pieces)}  # noqa: RUF012
+    _PIECE = re.compile(r"1[0-9]{2}|[0-9]{2}|.", re.DOTALL)
+
+    def _encode_plain(self, text: str) -> list[int]:
+        try:
+            return [self._IDS[piece] for piece in self._PIECE.findall(text)]
+        except KeyError as error:
+            raise UserError(f"The numbers tokenizer has no token for {error}; use bytes.") from None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(self.pieces[t] for t in tokens if len(_SPECIALS) <= t < len(self.pieces))
+
+
+BUILT_IN = {"cells": CellTokenizer, "bytes": ByteTokenizer, "numbers": NumberTokenizer}
