@@ -32,7 +32,6 @@ def run(args: argparse.Namespace) -> None:
             continue
         answer, row = next(answered)
         if not answer:  # There was nothing to compare with.
-            row = {
-                k: v for k, v in row.items() if k not in ("correct", evaluator.ds.task.features[1])
-            }
+            unknown = ("correct", "correct_samples", evaluator.ds.task.features[1])
+            row = {key: value for key, value in row.items() if key not in unknown}
         print(json.dumps(row) if args.json else evaluator.scorer.show(row))

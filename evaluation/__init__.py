@@ -3,6 +3,7 @@
 import typing
 
 from .accuracy import TaskScorer
+from .countdown import CountdownScorer
 from .scores import Scorer, Scores
 from .sudoku import SudokuRules, SudokuScorer
 from .text import TextScorer
@@ -11,6 +12,7 @@ if typing.TYPE_CHECKING:
     from .evaluator import Evaluator
 
 __all__ = [
+    "CountdownScorer",
     "Evaluator",
     "Scorer",
     "Scores",

@@ -2,7 +2,9 @@
 
 import dataclasses
 import html
+import itertools
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from kauldron.evals import run_strategies
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
-from ..common.ranges import Integer, check_value
+from ..common.ranges import Count, Integer, check_value
 from ..common.shapes import Int
 from ..data.canvases import length_bucket, tight_width
 from ..data.pipeline import CanvasDataset
@@ -27,12 +29,16 @@ from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
-from . import throughput
+from . import sampling, throughput
 from .publishing import Outcome, publish
 from .scores import Scorer, Scores
 
 _SAMPLES = 4
 _TRACED_STEPS = 12
+_ALL_ALIKE = (
+    "drew the same answer every time. Either the model is sure, or the sampler leaves nothing to "
+    "chance; docs/evaluation.md lists those that do."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +61,9 @@ class Evaluator(kd.evals.EvaluatorBase):
       dtype: of the arithmetic, in place of the backbone's.
       cache_opening: encode a template's system turn once, and not for each prompt.
       seed: of the sampler; by default the trainer's.
+      samples: how many answers to draw for each example. More than one adds pass@k and the
+        majority's accuracy to the figures of the first.
+      optional: if the sampler does not suit the model's noise, leave it out, and do not refuse.
     """
 
     sampler: Sampler | Autoregressive
@@ -66,6 +75,8 @@ class Evaluator(kd.evals.EvaluatorBase):
     fuse_lora: bool = False
     dtype: str | None = None
     cache_opening: bool = False
+    samples: int = 1
+    optional: bool = False
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> None:
         """Scores the dataset, and writes the result and the report into the workdir."""
@@ -100,6 +111,7 @@ class Evaluator(kd.evals.EvaluatorBase):
                 *own,
                 self.ds.batch_size,
                 *filter(None, (self.dtype, self.fuse_lora, self.cache_opening)),
+                *[f"{self.samples} samples"] * (self.samples > 1),
             )
         )
         settings += repr([self.base_cfg.model.identity(), request.examples.answers]).encode()
@@ -115,6 +127,7 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     def decoder(self) -> Decoder:
         check_value(f"evals.{self.name}.seed", self.seed, Integer)
+        check_value(f"evals.{self.name}.samples", self.samples, Count)
         if not isinstance(self.ds, CanvasDataset):
             raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
         if getattr(self.sampler, "verifier", None) and "verifier" not in self.name:
@@ -138,7 +151,8 @@ class Evaluator(kd.evals.EvaluatorBase):
         decoder, mesh = self.decoder(), self.base_cfg.mesh
         params = fuse_all(params, decoder.backbone) if self.fuse_lora else params
         ways = for_sampling(decoder.backbone, params, mesh)[0].example_ways
-        slots = slots or -(-min(self.ds.batch_size, len(request.prompts)) // ways) * ways
+        answers = len(request.prompts) * self.samples
+        slots = slots or -(-min(self.ds.batch_size, answers) // ways) * ways
         limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
         sizes = {length_bucket(length, limit) for length in lengths}
         opening = self.ds.opening if self.cache_opening else ()
@@ -157,11 +171,19 @@ class Evaluator(kd.evals.EvaluatorBase):
         return Scores(scores.metrics, rows)
 
     def score(self, engine: Engine, request: Admitted) -> Scores:
-        stream = engine.stream(request.prompts, seed=self.seed)
-        quiet, total = jax.process_index() > 0, len(request.prompts)
-        bar = tqdm.tqdm(stream, self.name, total, leave=False, disable=quiet, delay=1)
+        count, prompts = len(request.prompts), list(request.prompts) * self.samples
+        draws = np.arange(self.samples).repeat(count).tolist()
+        stream = engine.stream(prompts, seed=self.seed, draws=draws)
+        quiet = jax.process_index() > 0
+        bar = tqdm.tqdm(stream, self.name, len(prompts), leave=False, disable=quiet, delay=1)
         done = sorted(bar, key=lambda answer: answer.index)
-        scores = self.judge(request, done)
+        scores, *others = (self.judge(request, draw) for draw in itertools.batched(done, count))
+        speed = throughput.measure(done)
+        if others:
+            scores = sampling.combine([scores, *others], self.scorer)
+            speed["examples_per_second"] /= self.samples
+            if scores.metrics["distinct_answers"] == 1 and not quiet:
+                print(f"Warning: {self.name} {_ALL_ALIKE}", file=sys.stderr)
         layout = engine.decoder.backbone.layout
         settings = {
             "compile_seconds": engine.compile_seconds,
@@ -172,7 +194,7 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings["too_long"] = request.too_long
         if isinstance(self.sampler, Confidence):
             settings["threshold"] = self.sampler.threshold
-        return Scores(scores.metrics | throughput.measure(done) | settings, scores.rows)
+        return Scores(scores.metrics | speed | settings, scores.rows)
 
     def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[dict[str, Any]]:
         """The model's best answer after some of its passes, from the first to the last."""

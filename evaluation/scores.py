@@ -4,12 +4,12 @@ import abc
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..common.shapes import Bool, Int
+from ..common.shapes import Bool, Float, Int
 from ..data.examples import Examples
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -32,6 +32,11 @@ class Scorer(abc.ABC):
         """A row, for `predict` to print: one line, with escapes for what would steer a terminal."""
         return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(row["prediction"]))
 
+    def vote(self, row: dict[str, Any]) -> Hashable:
+        """What samples must share to count as one answer for the majority. None abstains."""
+        prediction = row.get("prediction")
+        return None if prediction is None else str(prediction).strip()
+
     def picture(
         self, rows: Sequence[dict[str, Any]]
     ) -> Int[np.ndarray, "rows height width 3"] | None:
@@ -46,7 +51,26 @@ def rate_with_interval(
     return {name: float(np.mean(hits)), f"{name}_low": low, f"{name}_high": high}
 
 
-def wilson(hits: int, count: int) -> tuple[float, float]:
+def mean_with_interval(
+    name: str,
+    parts: Float[np.ndarray, "examples"],
+    wholes: Float[np.ndarray, "examples"] | int = 1,
+) -> dict[str, float]:
+    """The sum of the examples' `parts` over that of their `wholes`, such as cells over cells.
+
+    One example's cells are not independent. So this is Wilson's interval for the number of
+    independent trials that would vary as much as these examples do.
+    """
+    wholes = np.broadcast_to(wholes, parts.shape)
+    total = max(float(wholes.sum()), 1)
+    rate = float(parts.sum()) / total
+    variance = float(np.square(parts - rate * wholes).sum()) / total**2
+    trials = rate * (1 - rate) / variance if variance > 1e-12 else len(parts)
+    low, high = wilson(rate * trials, trials)
+    return {name: rate, f"{name}_low": low, f"{name}_high": high}
+
+
+def wilson(hits: float, count: float) -> tuple[float, float]:
     """The 95% interval of a rate."""
     z = 1.959964
     centre = (hits + z * z / 2) / (count + z * z)

@@ -14,7 +14,7 @@ from ..data.examples import Examples
 from ..data.sudoku import grid
 from ..data.sudoku.task import grids_of
 from ..layout import Layout
-from .scores import Scorer, Scores, rate_with_interval
+from .scores import Scorer, Scores, mean_with_interval, rate_with_interval
 
 _CLASSES = {"": (0, 81), "_easy": (40, 81), "_medium": (30, 39), "_hard": (0, 29)}
 _MARKER = re.compile("the answer is", re.IGNORECASE)
@@ -49,19 +49,21 @@ class SudokuScorer(Scorer):
         right, clue = (guesses == solutions) | correct[:, None], puzzles > 0
         blanks_right, clues_kept, clues = (right & ~clue).sum(1), (right & clue).sum(1), clue.sum(1)
 
+        each = np.ones_like(clues)
+        shares = {
+            "cell_accuracy": (blanks_right, cells * each),
+            "blank_accuracy": (blanks_right, cells - clues),
+            "exact_mask_accuracy": (parsed & (clues_kept == clues), each),
+            "partial_mask_accuracy": (clues_kept / np.maximum(clues, 1), each),
+            "valid": (valid, each),
+        }
         metrics: dict[str, float] = {}
         for suffix, (fewest, most) in (_CLASSES if cells == 81 else {"": (0, cells)}).items():
             if count := int((pick := (fewest <= clues) & (clues <= most)).sum()):
                 metrics |= rate_with_interval(f"sudoku_accuracy{suffix}", correct[pick])
-                figures = {
-                    "cell_accuracy": blanks_right[pick].mean() / cells,
-                    "blank_accuracy": blanks_right[pick].sum()
-                    / max(1, (cells - clues[pick]).sum()),
-                    "exact_mask_accuracy": (parsed & (clues_kept == clues))[pick].mean(),
-                    "partial_mask_accuracy": (clues_kept / np.maximum(clues, 1))[pick].mean(),
-                    "valid": valid[pick].mean(),
-                }
-                metrics |= {f"sudoku_{name}{suffix}": float(x) for name, x in figures.items()}
+                for name, (parts, wholes) in shares.items():
+                    figure = f"sudoku_{name}{suffix}"
+                    metrics |= mean_with_interval(figure, parts[pick], wholes[pick])
                 metrics[f"sudoku_count{suffix}"] = count
                 metrics[f"sudoku_unparsed{suffix}"] = int((~parsed[pick]).sum())
         rows = [

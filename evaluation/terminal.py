@@ -10,6 +10,7 @@ import rich.table
 from .results import Result
 
 _ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
+_OVER_SAMPLES = ("pass_at_1", "pass_at_k", "majority_accuracy")
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -24,7 +25,11 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 def headline(metrics: dict[str, float]) -> tuple[str, str]:
     """The first metric and, if it is a rate, its interval."""
-    name, value = next(iter(metrics.items()))
+    return _shown(metrics, next(iter(metrics)))
+
+
+def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
+    value = metrics[name]
     if f"{name}_low" not in metrics:
         return f"{value:.4g}", ""
     return f"{value:.1%}", f"{metrics[f'{name}_low']:.1%} to {metrics[f'{name}_high']:.1%}"
@@ -37,6 +42,15 @@ def print_result(result: Result) -> None:
             print_table(f"Step {result.details['step']}", ["evaluator", *metrics], [row])
     if result.sampled:
         _print_sampled(result)
+    if several := {name: m for name, m in result.sampled.items() if "pass_at_k" in m}:
+        print_table(
+            "Over several samples, with 95% intervals",
+            ["evaluator", "k", *_OVER_SAMPLES],
+            [
+                [name, m["samples"], *("{} ({})".format(*_shown(m, key)) for key in _OVER_SAMPLES)]
+                for name, m in several.items()
+            ],
+        )
 
 
 def _print_sampled(result: Result) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import decimal
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import regex
@@ -58,6 +58,10 @@ class TextScorer(Scorer):
         for row, each, hit in zip(rows, references, hits[self.headline], strict=True):
             row |= {"references": len(each), "correct": hit} if several else {"correct": hit}
         return Scores(metrics | _overlaps(texts, references) | {"text_count": len(rows)}, rows)
+
+    def vote(self, row: dict[str, Any]) -> Hashable:
+        by_number = self.headline == "final_number_match"
+        return final_number(row["prediction"]) if by_number else super().vote(row)
 
 
 def final_number(text: str) -> decimal.Decimal | None:
