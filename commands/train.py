@@ -14,4 +14,4 @@ def run(args: argparse.Namespace) -> None:
     process.start(args)
     from ..training import configuration
 
-    configuration.resolve(configuration.load(args.cfg, args.overrides)).train()
+    configuration.resolve(configuration.load_for_workdir(args.cfg, args.overrides)).train()

@@ -1,86 +1,82 @@
-"""Gemma 4 made small and given Sudoku's layout, trained from scratch.
+"""A small Gemma 4 with Sudoku's layout, which carries its state from pass to pass and searches.
 
-8 to 13 minutes on two CPU cores, for 78% of its own held-out puzzles and 99% of Kaggle's 9M set.
+It trains from scratch in about 7 minutes on two CPU cores; docs/results.md has its scores.
 
 python train.py --cfg=configs/sudoku.py
 """
 
 from kauldron import konfig
 
+from diffcanvas.common import editions
+from diffcanvas.configs import sudoku_denoising
+
 with konfig.imports():
-    import optax
     from kauldron import kd
 
-    from diffcanvas import evaluation, model, training
-    from diffcanvas.data import sudoku
+    from diffcanvas import evaluation, model
+
+
+@konfig.ref_fn
+def search_budget(num_train_steps: int) -> int:
+    """A trial run gets less. Its model would spend all of any budget, on every puzzle."""
+    return max(16, min(1024, num_train_steps // 8))
+
+
+@konfig.ref_fn
+def key_heads(num_heads: int) -> int:
+    """One for each head, however many an override asks for."""
+    return num_heads
 
 
 def get_config() -> konfig.ConfigDict:
-    cfg = training.Trainer(
-        seed=0, workdir="runs/sudoku", num_train_steps=4500, log_metrics_every=50
+    cfg = sudoku_denoising.get_config()
+    cfg.workdir = "runs/sudoku"
+    if editions.recorded() == 1:
+        return cfg
+    cfg.edition = 2
+    cfg.num_train_steps = 9000
+    cfg.log_metrics_every = 100
+    cfg.checkpointer.save_interval_steps = 3000
+    cfg.optimizer["1"].weight_decay = 0.01  # Muon's.
+
+    backbone = cfg.model.backbone
+    backbone.recurrence = model.Recurrence(rounds=2)
+    backbone.axes_by_head = True  # One head each for the row, the column and the box.
+    backbone.config.update(attention_types="GG", num_heads=3, head_dim=16)
+    # Without these norms a head can count a digit's places in a unit, and learns to much sooner.
+    backbone.config.update(use_value_norm=False, use_query_key_norm=False, query_scale=0.1)
+    backbone.config.num_kv_heads = key_heads(backbone.config.get_oneway_ref("num_heads"))
+
+    cfg.model.objective = model.Rollout(
+        noise=model.MaskingNoise(),
+        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
+        guess_rate=1.0,
+        coached=0.5,
+        warm_up=300,
+        max_steps=28,
+        max_dead_steps=12,
+        doubt_weight=0.1,  # More would drown the canvas's gradient in noise.
+        spoiled=0.6,
+        eased=0.0,
+        max_clean=0.3,
+        skew=2.0,
+        self_conditioning=0.0,
+        encoder_weight=0.0,
     )
-    cfg.aux = {"data": "", "learning_rate": 1e-2}
+    cfg.train_losses["doubt"] = kd.losses.Value(values="preds.doubt")
 
-    data = {
-        "bagz_path": cfg.ref.aux.data,
-        "default_data": sudoku.Generated(count=8000, easy_share=0.3),
-        "tokenizer": "cells",
-        "prompt_template": "{text}",
-        "prompt_len": 82,
-        "num_canvases": 1,
-        "canvas_size": 81,
-    }
-    cfg.train_ds = sudoku.make_sudoku_ds(training=True, batch_size=16, augment=True, **data)
-    # One way only: an override of the evaluation's data must not change the training's.
-    data["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = sudoku.make_sudoku_ds(training=False, batch_size=16, **data)
-
-    cfg.model = training.DiffusionModel(
-        backbone=model.Gemma(
-            config=model.GemmaConfig(
-                num_embed=96,
-                embed_dim=64,
-                hidden_dim=128,
-                num_heads=2,
-                head_dim=32,
-                num_kv_heads=1,
-                attention_types="G" * 6,  # Two layers a kind of unit; one has a higher loss.
-                use_post_attn_norm=False,
-                use_post_ffw_norm=False,
-            ),
-            layout=sudoku.layout(),
-            self_conditioning=False,
-        ),
-        objective=model.Denoising(
-            noise=model.MaskingNoise(),
-            self_conditioning=0.0,
-            encoder_weight=0.0,
-            max_clean=0.7,
-            skew=2.0,
-        ),
+    search = model.Search(
+        steps=search_budget(cfg.ref.num_train_steps),
+        width=16,  # It soon starts again, which gets past a deduction that was sure and wrong.
+        sure=0.998,
+        trust=1.0,
+        jitter=0.3,
+        aim=1.0,
+        reveal=0.999,
+        caution=2.0,
+        inherit=1.0,
+        keep_best=True,
     )
-    cfg.train_losses = {
-        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
-    }
-
-    cfg.schedules = {
-        "learning_rate": training.trapezoid(
-            cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps
-        )
-    }
-    cfg.optimizer = optax.chain(  # Muon learns this model faster than Adam.
-        optax.clip_by_global_norm(1.0),
-        training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9),
-    )
-    cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
-    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
-    cfg.mesh = model.Mesh()
-
-    # At Margin's default threshold, overconfident cells cost about a point of accuracy.
-    cfg.evals = {
-        name: evaluation.Evaluator(
-            sampler=model.Margin(steps=steps, sure=0.9999), scorer=evaluation.SudokuScorer()
-        )
-        for name, steps in {"margin": 64, "margin_steps16": 16, "margin_steps4": 4}.items()
-    }
+    first = evaluation.Evaluator(sampler=search, scorer=evaluation.SudokuScorer(), optional=True)
+    cfg.evals = {"search": first, **cfg.evals}
     return cfg

@@ -7,7 +7,7 @@ python train.py --cfg=configs/sudoku_4x4.py
 
 from kauldron import konfig
 
-from diffcanvas.configs import sudoku as nine
+from diffcanvas.configs import sudoku_denoising as nine
 
 with konfig.imports():
     from diffcanvas import evaluation, model

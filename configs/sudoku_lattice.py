@@ -7,7 +7,7 @@ python train.py --cfg=configs/sudoku_lattice.py
 
 from kauldron import konfig
 
-from diffcanvas.configs import sudoku as small_gemma
+from diffcanvas.configs import sudoku_denoising as small_gemma
 
 with konfig.imports():
     from kauldron import kd

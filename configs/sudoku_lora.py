@@ -7,7 +7,7 @@
 
 from kauldron import konfig
 
-from diffcanvas.configs import sudoku as small_gemma
+from diffcanvas.configs import sudoku_denoising as small_gemma
 from diffcanvas.data.tokenizing import chat
 
 with konfig.imports():

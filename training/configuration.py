@@ -11,6 +11,7 @@ from etils import epath
 from kauldron import konfig
 from kauldron.konfig import module_configdict
 
+from ..common import editions
 from ..common.errors import UserError
 from ..common.hub import is_hub_id
 from ..data.tokenizing.built_in import BUILT_IN
@@ -38,6 +39,8 @@ def config_file(name: str) -> pathlib.Path:
 
 
 def load(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
+    if "edition" in overrides:
+        raise UserError("cfg.edition follows from the config and the workdir, and cannot be set.")
     name, _, argument = name.partition(":")
     path = config_file(name)
     spec: Any = importlib.util.spec_from_file_location(f"config_{path.stem}", path)
@@ -57,13 +60,22 @@ def load(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
     return cfg
 
 
+def load_for_workdir(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
+    """In the edition that its workdir's run began with, if there is such a run."""
+    cfg = load(name, overrides)
+    if cfg.get("edition", 1) == 1 or not (run := record.read(cfg.workdir)):
+        return cfg
+    with editions.as_recorded(run.edition):
+        return cfg if run.edition == cfg.edition else load(name, overrides)
+
+
 def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDict:
     """For use after training: the model and tokenizer come from the workdir's record, if any."""
     if not name and "workdir" not in overrides:
         if record.read(_MAIN_WORKDIR) is None:
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
         overrides = {**overrides, "workdir": _MAIN_WORKDIR}
-    cfg = load(name, overrides) if name else None
+    cfg = load_for_workdir(name, overrides) if name else None
     workdir = epath.Path(overrides["workdir"] if cfg is None else cfg.workdir)
     if (run := record.read(workdir)) is None:
         if cfg is None:
@@ -96,7 +108,8 @@ def effects(
 ) -> dict[str, set[str]]:
     """The settings that each override reaches. One that only repeats the record's is left out."""
     arguments = {field: text for field, text in overrides.items() if field.startswith(_ARGS)}
-    cfg = load(name, arguments) if name or run is None else _from_json(run.config)  # type: ignore[arg-type]
+    with editions.as_recorded(run.edition if run else None):
+        cfg = load(name, arguments) if name or run is None else _from_json(run.config)  # type: ignore[arg-type]
 
     def current() -> dict[str, Any]:
         try:

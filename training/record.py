@@ -31,6 +31,10 @@ class Record:
     )
     format_version: int = FORMAT_VERSION  # That of the file, before any migration.
 
+    @property
+    def edition(self) -> int:
+        return self.config.get("edition", 1)
+
     def write(self, workdir: epath.Path) -> None:
         fields = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION}
         write_atomically(workdir / NAME, json.dumps(fields, indent=1))

@@ -37,6 +37,7 @@ class Trainer(kd.train.Trainer):
       mesh: along which of their axes the weights that `sharding` splits are split.
       microbatches: a step takes its batch in this many parts, and sums their gradients.
       allow_cpu: let a checkpoint of over 5 billion weights run without a GPU or TPU.
+      edition: of a bundled config's recipe, for the record; see `common/editions.py`.
     """
 
     model: DiffusionModel
@@ -50,14 +51,16 @@ class Trainer(kd.train.Trainer):
     mesh: Mesh = dataclasses.field(default_factory=Mesh)
     microbatches: int = 1
     allow_cpu: bool = False
+    edition: int = 1
 
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.
             object.__setattr__(self, "workdir", self.workdir.resolve())
         preflight.check_settings(self)
         wired = {
-            "model": wiring.with_mask_token(self.model, self.train_ds),
+            "model": wiring.with_mask_token(wiring.with_trained_parts(self.model), self.train_ds),
             "train_losses": wiring.losses_for(self.model.objective, self.train_losses),
+            "evals": wiring.evaluators_for(self.model.objective.noise, self.evals),
             "rng_streams": wiring.with_noise_in_evaluation(self.rng_streams),
         }
         for name, value in wired.items():
@@ -212,6 +215,11 @@ class Trainer(kd.train.Trainer):
     def _check_resumable(self, step: int, *, restoring: bool) -> record.Record:
         if (run := record.read(self.workdir)) is None:
             raise UserError(f"{self.workdir} has checkpoints but no {record.NAME}; use another.")
+        if run.edition < self.edition:
+            raise UserError(
+                f"{self.workdir} began with an earlier recipe of this config. `diffcanvas train` "
+                "with the same flags resumes it with that one."
+            )
         resuming.check_identity(run, self._identity, self.model.defaults(), self.workdir)
         changed = resuming.changed_settings(
             run, settings.to_json(self.raw_cfg), self.train_ds.prompt

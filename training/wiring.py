@@ -1,14 +1,15 @@
 """What a config's parts take from each other, and the combinations that are refused."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kauldron import kd
 
 from ..common.errors import UserError
 from ..data.pipeline import CanvasDataset
-from ..model.noise import DefaultToken
+from ..model.networks.transformer.positions import LearnedPositions
+from ..model.noise import DefaultToken, Noise
 from ..model.objectives.denoising import Denoising
 from ..model.objectives.rollout import Rollout
 from .module import DiffusionModel
@@ -40,6 +41,26 @@ def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
     return len(tokenizer.pieces) if len(tokenizer.pieces) < model.backbone.vocab_size else None
 
 
+def with_trained_parts(model: DiffusionModel) -> DiffusionModel:
+    """A sampler must not get a carried state or a doubt that the objective does not train."""
+    backbone: Any = model.backbone
+    trained = getattr(model.objective, "trains_recurrence", False)
+    if trained or not getattr(backbone, "recurrence", None):
+        return model
+    recurrence = dataclasses.replace(backbone.recurrence, carry=False, doubt=False)
+    return model.clone(backbone=dataclasses.replace(backbone, recurrence=recurrence))
+
+
+def evaluators_for(noise: Noise, evals: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Without the optional ones whose samplers need the other kind of noise."""
+    return {
+        name: each
+        for name, each in evals.items()
+        if not getattr(each, "optional", False)
+        or getattr(each.sampler, "masking", None) in (None, noise.visible)
+    }
+
+
 def datasets_of(evaluators: Iterable[Any]) -> list[CanvasDataset]:
     """Each once, however many evaluators share it."""
     found = (getattr(evaluator, "ds", None) for evaluator in evaluators)
@@ -52,9 +73,15 @@ def losses_for(objective: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
     def plain(names: Iterable[str]) -> dict[str, Any]:
         return {name: kd.losses.Value(values=f"preds.{name}") for name in names}
 
-    standard = [plain(()), plain(Denoising.loss_names), plain(Rollout.loss_names)]
-    names = getattr(objective, "loss_names", None)
-    return plain(names) if names and dict(given or {}) in standard else given
+    if not (names := getattr(objective, "loss_names", None)):
+        return given
+    given, built_in = dict(given or {}), plain(Rollout.loss_names)
+    standard = [(), Denoising.loss_names, Rollout.loss_names, {*Denoising.loss_names, *built_in}]
+    if given in map(plain, standard):
+        return plain(names)
+    # A user's own loss beside the standard ones must not bring a doubt that the objective lacks.
+    idle = "doubt" not in names and given.get("doubt") == built_in["doubt"]
+    return {name: loss for name, loss in given.items() if not (idle and name == "doubt")}
 
 
 def with_noise_in_evaluation(streams: kd.train.RngStreams) -> kd.train.RngStreams:
@@ -67,7 +94,7 @@ def with_noise_in_evaluation(streams: kd.train.RngStreams) -> kd.train.RngStream
     return dataclasses.replace(streams, stream_overwrites=(*others, default))
 
 
-def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasDataset]) -> None:
+def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Sequence[CanvasDataset]) -> None:
     """Refuses parts that would run together but give nonsense."""
     backbone, tokenizer = model.backbone, ds.loaded_tokenizer
     beyond = range(backbone.vocab_size, len(tokenizer.pieces))
@@ -84,6 +111,10 @@ def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Iterable[CanvasD
             )
     _check_canvases(model.objective, ds)
     _check_mask(model, ds)
+    if isinstance(positions := getattr(backbone, "positions", None), LearnedPositions):
+        reads_answers = getattr(model.objective, "encoder_weight", 0) > 0
+        for each in (ds, *others):
+            _check_positions(positions, each, reads_answers=reads_answers)
     if layout := backbone.layout:
         empty = len(ds.admission.prompt_template.encode(""))
         answer_tokens = set(ds.answer_tokens()) - set(tokenizer.stop_tokens)
@@ -114,6 +145,18 @@ def _check_canvases(objective: Any, ds: CanvasDataset) -> None:
         )
     if ds.batch_by_length and field == "num_canvases" and own > 1:
         raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
+
+
+def _check_positions(
+    positions: LearnedPositions, ds: CanvasDataset, *, reads_answers: bool
+) -> None:
+    context = ds.prompt_len + (ds.num_canvases - (not reads_answers)) * ds.canvas_size
+    if positions.context < context or positions.canvas_size != ds.canvas_size:
+        raise UserError(
+            f"The model has learned positions for a context of {positions.context} and a canvas of "
+            f"{positions.canvas_size} tokens, and the data needs {context} and {ds.canvas_size}. "
+            "Train with those as --cfg.model.backbone.positions.context and .canvas_size."
+        )
 
 
 def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:

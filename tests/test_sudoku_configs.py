@@ -1,0 +1,78 @@
+"""`sudoku` takes the overrides that its first edition did, and its relatives train."""
+
+import json
+
+import pytest
+from helpers import TINY, result_file, run, trainer_of
+
+from diffcanvas import model
+from diffcanvas.training import configuration, record, settings
+
+UNIFORM = "--cfg.model.objective.noise=py::diffcanvas.model.UniformNoise()"
+MARGINS = ["margin", "margin_steps16", "margin_steps4"]
+
+
+def fields(value, prefix=""):
+    if not isinstance(value, dict):
+        return {prefix}
+    return {path for key, inner in value.items() for path in fields(inner, f"{prefix}.{key}")}
+
+
+def test_every_field_of_the_first_edition_is_still_there():
+    first, latest = (
+        fields(settings.to_json(configuration.load(name, {})))
+        for name in ("sudoku_denoising", "sudoku")
+    )
+    assert ".model.objective.skew" in first
+    assert first <= latest
+
+
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_any_number_of_heads_gets_its_keys(heads):
+    trainer = trainer_of("--cfg=sudoku", f"--cfg.model.backbone.config.num_heads={heads}")
+    assert trainer.model.backbone.config.num_kv_heads == heads
+
+
+def test_uniform_noise_needs_other_samplers_only_for_the_first_edition_s_evaluators():
+    samplers = [f"--cfg.evals.{name}.sampler=py::diffcanvas.model.DDIM()" for name in MARGINS]
+    assert list(trainer_of("--cfg=sudoku", UNIFORM, *samplers).evals) == MARGINS
+    assert list(trainer_of("--cfg=sudoku").evals) == ["search", *MARGINS]
+
+
+def test_an_objective_that_trains_no_state_or_doubt_leaves_only_the_loop():
+    trainer = trainer_of("--cfg=sudoku", "--cfg.model.objective=py::diffcanvas.model.Denoising()")
+    assert trainer.model.backbone.recurrence == model.Recurrence(rounds=2, carry=False, doubt=False)
+    assert set(trainer.train_losses) == {"canvas", "encoder"}
+
+
+def test_a_run_of_the_first_edition_goes_on_in_it_and_a_new_run_does_not(tmp_path, puzzle_data):
+    flags = [*TINY[1:], f"--cfg.aux.data={puzzle_data}", f"--cfg.workdir={tmp_path}"]
+    overrides = dict(flag.removeprefix("--cfg.").split("=", 1) for flag in flags)
+    assert configuration.load_for_workdir("sudoku", overrides).edition == 2
+    run("train", "--cfg=sudoku_denoising", *flags, "--cfg.num_train_steps=1")
+    resumed = configuration.resolve(configuration.load_for_workdir("sudoku", overrides))
+    assert (resumed.model.backbone.recurrence, resumed.num_train_steps) == (None, 4500)
+    with pytest.raises(ValueError, match="began with an earlier recipe"):
+        trainer_of("--cfg=sudoku", *flags).train()  # As Kauldron's own main would.
+    assert record.read(tmp_path).edition == 1
+
+
+def test_the_plain_config_names_sudoku_only_in_its_data_and_scorers(tmp_path, puzzle_data):
+    flags = [
+        "--cfg=sudoku_plain",
+        f"--cfg.workdir={tmp_path}",
+        f"--cfg.aux.data={puzzle_data}",
+        "--cfg.model.backbone.config.attention_types=G",
+        "--cfg.model.backbone.config.embed_dim=16",
+        "--cfg.optimizer=py::optax.adam(0.01)",
+        "--cfg.num_train_steps=1",
+        "--cfg.evals.search.sampler.steps=2",
+        "--cfg.evals.margin.sampler.steps=2",
+    ]
+    run("train", *flags)
+    config = record.read(tmp_path).config
+    samplers = [evaluator["sampler"] for evaluator in config["evals"].values()]
+    assert "sudoku" not in json.dumps([config["model"], config["train_losses"], samplers]).lower()
+    for metrics in result_file(tmp_path).values():
+        assert (metrics["layout"], metrics["answer_tokens_only"]) == (0, 0)
+        assert metrics["sudoku_exact_mask_accuracy"] == 0  # No clue is pinned.
