@@ -19,7 +19,7 @@ with konfig.imports():
 @konfig.ref_fn
 def search_budget(num_train_steps: int) -> int:
     """A trial run gets less. Its model would spend all of any budget, on every puzzle."""
-    return max(16, min(1024, num_train_steps // 8))
+    return max(16, min(1000, num_train_steps // 8))
 
 
 @konfig.ref_fn
@@ -34,9 +34,9 @@ def get_config() -> konfig.ConfigDict:
     if editions.recorded() == 1:
         return cfg
     cfg.edition = 2
-    cfg.num_train_steps = 9000
+    cfg.num_train_steps = 8000
     cfg.log_metrics_every = 100
-    cfg.checkpointer.save_interval_steps = 3000
+    cfg.checkpointer.save_interval_steps = 2000
     cfg.optimizer["1"].weight_decay = 0.01  # Muon's.
 
     backbone = cfg.model.backbone

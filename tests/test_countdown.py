@@ -152,12 +152,29 @@ def read(path, **options):
         "TARGET;NUMS\r\n20.0;[7 3 5]\r\n",
         "problem\n7 3 5 20\n",
         "\n7,3,5,20\n\n",
+        'My problems,,,\n\n"7","3","5","20.0"\n,,,\n',
+        "```\n7 3 5 20\n```\n",
     ],
 )
 def test_each_form_of_a_file_gives_the_same_example(text, tmp_path):
     (path := tmp_path / "problems").write_text(text)
     assert read(path) == SOLVED[:1]
     assert read(path, need_answers=False) == [("7,3,5,20", "")]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        (",3,5,8\n", "line 1: a number is missing"),
+        ("goal,a,b\n8,3,5\n", "no column for the problem"),
+        ("target a b\n8 3 5\n", "names its columns"),
+        ("7 x 5 20\n7 3 5 20\n", "names its columns"),
+    ],
+)
+def test_lines_of_numbers_that_could_be_misread_are_refused(text, fault, tmp_path):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ValueError, match=fault):
+        read(path)
 
 
 def test_a_parquet_file_of_numbers_and_targets_is_read(tmp_path):

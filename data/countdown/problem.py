@@ -39,5 +39,6 @@ def whole_numbers(text: str) -> list[int]:
     """From a list with commas, semicolons or spaces, in brackets or not."""
     words = _SEPARATORS.split(text.strip().strip("[]()").strip())
     if wrong := [word for word in words if not _WHOLE.fullmatch(word)]:
-        raise UserError(f"{wrong[0][:40]!r} is not a whole number")
+        fault = f"{wrong[0][:40]!r} is not a whole number"
+        raise UserError(fault if wrong[0] else "a number is missing")
     return [int(word.partition(".")[0]) for word in words]

@@ -13,7 +13,7 @@ from ...common.errors import UserError
 from .. import formats
 from ..examples import Examples
 from ..formats.rows import Row, Usage, column_key, find_column, listed
-from ..formats.tables import FULL_MARKS, rows_of
+from ..formats.tables import FULL_MARKS, note_title, rows_of
 from ..task import OnBadRow
 from . import checker
 from .problem import Problem, whole_numbers
@@ -25,7 +25,7 @@ _OUTPUTS = ("target", "output", "solution", "response", "answer")
 _LOOKED_AT = 20
 _LEAST_TO_TELL = 5
 _CHUNK = 4096
-_BARE = re.compile(r"[\s,;0-9]*[0-9][\s,;]*")
+_BARE = re.compile(r'[\s,;"]*[0-9][\s,;".0-9]*')
 _ARITHMETIC = re.compile(r"[0-9)]\s*[-+*/×x÷\u2212]")
 
 
@@ -114,13 +114,22 @@ def _entries(
 
 def _rows(content: formats.Content, choices: list[tuple[str, ...]], usage: Usage) -> Iterator[Row]:
     """A file of text without a header has a problem on each line."""
-    top = list(itertools.islice(content.lines, 1))
+    top = list(itertools.islice(content.lines, _LOOKED_AT))
     lines = itertools.chain(top, content.lines)
-    if top and _BARE.fullmatch(top[0]):
-        numbered = enumerate(lines, content.before + 1)
-        cells = ((number, line.strip(" \t\r\n,;")) for number, line in numbered)
-        return (Row(number, ["problem"], [cell]) for number, cell in cells if cell)
-    return rows_of(content._replace(lines=lines), functools.partial(_rate, choices), usage)
+    title = list(itertools.takewhile(functools.partial(_is_title, choices), top))
+    if len(title) == len(top) or not _BARE.fullmatch(top[len(title)]):
+        return rows_of(content._replace(lines=lines), functools.partial(_rate, choices), usage)
+    numbered = enumerate(lines, content.before + 1)
+    note_title(usage, list(itertools.islice(numbered, len(title))))
+    cells = ((number, line.replace('"', "").rstrip(" \t\r\n,;")) for number, line in numbered)
+    return (Row(number, ["problem"], [cell]) for number, cell in cells if cell.strip("`"))
+
+
+def _is_title(choices: list[tuple[str, ...]], line: str) -> bool:
+    """A line of several cells may be a header, whose columns could be in any order."""
+    cells = [cell for cell in re.split("[,;|\t]", line) if cell.strip()]
+    named = _rate(choices, [column_key(word) for word in re.findall(r"\w+", line)])
+    return len(cells) <= 1 and not (named or "{" in line or line.lstrip('" ')[:1].isdigit())
 
 
 def _rate(choices: list[tuple[str, ...]], keys: list[str]) -> int:

@@ -26,7 +26,7 @@ def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) ->
     for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER + 1):
         if line.lstrip().startswith("{") and not (best and best[0][0]):
             # A title has no quotes, so a line that has them is a damaged row.
-            _note_title(usage, [pair for pair in top if '"' not in pair[1]])
+            note_title(usage, [pair for pair in top if '"' not in pair[1]])
             damaged = [pair for pair in top if '"' in pair[1]]
             for number, line in itertools.chain(damaged, [(number, line)], filled):  # noqa: B020
                 if not line.startswith("```"):
@@ -49,7 +49,7 @@ def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) ->
             f"header names its columns, of which there may be {MAX_COLUMNS:,}. If it holds no "
             "prompts, name its --task."
         )
-    _note_title(usage, [pair for pair in top if pair[0] < start])
+    note_title(usage, [pair for pair in top if pair[0] < start])
     below = {number: line for number, line in top if number > start}
     passed = (below.get(number, "\n") for number in range(start + 1, top[-1][0] + 1))
     usage.see(header.keys)
@@ -77,6 +77,6 @@ def _is_a_row(header: Header, number: int, top: list[tuple[int, str]]) -> bool:
     )
 
 
-def _note_title(usage: Usage, lines: list[tuple[int, str]]) -> None:
+def note_title(usage: Usage, lines: list[tuple[int, str]]) -> None:
     if lines:
         usage.notes[f"Passed over a title, up to line {lines[-1][0]}."] = None

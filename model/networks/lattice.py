@@ -120,7 +120,8 @@ class Lattice:
         # A candidate's input says whether its cell holds this digit, another, or none.
         kinds = jnp.where(written, 0, jnp.where(written.any(0), 1, 2)).ravel()
         marks = 2 * params["marks"] @ _unfused(jax.nn.one_hot(kinds, 3, axis=0))
-        state = _unfused(jnp.moveaxis(state, (0, 2), (-1, 0))).reshape(self.channels, -1)
+        shape = state.shape  # A transpose is faster with its cells as one axis.
+        state = state.reshape(*shape[:3], 81).transpose(2, 1, 3, 0).reshape(self.channels, -1)
         for _ in range(self.rounds):
             x = state + marks
             for index in range(self.layers):
@@ -128,7 +129,7 @@ class Lattice:
             state = _unfused(_normalise(x))
         logits, alarms = _mix(params["outputs"], x).reshape(2, 9, 81, -1)
         doubt = jax.nn.logsumexp(alarms, (0, 1), b=1 / 729)  # One candidate can raise it alone.
-        state = jnp.moveaxis(state.reshape(self.channels, *_AXES), (-1, 0), (0, 2))
+        state = state.reshape(self.channels, 9, 81, -1).transpose(3, 1, 0, 2).reshape(shape)
         return Denoised(logits.T, state, doubt)
 
 
