@@ -41,6 +41,10 @@ def admit(
 ) -> Session:
     """With no names: all evaluators or, for `just_one` or a file, the first that samples."""
     sampling = [name for name, e in trainer.evals.items() if isinstance(e, Evaluator)]
+    if len(sampling) > 1 and trainer.evals[sampling[0]].optional:  # type: ignore[attr-defined]
+        set_up = {field.split(".")[1] for field in args.overrides if field.startswith("evals.")}
+        if sampling[1] in set_up and sampling[0] not in set_up:
+            sampling.append(sampling.pop(0))
     must_sample = just_one or file is not None
     if not (names := names or (sampling[:1] if must_sample else list(trainer.evals))):
         raise UserError(f"The config has no evaluators{' that sample' * bool(trainer.evals)}.")

@@ -23,9 +23,9 @@ def search_budget(num_train_steps: int) -> int:
 
 
 @konfig.ref_fn
-def key_heads(num_heads: int) -> int:
-    """One for each head, however many an override asks for."""
-    return num_heads
+def heads(*key_heads: int | None) -> int:
+    """Three, unless an override asks for a number of key heads that fits only two."""
+    return 2 if 2 in key_heads else 3
 
 
 def get_config() -> konfig.ConfigDict:
@@ -42,10 +42,12 @@ def get_config() -> konfig.ConfigDict:
     backbone = cfg.model.backbone
     backbone.recurrence = model.Recurrence(rounds=2)
     backbone.axes_by_head = True  # One head each for the row, the column and the box.
-    backbone.config.update(attention_types="GG", num_heads=3, head_dim=16)
+    backbone.config.update(attention_types="GG", num_kv_heads=0, head_dim=16)
     # Without these norms a head can count a digit's places in a unit, and learns to much sooner.
     backbone.config.update(use_value_norm=False, use_query_key_norm=False, query_scale=0.1)
-    backbone.config.num_kv_heads = key_heads(backbone.config.get_oneway_ref("num_heads"))
+    backbone.config.num_global_kv_heads = None
+    key_heads = map(backbone.config.get_oneway_ref, ("num_kv_heads", "num_global_kv_heads"))
+    backbone.config.num_heads = heads(*key_heads)
 
     cfg.model.objective = model.Rollout(
         noise=model.MaskingNoise(),

@@ -8,6 +8,7 @@ python train.py --cfg=configs/sudoku_plain.py
 
 from kauldron import konfig
 
+from diffcanvas.common import editions
 from diffcanvas.configs import sudoku as with_layout
 
 with konfig.imports():
@@ -15,7 +16,9 @@ with konfig.imports():
 
 
 def get_config() -> konfig.ConfigDict:
-    cfg = with_layout.get_config()
+    with editions.as_recorded(None):
+        cfg = with_layout.get_config()
+    cfg.edition = 1  # Of this config.
     cfg.workdir = "runs/sudoku_plain"
     cfg.num_train_steps = 16_000
     cfg.log_metrics_every = 200

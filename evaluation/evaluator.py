@@ -63,7 +63,8 @@ class Evaluator(kd.evals.EvaluatorBase):
       seed: of the sampler; by default the trainer's.
       samples: how many answers to draw for each example. More than one adds pass@k and the
         majority's accuracy to the figures of the first.
-      optional: if the sampler does not suit the model's noise, leave it out, and do not refuse.
+      optional: it gives way to overrides that were written without it. It is left out if its
+        sampler does not suit the model's noise, and is no default if they set up only the next one.
     """
 
     sampler: Sampler | Autoregressive

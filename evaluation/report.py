@@ -16,7 +16,7 @@ from ..common.files import reach, write_atomically
 from .charts import Chart, Series, chart
 from .results import SWEEP, Result, read_curves, read_json, read_results, read_too_long
 from .scores import wilson
-from .terminal import headline
+from .terminal import headline, over_samples
 
 NAME = "report.html"
 _MISTAKES = 6
@@ -62,6 +62,7 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
         runs=runs,
         shown=shown,
         headline=headline,
+        over_samples=over_samples,
         accuracy_charts=_accuracy_charts(labelled) + _history_chart(runs),
         training_charts=_training_charts(runs),
         sweep_charts=_sweep_charts,
@@ -104,12 +105,12 @@ def _history_chart(runs: list[Run]) -> list[Chart]:
     series = []
     for run in runs:
         by_step = {
-            result.details["step"]: np.mean([row["correct"] for row in result.rows])
+            result.details["step"]: (sum(row["correct"] for row in result.rows), len(result.rows))
             for result in run.history
             if result.details["dataset"] == "eval"
         }
         if len(by_step) > 1:
-            series.append(Series(run.name, list(by_step), list(by_step.values())))
+            series.append(_rates(run.name, by_step))
     return chart("Accuracy by checkpoint", series, "training step", percent=True)
 
 

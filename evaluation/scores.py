@@ -64,8 +64,10 @@ def mean_with_interval(
     wholes = np.broadcast_to(wholes, parts.shape)
     total = max(float(wholes.sum()), 1)
     rate = float(parts.sum()) / total
-    variance = float(np.square(parts - rate * wholes).sum()) / total**2
-    trials = rate * (1 - rate) / variance if variance > 1e-12 else len(parts)
+    # One more example, all right or all wrong, keeps a few that happen to agree from looking sure.
+    count, per_trial = len(parts), rate * (1 - rate)
+    spread = float(np.square(parts - rate * wholes).sum()) / total**2 + per_trial / count**2
+    trials = per_trial / spread * (count + 1) / count if per_trial > 0 else count
     low, high = wilson(rate * trials, trials)
     return {name: rate, f"{name}_low": low, f"{name}_high": high}
 

@@ -19,6 +19,7 @@ from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .evaluator import Evaluator
 from .results import FORMAT_VERSION, hardware
+from .scores import wilson
 from .throughput import Limits
 
 type Point = dict[str, Any]
@@ -117,7 +118,11 @@ class Sweep:
             done = engine.generate(chosen, seed=seed, arrivals=arrivals, clock=clock)
             correct = judge(picks, done)
             good = throughput.goodput(done, correct, self.limits)
-            runs.append(throughput.measure(done) | good | {"accuracy": statistics.fmean(correct)})
+            # A request that is sent again is no further trial.
+            rate_right, trials = statistics.fmean(correct), len(set(picks))
+            low, high = wilson(rate_right * trials, trials)
+            accuracy = {"accuracy": rate_right, "accuracy_low": low, "accuracy_high": high}
+            runs.append(throughput.measure(done) | good | accuracy)
         columns = {name: [run[name] for run in runs] for name in runs[0]}
         return {
             name: {"median": statistics.median(values), "min": min(values), "max": max(values)}

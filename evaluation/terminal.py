@@ -28,6 +28,11 @@ def headline(metrics: dict[str, float]) -> tuple[str, str]:
     return _shown(metrics, next(iter(metrics)))
 
 
+def over_samples(metrics: dict[str, float]) -> dict[str, tuple[str, str]]:
+    """As `headline`, for the figures that several samples add."""
+    return {name: _shown(metrics, name) for name in _OVER_SAMPLES if name in metrics}
+
+
 def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
     value = metrics[name]
     if f"{name}_low" not in metrics:
@@ -47,7 +52,7 @@ def print_result(result: Result) -> None:
             "Over several samples, with 95% intervals",
             ["evaluator", "k", *_OVER_SAMPLES],
             [
-                [name, m["samples"], *("{} ({})".format(*_shown(m, key)) for key in _OVER_SAMPLES)]
+                [name, m["samples"], *("{} ({})".format(*x) for x in over_samples(m).values())]
                 for name, m in several.items()
             ],
         )
@@ -91,12 +96,14 @@ def print_sweep(sweep: dict[str, Any]) -> None:
     shown = ("output_tokens_per_second", "ttft_p50_ms", "ttft_p99_ms", "goodput")
     print_table(
         f"{sweep['evaluator']} on {sweep['hardware']}: medians of the default variant",
-        ["load", "tokens/s", "TTFT p50 ms", "TTFT p99 ms", "goodput/s", "accuracy"],
+        ["load", "tokens/s", "TTFT p50 ms", "TTFT p99 ms", "goodput/s", "accuracy (95% interval)"],
         [
             [
                 f"{p['rate']:g} a second" if "rate" in p else f"concurrency {p['concurrency']}",
                 *(f"{p[name]['median']:,.1f}" for name in shown),
-                f"{p['accuracy']['median']:.1%}",
+                "{:.1%} ({:.0%} to {:.0%})".format(
+                    *(p[f"accuracy{end}"]["median"] for end in ("", "_low", "_high"))
+                ),
             ]
             for p in sweep["points"]
             if p["variant"] == "default"

@@ -210,6 +210,7 @@ def test_a_bad_row_is_named_and_can_be_skipped(row, fault, tmp_path):
         (TARGETS, "Countdown"),
         ([(numbers, str(sum(map(int, numbers.split(","))))) for numbers, _ in TARGETS], "Text"),
         ([(numbers, numbers.split(",")[0]) for numbers, _ in TARGETS], "Text"),
+        ([(f"1,2,3,4,{n}", str(10 + n)) for n in range(1, 9)], "Text"),
         ([("1,2,3", "1+1=2")], "Text"),
         ([("two and two", "4")], "Text"),
     ],

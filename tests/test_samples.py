@@ -47,6 +47,11 @@ def test_cells_that_are_right_or_wrong_together_count_as_one_trial(hits, cells):
     assert found == pytest.approx(rate_with_interval("x", hits))
 
 
+def test_two_examples_that_happen_to_agree_give_a_wide_interval():
+    found = mean_with_interval("x", np.array([20, 21]), 50)
+    assert found["x_high"] - found["x_low"] > 0.5
+
+
 def test_the_interval_of_a_mean_covers_the_truth_95_times_in_100():
     rng = np.random.default_rng(0)
     found = [mean_with_interval("x", rng.binomial(50, rng.beta(3, 1, 80)), 50) for _ in range(600)]
@@ -65,5 +70,6 @@ def test_samples_differ_and_the_first_is_the_one_that_a_single_draw_gives(tmp_pa
     accuracies = [name for name in metrics if "accuracy" in name or "pass_at" in name]
     bare = {name.removesuffix("_low").removesuffix("_high") for name in accuracies}
     assert len(accuracies) == 3 * len(bare)
+    assert "margin: majority_accuracy, of 3 samples" in (tmp_path / "three/report.html").read_text()
     with pytest.raises(ValueError, match="samples must be a whole number, at least 1"):
         run("eval", workdir, "--cfg.evals.margin.samples=0")

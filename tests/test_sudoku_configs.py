@@ -1,11 +1,13 @@
 """`sudoku` takes the overrides that its first edition did, and its relatives train."""
 
+import argparse
 import json
 
 import pytest
 from helpers import TINY, result_file, run, trainer_of
 
 from diffcanvas import model
+from diffcanvas.commands import runs
 from diffcanvas.training import configuration, record, settings
 
 UNIFORM = "--cfg.model.objective.noise=py::diffcanvas.model.UniformNoise()"
@@ -27,10 +29,37 @@ def test_every_field_of_the_first_edition_is_still_there():
     assert first <= latest
 
 
-@pytest.mark.parametrize("heads", [1, 2, 4])
-def test_any_number_of_heads_gets_its_keys(heads):
-    trainer = trainer_of("--cfg=sudoku", f"--cfg.model.backbone.config.num_heads={heads}")
-    assert trainer.model.backbone.config.num_kv_heads == heads
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("head_dim=8", (3, 3)),
+        ("num_heads=4", (4, 4)),
+        ("num_kv_heads=1", (3, 1)),
+        ("num_kv_heads=2", (2, 2)),
+        ("num_global_kv_heads=2", (2, 2)),
+    ],
+)
+def test_heads_and_key_heads_fit_whichever_is_overridden(override, expected):
+    trainer = trainer_of("--cfg=sudoku", f"--cfg.model.backbone.config.{override}")
+    heads = trainer.model.backbone.config.heads(0)
+    assert (heads.queries, heads.kv_heads) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({}, "search"),
+        ({"evals.margin.sampler.steps": "8"}, "margin"),
+        ({"evals.*.sampler.sure": "2.0"}, "search"),
+    ],
+)
+def test_a_command_takes_margin_if_its_flags_are_for_that(overrides, expected, puzzle_data):
+    overrides |= {"aux.data": str(puzzle_data), "workdir": str(puzzle_data / "none")}
+    args = argparse.Namespace(
+        cfg="sudoku", overrides=overrides, prompt_column=None, response_column=None
+    )
+    session = runs.admit(args, runs.open_run(args), None, None, just_one=True)
+    assert [evaluator.name for evaluator, _ in session.requests] == [expected]
 
 
 def test_uniform_noise_needs_other_samplers_only_for_the_first_edition_s_evaluators():
@@ -52,9 +81,11 @@ def test_a_run_of_the_first_edition_goes_on_in_it_and_a_new_run_does_not(tmp_pat
     run("train", "--cfg=sudoku_denoising", *flags, "--cfg.num_train_steps=1")
     resumed = configuration.resolve(configuration.load_for_workdir("sudoku", overrides))
     assert (resumed.model.backbone.recurrence, resumed.num_train_steps) == (None, 4500)
-    with pytest.raises(ValueError, match="began with an earlier recipe"):
-        trainer_of("--cfg=sudoku", *flags).train()  # As Kauldron's own main would.
-    assert record.read(tmp_path).edition == 1
+    trainer_of("--cfg=sudoku", *flags, "--cfg.num_train_steps=2").train()  # As `kauldron.main`.
+    reopened = configuration.resolve(configuration.load_run(None, {"workdir": str(tmp_path)}))
+    assert (reopened.edition, reopened.choose_step(None), reopened.model) == (1, 2, resumed.model)
+    with pytest.raises(ValueError, match="backbone"):
+        run("train", "--cfg=sudoku_plain", *flags)
 
 
 def test_the_plain_config_names_sudoku_only_in_its_data_and_scorers(tmp_path, puzzle_data):

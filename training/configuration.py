@@ -82,13 +82,13 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
             raise UserError(f"{workdir} has no checkpoint and no {record.NAME}. Train there first.")
         return cfg
     if cfg is None:
-        cfg = _from_json(run.config)
+        cfg = settings.from_json(run.config)
         for field, text in overrides.items():
             _apply_to_recorded(cfg, run, field, text)
     if run.format_version == 1 and "seed" not in overrides:
         cfg.seed = 0  # Its evaluators sampled with this, whatever the run's seed.
 
-    trained = _from_json(run.config)
+    trained = settings.from_json(run.config)
     cfg.model = trained.model
     tokenizer = run.tokenizer if run.tokenizer in BUILT_IN else str(workdir / run.tokenizer)
     keep_prompt_len = not any(field.endswith("prompt_len") for field in overrides)
@@ -109,7 +109,7 @@ def effects(
     """The settings that each override reaches. One that only repeats the record's is left out."""
     arguments = {field: text for field, text in overrides.items() if field.startswith(_ARGS)}
     with editions.as_recorded(run.edition if run else None):
-        cfg = load(name, arguments) if name or run is None else _from_json(run.config)  # type: ignore[arg-type]
+        cfg = load(name, arguments) if name or run is None else settings.from_json(run.config)  # type: ignore[arg-type]
 
     def current() -> dict[str, Any]:
         try:
@@ -193,14 +193,3 @@ def _replace(node: konfig.ConfigDict, field: str, value: Any) -> None:
     if field in node:
         del node[field]
     node[field] = value
-
-
-def _from_json(config: Any) -> Any:
-    """Without the ids that tie equal parts together, so that an override changes just one."""
-
-    def untied(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: untied(value) for key, value in node.items() if key != "__id__"}
-        return tuple(map(untied, node)) if isinstance(node, list) else node
-
-    return konfig.ConfigDict(untied(config))

@@ -7,12 +7,28 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kauldron import konfig
+
 from ..common.errors import UserError
 from ..common.hub import at_revision
 from ..data.pipeline import CanvasDataset
 from ..data.tokenizing.template import Prompt
+from . import settings
 from .record import Record
 from .wiring import datasets_of
+
+
+def edition(trainer: Any, run: Record) -> Any:
+    """For a config that was built without regard to its workdir, as `kauldron.main` builds it."""
+    if run.edition >= trainer.edition:
+        return trainer
+    recorded = settings.from_json(run.config).model
+    model = konfig.resolve(recorded)
+    if type(model.backbone) is not type(trainer.model.backbone):
+        return trainer  # Another config's run, which its identity refuses.
+    cfg = settings.from_json(settings.to_json(trainer.raw_cfg))
+    cfg.model, cfg.edition = recorded, run.edition
+    return trainer.replace(model=model, edition=run.edition, raw_cfg=cfg)
 
 
 def revision(trainer: Any, run: Record) -> Any:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from kauldron import konfig
+
 from ..common.files import is_remote
 from ..common.trees import flatten
 from ..data import mixture
@@ -34,6 +36,17 @@ def to_json(cfg: Any) -> dict[str, Any]:
         return node | {key: absolute(node[key]) for key in sources}
 
     return json.loads(cfg.to_json(), object_hook=visit)
+
+
+def from_json(config: Any) -> Any:
+    """Without the ids that tie equal parts together, so that an override changes just one."""
+
+    def untied(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: untied(value) for key, value in node.items() if key != "__id__"}
+        return tuple(map(untied, node)) if isinstance(node, list) else node
+
+    return konfig.ConfigDict(untied(config))
 
 
 def by_name(config: Mapping[str, Any]) -> dict[str, Any]:

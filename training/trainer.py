@@ -133,14 +133,16 @@ class Trainer(kd.train.Trainer):
         wiring.check_fit(self.model, self.train_ds, wiring.datasets_of(self.evals.values()))
 
     def as_recorded(self, *, resuming: bool = False) -> "Trainer":
-        """With the Hub revision, special tokens and prompt that the workdir's run began with.
+        """With the edition, Hub revision, special tokens and prompt that the run began with.
 
         Args:
           resuming: special tokens that the config sets hold instead.
         """
         if (run := record.read(self.workdir)) is None:
             return self
-        trainer = pinning.revision(self, run)
+        if (trainer := pinning.edition(self, run)) is not self:
+            _say("This run keeps the model of the config's earlier edition, which it began with.")
+        trainer = pinning.revision(trainer, run)
         if not (resuming and self.train_ds.special_tokens):
             trainer = pinning.special_tokens(trainer, run.special_tokens)
         pinned = pinning.prompt(trainer, run.prompt)
@@ -215,11 +217,6 @@ class Trainer(kd.train.Trainer):
     def _check_resumable(self, step: int, *, restoring: bool) -> record.Record:
         if (run := record.read(self.workdir)) is None:
             raise UserError(f"{self.workdir} has checkpoints but no {record.NAME}; use another.")
-        if run.edition < self.edition:
-            raise UserError(
-                f"{self.workdir} began with an earlier recipe of this config. `diffcanvas train` "
-                "with the same flags resumes it with that one."
-            )
         resuming.check_identity(run, self._identity, self.model.defaults(), self.workdir)
         changed = resuming.changed_settings(
             run, settings.to_json(self.raw_cfg), self.train_ds.prompt

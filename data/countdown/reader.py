@@ -72,8 +72,8 @@ def holds_problems(path: str, prompt: str, response: str) -> bool:
     # Numbers and a result may also be sums, say. One way to combine them then solves every row.
     size = min(len(entry.problem.numbers) for entry in entries)
     alike = [entry.problem for entry in entries if len(entry.problem.numbers) == size]
-    if size > 4 or len(alike) < _LEAST_TO_TELL:
-        return "target" in usage.used and not usage.used.keys().isdisjoint(_WITHOUT_TARGET)
+    if size > 4 or len(alike) < _LEAST_TO_TELL:  # Many numbers reach nearly any target.
+        return False
     numbers, targets = map(np.array, zip(*alike, strict=True))
     reaches = Answers(numbers).values == targets[:, None]
     return bool(reaches.any(1).mean() > 0.9 and reaches.mean(0).max() < 0.9)

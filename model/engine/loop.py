@@ -128,7 +128,8 @@ class Engine:
           arrivals: ascending seconds at which the requests arrive. Without them, each arrives
             when a slot falls free.
           reuse_slots: if False, a batch waits for its slowest member.
-          watch: called with every slot's best answer after each pass.
+          watch: called with every slot's best answer after each pass. Once the batch has shrunk,
+            the running requests come first.
         """
         if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")

@@ -53,6 +53,7 @@ class Search(Sampler):
         is of little use. When an evicted one would be next, the search starts again, and chance
         picks other positions.
       sure: done when every position's best token, and the canvas being sound, are this likely.
+        From 1 on, it spends its whole budget.
       trust: a guess weighs its probability to this power, which gives long shots an earlier turn.
       jitter: the part that chance has in the choice of a position.
       verifier: whether a full canvas obeys the task's rules. With one, it alone decides when the
@@ -74,7 +75,7 @@ class Search(Sampler):
     masking: ClassVar[bool | None] = True
     steps: Count = 4096
     width: Count = 128
-    sure: Share = 0.9
+    sure: NonNegative = 0.9
     trust: NonNegative = 0.5
     jitter: NonNegative = 0.15
     verifier: Callable[[Int[Array, "canvas"]], Bool[Array, ""]] | None = None
@@ -134,7 +135,7 @@ class Search(Sampler):
         if self.verifier:
             done = self.verifier(answer)
         else:
-            sound = view.doubt < -logit(self.sure)
+            sound = view.doubt < -logit(jnp.minimum(self.sure, 1.0))
             done = self.settled(view.belief.top_probs, view.masked) & sound
         if self.keep_best:
             memory = memory._replace(best=_better(memory.best, view, answer))

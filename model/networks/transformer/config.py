@@ -29,6 +29,7 @@ class GemmaConfig:
       num_embed: the size of the vocabulary.
       embed_dim, hidden_dim: the widths of the residual stream and of the dense MLP.
       num_heads, num_kv_heads, head_dim: query heads, the key heads that they share, and their size.
+        With 0 key heads, each query head has its own.
       attention_types: a letter for each layer: L for local (sliding), G for global.
       final_logit_softcap: logits are squashed by `tanh` to lie within this.
       use_post_attn_norm, use_post_ffw_norm: normalise a branch before it joins the residual stream.
@@ -59,7 +60,7 @@ class GemmaConfig:
     hidden_dim: Count
     num_heads: Count
     head_dim: Count
-    num_kv_heads: Count
+    num_kv_heads: Whole
     attention_types: str
     final_logit_softcap: Positive | None = 30.0
     use_post_attn_norm: bool = True
@@ -93,6 +94,7 @@ class GemmaConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        object.__setattr__(self, "num_kv_heads", self.num_kv_heads or self.num_heads)
         if not self.attention_types or set(self.attention_types) - set("LG"):
             raise UserError(
                 f"attention_types needs an L or a G for each layer, not {self.attention_types!r}."
