@@ -21,7 +21,7 @@ CANVAS_SIZE = 21  # Three steps, in which two results may take two tokens each.
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(
-        seed=0, workdir="runs/countdown", num_train_steps=12_000, log_metrics_every=200
+        seed=0, workdir="runs/countdown", num_train_steps=16_000, log_metrics_every=200
     )
     cfg.aux = {"data": "", "learning_rate": 1e-2}
 

@@ -11,7 +11,7 @@ from ..common.errors import UserError
 from ..data.tokenizing.loading import load_tokenizer
 
 _PERIODS = (4, 10, 25, 64, 160, 400)
-_RATES_OF_THE_LOGARITHM = (0.5, 1.5, 4, 11, 30)
+_RATES_OF_THE_LOGARITHM = (0.5, 2, 6)  # With five, up to 30, Countdown was learnt worse.
 _LENGTH = 2.0  # Of the features. A random embedding's is 1.
 _KEPT = 0.3  # Of the random embedding, in the other dimensions.
 
