@@ -45,7 +45,7 @@ def get_config() -> konfig.ConfigDict:
     backbone.config.update(attention_types="GG", num_kv_heads=0, head_dim=16)
     # Without these norms a head can count a digit's places in a unit, and learns to much sooner.
     backbone.config.update(use_value_norm=False, use_query_key_norm=False, query_scale=0.1)
-    backbone.config.num_global_kv_heads = None
+    backbone.config.num_global_kv_heads = 0  # As the local layers. None cannot be referred to.
     key_heads = map(backbone.config.get_oneway_ref, ("num_kv_heads", "num_global_kv_heads"))
     backbone.config.num_heads = heads(*key_heads)
 

@@ -37,6 +37,7 @@ def test_every_field_of_the_first_edition_is_still_there():
         ("num_kv_heads=1", (3, 1)),
         ("num_kv_heads=2", (2, 2)),
         ("num_global_kv_heads=2", (2, 2)),
+        ("num_global_kv_heads=None", (3, 3)),
     ],
 )
 def test_heads_and_key_heads_fit_whichever_is_overridden(override, expected):
