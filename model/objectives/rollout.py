@@ -112,7 +112,7 @@ class Rollout(Objective):
         share = (ease_draw < self.eased) * share_draw**2 * self.max_reveal  # Mostly small.
         episode = _replace_ended(carry, self._begin(backbone, part, begin_key, share))
         canvas, clean = episode["canvas"], episode["clean"]
-        masked = canvas != clean
+        masked = canvas != clean  # Noise that looks like text is known only by being wrong.
         if self.noise.visible:
             masked = canvas == self.noise.sample(begin_key, canvas.shape, backbone)
         wrong = (~masked & (canvas != clean)).sum(1)
@@ -125,12 +125,11 @@ class Rollout(Objective):
         hidden, state, doubt = backbone.denoise(params, canvas, cache, state)
         readout = backbone.readout(params)
         belief = summarize(readout, hidden, jnp.ones(len(keys)), keys, self.search.ranks)
-        best = belief.top_tokens[..., 0]
         # False only in an evaluation's filler rows.
         real = jnp.asarray(part.whole["canvas_mask"])[:, : clean.shape[1]]
         tokens = PerToken.of(
             loss=cross_entropy(readout, hidden, clean),
-            prediction=best,
+            prediction=belief.top_tokens[..., 0],
             target=clean,
             mask=part.take(real) & (mended | ~dead)[:, None],
         )
@@ -149,26 +148,18 @@ class Rollout(Objective):
             losses["encoder"], losses.tokens["encoder"] = encoder
 
         # The rest has no gradient. It moves each episode on, as the search would.
-        settled = self.search.settled(belief.top_probs, masked)
         on_policy = (1 - self.coached) * jnp.clip(carry["seen"] / (self.warm_up or 1) - 1, 0, 1)
         coached = coach_draw >= on_policy * self.noise.visible
         guessed = self._guess(episode, belief, masked, coached, keys, gumbel)
-        revealed = self.search.revealed(belief.top_probs, masked)
-        guessing = (guess_draw < self.guess_rate) & ~settled & ~revealed.any(1)
-        episode["canvas"] = jnp.where(guessing[:, None], guessed, jnp.where(revealed, best, canvas))
+        guessed = jnp.where((guess_draw < self.guess_rate)[:, None], guessed, canvas)
+        episode["canvas"] = self._write(canvas, guessed, belief, masked)
         if self.spoiled:
             episode["canvas"] = self._spoil(episode, belief, masked, keys)
         episode["state"] = backbone.feed_back(state, belief.expected)
         episode["age"] += 1
         episode["dead_for"] += dead
-
-        solved = settled & ~dead & (best == clean).all(1)
-        noticed = dead & (jax.nn.sigmoid(doubt) > _NOTICED)
-        if self.search.reveal is not None:
-            noticed |= settled  # A full canvas has no next step.
-        spent = (episode["age"] >= self.max_steps) | (episode["dead_for"] >= self.max_dead_steps)
-        carry = Carry(episode=episode, ended=solved | noticed | spent, seen=carry["seen"] + 1)
-        return losses, carry
+        ended = self._ended(episode, belief, masked, dead, doubt)
+        return losses, Carry(episode=episode, ended=ended, seen=carry["seen"] + 1)
 
     @property
     def _denoising(self) -> Denoising:
@@ -222,6 +213,35 @@ class Rollout(Objective):
         drawn = belief.top_tokens[rows, position, (log_weights + gumbel).argmax(-1)]
         token = jnp.where(coached, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
+
+    def _write(
+        self,
+        canvas: Int[Array, "batch canvas"],
+        guessed: Int[Array, "batch canvas"],
+        belief: Belief,
+        masked: Bool[Array, "batch canvas"],
+    ) -> Int[Array, "batch canvas"]:
+        """Each canvas with the tokens that the search would reveal or, failing those, the guess."""
+        revealed = self.search.revealed(belief.top_probs, masked)
+        stuck = ~self.search.settled(belief.top_probs, masked) & ~revealed.any(1)
+        sure = jnp.where(revealed, belief.top_tokens[..., 0], canvas)
+        return jnp.where(stuck[:, None], guessed, sure)
+
+    def _ended(
+        self,
+        episode: Episode,
+        belief: Belief,
+        masked: Bool[Array, "batch canvas"],
+        dead: Bool[Array, "batch"],
+        doubt: Float[Array, "batch"],
+    ) -> Bool[Array, "batch"]:
+        settled = self.search.settled(belief.top_probs, masked)
+        solved = settled & ~dead & (belief.top_tokens[..., 0] == episode["clean"]).all(1)
+        noticed = dead & (jax.nn.sigmoid(doubt) > _NOTICED)
+        if self.search.reveal is not None:
+            noticed |= settled  # A full canvas has no next step.
+        spent = (episode["age"] >= self.max_steps) | (episode["dead_for"] >= self.max_dead_steps)
+        return solved | noticed | spent
 
     def _spoil(
         self,
