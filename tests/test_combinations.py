@@ -134,7 +134,10 @@ def test_rollout_takes_batches_of_any_length_bucket():
 def test_one_override_swaps_the_objective_and_its_losses_follow(tmp_path, puzzle_data):
     swap = "--cfg.model.objective=py::diffcanvas.model.Rollout(coached=0.0, warm_up=1)"
     flags = [f"--cfg.workdir={tmp_path}", f"--cfg.aux.data={puzzle_data}", swap]
-    run("train", *TINY, *flags, "--cfg.num_train_steps=8", "--cfg.log_metrics_every=1")
+    plain = ["train", "--cfg=sudoku_denoising", *TINY[1:]]
+    run(*plain, *flags, "--cfg.num_train_steps=8", "--cfg.log_metrics_every=1")
     curves = read_curves(tmp_path)
-    assert [row["losses/doubt"] for row in curves] == [0] * 9  # Gemma does not model doubt.
+    assert [row["losses/doubt"] for row in curves] == [0] * 9  # This Gemma does not model doubt.
     assert "losses/encoder" not in curves[0]
+    with pytest.raises(ValueError, match="episodes of another objective"):
+        run(*plain, *flags[:-1], "--cfg.num_train_steps=9")

@@ -142,7 +142,8 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
         ("--cfg.optimizer=py::optax.sgd(0.1)", "another optimizer(?s:.*)optax:adam -> optax:sgd"),
         ("--cfg.optimizer=py::optax.adamw(0.1)", "another optimizer"),  # It has the same arrays.
         ("--cfg.optimizer=py::optax.adam(", "Cannot apply --cfg.optimizer"),
-        ("--cfg.model.objective=py::diffcanvas.model.Rollout()", "episodes of another objective"),
+        ("--cfg.model.objective=py::diffcanvas.model.Denoising()", "recurrence.carry: True -> F"),
+        ("--cfg.train_ds.batch_size=8", "episodes"),
         ("--cfg.train_losses.canvas.values=preds.canvs", "cannot read its input(?s:.*)canvs"),
         ("--cfg.train_ds.prompt_len=80", "the prompt has 82 tokens"),
         ("--cfg.checkpointer=None", "cfg.checkpointer must be a Checkpointer"),
@@ -157,8 +158,8 @@ def test_a_mistake_is_named_and_changes_nothing(workdir, train, flag, message):
 
 
 def test_a_refused_first_job_leaves_no_workdir(tmp_path, train):
-    with pytest.raises(ValueError, match="the prompt has 82 tokens"):
-        train(tmp_path / "runs/new", "--cfg.train_ds.prompt_len=80")
+    with pytest.raises(ValueError, match="cannot read its input"):  # The last of the checks.
+        train(tmp_path / "runs/new", "--cfg.train_losses.canvas.values=preds.canvs")
     assert snapshot(tmp_path) == {}
 
 

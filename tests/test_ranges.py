@@ -55,7 +55,7 @@ def test_every_numeric_field_refuses_nonsense(settings):
         ("schedules.learning_rate.decay=2", "decay must be"),
         ("evals.margin.run=py::kauldron.kd:evals.EveryNSteps(0)", r"evals.margin.run.n must be"),
         ("model.objective.max_clean=1.5", "max_clean must be a number from 0 to 1"),
-        ("model.backbone.config.num_kv_heads=3", "multiple of the number of key heads"),
+        ("model.backbone.config.num_kv_heads=5", "multiple of the number of key heads"),
         ("model.backbone.config.num_experts=2", "top_k_experts from 1 to 2"),
         ("model.backbone.config.attention_types=GX", "an L or a G"),
         ("model.backbone.dtype=int8", "dtype must be"),

@@ -125,6 +125,11 @@ def check_fit(model: DiffusionModel, ds: CanvasDataset, others: Sequence[CanvasD
                 "that it was made for, and no text in the prompt template. Undo the change, or "
                 "set --cfg.model.backbone.layout=None."
             )
+        if (needed := layout.prompt_start + layout.size) > ds.prompt_len:
+            raise UserError(
+                f"In the model's layout the prompt has {needed} tokens, and train_ds.prompt_len "
+                f"is {ds.prompt_len}."
+            )
 
 
 def _unused_controls(ds: CanvasDataset) -> set[int]:
