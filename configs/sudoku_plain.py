@@ -37,7 +37,8 @@ def get_config() -> konfig.ConfigDict:
         cfg.ref.aux.learning_rate * 0.25, steps=cfg.ref.num_train_steps
     )
     cfg.optimizer["1"].adam_learning_rate = cfg.ref.schedules["adam_learning_rate"]
-    cfg.evals["search"].sampler.update(steps=256, sure=0.9)  # Its doubt is never as low.
+    # Its doubt is never as low. Summed along a path, it would keep the search near the root.
+    cfg.evals["search"].sampler.update(steps=256, sure=0.9, reveal=0.99, inherit=0.0)
     for name in ("margin_steps16", "margin_steps4"):
         del cfg.evals[name]
     return cfg
