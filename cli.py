@@ -40,7 +40,8 @@ def run(argv: Sequence[str]) -> None:
     args = parser.parse_args(flags)
     if overrides and "cfg" not in args:
         parser.error(f"this command takes no --cfg.{next(iter(overrides))}")
-    args.overrides = overrides
+    samplers = getattr(args, "sampler", None)  # First, so that overrides reach their evaluators.
+    args.overrides = {"samplers": repr(samplers)} | overrides if samplers else overrides
     from diffcanvas.common import buckets
 
     with buckets.explaining():

@@ -32,7 +32,19 @@ def add_config(parser: argparse.ArgumentParser, *, required: bool) -> None:
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     add_config(parser, required=False)
-    parser.add_argument("--step", type=int, help="default: the latest; 0 is the untuned model")
+    parser.add_argument(
+        "--step", type=step, help="a number, or best; default: the latest; 0 is the untuned model"
+    )
+    parser.add_argument("--ema", action="store_true", help="take the average of the weights")
+
+
+def add_sampler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sampler",
+        action="append",
+        metavar="'NAME(FIELD=VALUE)'",
+        help="in place of the config's; train and eval take several",
+    )
 
 
 def add_evaluators(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +78,10 @@ def add_dataset_output(parser: argparse.ArgumentParser) -> "argparse._MutuallyEx
     parser.add_argument("--shards", type=int, default=1, help="files for each split")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
     return split
+
+
+def step(text: str) -> int | str:
+    return "best" if text.lower() == "best" else int(text)
 
 
 def positive(text: str) -> int:

@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     parser.add_argument("--out", metavar="DIR", help="default: the workdir")
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
+    arguments.add_sampler(parser)
     arguments.add_examples(parser, "draw requests from this file")
     counts = arguments.list_of(arguments.positive)
     parser.add_argument("--concurrency", type=counts, help="default: 1,2,4,8,16,32,64")
@@ -46,10 +47,12 @@ def run(args: argparse.Namespace) -> None:
     ((evaluator, pool),) = runs.admit(args, trainer, names, args.examples, just_one=True).requests
     seeds = tuple((evaluator.seed + offset) % 2**32 for offset in sweep.seeds)
     measured = dataclasses.replace(sweep, seeds=seeds).run(
-        evaluator, trainer.weights_at(step), pool
+        evaluator, trainer.weights_at(step, ema=args.ema), pool
     )
     out = epath.Path(args.out or trainer.workdir)
-    write_atomically(out / results.SWEEP, json.dumps(measured | {"step": step}, indent=1))
+    write_atomically(
+        out / results.SWEEP, json.dumps(measured | {"step": step, "ema": args.ema}, indent=1)
+    )
     report.write([out], out / report.NAME)
     terminal.print_sweep(measured)
     print(f"Sweep: {out / results.SWEEP}\nReport: {out / report.NAME}")

@@ -11,6 +11,7 @@ from . import arguments, process
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_evaluators(parser)
+    arguments.add_sampler(parser)
     arguments.add_examples(parser, "score this file, not the config's data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
@@ -44,4 +45,6 @@ def run(args: argparse.Namespace) -> None:
         )
     else:
         steps = [trainer.choose_step(args.step)]
-    trainer.score(runs.admit(args, trainer, args.eval_names, args.examples), steps, args.out)
+    session = runs.admit(args, trainer, args.eval_names, args.examples)
+    with trainer.tracking("eval"):
+        trainer.score(session, steps, args.out, ema=args.ema)

@@ -55,9 +55,10 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.adapter and (args.dtype or not trainer.model.lora):
         raise UserError("--adapter writes a run's LoRA, in float32. It needs one, and no --dtype.")
-    runs.warn_of_unused(args, trainer)
+    runs.warn_of_unused(args, trainer, ["checkpointer"] * (args.step == "best"))
     with _staging(out) as partial:
-        weights, settings = trainer.weights_at(step), _settings(trainer, step)
+        weights, settings = trainer.weights_at(step, ema=args.ema), _settings(trainer, step)
+        settings["diffcanvas"] |= {"ema": True} if args.ema else {}
         if args.adapter:
             write_adapter(partial, weights, base)
             (partial / "diffcanvas.json").write_text(json.dumps(settings["diffcanvas"], indent=2))
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
                 partial, base.config, weights, base=base, dtype=args.dtype, settings=settings
             )
         _add_tokenizer(epath.Path(partial), trainer.train_ds.loaded_tokenizer)
-    print(f"Wrote step {step} to {out}.")
+    print(f"Wrote {'the averaged weights of ' * args.ema}step {step} to {out}.")
     if not _follows_chat_template(ds := trainer.train_ds):
         print(f"Its chat template alone does not give the run's prompt, {ds.prompt.template!r}.")
 

@@ -11,11 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_columns(parser)
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
+    arguments.add_sampler(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    parser.add_argument("--trace", action="store_true", help="show every pass before each answer")
 
 
 def run(args: argparse.Namespace) -> None:
     process.start(args)
+    from ..evaluation import tracing
     from . import runs
 
     trainer = runs.open_run(args)
@@ -23,15 +26,22 @@ def run(args: argparse.Namespace) -> None:
     names = args.eval_name and [args.eval_name]
     session = runs.admit(args, trainer, names, args.file, need_answers=False)
     ((evaluator, admitted),) = session.requests
-    scores = evaluator.score(evaluator.engine(trainer.weights_at(step), admitted), admitted)
-    answered = zip(admitted.examples.answers, scores.rows, strict=True)
+    engine = evaluator.engine(trainer.weights_at(step, ema=args.ema), admitted)
+    scores = evaluator.score(engine, admitted)
+    answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)
+    if args.trace and not args.json:
+        print(tracing.LEGEND)
     gaps = set(admitted.left_out)
     for place in range(len(scores.rows) + len(gaps)):
         if place in gaps:  # So that the lines still match the inputs.
             print(json.dumps({"too_long": True}) if args.json else "")
             continue
-        answer, row = next(answered)
+        prompt, answer, row = next(answered)
         if not answer:  # There was nothing to compare with.
             unknown = ("correct", "correct_samples", evaluator.ds.task.features[1])
             row = {key: value for key, value in row.items() if key not in unknown}
-        print(json.dumps(row) if args.json else evaluator.scorer.show(row))
+        passes = evaluator.passes(engine, prompt) if args.trace else []
+        if args.json:
+            print(json.dumps(row | {"trace": passes} if args.trace else row))
+        else:
+            print(*tracing.lines(passes), evaluator.scorer.show(row), sep="\n")

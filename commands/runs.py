@@ -2,18 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..common.errors import UserError
-from ..common.files import reach
-from ..data import manifest, registry
-from ..data.examples import Examples
-from ..data.formats.sources import expand
-from ..data.source import BagzSource, scan
-from ..data.task import Task
+from ..data import registry, user_input
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
-from ..training import Trainer, configuration, preflight, record, settings
+from ..training import Trainer, configuration, settings
 
 _FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
@@ -22,12 +17,7 @@ _ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no 
 
 
 def open_run(args: argparse.Namespace, *, runs_model: bool = True) -> Trainer:
-    trainer = configuration.resolve(configuration.load_run(args.cfg, args.overrides))
-    if runs_model:
-        preflight.check_devices(trainer)
-    trainer = trainer.as_recorded()
-    trainer.check_fit()
-    return trainer
+    return configuration.open_run(args.cfg, args.overrides, runs_model=runs_model)
 
 
 def admit(
@@ -46,6 +36,10 @@ def admit(
         if sampling[1] in set_up and sampling[0] not in set_up:
             sampling.append(sampling.pop(0))
     must_sample = just_one or file is not None
+    if not names and getattr(args, "sampler", None):
+        if len(sampling) > 1 and (just_one or not need_answers):
+            raise UserError("This command takes one --sampler.")
+        names = sampling
     if not (names := names or (sampling[:1] if must_sample else list(trainer.evals))):
         raise UserError(f"The config has no evaluators{' that sample' * bool(trainer.evals)}.")
     evaluators = trainer.evaluators(names)
@@ -64,14 +58,18 @@ def admit(
         used += ["seed"]
     if getattr(args, "follow", False):
         used += ["num_train_steps"]
+    if getattr(args, "step", None) == "best":
+        used += ["checkpointer.best_metric_path", "checkpointer.best_mode"]
+    if hasattr(args, "follow"):
+        used += ["tracker"]
     warn_of_unused(args, trainer, used, unused)
     columns = args.prompt_column, args.response_column
-    if any(columns) and (not file or _is_dataset(file)):
+    if any(columns) and (not file or user_input.is_dataset(file)):
         raise UserError("--prompt_column and --response_column need a file of examples to read.")
     if not file:
         return Session(evaluators)
     task = registry.with_columns(evaluators[0].ds.task, *columns)
-    return Session(evaluators, _read(file, task, need_answers), file)
+    return Session(evaluators, user_input.read(file, task, need_answers), file)
 
 
 def warn_of_unused(
@@ -81,7 +79,7 @@ def warn_of_unused(
 
     It is no error, so that a script can give every command the flags that it trained with.
     """
-    run = record.read(trainer.workdir)
+    run = configuration.read_record(trainer.workdir, args.overrides)
     used = [
         *used,
         "workdir",
@@ -99,23 +97,3 @@ def warn_of_unused(
                 f"what is recorded in {trainer.workdir}.",
                 file=sys.stderr,
             )
-
-
-def _is_dataset(name: str) -> bool:
-    if name.startswith("hf://"):
-        return False
-    return name.endswith(".bagz") or manifest.locate(reach(name), manifest.NAME).exists()
-
-
-def _read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
-    if _is_dataset(name):
-        source = BagzSource(name, "eval")
-        yield from scan(source, task, range(len(source)))
-        return
-    for file in expand(name):
-        usage = None
-        for chunk in task.read(file, need_answers=need_answers):
-            usage = chunk.usage
-            yield chunk
-        if usage and (usage.left_out or usage.notes):
-            print(f"{file}: {usage}", file=sys.stderr)

@@ -7,6 +7,7 @@ from . import arguments, process
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser, required=True)
+    arguments.add_sampler(parser)
     arguments.add_distributed(parser)
 
 

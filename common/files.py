@@ -1,11 +1,13 @@
 """Paths that may be local or in a bucket."""
 
 import contextlib
+import json
 import os
 import pathlib
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import fsspec
 from etils import epath
@@ -67,6 +69,11 @@ def write_atomically(path: epath.PathLike, content: str | bytes) -> None:
         return
     with _replacing(path) as partial:
         partial.write_bytes(data)
+
+
+def write_lines(path: epath.PathLike, rows: Iterable[Any]) -> None:
+    """As JSON Lines."""
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def copy(source: epath.PathLike, target: epath.PathLike) -> None:

@@ -20,6 +20,7 @@ with konfig.imports():
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(seed=0, workdir="runs/adapt", num_train_steps=520, log_metrics_every=20)
+    cfg.validation_examples = 64
     cfg.aux = {
         "data": "",
         "checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -207,12 +208,26 @@ class CanvasDataset(kd.data.Pipeline):
         """One batch, made in this process."""
         return self._own_rows(self._batcher(step))
 
-    def training_batches(self, first_step: int) -> Iterator[Batch]:
+    def batches_from(self, other: "CanvasDataset", examples: int, size: int) -> list[Batch]:
+        """A fixed draw of another dataset's records, made into batches as this one's are."""
+        rows: Any = other.sliced
+        if other.skip_long:
+            rows = np.delete(rows, other.request().left_out)
+        if not len(rows):
+            raise UserError(f"{other.source.name} has no records")
+        draw = {"batch_size": size, "seed": 0, "augment": False, **other._records(rows)}
+        batcher = dataclasses.replace(self._batcher, **draw)
+        return [self._own_rows(batcher(i)) for i in range(-(-min(examples, len(rows)) // size))]
+
+    def training_batches(self, first_step: int) -> Generator[Batch]:
         batches = grain.MapDataset.range(first_step, 2**62).map(self._batcher)
         stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         if self.num_workers:
             options = grain.multiprocessing.MultiprocessingOptions(num_workers=self.num_workers)
             stream = stream.mp_prefetch(options, worker_init_fn=follow_parent)
+            # Tokens are small enough for a pipe, and Grain leaks shared memory at every exit.
+            by_pipe = grain.experimental.DatasetOptions(min_shm_size=2**62)
+            stream = grain.experimental.WithOptionsIterDataset(stream, by_pipe)
         iterator = iter(stream)
         try:
             yield from map(self._own_rows, iterator)
@@ -227,17 +242,21 @@ class CanvasDataset(kd.data.Pipeline):
     def _batcher(self) -> TrainingBatcher:
         transform = functools.partial(transforms_lib.apply, self.transforms)
         return TrainingBatcher(
-            source=(source := self.source),
+            **self._records(self._rows),
             task=self.task,
             admission=self.admission,
-            parts=source.split(self._rows) if isinstance(source, MixedSource) else [self._rows],
-            weights=getattr(source, "weights", ()),
             collator=self._collator,
             batch_size=self.batch_size,
             seed=self.seed,
             augment=self.augment,
             transform=transform if self.transforms else None,
         )
+
+    def _records(self, rows: Sequence[int]) -> dict[str, Any]:
+        """The fields that tell a `TrainingBatcher` to draw from these."""
+        source = self.source
+        parts = source.split(rows) if isinstance(source, MixedSource) else [rows]
+        return {"source": source, "parts": parts, "weights": getattr(source, "weights", ())}
 
     @property
     def _collator(self) -> Collator:
@@ -276,8 +295,9 @@ class CanvasDataset(kd.data.Pipeline):
     def _own_rows(self, batch: Batch | UserError) -> Batch:
         if isinstance(batch, UserError):
             raise batch
-        start = jax.process_index() * self.host_batch_size
-        return jax.tree.map(lambda rows: rows[start : start + self.host_batch_size], batch)
+        size = len(jax.tree.leaves(batch)[0]) // jax.process_count()
+        start = jax.process_index() * size
+        return jax.tree.map(lambda rows: rows[start : start + size], batch)
 
     def _evaluation_batches(self) -> Iterator[Batch]:
         whole, collator = self.request(), self._collator
@@ -326,7 +346,9 @@ class TrainingIterator(iterators.Iterator):
 
     @functools.cached_property
     def _batches(self) -> Iterator[Batch]:
-        return self.source.training_batches(self.position["step"])
+        batches = self.source.training_batches(self.position["step"])
+        weakref.finalize(self, batches.close)  # At exit too, while Grain's modules are still there.
+        return batches
 
     def __kd_ocp_handlers__(self) -> ocp.CheckpointHandler:
         return ocp.JsonCheckpointHandler()

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,12 +11,16 @@ from ..common.errors import UserError
 from ..common.shapes import Int
 from . import formats
 from .columns import Wanted
+from .conversations import Turn, Turns, is_turns, read_turns
 from .examples import PART_CHARS, Examples
 from .formats.rows import Usage
 from .pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
 """Gets a message that names a row's file, line and fault. If it returns, the row is skipped."""
+
+type Prompt = str | list[Any]
+"""Text, a conversation's turns, or whatever list a task's `examples_of` takes."""
 
 _CHUNK = 4096
 
@@ -65,6 +69,14 @@ class Task:
         digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in inputs]
         return np.frombuffer(b"".join(digests), "<u8")
 
+    def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
+        """From a program's own values. A task whose `read` tidies a file's does the same here."""
+        turns = [_turns_of(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
+        if wrong := [i for i, answer in enumerate(answers) if not isinstance(answer, str)]:
+            raise UserError(f"{in_list(wrong[0])}: the answer must be text.")
+        inputs, earlier = [each[-1].content for each in turns], [each[:-1] for each in turns]
+        return Examples(inputs, answers or [""] * len(inputs), in_list, earlier * any(earlier))
+
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
@@ -82,6 +94,24 @@ class Task:
                 rows, size = [], 0
         if rows:
             yield _from_rows(content.place, rows, usage)
+
+
+def in_list(index: int) -> str:
+    return f"prompts[{index}]"
+
+
+def _turns_of(prompt: Prompt, where: str) -> Turns:
+    if isinstance(prompt, str):
+        return (Turn("user", prompt),)
+    if not is_turns(prompt):
+        raise UserError(f"{where} is neither text nor a list of turns with a role and content.")
+    try:
+        turns = tuple(turn for turn, _ in read_turns(prompt, "prompt", Usage()))
+    except UserError as error:
+        raise UserError(f"{where}: {error}.") from None
+    if turns[-1].role != "user":
+        raise UserError(f"{where}: a conversation to answer must end in the user's turn.")
+    return turns
 
 
 def _from_rows(place: Callable[[int], str], rows: list[tuple[int, Pair]], usage: Usage) -> Examples:

@@ -29,12 +29,11 @@ from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
-from . import sampling, throughput
+from . import sampling, throughput, tracing
 from .publishing import Outcome, publish
 from .scores import Scorer, Scores
 
 _SAMPLES = 4
-_TRACED_STEPS = 12
 _ALL_ALIKE = (
     "drew the same answer every time. Either the model is sure, or the sampler leaves nothing to "
     "chance; docs/evaluation.md lists those that do."
@@ -79,12 +78,13 @@ class Evaluator(kd.evals.EvaluatorBase):
     samples: int = 1
     optional: bool = False
 
-    def evaluate(self, state: kd.train.TrainState, step: int) -> None:
+    def evaluate(self, state: kd.train.TrainState, step: int) -> Outcome:
         """Scores the dataset, and writes the result and the report into the workdir."""
         with jax.transfer_guard("allow"):
             params = self.base_cfg.model.weights(state.params, state.collections)
             outcome = self.measure(params, self.ds.request(), step)
             publish([outcome], params, step, self.base_cfg.workdir)
+        return outcome
 
     def measure(
         self,
@@ -105,7 +105,9 @@ class Evaluator(kd.evals.EvaluatorBase):
             # A solved example that took more steps than most shows the most.
             effort = [(row["correct"], row["steps"]) for row in scores.rows]
             shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
-            traced = {"row": shown, "steps": self.trace(engine, request.prompts[shown])}
+            passes = self.passes(engine, request.prompts[shown])
+            course = list(map(tracing.summary, passes))
+            traced = {"row": shown, "steps": tracing.some_of(passes), "course": course}
         own = (self.name, self.sampler, self.scorer, self.seed, self.answer_tokens_only)
         settings = describe(
             (
@@ -197,15 +199,22 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | speed | settings, scores.rows)
 
-    def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[dict[str, Any]]:
-        """The model's best answer after some of its passes, from the first to the last."""
-        canvases: list[list[int]] = []
-        engine.generate([prompt], seed=self.seed, watch=lambda x: canvases.append(x[0].tolist()))
-        shown = np.unique(np.linspace(0, len(canvases) - 1, _TRACED_STEPS).round().astype(int))
-        tokenizer = self.ds.loaded_tokenizer
-        return [
-            {"step": int(i) + 1, "text": read_reply(tokenizer, canvases[i]).answer} for i in shown
-        ]
+    def passes(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
+        """What each pass did on the way to a prompt's answer."""
+        return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds.loaded_tokenizer)
+
+    def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
+        """A few of the `passes`, from the first to the last."""
+        return tracing.some_of(self.passes(engine, prompt))
+
+    def metric_names(self) -> set[str]:
+        """Those of accuracy and speed, found with no model, by scoring empty answers."""
+        request = self.ds.request()
+        done = [Completion(i, 0.0, steps=1, end=1.0) for i in range(len(request.prompts))]
+        scores = self.judge(request, done)
+        if self.samples > 1:
+            scores = sampling.combine([scores] * self.samples, self.scorer)
+        return {*scores.metrics, *throughput.measure(done)}
 
     def log(self, step: int, scores: Scores, dataset: str | None) -> None:
         """To TensorBoard. A dataset other than the config's gets tags of its own."""

@@ -45,8 +45,9 @@ def publish(
     *,
     file: str | None = None,
     out: str | None = None,
+    ema: bool = False,
 ) -> None:
-    """The rows and the trace are those of the first evaluator that samples."""
+    """The trace is that of the first evaluator that samples. `ema`: `params` are an average."""
     if jax.process_index() > 0:
         return
     sampled = [outcome for outcome in outcomes if outcome.sampler]
@@ -59,11 +60,13 @@ def publish(
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
         "samplers": {outcome.name: outcome.sampler for outcome in sampled},
         "trace": first.trace,
+        "ema": ema,
     }
-    result = Result({outcome.name: outcome.metrics for outcome in outcomes}, first.rows, details)
+    metrics = {outcome.name: outcome.metrics for outcome in outcomes}
+    result = Result(metrics, first.rows, details, {each.name: each.rows for each in sampled[1:]})
     # The folder's name covers the settings, so that no result overwrites another.
     digest = hashlib.sha256(b"".join(outcome.settings for outcome in outcomes)).hexdigest()[:8]
-    name = f"{details['dataset']}-{digest}"
+    name = f"{details['dataset']}{'-ema' * ema}-{digest}"
     folder = epath.Path(out) if out else workdir / "eval" / f"step_{step}" / name
     result.write(folder)
     terminal.print_result(result)

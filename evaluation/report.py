@@ -14,7 +14,16 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.files import reach, write_atomically
 from .charts import Chart, Series, chart
-from .results import SWEEP, Result, read_curves, read_json, read_results, read_too_long
+from .results import (
+    SWEEP,
+    VALIDATION,
+    Result,
+    read_curves,
+    read_held_out,
+    read_json,
+    read_results,
+    read_too_long,
+)
 from .scores import wilson
 from .terminal import headline, over_samples
 
@@ -31,6 +40,7 @@ _MARKS = {
 class Run:
     name: str
     curves: list[dict[str, float]]
+    held_out: list[dict[str, float]]
     history: list[Result]
     sweep: dict[str, Any] | None
     too_long: int  # Training records that `skip_long` left out.
@@ -48,10 +58,7 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
         _read(path, path.name if short else str(f)) for path, f in zip(paths, folders, strict=True)
     ]
     shown = [(run, result) for run in runs for result in run.results]
-    labelled = [
-        (f"{run.name}, " * (len(runs) > 1) + result.details["dataset"], result)
-        for run, result in shown
-    ]
+    labelled = [(f"{run.name}, " * (len(runs) > 1) + result.label, result) for run, result in shown]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
         autoescape=True,
@@ -66,6 +73,8 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
         accuracy_charts=_accuracy_charts(labelled) + _history_chart(runs),
         training_charts=_training_charts(runs),
         sweep_charts=_sweep_charts,
+        trace_charts=_trace_charts,
+        positions=_positions,
         mistakes=lambda result: [row for row in result.rows if not row["correct"]][:_MISTAKES],
         digits=lambda text, cells: re.sub("[^0-9]", "", text)[-cells:].ljust(cells, "·"),
     )
@@ -75,22 +84,27 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
 def _read(folder: epath.Path, name: str) -> Run:
     sweep = read_json(folder / SWEEP) if (folder / SWEEP).exists() else None
     sampled = [result for result in read_results(folder) if result.sampled]
-    run = Run(name, read_curves(folder), sampled, sweep, read_too_long(folder))
+    run = Run(
+        name, read_curves(folder), read_held_out(folder), sampled, sweep, read_too_long(folder)
+    )
     if not (run.curves or run.history or run.sweep):
         raise UserError(f"{folder} has no training figures, metrics.json or {SWEEP} to report.")
     return run
 
 
 def _training_charts(runs: list[Run]) -> list[Chart]:
-    def lines(name: str) -> list[Series]:
-        rows = [[row for row in run.curves if name in row] for run in runs]
-        return [
-            Series(run.name, [row["step"] for row in kept], [row[name] for row in kept])
-            for run, kept in zip(runs, rows, strict=True)
-        ]
+    def line(label: str, rows: list[dict[str, float]], name: str) -> Series:
+        kept = [row for row in rows if name in row]
+        return Series(label, [row["step"] for row in kept], [row[name] for row in kept])
 
+    def lines(name: str) -> list[Series]:
+        return [line(run.name, run.curves, name) for run in runs]
+
+    held_out = [
+        line(f"{run.name}, validation", run.held_out, f"{VALIDATION}.losses/total") for run in runs
+    ]
     return [
-        *chart("Loss", lines("losses/total"), "training step"),
+        *chart("Loss", lines("losses/total") + held_out, "training step"),
         *chart("Tokens per second", lines("perf_stats/tokens_per_second"), "training step"),
         *chart(
             "Time waiting for input",
@@ -101,13 +115,32 @@ def _training_charts(runs: list[Run]) -> list[Chart]:
     ]
 
 
+def _trace_charts(trace: dict[str, Any]) -> list[Chart]:
+    """Over every pass. Results from before traces had a `course` have none."""
+
+    def lines(*names: str) -> list[Series]:
+        each = {n: [x for x in trace.get("course", ()) if x[n] is not None] for n in names}
+        return [Series(n, [x["step"] for x in xs], [x[n] for x in xs]) for n, xs in each.items()]
+
+    return [
+        *chart("Tokens in each pass", lines("masked", "revealed", "changed"), "pass"),
+        *chart("Confidence in masked and new tokens", lines("confidence"), "pass", percent=True),
+        *chart("Doubt: the chance of a wrong token", lines("doubt"), "pass", percent=True),
+    ]
+
+
+def _positions(step: dict[str, Any]) -> list[tuple[str, str, float | None]]:
+    """Each one's token, state and confidence, if the trace has them."""
+    return list(zip(*(step.get(k, ()) for k in ("tokens", "states", "confidence")), strict=True))
+
+
 def _history_chart(runs: list[Run]) -> list[Chart]:
     series = []
     for run in runs:
         by_step = {
             result.details["step"]: (sum(row["correct"] for row in result.rows), len(result.rows))
             for result in run.history
-            if result.details["dataset"] == "eval"
+            if result.label == "eval"
         }
         if len(by_step) > 1:
             series.append(_rates(run.name, by_step))

@@ -9,11 +9,13 @@ from typing import Any
 from etils import epath
 
 from ..common.errors import UserError
-from ..common.files import write_atomically
+from ..common.files import write_atomically, write_lines
 from ..common.versions import read_versioned
 
 FORMAT_VERSION = 1
 CURVES = "training.jsonl"
+HELD_OUT = "validation.jsonl"  # All that a training job's evaluators found, a row for each step.
+VALIDATION = "validation"  # The name of the evaluator that gives the validation loss.
 SWEEP = "sweep.json"
 _METRICS, _PREDICTIONS, _DETAILS = "metrics.json", "predictions.jsonl", "details.json"
 
@@ -25,6 +27,11 @@ class Result:
     metrics: dict[str, dict[str, float]]  # By evaluator.
     rows: list[dict[str, Any]]  # From the first evaluator that samples.
     details: dict[str, Any]
+    other_rows: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.details["dataset"] + " (averaged weights)" * self.details.get("ema", False)
 
     @property
     def sampled(self) -> dict[str, dict[str, float]]:
@@ -33,15 +40,16 @@ class Result:
 
     def write(self, folder: epath.Path) -> None:
         """`metrics.json` comes last, and marks a whole result."""
-        lines = "".join(json.dumps(row) + "\n" for row in self.rows)
-        write_atomically(folder / _PREDICTIONS, lines)
+        write_lines(folder / _PREDICTIONS, self.rows)
+        for name, rows in self.other_rows.items():
+            write_lines(folder / f"predictions.{name}.jsonl", rows)
         details = {"format_version": FORMAT_VERSION} | self.details
         write_atomically(folder / _DETAILS, json.dumps(details, indent=1))
         write_atomically(folder / _METRICS, json.dumps(self.metrics, indent=1))
 
 
 def read_results(folder: epath.Path) -> list[Result]:
-    """Those in a workdir or an `--out` folder, by step."""
+    """Those in a workdir or an `--out` folder, by step, and without their `other_rows`."""
     found = [*folder.glob(_METRICS), *folder.glob(f"eval/*/*/{_METRICS}")]
     results = [
         Result(
@@ -55,7 +63,15 @@ def read_results(folder: epath.Path) -> list[Result]:
 
 
 def read_curves(workdir: epath.PathLike) -> list[dict[str, float]]:
-    path = epath.Path(workdir) / CURVES
+    return _read_rows(epath.Path(workdir) / CURVES)
+
+
+def read_held_out(workdir: epath.PathLike) -> list[dict[str, Any]]:
+    """Each row has its `step`, and figures named `EVALUATOR.METRIC`."""
+    return _read_rows(epath.Path(workdir) / HELD_OUT)
+
+
+def _read_rows(path: epath.Path) -> list[dict[str, Any]]:
     return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 

@@ -29,8 +29,8 @@ class Scorer(abc.ABC):
         """Judges each example's generated text."""
 
     def show(self, row: dict[str, Any]) -> str:
-        """A row, for `predict` to print: one line, with escapes for what would steer a terminal."""
-        return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(row["prediction"]))
+        """A row, for `predict` to print: one line."""
+        return printable(str(row["prediction"]))
 
     def vote(self, row: dict[str, Any]) -> Hashable:
         """What samples must share to count as one answer for the majority. None abstains."""
@@ -42,6 +42,11 @@ class Scorer(abc.ABC):
     ) -> Int[np.ndarray, "rows height width 3"] | None:
         """Bytes for TensorBoard."""
         return None
+
+
+def printable(text: str) -> str:
+    """On one line, with escapes for what would steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def rate_with_interval(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from kauldron import kd
+from kauldron.train import metric_writer
 
 from ..common.errors import UserError
 from ..data.examples import Examples
@@ -15,6 +16,8 @@ from ..model.sharding import check_divides
 from .evaluator import Evaluator, describe
 from .mistakes import explaining_checks, explaining_keys
 from .publishing import Outcome, dataset_name, publish
+
+type Figures = dict[str, dict[str, float]]  # By evaluator and metric.
 
 
 class Session:
@@ -52,18 +55,45 @@ class Session:
         transforms = (getattr(e, "init_transform", None) for e in self.others if not e.discard_opt)
         return any(t and not isinstance(t, kd.ckpts.NoopTransform) for t in transforms)
 
-    def run(self, state: kd.train.TrainState, step: int, out: str | None = None) -> None:
-        trainer = [*(evaluator for evaluator, _ in self.requests), *self.others][0].base_cfg
-        params, dataset = (
-            trainer.model.weights(state.params, state.collections),
-            dataset_name(self.file),
-        )
+    def run(
+        self, state: kd.train.TrainState, step: int, out: str | None = None, *, ema: bool = False
+    ) -> Figures:
+        """Scores, logs and publishes. `ema` says that the state's weights are an average."""
+        params = self._weights(state)
+        label = "/".join(filter(None, (dataset_name(self.file), "ema" * ema))) or None
         outcomes = [
-            evaluator.measure(params, admitted, step, dataset, trace=index == 0)
+            evaluator.measure(params, admitted, step, label, trace=index == 0)
             for index, (evaluator, admitted) in enumerate(self.requests)
         ]
-        outcomes += [_measure(evaluator, state, step) for evaluator in self.others]
-        publish(outcomes, params, step, trainer.workdir, file=self.file, out=out)
+        # Theirs would write over the curves of the trained weights.
+        others = [e.replace(writer=metric_writer.NoopWriter()) if ema else e for e in self.others]
+        outcomes += [_measure(evaluator, state, step) for evaluator in others]
+        publish(outcomes, params, step, self._trainer.workdir, file=self.file, out=out, ema=ema)
+        return {outcome.name: outcome.metrics for outcome in outcomes}
+
+    def figures(self, state: kd.train.TrainState, step: int) -> Figures:
+        """Only scores."""
+        params = self._weights(state)
+        ours = {e.name: e.score(e.engine(params, x), x).metrics for e, x in self.requests}
+        return ours | {other.name: _measure(other, state, step).metrics for other in self.others}
+
+    @property
+    def _trainer(self) -> Any:
+        return [*(evaluator for evaluator, _ in self.requests), *self.others][0].base_cfg
+
+    def _weights(self, state: kd.train.TrainState) -> Any:
+        return self._trainer.model.weights(state.params, state.collections)
+
+
+def figures_of(found: Any) -> dict[str, float]:
+    """The numbers in what an evaluator's `evaluate` returns."""
+    if isinstance(found, Outcome):
+        return found.metrics
+    if not isinstance(found, kd.train.AuxiliariesState):
+        return {}
+    computed = found.compute(flatten=True)
+    figures = computed.loss_values | computed.metric_values
+    return {name: float(x) for name, x in figures.items() if np.ndim(x) == 0}
 
 
 def _admit_batches(evaluator: kd.evals.Evaluator) -> None:
@@ -81,15 +111,11 @@ def _admit_batches(evaluator: kd.evals.Evaluator) -> None:
 
 def _measure(evaluator: Any, state: kd.train.TrainState, step: int) -> Outcome:
     """One of Kauldron's, which writes to TensorBoard by itself."""
-    figures: dict[str, Any] = {}
     with explaining_keys(), explaining_checks():
-        aux = evaluator.evaluate(state, step)
-    if isinstance(aux, kd.train.AuxiliariesState):
-        computed = aux.compute(flatten=True)
-        figures = computed.loss_values | computed.metric_values
+        figures = figures_of(evaluator.evaluate(state, step))
     names = ("name", "losses", "metrics", "num_batches", "ds", "init_transform")
     return Outcome(
         name=evaluator.name,
-        metrics={name: float(x) for name, x in figures.items() if np.ndim(x) == 0},
+        metrics=figures,
         settings=describe([getattr(evaluator, name, None) for name in names]),
     )

@@ -19,7 +19,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
         table.add_column(column, justify="right" if index else "left", no_wrap=True)
     for row in rows:
         table.add_row(*map(str, row))
-    console = rich.console.Console(markup=False, highlight=False, emoji=False, width=160)
+    # So wide that no figure is ever cut. A table takes only what it needs.
+    console = rich.console.Console(markup=False, highlight=False, emoji=False, width=10_000)
     console.print(f"\n{title}", table, "", sep="\n")
 
 
@@ -65,7 +66,7 @@ def _print_sampled(result: Result) -> None:
     left_out = f" ({first['too_long']:,} more were too long)" if first.get("too_long") else ""
     print_table(
         f"Step {result.details['step']}, {len(result.rows):,} examples of "
-        f"{result.details['dataset']}{left_out}, {layout} a layout, "
+        f"{result.label}{left_out}, {layout} a layout, "
         f"on {result.details['hardware']}",
         [
             "evaluator",
@@ -76,6 +77,7 @@ def _print_sampled(result: Result) -> None:
             "tokens/forward",
             "examples/s",
             "tokens/s",
+            "sampler",
         ],
         [
             [
@@ -86,6 +88,7 @@ def _print_sampled(result: Result) -> None:
                 f"{m['tokens_per_forward']:.2f}",
                 f"{m['examples_per_second']:,.1f}",
                 f"{m['output_tokens_per_second']:,.0f}",
+                result.details["samplers"][name].partition("(")[0][:30],
             ]
             for name, m in result.sampled.items()
         ],

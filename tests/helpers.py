@@ -35,6 +35,7 @@ TINY = [
     "--cfg.model.backbone.config.embed_dim=16",
     "--cfg.optimizer=py::optax.adam(0.01)",
     "--cfg.train_ds.batch_size=4",
+    "--cfg.validation_examples=0",
     "--cfg.evals={}",
 ]
 TINY_TEXT = [
@@ -46,6 +47,7 @@ TINY_TEXT = [
     "--cfg.aux.prompt_len=8",
     "--cfg.aux.num_canvases=1",
     "--cfg.aux.canvas_size=4",
+    "--cfg.validation_examples=0",
     "--cfg.evals.entropy_bound.sampler.steps=2",
 ]
 SUMS = [(f"{i}+{j}", str(i + j)) for i in range(0, 14, 2) for j in range(7)]

@@ -55,6 +55,7 @@ def download(remote, local):
     return local
 
 
+@pytest.mark.slow
 def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket, tmp_path, capsys):
     flags = [
         *("--cfg=text", "--cfg.aux.tokenizer=cells", "--cfg.num_train_steps=6"),

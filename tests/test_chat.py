@@ -17,7 +17,7 @@ from diffcanvas.data.tokenizing import chat
 from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.data.tokenizing.thoughts import read_reply
 from diffcanvas.model.engine.loop import Completion
-from diffcanvas.training import configuration
+from diffcanvas.training import configuration, job
 
 CONTROLS = {
     **{"<pad>": 0, "<eos>": 1, "<bos>": 2, "<unk>": 3, "<mask>": 4, "<|tool_response>": 50},
@@ -169,7 +169,7 @@ def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(fo
     first = trainer_of(
         "--cfg=text", *flags, "--cfg.aux.system_prompt=S", f"--cfg.workdir={tmp_path}"
     )
-    first._record()
+    job.write_record(first)
     later = configuration.resolve(configuration.load_run(None, {"workdir": str(tmp_path)}))
     asked = dataclasses.replace(examples(["c"]), earlier=[TALK[:2]])
     (before,), (after,) = (t.eval_ds.request(asked).prompts for t in (first, later.as_recorded()))

@@ -13,7 +13,7 @@ from helpers import result_file, run, snapshot, trainer_of, write_sentencepiece
 from diffcanvas.data import load_tokenizer
 from diffcanvas.data.tokenizing.template import Prompt
 from diffcanvas.evaluation.results import read_curves
-from diffcanvas.training import configuration, record
+from diffcanvas.training import configuration, job, record
 from diffcanvas.training.saved import saved_steps
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -88,7 +88,7 @@ def test_a_run_keeps_the_prompt_that_its_config_would_no_longer_give(capsys):
                 ds.prompt for ds in (trainer.train_ds, *(e.ds for e in trainer.evals.values()))
             }
             assert prompts == {Prompt(began_with["prompt_template"])}
-        resumed._record()
+        job.write_record(resumed)
 
 
 def test_a_run_on_any_sentencepiece_file_keeps_gemma_s_ids():

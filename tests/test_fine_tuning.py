@@ -25,6 +25,7 @@ SMALL = [
     "--cfg.train_ds.canvas_size=96",
     "--cfg.eval_ds.canvas_size=96",
     "--cfg.eval_ds.slice_stop=2",
+    "--cfg.validation_examples=0",
     "--cfg.evaluate_at_end=False",
 ]
 INPUTS = tokens(0, 1, 20), tokens(1, 1, 8)

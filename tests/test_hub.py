@@ -16,7 +16,7 @@ from diffcanvas import model
 from diffcanvas.common import hub
 from diffcanvas.common.errors import UserError
 from diffcanvas.model.checkpoints.export import write_hub_folder
-from diffcanvas.training import configuration, record
+from diffcanvas.training import configuration, job, record
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -107,7 +107,7 @@ def test_a_dataset_on_the_hub_converts(site, tmp_path, capsys, inner):
 def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):
     flags = ["--cfg=text", "--cfg.aux.checkpoint=owner/name", "--cfg.aux.tokenizer=cells"]
     flags += [f"--cfg.workdir={tmp_path}/run"]
-    trainer_of(*flags)._record()
+    job.write_record(trainer_of(*flags))
     assert record.read(tmp_path / "run").revision == FIRST
 
     table = np.asarray(reference.params["embedder"]["input_embedding"])

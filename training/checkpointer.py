@@ -17,13 +17,15 @@ from jax import Array
 from jax.experimental import multihost_utils
 from kauldron import kd
 from kauldron.utils import config_util
+from orbax.checkpoint import checkpoint_managers as policies
 
 from ..common import buckets, checksums
 from ..common.errors import UserError, first_line
-from ..common.files import is_remote
+from ..common.files import is_remote, write_atomically
 from ..common.ranges import Count, Whole, check_fields, check_value
 from ..common.shapes import Bool
 from . import migrations
+from .best import Ranking
 from .saved import folder_of, reading, saved_steps, stored_shapes, verify
 from .step import join_frozen, split_frozen
 
@@ -34,8 +36,14 @@ class StoppedError(SystemExit):
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Checkpointer(kd.ckpts.Checkpointer):
-    """Kauldron's, with its fields. `last_step` is saved whatever the interval."""
+    """Kauldron's, with its fields. `last_step` is saved whatever the interval.
 
+    Attributes:
+      best_metric_path, best_mode: see `Ranking`. With a path, its evaluator scores every saved
+        step, and the best is kept beside the latest.
+    """
+
+    best_mode: str | None = None  # type: ignore[assignment]
     last_step: int = config_util.ROOT_CFG_REF.num_train_steps
 
     def __post_init__(self) -> None:
@@ -46,19 +54,22 @@ class Checkpointer(kd.ckpts.Checkpointer):
             raise UserError(f"Checkpointer.save_on_steps must be a list of steps, not {steps!r}.")
         for step in steps:
             check_value("Each of Checkpointer.save_on_steps", step, Whole)
+        if self.best_mode not in (None, "min", "max"):
+            raise UserError(f"Checkpointer.best_mode must be min or max, not {self.best_mode!r}.")
+
+    @property
+    def ranking(self) -> Ranking:
+        path = self.best_metric_path
+        return Ranking(self.workdir, str(path) if path else None, self.best_mode)
+
+    def is_due(self, step: int) -> bool:
+        regular = step > 0 and step % self.save_interval_steps == 0
+        return regular or step == self.last_step or step in (self.save_on_steps or ())
 
     def should_save(self, step: int) -> bool:
         if jax.process_count() > 1 and multihost_utils.reached_preemption_sync_point(step):
             self._stop.set()  # JAX's runtime takes the signal, and all processes agree on a step.
-        if step == self.latest_step:
-            return False
-        due = step > 0 and step % self.save_interval_steps == 0
-        return (
-            due
-            or step == self.last_step
-            or step in (self.save_on_steps or ())
-            or self._stop.is_set()
-        )
+        return step != self.latest_step and (self.is_due(step) or self._stop.is_set())
 
     def save(self, state: Any, *, step: int, force: bool = False, metrics: Any = None) -> bool:
         """Returns when the checkpoint is whole, so that a failure stops the run at once."""
@@ -73,6 +84,8 @@ class Checkpointer(kd.ckpts.Checkpointer):
                 )
                 self.wait_until_finished()
                 if jax.process_index() == 0:
+                    for name, text in self._beside.items():
+                        write_atomically(folder_of(self.workdir, step) / name, text())
                     checksums.write(folder_of(self.workdir, step))
         except buckets.BucketError as error:
             raise UserError(f"Saving step {step} failed. {error}") from None
@@ -129,6 +142,10 @@ class Checkpointer(kd.ckpts.Checkpointer):
     def after_next_save(self, action: Callable[[], None]) -> None:
         self._after_save[:] = [action]
 
+    def save_beside(self, name: str, text: Callable[[], str]) -> None:
+        """Every later checkpoint gets a file of this name."""
+        self._beside[name] = text
+
     @contextlib.contextmanager
     def saving_on_sigterm(self) -> Iterator[None]:
         if jax.process_count() > 1 or threading.current_thread() is not threading.main_thread():
@@ -142,12 +159,29 @@ class Checkpointer(kd.ckpts.Checkpointer):
 
     @functools.cached_property
     def _ckpt_mgr(self) -> Any:
-        """Kauldron sets a permission mode, which every bucket's client refuses."""
-        manager = super()._ckpt_mgr
-        if not is_remote(self.workdir):
-            return manager
-        options = dataclasses.replace(manager.options, file_options=ocp.options.FileOptions())
-        return dataclasses.replace(manager, options=options)
+        unranked: dict[str, Any] = {"best_metric_path": None, "best_mode": "max"}
+        manager = kd.ckpts.Checkpointer._ckpt_mgr.func(dataclasses.replace(self, **unranked))
+        changes: dict[str, Any] = {}
+        if is_remote(self.workdir):  # Kauldron sets a permission mode, which their clients refuse.
+            changes["file_options"] = ocp.options.FileOptions()
+        if self.best_metric_path:
+            changes |= dict.fromkeys(("max_to_keep", "keep_period", "keep_time_interval"))
+            changes["preservation_policy"] = policies.AnyPreservationPolicy(self._policies())
+        return dataclasses.replace(manager, options=dataclasses.replace(manager.options, **changes))
+
+    def _policies(self) -> list[Any]:
+        if self.preservation_policy:
+            return [self.ranking, self.preservation_policy]
+        kept = [self.ranking, policies.LatestN(self.max_to_keep)]
+        if self.keep_period:
+            kept.append(policies.EveryNSteps(self.keep_period))
+        if self.keep_time_interval:
+            kept.append(policies.EveryNSeconds(int(self.keep_time_interval.total_seconds())))
+        return kept
+
+    @functools.cached_property
+    def _beside(self) -> dict[str, Callable[[], str]]:
+        return {}
 
     @functools.cached_property
     def _verified(self) -> set[int]:

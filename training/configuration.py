@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import pathlib
 import sys
 from collections.abc import Mapping
@@ -16,8 +17,8 @@ from ..common.errors import UserError
 from ..common.hub import is_hub_id
 from ..data.tokenizing.built_in import BUILT_IN
 from ..model.checkpoints.pretrained import Unfetched
+from . import base, preflight, record, settings, warm_start
 from . import overrides as overrides_lib
-from . import record, settings
 from .trainer import Trainer
 
 _BUNDLED = pathlib.Path(__file__).parents[1] / "configs"
@@ -61,9 +62,12 @@ def load(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
 
 
 def load_for_workdir(name: str, overrides: Mapping[str, str]) -> konfig.ConfigDict:
-    """In the edition that its workdir's run began with, if there is such a run."""
+    """In the edition that its workdir's run began with, or else the run of its warm start."""
     cfg = load(name, overrides)
-    if cfg.get("edition", 1) == 1 or not (run := record.read(cfg.workdir)):
+    if cfg.get("edition", 1) == 1:
+        return cfg
+    origin = cfg.get("warm_start") and warm_start.parse(cfg.warm_start)[0]
+    if not (run := record.read(cfg.workdir) or (origin and record.read(origin))):
         return cfg
     with editions.as_recorded(run.edition):
         return cfg if run.edition == cfg.edition else load(name, overrides)
@@ -77,7 +81,7 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
         overrides = {**overrides, "workdir": _MAIN_WORKDIR}
     cfg = load_for_workdir(name, overrides) if name else None
     workdir = epath.Path(overrides["workdir"] if cfg is None else cfg.workdir)
-    if (run := record.read(workdir)) is None:
+    if (run := read_record(workdir, overrides, cfg)) is None:
         if cfg is None:
             raise UserError(f"{workdir} has no checkpoint and no {record.NAME}. Train there first.")
         return cfg
@@ -90,6 +94,10 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
 
     trained = settings.from_json(run.config)
     cfg.model = trained.model
+    for field in ("best_metric_path", "best_mode"):
+        recorded, own = (each.get("checkpointer") or {} for each in (trained, cfg))
+        if own and field in recorded and f"checkpointer.{field}" not in overrides:
+            _replace(own, field, recorded[field])
     tokenizer = run.tokenizer if run.tokenizer in BUILT_IN else str(workdir / run.tokenizer)
     keep_prompt_len = not any(field.endswith("prompt_len") for field in overrides)
     for split in [split for split in ("train_ds", "eval_ds") if cfg.get(split)]:
@@ -101,6 +109,36 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
         if not cfg[split].get("bagz_path") and recorded.get("bagz_path"):
             _replace(cfg[split], "bagz_path", recorded.bagz_path)
     return cfg
+
+
+def read_record(
+    workdir: epath.PathLike, overrides: Mapping[str, str], cfg: konfig.ConfigDict | None = None
+) -> record.Record | None:
+    """With a LoRA's base at the place that a flag gives, or that `cfg` gives if the old is gone."""
+    if not (run := record.read(workdir)) or not (source := base.source_of(run)):
+        return run
+    if given := overrides.get("aux.checkpoint"):
+        return base.moved(run, given)
+    named = (cfg and base.is_gone(source) and cfg.model.get("pretrained")) or {}
+    given = named.get("source") or named.get("0") or ""
+    return base.moved(run, given) if os.path.isdir(given) else run
+
+
+def open_run(name: str | None, overrides: Mapping[str, str], *, runs_model: bool = True) -> Trainer:
+    """A trainer for use after training."""
+    cfg = load_run(name, overrides)
+    run = read_record(cfg.workdir, overrides, cfg)
+    if run and (source := base.source_of(run)) and base.is_gone(source):
+        raise UserError(
+            f"There is no checkpoint folder at {source}, which this run's LoRA adapts. If it has "
+            "moved, give its new place with --cfg.aux.checkpoint=DIR."
+        )
+    trainer = resolve(cfg)
+    if runs_model:
+        preflight.check_devices(trainer)
+    trainer = trainer.as_recorded()
+    trainer.check_fit()
+    return trainer
 
 
 def effects(
@@ -144,9 +182,9 @@ def resolve_shapes(cfg: konfig.ConfigDict) -> Trainer:
         if "tokenizer" in (cfg.get(split) or {}) and not cfg[split].get("special_tokens"):
             _replace(cfg[split], "tokenizer", "bytes")
     trainer = resolve(cfg)
-    base = getattr(trainer.model, "pretrained", None)
-    if base and is_hub_id(base.source):
-        unfetched = Unfetched(base.source, base.commit)
+    pretrained = getattr(trainer.model, "pretrained", None)
+    if pretrained and is_hub_id(pretrained.source):
+        unfetched = Unfetched(pretrained.source, pretrained.commit)
         return trainer.replace(model=trainer.model.clone(pretrained=unfetched))
     return trainer
 

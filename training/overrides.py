@@ -8,6 +8,7 @@ from kauldron.konfig import configdict_proxy, module_configdict
 from ml_collections.config_flags import config_flags
 
 from ..common.errors import UserError
+from . import shorthand
 
 # konfig's flag reads `sys.argv` and nothing else, so its two stages are called here directly.
 # `tests/test_kauldron.py` holds them to what the flag itself gives.
@@ -15,12 +16,17 @@ parse_value = config_flags._LiteralParser().parse
 _set_all = module_configdict._apply_overrides
 
 _OPEN = ("evals", "train_losses", "train_metrics", "train_summaries")  # Any name is a new entry.
+_TEXT = ("workdir", "warm_start", "tracker")
+SAMPLERS = "samplers"  # No field: it stands for `--sampler`, with one or a list of them.
 
 
 def apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
     """Unlike konfig, it refuses an unknown field, and keeps a text field's value as text."""
     parent_path, _, key = field.rpartition(".")
     current = None
+    if field == SAMPLERS:
+        listed = parse_value(text) if text.startswith("[") else [text]
+        return shorthand.set_samplers(cfg, listed)
     try:
         if parent_path in _OPEN and not cfg.get(parent_path):
             cfg[parent_path] = {}
@@ -29,8 +35,11 @@ def apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
             if isinstance(parent, konfig.ConfigDict) and "[" not in key:
                 _check_known(parent, key, field)
                 current = parent.get(key)
-        is_text = isinstance(current, str) or field == "workdir"
-        _set_all(cfg, {field: text if is_text else parse_value(text)})
+        is_text = isinstance(current, str) or field in _TEXT
+        is_object = isinstance(current, konfig.ConfigDict) and "__qualname__" in current
+        short = is_object and shorthand.names_an_object(text)
+        value = shorthand.spelt_out(text) if short else text if is_text else parse_value(text)
+        _set_all(cfg, {field: value})
     except UserError:
         raise
     except (KeyError, AttributeError, IndexError):

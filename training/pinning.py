@@ -31,6 +31,14 @@ def edition(trainer: Any, run: Record) -> Any:
     return trainer.replace(model=model, edition=run.edition, raw_cfg=cfg)
 
 
+def inherited(trainer: Any, run: Record, *, own_tokens: bool = True) -> Any:
+    """What goes with a run's weights. With `own_tokens`, a config's special tokens hold."""
+    pinned = revision(trainer, run)
+    if own_tokens and trainer.train_ds.special_tokens:
+        return pinned
+    return special_tokens(pinned, run.special_tokens)
+
+
 def revision(trainer: Any, run: Record) -> Any:
     model, commit = trainer.model, run.revision
     if not commit or not (latest := model.pretrained) or latest.commit:

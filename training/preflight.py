@@ -9,7 +9,7 @@ from jax.experimental import checkify
 from kauldron import kd
 
 from ..common.errors import UserError
-from ..common.ranges import Count, Seed, Whole, check_fields, check_value
+from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
 from ..data.pipeline import CanvasDataset
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
@@ -40,7 +40,12 @@ def check_settings(trainer: kd.train.Trainer) -> None:
         microbatches=Count,
         log_metrics_every=Count,
         log_summaries_every=Count,
+        validation_examples=Whole,
+        validate_every=Count | None,
+        ema_decay=Share | None,
     )
+    if not isinstance(trainer.warm_start, str):
+        raise UserError(f"cfg.warm_start must be a workdir, as text, not {trainer.warm_start!r}.")
     if not isinstance(trainer.allow_cpu, bool):
         raise UserError(f"cfg.allow_cpu must be True or False, not {trainer.allow_cpu!r}.")
     if not isinstance(trainer.mesh, Mesh):
@@ -93,6 +98,28 @@ def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[s
             idle += ["transforms"]
         for field in (field for field in idle if getattr(ds, field)):
             yield f"{field} has no effect on the dataset of {readers[0].name}."
+
+
+def check_ranking(trainer: Any, validation: kd.evals.Evaluator | None) -> None:
+    """A misspelt metric would otherwise show only at the first save."""
+    ranking = trainer.checkpointer.ranking
+    if not ranking.path or ranking.evaluator == "train":
+        return
+    evaluators = {each.name: each for each in (*trainer.evals.values(), validation) if each}
+    if ranking.evaluator not in evaluators:
+        raise UserError(
+            f"best_metric_path must be EVALUATOR.METRIC, and {ranking.evaluator!r} is no "
+            f"evaluator. There are: {', '.join(evaluators) or 'none'}."
+        )
+    evaluator: Any = evaluators[ranking.evaluator]
+    if isinstance(evaluator, Evaluator):
+        names = sorted(n for n in evaluator.metric_names() if not n.endswith(("_low", "_high")))
+    elif evaluator is validation:
+        names = ["loss", *trainer.train_losses]
+    else:  # Only running it would tell.
+        return
+    if not ranking.is_among(f"{evaluator.name}.{name}" for name in names):
+        raise UserError(f"best_metric_path: {evaluator.name} has only {', '.join(names)}.")
 
 
 def rehearse(trainer: kd.train.Trainer, step: int) -> None:

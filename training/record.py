@@ -26,6 +26,9 @@ class Record:
     prompt: dict[str, Any] | None = None  # The `Prompt` of the training data.
     revision: str | None = None  # The commit of a checkpoint from the Hub.
     too_long: dict[str, int] = dataclasses.field(default_factory=dict)  # Left out, by dataset.
+    base_fingerprint: str | None = None  # Of a LoRA's frozen weights, from the first save on.
+    warm_start: dict[str, Any] | None = None  # The `Origin` of its first weights.
+    run_id: str = ""  # For a tracker.
     versions: dict[str, str] = dataclasses.field(
         default_factory=lambda: {name: importlib.metadata.version(name) for name in _PACKAGES}
     )

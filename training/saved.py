@@ -1,6 +1,7 @@
 """The checkpoints in a workdir: which there are, whether they are sound, and what they hold."""
 
 import contextlib
+import functools
 import re
 import uuid
 from collections.abc import Iterator
@@ -28,6 +29,15 @@ def saved_steps(workdir: epath.PathLike) -> list[int]:
         return []
     found = [(re.fullmatch(r"ckpt_(\d+)", path.name), path) for path in paths]
     return sorted(int(m[1]) for m, path in found if m and _is_finished(path))
+
+
+def choose_saved(workdir: epath.PathLike, step: int | None, alternative: str = "") -> int:
+    """`step`, or the latest, if it has a checkpoint."""
+    if not (steps := saved_steps(workdir)):
+        raise UserError(f"{workdir} has no checkpoint. Train there first{alternative}.")
+    if step not in (None, *steps):
+        raise UserError(f"{workdir} has no checkpoint for step {step!r}; it has {steps}.")
+    return steps[-1] if step is None else step
 
 
 def _is_finished(path: epath.Path) -> bool:
@@ -76,12 +86,24 @@ def stored_shapes(workdir: epath.PathLike, step: int) -> Shapes:
 
 
 def restore_part(workdir: epath.PathLike, step: int, name: str, shapes: Any) -> Any:
-    """One field of the saved `TrainState`, placed as `shapes` says."""
-    item = {name: shapes}
-    restore_args = ocp.checkpoint_utils.construct_restore_args(item)
-    args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+    """What lies at one of `stored_shapes`' paths in the `TrainState`, placed as `shapes` says."""
+    field, *keys = name.split("/")
     with reading(workdir, step) as path:
-        return ocp.PyTreeCheckpointer().restore(path / "default", args=args)[name]
+        checkpointer, item = ocp.PyTreeCheckpointer(), {field: shapes}
+        if keys:  # A partial restore can leave out a dict's entries, but not a list's.
+            stored = checkpointer.metadata(path / "default").item_metadata.tree[field]
+            item = {field: jax.tree.map(lambda _: ocp.PLACEHOLDER, stored)}
+            parent = functools.reduce(_child, keys[:-1], item[field])
+            parent[keys[-1]] = shapes
+        restore_args = ocp.checkpoint_utils.construct_restore_args(item)
+        args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+        return functools.reduce(
+            _child, keys, checkpointer.restore(path / "default", args=args)[field]
+        )
+
+
+def _child(node: Any, key: str) -> Any:
+    return node[int(key) if isinstance(node, list | tuple) else key]
 
 
 @contextlib.contextmanager

@@ -18,8 +18,10 @@ from ..model.checkpoints.pretrained import in_8_bits
 from ..model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
 from ..model.placement import logical_axes
 from ..model.sharding import Mesh, check_divides, for_training, moved_to, replicated
-from . import microbatches
+from . import base, microbatches, record
 from .module import CARRY, FROZEN, DiffusionModel
+from .saved import saved_steps
+from .warm_start import Origin
 
 
 def split_frozen(state: kd.train.TrainState) -> tuple[kd.train.TrainState, dict[str, Any]]:
@@ -48,6 +50,21 @@ class TrainStep(kd.train.TrainStep):
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
     mesh: Mesh = config_util.ROOT_CFG_REF.mesh
     microbatches: int = config_util.ROOT_CFG_REF.microbatches
+    workdir: Any = config_util.ROOT_CFG_REF.workdir
+    warm_start: str = config_util.ROOT_CFG_REF.warm_start
+
+    @functools.cached_property
+    def origin(self) -> Origin | None:
+        """Of a warm start. Once the run has saved, it is the step that was chosen then."""
+        if not self.warm_start:
+            return None
+        run = record.read(self.workdir) if saved_steps(self.workdir) else None
+        return Origin(**run.warm_start) if run and run.warm_start else Origin.find(self.warm_start)
+
+    @property
+    def base_fingerprint(self) -> str | None:
+        """Of the frozen weights, once they have been loaded."""
+        return self._fingerprints[-1] if self._fingerprints else None
 
     @functools.cached_property
     def batch_shapes(self) -> Any:
@@ -97,6 +114,8 @@ class TrainStep(kd.train.TrainStep):
     def initial_params(self, *, placeholder: bool = False) -> Any:
         """The trained weights at step 0, or zeros that a checkpoint is about to replace."""
         model, shapes = self.model, self.weight_shapes[0]
+        if not placeholder and self.origin:
+            return self.origin.weights(shapes)
         if model.pretrained and not model.lora and not placeholder:
             return model.pretrained.load(shapes)
         init = (
@@ -112,9 +131,22 @@ class TrainStep(kd.train.TrainStep):
 
         return jax.jit(make, out_shardings=_shardings(shapes))()
 
+    def check_frozen(self) -> None:
+        """Only loading them shows that they are the right ones. They are kept for the next use."""
+        self._checked[:] = [self.frozen_weights()]
+
     def frozen_weights(self) -> dict[str, Any]:
+        if self._checked:
+            return self._checked.pop()
         pretrained, shapes = self.model.pretrained, self.weight_shapes[1]
-        return {FROZEN: pretrained.load(shapes[FROZEN])} if pretrained and shapes else {}
+        if not (pretrained and shapes):
+            return {}
+        trained_on = self.workdir if saved_steps(self.workdir) else None
+        trained_on = trained_on or (self.origin and self.origin.workdir)
+        run = record.read(trained_on) if trained_on else None
+        weights, fingerprint = base.load(pretrained, shapes[FROZEN], run)
+        self._fingerprints[:] = [fingerprint]
+        return {FROZEN: weights}
 
     def init(
         self,
@@ -154,7 +186,8 @@ class TrainStep(kd.train.TrainStep):
             collections=carry | self.frozen_weights(),
             opt_state=None,
         )
-        state = transformed(self.init_transform.transform, state)
+        if not self.warm_start:  # It would overwrite what was learnt.
+            state = transformed(self.init_transform.transform, state)
         if not skip_optimizer:
             state = state.replace(opt_state=self.initial_opt_state(state.params))
         return transformed(self.init_transform.transform_after_optimizer, state)
@@ -237,6 +270,14 @@ class TrainStep(kd.train.TrainStep):
     @functools.cached_property
     def _executors(self) -> dict[Any, Executor]:
         return {}
+
+    @functools.cached_property
+    def _checked(self) -> list[dict[str, Any]]:
+        return []
+
+    @functools.cached_property
+    def _fingerprints(self) -> list[str]:
+        return []
 
     def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[kd.train.TrainState, Any]:
         if self.microbatches == 1:

@@ -2,29 +2,27 @@
 
 import contextlib
 import dataclasses
-import functools
-import sys
+import uuid
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.experimental import multihost_utils
 from kauldron import kd
 
-from ..common import buckets, lock
+from ..common import buckets
 from ..common.errors import UserError
-from ..common.files import folder_if_used
 from ..common.limits import PATIENCE_SECONDS
-from ..evaluation.mistakes import explaining_checks
-from ..evaluation.session import Session
+from ..evaluation.session import Figures, Session
 from ..model.backbone import Params
 from ..model.sharding import Mesh
-from . import follow, pinning, preflight, record, resuming, settings, wiring
+from . import averaged, base, follow, job, pinning, preflight, record, settings, wiring
 from .checkpointer import Checkpointer
+from .messages import say
 from .module import DiffusionModel
-from .saved import restore_part, saved_steps, set_aside, verify
-from .step import TrainStep, split_frozen
+from .resuming import check_identity
+from .saved import choose_saved, restore_part, saved_steps, verify
+from .step import TrainStep
+from .tracking import Tracker
 from .writer import Writer
 
 
@@ -38,6 +36,12 @@ class Trainer(kd.train.Trainer):
       microbatches: a step takes its batch in this many parts, and sums their gradients.
       allow_cpu: let a checkpoint of over 5 billion weights run without a GPU or TPU.
       edition: of a bundled config's recipe, for the record; see `common/editions.py`.
+      validation_examples: how many of `eval_ds` the validation loss takes. 0 turns it off.
+      validate_every: steps. By default about 20 times a run, and at every saved step in any case.
+      ema_decay: keep an average of the weights, as `kd.optim.ema_params` after the optimizer.
+      warm_start: a new run takes the weights of `DIR`, `DIR@STEP` or `DIR@best`; with a further
+        `@ema`, their average.
+      tracker: `wandb` or `trackio`, with `:PROJECT` if that is not `diffcanvas`.
     """
 
     model: DiffusionModel
@@ -52,6 +56,11 @@ class Trainer(kd.train.Trainer):
     microbatches: int = 1
     allow_cpu: bool = False
     edition: int = 1
+    validation_examples: int = 128
+    validate_every: int | None = None
+    ema_decay: float | None = None
+    warm_start: str = ""
+    tracker: Any = ""
 
     def __post_init__(self) -> None:
         if "://" not in str(self.workdir):  # Orbax takes only absolute paths.
@@ -62,6 +71,8 @@ class Trainer(kd.train.Trainer):
             "train_losses": wiring.losses_for(self.model.objective, self.train_losses),
             "evals": wiring.evaluators_for(self.model.objective.noise, self.evals),
             "rng_streams": wiring.with_noise_in_evaluation(self.rng_streams),
+            "optimizer": averaged.with_average(self.optimizer, self.ema_decay),
+            "tracker": self.tracker if isinstance(self.tracker, Tracker) else Tracker(self.tracker),
         }
         for name, value in wired.items():
             object.__setattr__(self, name, value)
@@ -72,9 +83,11 @@ class Trainer(kd.train.Trainer):
         preflight.check_parts(self)
         preflight.check_devices(self)
         buckets.require(self.workdir)
-        if not saved_steps(self.workdir):
-            return self._train()
-        return self.as_recorded(resuming=True)._train()
+        self.tracker.check_installed()
+        if saved_steps(self.workdir):
+            return job.run(self.as_recorded(resuming=True))
+        origin = self.trainstep.origin
+        return job.run(pinning.inherited(self, origin.record) if origin else self)
 
     def continuous_eval(self, names: str | list[str]) -> dict[str, Any]:
         """As `eval --follow`. Kauldron's own waits for ever after a killed run."""
@@ -83,9 +96,9 @@ class Trainer(kd.train.Trainer):
         trainer = self.as_recorded()
         trainer.check_fit()
         session = Session(trainer.evaluators([names] if isinstance(names, str) else names))
-        trainer.score(
-            session, follow.new_steps(self.workdir, self.num_train_steps, PATIENCE_SECONDS)
-        )
+        steps = follow.new_steps(self.workdir, self.num_train_steps, PATIENCE_SECONDS)
+        with trainer.tracking("eval"):
+            trainer.score(session, steps)
         return {}
 
     def evaluators(self, names: Iterable[str]) -> list[kd.evals.EvaluatorBase]:
@@ -97,36 +110,58 @@ class Trainer(kd.train.Trainer):
         return [self.evals[name] for name in names]
 
     def score(
-        self, session: Session, steps: Iterable[int], out: str | None = None, loaded: Any = None
-    ) -> None:
-        """Runs a session on saved steps. `loaded` is as for `weights_at`."""
-        frozen = loaded or self.trainstep.frozen_weights()
+        self,
+        session: Session,
+        steps: Iterable[int],
+        out: str | None = None,
+        loaded: Any = None,
+        *,
+        ema: bool = False,
+    ) -> Figures:
+        """Runs a session on saved steps, and returns the last one's figures. See `state_at`."""
+        frozen, figures = loaded or self.trainstep.frozen_weights(), {}
         for step in steps:
-            params, opt_state = self._saved(step, with_optimizer=session.needs_optimizer)
-            state = kd.train.TrainState(
-                step=jnp.int32(step), params=params, collections=frozen, opt_state=opt_state
-            )
-            session.run(state, step, out)
+            state = self.state_at(step, frozen, ema=ema, whole=session.needs_optimizer)
+            figures = session.run(state, step, out, ema=ema)
+        return figures
 
-    def weights_at(self, step: int, loaded: Any = None) -> Params:
-        """What the backbone runs on. Step 0 needs no checkpoint.
+    def state_at(
+        self, step: int, loaded: Any = None, *, ema: bool = False, whole: bool = False
+    ) -> kd.train.TrainState:
+        """A saved step's weights. Step 0 needs no checkpoint.
 
         Args:
           loaded: collections that hold the frozen weights, if those are already in memory.
+          ema: the average of the weights, in their place.
+          whole: with the optimizer's state.
         """
-        return self.model.weights(self._saved(step)[0], loaded or self.trainstep.frozen_weights())
+        params, opt_state = self._saved(step, ema=ema, with_optimizer=whole)
+        frozen = loaded or self.trainstep.frozen_weights()
+        return kd.train.TrainState(
+            step=jnp.int32(step), params=params, collections=frozen, opt_state=opt_state
+        )
 
-    def choose_step(self, step: int | None) -> int:
-        """`step`, or the latest, if there are weights for it."""
-        steps = saved_steps(self.workdir)
-        if step in steps or (step == 0 and self.model.pretrained):
-            return step
-        if not steps:
-            untuned = ", or pass --step=0 for the untuned model" * bool(self.model.pretrained)
-            raise UserError(f"{self.workdir} has no checkpoint. Train there first{untuned}.")
-        if step is not None:
-            raise UserError(f"{self.workdir} has no checkpoint for step {step}; it has {steps}.")
-        return steps[-1]
+    def weights_at(self, step: int, loaded: Any = None, *, ema: bool = False) -> Params:
+        """What the backbone runs on. See `state_at`."""
+        state = self.state_at(step, loaded, ema=ema)
+        return self.model.weights(state.params, state.collections)
+
+    def choose_step(self, step: int | str | None) -> int:
+        """`step`, the "best" or the latest, if there are weights for it."""
+        if step == "best":
+            return self.checkpointer.ranking.best_step()
+        if step == 0 and (self.model.pretrained or self.warm_start):
+            return 0
+        untuned = ", or pass --step=0 for the untuned model" * bool(self.model.pretrained)
+        return choose_saved(self.workdir, step, untuned)  # type: ignore[arg-type]
+
+    def tracking(self, kind: str) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, scalars also go to the tracker. Jobs may overlap, so each kind has its run."""
+        run, suffix = record.read(self.workdir), f"-{kind}" * (kind != "train")
+        run_id = run.run_id if run and run.run_id else uuid.uuid4().hex[:8]
+        config = settings.by_name(run.config) if run else {}
+        config = {name.replace("__", ""): x for name, x in config.items()}  # Trackio reserves it.
+        return self.tracker.job(self.workdir.name + suffix, run_id + suffix, config)
 
     def check_fit(self) -> None:
         """Refuses parts that would run together but give nonsense."""
@@ -141,111 +176,32 @@ class Trainer(kd.train.Trainer):
         if (run := record.read(self.workdir)) is None:
             return self
         if (trainer := pinning.edition(self, run)) is not self:
-            _say("This run keeps the model of the config's earlier edition, which it began with.")
-        trainer = pinning.revision(trainer, run)
-        if not (resuming and self.train_ds.special_tokens):
-            trainer = pinning.special_tokens(trainer, run.special_tokens)
+            say("This run keeps the model of the config's earlier edition, which it began with.")
+        trainer = pinning.inherited(trainer, run, own_tokens=resuming)
+        if not resuming and (moved := base.following(run, trainer.model)) is not run:
+            check_identity(moved, trainer)
         pinned = pinning.prompt(trainer, run.prompt)
         if resuming and pinned.train_ds.prompt != trainer.train_ds.prompt:
-            _say(
+            say(
                 f"This run keeps the prompt that it began with: {pinned.train_ds.prompt.template!r}"
             )
         return pinned
 
-    def _train(self) -> Any:
-        self.check_fit()
-        with contextlib.ExitStack() as stack:
-            if jax.process_index() == 0:
-                stack.enter_context(folder_if_used(self.workdir))
-                stack.enter_context(lock.exclusive(self.workdir))
-
-            # All that can refuse the job comes before anything is written.
-            last, damaged = self.checkpointer.last_good_step()
-            finished = last is not None and last >= self.num_train_steps
-            run = None if last is None else self._check_resumable(last, restoring=not finished)
-            evaluators = list(self.evals.values()) if self.evaluate_at_end else []
-            for warning in preflight.data_warnings(self.train_ds, evaluators):
-                _say(f"Warning: {warning}")
-            session = Session(evaluators)
-            if not finished:
-                preflight.rehearse(self, last or 0)
-            for step, fault in damaged.items():
-                moved = set_aside(self.workdir, step).name
-                _say(f"Warning: {fault} It is kept as {moved}. Going back to step {last}.")
-            multihost_utils.sync_global_devices("checked")
-
-            outcome = None
-            if finished:
-                _say(f"{self.workdir} is already trained to step {last}.")
-            else:
-                _say(f"Resuming from step {last}." if run else f"Training in {self.workdir}.")
-                outcome = self._run_loop(run)
-            last = max(saved_steps(self.workdir), default=-1)
-            if evaluators and last >= self.num_train_steps:
-                self.score(session, [last], loaded=outcome and split_frozen(outcome[0])[1])
-        return outcome
-
-    def _run_loop(self, resumed: record.Record | None) -> Any:
-        if resumed:  # The record describes the checkpoints, so it changes when they do.
-            self.checkpointer.after_next_save(functools.partial(self._record, resumed.tokenizer))
-        else:
-            self._record()
-        with self.checkpointer.saving_on_sigterm(), explaining_checks():
-            return super().train()
-
-    def _saved(self, step: int, *, with_optimizer: bool = False) -> tuple[Any, Any]:
+    def _saved(self, step: int, *, ema: bool, with_optimizer: bool) -> tuple[Any, Any]:
         """The trained weights at a step and, on request, the optimizer's state."""
         if step == 0 and step not in saved_steps(self.workdir):
-            if not with_optimizer and isinstance(self.init_transform, kd.ckpts.NoopTransform):
+            plain = self.warm_start or isinstance(self.init_transform, kd.ckpts.NoopTransform)
+            if plain and not with_optimizer:
                 return self.trainstep.initial_params(), None
             state = self.init_state()
             return state.params, state.opt_state
         verify(self.workdir, step)
-        params = restore_part(self.workdir, step, "params", self.trainstep.weight_shapes[0])
+        shapes = self.trainstep.weight_shapes[0]
+        if ema:
+            params = averaged.restore(self.workdir, step, shapes)
+        else:
+            params = restore_part(self.workdir, step, "params", shapes)
         if not with_optimizer:
             return params, None
         shapes = self.trainstep.state_shapes.opt_state
         return params, restore_part(self.workdir, step, "opt_state", shapes)
-
-    @functools.cached_property
-    def _identity(self) -> dict[str, str]:
-        return self.model.identity() | {
-            "tokenizer": self.train_ds.loaded_tokenizer.fingerprint[:16],
-            "train_ds.canvas_size": str(self.train_ds.canvas_size),
-        }
-
-    def _check_resumable(self, step: int, *, restoring: bool) -> record.Record:
-        if (run := record.read(self.workdir)) is None:
-            raise UserError(f"{self.workdir} has checkpoints but no {record.NAME}; use another.")
-        resuming.check_identity(run, self._identity, self.model.defaults(), self.workdir)
-        changed = resuming.changed_settings(
-            run, settings.to_json(self.raw_cfg), self.train_ds.prompt
-        )
-        if restoring:
-            shapes = split_frozen(self.trainstep.state_shapes)[0]
-            resuming.check_state(shapes, self.workdir, step, changed)
-        if changed:
-            _say(f"Warning: these settings differ from the run's so far:\n{changed}")
-        return run
-
-    def _record(self, saved_tokenizer: str | None = None) -> None:
-        if jax.process_index() > 0:
-            return
-        tokenizer, datasets = self.train_ds.loaded_tokenizer, {"train_ds": self.train_ds}
-        if self.evaluate_at_end:
-            datasets |= {f"evals.{n}.ds": getattr(e, "ds", None) for n, e in self.evals.items()}
-        record.Record(
-            config=settings.to_json(self.raw_cfg),
-            links=settings.aux_links(self.raw_cfg),
-            identity=resuming.with_absolute_source(self._identity),
-            tokenizer=saved_tokenizer or tokenizer.save(self.workdir),
-            special_tokens=dataclasses.asdict(tokenizer.special_ids),
-            prompt=dataclasses.asdict(self.train_ds.prompt),
-            revision=self.model.pretrained.revision if self.model.pretrained else None,
-            too_long={n: ds.too_long for n, ds in datasets.items() if getattr(ds, "too_long", 0)},
-        ).write(self.workdir)
-
-
-def _say(message: str) -> None:
-    if jax.process_index() == 0:
-        print(message, file=sys.stderr)

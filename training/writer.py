@@ -1,8 +1,7 @@
-"""Training figures, for TensorBoard and for the report."""
+"""Training figures, for TensorBoard, a tracker and the report."""
 
 import dataclasses
 import functools
-import json
 import math
 import tempfile
 import time
@@ -41,6 +40,7 @@ class Writer(metric_writer.KDMetricWriter):
     """Adds the input pipeline's figures, and stops a run whose loss is not finite."""
 
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
+    tracker: Any = config_util.ROOT_CFG_REF.tracker
 
     def write_step_metrics(self, *, step: int, aux: Any, **options: Any) -> None:
         losses = aux.compute(flatten=True).loss_values if self.collection == "train" else {}
@@ -55,9 +55,10 @@ class Writer(metric_writer.KDMetricWriter):
             # After a resume, steps past the checkpoint happen again.
             self._curves[:] = [row for row in self._curves if row["step"] < step]
             self._curves.append({"step": step, **scalars})
-            text = "".join(json.dumps(row) + "\n" for row in self._curves)
-            files.write_atomically(epath.Path(self.workdir) / CURVES, text)
+            files.write_lines(epath.Path(self.workdir) / CURVES, self._curves)
         super().write_scalars(step, scalars)
+        with jax.transfer_guard("allow"):
+            self.tracker.log(step, {f"{self.collection}/{k}": float(x) for k, x in scalars.items()})
 
     def write_param_overview(self, step: int, params: Any) -> None:
         """Skipped, like the next: each would trace or compile another program."""

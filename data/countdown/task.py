@@ -14,7 +14,7 @@ from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
 from ..examples import Examples
 from ..generated import cached
-from ..task import OnBadRow, Task, refuse
+from ..task import OnBadRow, Prompt, Task, refuse
 from . import checker, generator, reader
 from .problem import MAX_NUMBERS, Problem, whole_numbers
 
@@ -54,6 +54,13 @@ class Countdown(Task):
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """Problems with the same numbers share a key, whatever their order and the target."""
         return super().split_keys([str(sorted(Problem.parse(text).numbers)) for text in inputs])
+
+    def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
+        examples = super().examples_of(list(map(str, prompts)), answers)
+        self.check(examples)
+        return dataclasses.replace(
+            examples, inputs=[str(Problem.parse(x)) for x in examples.inputs]
+        )
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True

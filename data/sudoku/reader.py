@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from ...common.errors import UserError
 from ...common.shapes import Int
 from .. import formats
 from ..examples import Examples
-from ..task import OnBadRow
+from ..task import OnBadRow, in_list, refuse
 from . import grid, small
-from .cells import Entry
+from .cells import Entry, digits_of
 from .parsing import Parser
 
 _CHUNK = 4096
@@ -28,6 +29,20 @@ def read_puzzles(path: str, parser: Parser, on_bad_row: OnBadRow) -> Iterator[Ex
         )
     if not found:
         raise UserError(f"{path} has no puzzles. docs/files.md lists the formats that are read.")
+
+
+def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> Examples:
+    """From text, nested lists or arrays."""
+
+    def entry(index: int, *grids: Any) -> Entry:
+        values = [grid.tolist() if isinstance(grid, np.ndarray) else grid for grid in grids]
+        try:
+            return Entry(index, *map(digits_of, values, ("puzzle", "solution"), [side**2] * 2))
+        except UserError as error:
+            return Entry(index, fault=str(error))
+
+    rows = zip(puzzles, solutions, strict=True) if solutions else zip(puzzles)
+    return _check(in_list, [entry(i, *grids) for i, grids in enumerate(rows)], side, refuse)
 
 
 def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:

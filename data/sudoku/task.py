@@ -15,12 +15,12 @@ from ...common.shapes import Int
 from ...layout import Layout
 from ..examples import Examples
 from ..generated import cached
-from ..task import OnBadRow, Task, refuse
+from ..task import OnBadRow, Prompt, Task, refuse
 from ..tokenizing.built_in import CellTokenizer
 from ..tokenizing.template import spaced_digits
 from . import grid, recognition, small, symmetry
 from .parsing import Parser
-from .reader import explain, read_puzzles
+from .reader import explain, puzzles_of, read_puzzles
 
 _OTHER_SIZE = {31: " A 4×4 grid needs --cfg=sudoku_4x4.", 161: " A 9×9 grid needs --cfg=sudoku."}
 
@@ -89,6 +89,9 @@ class Sudoku(Task):
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """A puzzle and all its symmetries share a key, so augmentation leaks nothing."""
         return symmetry.invariant(grids_of(inputs, self.side**2))
+
+    def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
+        return puzzles_of(prompts, answers, self.side)
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 MASK_FILE = "diffcanvas_mask.json"  # Apart from the tensors, where other loaders would trip on it.
 
+type Watch = Callable[[str, jax.Array], None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
@@ -144,11 +146,15 @@ class Pretrained:
                 f"{checksums.NAME}."
             ) from None
 
-    def load(self, described: Params) -> Params:
-        """Reads the weights that `describe` lists, after checking every one of them."""
+    def load(self, described: Params, watch: Watch | None = None) -> Params:
+        """Reads the weights that `describe` lists, after checking every one of them.
+
+        Args:
+          watch: sees each stored weight's path and values, before they are quantized.
+        """
         self.check(described)
         self.verify()
-        weights = {path: self._load(path, leaf) for path, leaf in _stored(described).items()}
+        weights = {path: self._load(path, leaf, watch) for path, leaf in _stored(described).items()}
         if mask := flatten(described).get(parameters.MASK):
             weights[parameters.MASK] = self._mask(weights[parameters.INPUT_TABLE], mask)
         for path, leaf in flatten(described).items():
@@ -166,17 +172,20 @@ class Pretrained:
             raise CheckpointError(f"{path} must list {described.size} numbers.")
         return jax.make_array_from_callback(learnt.shape, described.sharding, learnt.__getitem__)
 
-    def _load(self, path: str, leaf: Any) -> Any:
+    def _load(self, path: str, leaf: Any, watch: Watch | None) -> Any:
         if isinstance(leaf, Quantized):  # Only this one tensor is ever held in its stored type.
             stored = self.tensors.info(self.storage(path, leaf.values.ndim).names[0]).dtype
-            wide = self._load(path, leaf.values.update(dtype=stored))  # type: ignore[attr-defined]
+            wide = self._load(path, leaf.values.update(dtype=stored), watch)  # type: ignore[attr-defined]
             shardings = jax.tree.map(lambda x: x.sharding, leaf)
             narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)
             return jax.block_until_ready(narrow(wide, parameters.input_axes(path), "int8"))
         # Devices that hold other columns of the same rows share one read of them.
         rows = functools.cache(functools.partial(self._read_rows, path, leaf.shape, leaf.dtype))
         read = functools.partial(self._cut, rows, path, leaf.shape)
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
+        weight = jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
+        if watch:
+            watch(path, weight)
+        return weight
 
     def read_slice(
         self, path: str, shape: tuple[int, ...], dtype: Any, index: tuple[slice, ...]

@@ -12,7 +12,7 @@ from ...common.shapes import Float, Int
 from ..backbone import IDLE, Backbone, Cache, Params
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
-from .slots import Decoder, Reader, Slots
+from .slots import Decoder, Reader, Seen, Slots
 
 
 class _Ahead(NamedTuple):
@@ -20,6 +20,7 @@ class _Ahead(NamedTuple):
 
     layers: Any
     token: Int[Array, "batch 1"]
+    sure: Float[Array, "batch 1"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Predicting(Reader):
         cache: Cache,
     ) -> Cache:
         last = hidden[:, jnp.maximum(count - 1, 0)]
-        return cache._replace(layers=_Ahead(cache.layers, likeliest(self.readout(params), last)[0]))
+        return cache._replace(layers=_Ahead(cache.layers, *likeliest(self.readout(params), last)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,16 +92,18 @@ class CausalDecoder(Decoder):
     ) -> Slots:
         blank = (*self.stop_tokens, 0)[0]
         answer = jnp.full((1, self.num_canvases * self.canvas_size), blank, jnp.int32)
+        answer, seen = answer.at[:, :1].set(cache.layers.token), Seen.nothing(*answer.shape, 1)
         return Slots(
             active=jnp.ones(1, bool),
             step=jnp.zeros(1, jnp.int32),
             key=seeds,
             known=answer[:, :0],
             canvas=self._masks(1) if self._joint else answer[:, :0],
-            answer=answer.at[:, :1].set(cache.layers.token),
+            answer=answer,
             cache=cache,
             state=(),
             memory=jnp.ones(1, jnp.int32),
+            seen=seen._replace(probs=seen.probs.at[:, :1, 0].set(cache.layers.sure)),
         )
 
     def step(self, params: Params, slots: Slots) -> Slots:
@@ -121,9 +124,13 @@ class CausalDecoder(Decoder):
         agreed = jnp.cumprod(tokens[:, 1:] == expected[:, :-1], 1).sum(1)
         gained = jnp.where(slots.active, agreed + 1, 0)
         offsets = jnp.arange(slots.answer.shape[1]) - written[:, None]
-        placed = jnp.take_along_axis(expected, offsets, 1, mode="clip")
-        answer = jnp.where((offsets >= 0) & (offsets < gained[:, None]), placed, slots.answer)
         real = offsets < gained[:, None]
+
+        def placed(new: Array, old: Array) -> Array:
+            moved = jnp.take_along_axis(new, offsets, 1, mode="clip")
+            return jnp.where((offsets >= 0) & real, moved, old)
+
+        answer, probs = placed(expected, slots.answer), placed(sure, slots.seen.probs[..., 0])
         stopped = (real & jnp.isin(answer, jnp.array(self.stop_tokens, jnp.int32))).any(1)
         layers = slots.cache.layers._replace(layers=cache.layers)
         return slots._replace(
@@ -133,6 +140,7 @@ class CausalDecoder(Decoder):
             answer=answer,
             cache=Cache(slots.cache.length + gained, layers),
             memory=written + gained,
+            seen=slots.seen._replace(tokens=answer[..., None], probs=probs[..., None]),
         )
 
     def _draft(

@@ -9,6 +9,7 @@ fill a slot, the batch therefore shrinks, and the idle slots' time goes to those
 """
 
 import collections
+import copy
 import dataclasses
 import time
 import zlib
@@ -17,6 +18,7 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from ...common.errors import UserError
 from ...common.shapes import Int
@@ -24,7 +26,8 @@ from ..backbone import Cache, Params
 from ..placement import for_sampling, place
 from ..sharding import Mesh
 from .prepared import Prepared, Programs
-from .slots import Decoder
+from .slots import Decoder, Slots
+from .trace import Pass, describe, written
 
 _UNTIL_ONE_FINISHES = 2**31 - 1
 
@@ -131,10 +134,7 @@ class Engine:
           watch: called with every slot's best answer after each pass. Once the batch has shrunk,
             the running requests come first.
         """
-        if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
-            raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
-        if len(self.opening) and not all(begins_with(p, self.opening) for p in prompts):
-            raise UserError("A prompt does not go on from the opening that this engine has cached.")
+        self._check(prompts)
         batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock, watch)
         waiting = collections.deque(range(len(prompts)))
 
@@ -160,6 +160,35 @@ class Engine:
                 # But while a slot is free, a new arrival must not wait for a whole canvas.
                 one_pass = watch or (reuse_slots and waiting and batch.free)
                 yield from batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES)
+
+    def trace(self, prompt: Int[np.ndarray, "length"], *, seed: int = 0) -> list[Pass]:
+        """Every pass towards the answer that `generate` gives."""
+        self._check([prompt])
+        passes: list[Pass] = []
+        before = np.zeros(0, int)
+
+        def watch(_: object) -> None:
+            nonlocal before
+            slot, so_far = batch.first_slot(), copy.deepcopy(batch.running[0])
+            after, step, canvas = written(self.decoder, slot), so_far.steps, so_far.canvases
+            so_far.add(slot.answer.tolist(), self.decoder.stop_tokens)
+            doubt = None if np.isneginf(slot.seen.doubt) else float(jax.nn.sigmoid(slot.seen.doubt))
+            positions = describe(before, after, slot)
+            passes.append(Pass(step + int(slot.step), canvas, *positions, doubt, so_far.tokens))
+            before = after if slot.active else after[:0]
+
+        batch = _Batch(self, [prompt], seed, [0], time, watch)
+        list(batch.admit(0, None))
+        batch.narrow()
+        while batch.running:
+            list(batch.denoise(1))
+        return passes
+
+    def _check(self, prompts: Sequence[Int[np.ndarray, "length"]]) -> None:
+        if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
+            raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
+        if len(self.opening) and not all(begins_with(p, self.opening) for p in prompts):
+            raise UserError("A prompt does not go on from the opening that this engine has cached.")
 
 
 class _Batch:
@@ -235,6 +264,12 @@ class _Batch:
             self._slots = narrow(self._slots, np.array(kept, np.int32))
             self.free = collections.deque((slot, 0.0) for slot in range(len(self.running), size))
             self.running = dict(enumerate(self.running.values()))
+
+    def first_slot(self) -> Slots:
+        """On the host, without its cache, its state or a sampler's memory."""
+        memory = self._slots.memory if self._engine.decoder.token_by_token else ()
+        small = self._slots._replace(cache=(), state=(), memory=memory)  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: x[0], multihost_utils.process_allgather(small, tiled=True))
 
     def _run(self, passes: int) -> jax.Array:
         self._slots, status = self._runner(self._params, self._slots, np.int32(passes))

@@ -27,6 +27,19 @@ from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
 
 
+class Seen(NamedTuple):
+    """What the model believed in the last pass. Only a trace reads it."""
+
+    tokens: Int[Array, "slots canvas ranks"]
+    probs: Float[Array, "slots canvas ranks"]
+    doubt: Float[Array, "slots"]
+
+    @classmethod
+    def nothing(cls, *shape: int) -> "Seen":
+        no_doubt = jnp.full(shape[0], -jnp.inf, jnp.float32)
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), no_doubt)
+
+
 class Slots(NamedTuple):
     """Every array has the slot as its first axis."""
 
@@ -39,6 +52,7 @@ class Slots(NamedTuple):
     cache: Cache
     state: State  # The backbone's.
     memory: Any  # The sampler's.
+    seen: Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +117,11 @@ class Decoder:
         return Reader(self.backbone, self.answer_tokens)
 
     @property
+    def mask_token(self) -> int:
+        """Under masking noise."""
+        return int(self._noise(jax.random.key(0))[0])
+
+    @property
     def commits(self) -> int:
         """In how many pieces, at most, the host takes an answer."""
         return self.num_canvases
@@ -134,6 +153,7 @@ class Decoder:
             cache=cache,
             state=state,
             memory=jax.vmap(self.sampler.start)(canvas, state),
+            seen=Seen.nothing(*canvas.shape, self.sampler.ranks),
         )
 
     def idle(self, count: int, tree: Any, rows: tuple[tuple[tuple[int, ...], Any], ...]) -> Slots:
@@ -240,6 +260,11 @@ class Decoder:
             answer=jnp.where(slots.active[:, None], pin(move.answer, slots.known), slots.answer),
             state=move.state,
             memory=move.memory,
+            seen=jax.tree.map(
+                lambda old, new: new.astype(old.dtype),
+                slots.seen,
+                Seen(view.belief.top_tokens, view.belief.top_probs, view.doubt),
+            ),
         )
 
     def _noise(self, key: Key[Array, ""]) -> Int[Array, "canvas"]:

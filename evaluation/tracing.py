@@ -1,0 +1,84 @@
+"""One answer's passes, as plain data and as lines for a terminal."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data.tokenizing.thoughts import read_reply
+from ..data.tokenizing.tokenizer import Tokenizer
+from ..model.engine.trace import Pass
+from .scores import printable
+
+LEGEND = "· masked, [revealed], {changed}, ○ masked again"
+_MARKS = {"masked": "·", "remasked": "○", "revealed": "[{}]", "changed": "{{{}}}"}
+_SHOWN = 12
+
+type Step = dict[str, Any]
+
+
+def as_data(passes: Iterable[Pass], tokenizer: Tokenizer) -> list[Step]:
+    def spell(token: int) -> str:
+        """A control token has no text, and a model may have rows beyond its tokenizer's."""
+        pieces = tokenizer.pieces
+        return (tokenizer.decode([token]) or pieces[token]) if token < len(pieces) else f"<{token}>"
+
+    return [
+        {
+            "step": each.step,
+            "canvas": each.canvas,
+            "text": read_reply(tokenizer, each.answer).answer,
+            "tokens": list(map(spell, each.tokens.tolist())),
+            "states": each.states,
+            "confidence": [
+                None if math.isnan(p) else round(p, 4) for p in each.confidence.tolist()
+            ],
+            "doubt": each.doubt,
+        }
+        for each in passes
+    ]
+
+
+def some_of(steps: Sequence[Step]) -> list[Step]:
+    """A few, evenly spread from the first to the last."""
+    return [steps[i] for i in np.unique(np.linspace(0, len(steps) - 1, _SHOWN).round().astype(int))]
+
+
+def summary(step: Step) -> dict[str, Any]:
+    """How many positions are in each state, and the mean confidence in the masked and new ones."""
+    counts = collections.Counter[str](step["states"])
+    sure = [
+        p
+        for p, state in zip(step["confidence"], step["states"], strict=True)
+        if p is not None and state not in ("given", "kept")
+    ]
+    return {
+        "step": step["step"],
+        "masked": counts["masked"] + counts["remasked"],
+        "revealed": counts["revealed"],
+        "changed": counts["changed"],
+        "confidence": round(float(np.mean(sure)), 4) if sure else None,
+        "doubt": step["doubt"],
+    }
+
+
+def lines(steps: Sequence[Step]) -> Iterator[str]:
+    """Two for each pass: its figures, and its canvas with the confidence of each new token."""
+    for step in steps:
+        figures = summary(step)
+        words = [f"{figures[name]} {name}" for name in ("masked", "revealed", "changed")]
+        words += [
+            f"{n} {figures[n]:.0%}" for n in ("confidence", "doubt") if figures[n] is not None
+        ]
+        canvas = f" (canvas {step['canvas'] + 1})" * bool(steps[-1]["canvas"])
+        yield f"pass {step['step']}{canvas}: {', '.join(words)}"
+        yield "  " + " ".join(map(_marked, step["tokens"], step["states"], step["confidence"]))
+
+
+def _marked(token: str, state: str, confidence: float | None) -> str:
+    text = printable(token).replace(" ", "␣")
+    if state in _MARKS and confidence is not None:
+        text += f" {confidence:.0%}"
+    return _MARKS.get(state, "{}").format(text)

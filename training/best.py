@@ -1,0 +1,77 @@
+"""Which of a run's checkpoints is best, by a figure that the training job measured."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from etils import epath
+
+from ..common.errors import UserError
+from ..evaluation.results import HELD_OUT, VALIDATION, read_curves, read_held_out
+from .saved import saved_steps
+
+DEFAULT = f"{VALIDATION}.loss"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """Also an Orbax preservation policy, which keeps the best.
+
+    Orbax's own needs each figure before its step is saved, and would drop the latest step.
+
+    Attributes:
+      path: `EVALUATOR.METRIC`. By default, the validation loss.
+      mode: `min` or `max`. By default a loss should be low, and anything else high.
+    """
+
+    workdir: epath.PathLike
+    path: str | None = None
+    mode: str | None = None
+
+    @property
+    def evaluator(self) -> str:
+        return re.split("[./]", self.path or DEFAULT)[0]
+
+    def is_among(self, names: Iterable[str]) -> bool:
+        return _spelling(self.path or DEFAULT) in map(_spelling, names)
+
+    def best_of(self, steps: Collection[int]) -> int | None:
+        """A tie goes to the later step."""
+        scores = {
+            row["step"]: (-value if self._low_wins(name) else value)
+            for row in self._rows()
+            for name, value in row.items()
+            if row["step"] in steps and self.is_among([name]) and not math.isnan(value)
+        }
+        return max(scores, key=lambda step: (scores[step], step), default=None)
+
+    def best_step(self) -> int:
+        if (step := self.best_of(saved_steps(self.workdir))) is None:
+            raise UserError(
+                f"No checkpoint of {self.workdir} has a figure for {self.path or DEFAULT}, so none "
+                f"is the best. Choose a step, or a name from its {HELD_OUT} with "
+                "--cfg.checkpointer.best_metric_path."
+            )
+        return step
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        best = self.best_of([checkpoint.step for checkpoint in checkpoints])
+        return [checkpoint.step == best for checkpoint in checkpoints]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        if self.evaluator != "train":
+            return read_held_out(self.workdir)
+        curves = read_curves(self.workdir)
+        return [{f"train.{k}": x for k, x in row.items()} | {"step": row["step"]} for row in curves]
+
+    def _low_wins(self, name: str) -> bool:
+        return self.mode == "min" if self.mode else "loss" in name.partition(".")[2]
+
+
+def _spelling(name: str) -> tuple[str, ...]:
+    """Kauldron's `metrics/` and `losses/` may be left out, and `loss` is the losses' total."""
+    first, *rest = re.split("[./]", name)
+    rest = rest[1:] if rest[1:] and rest[0] in ("metrics", "losses") else rest
+    return (first, *(["total"] if rest == ["loss"] else rest))

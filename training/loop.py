@@ -1,0 +1,76 @@
+"""Kauldron's loop, with means in its logs and our own schedule of evaluation."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from kauldron import kd
+
+from ..common.files import write_lines
+from ..evaluation.results import HELD_OUT, VALIDATION, read_held_out
+from ..evaluation.session import figures_of
+from . import means
+from .messages import say
+from .saved import folder_of
+
+
+def run(trainer: Any, validation: kd.evals.Evaluator | None, resumed: int | None) -> Any:
+    """Returns the last state and figures. `resumed` is the saved step that it starts from."""
+    saved = folder_of(trainer.workdir, resumed) / means.NAME
+    averaged = means.IntervalMeans(trainer.trainstep, saved.read_text() if saved.exists() else None)
+    trainer.checkpointer.save_beside(means.NAME, averaged.dumps)
+    _keep(trainer.workdir, -1 if resumed is None else resumed)
+    stand_in = copy.copy(trainer)
+    vars(stand_in).update(trainstep=averaged, evals={"": _Schedule(trainer, validation, resumed)})
+    return kd.train.Trainer.train(stand_in)
+
+
+class _Schedule:
+    """Stands in for all evaluators, and has each score a step at most once."""
+
+    def __init__(self, trainer: Any, validation: Any, resumed: int | None) -> None:
+        self._trainer, self._validation, self._resumed = trainer, validation, resumed
+
+    def maybe_eval(self, *, step: int, state: kd.train.TrainState) -> None:
+        trainer, checkpointer = self._trainer, self._trainer.checkpointer
+        if step == self._resumed:  # It was scored before it was saved.
+            return
+        # The closing evaluation waits until the last checkpoint is safe.
+        closing = step == trainer.num_train_steps and trainer.evaluate_at_end
+        evaluators = [
+            *filter(None, [self._validation]),
+            *(() if closing else trainer.evals.values()),
+        ]
+        ranking = (VALIDATION, checkpointer.ranking.evaluator) if checkpointer.is_due(step) else ()
+        found = {}
+        for each in evaluators:
+            run = each.evaluate if each.name in ranking else each.maybe_eval
+            if figures := figures_of(run(state=state, step=step)):
+                found[each.name] = figures
+        note(trainer, step, found)
+
+
+def note(trainer: Any, step: int, found: Mapping[str, Mapping[str, float]]) -> None:
+    """Adds what evaluators found to the run's held-out figures."""
+    if not found or jax.process_index() > 0:
+        return
+    figures = {f"{name}.{key}": x for name, each in found.items() for key, x in each.items()}
+    _keep(trainer.workdir, step, figures)
+    if (loss := found.get(VALIDATION, {}).get("losses/total")) is not None:
+        say(f"Step {step}: validation loss {loss:.4g}")
+    ranking = trainer.checkpointer.ranking
+    if ranking.path and ranking.evaluator in found and not ranking.is_among(figures):
+        say(f"Warning: {HELD_OUT} has no {ranking.path} for this step.")
+
+
+def _keep(workdir: Any, last: int, figures: Mapping[str, float] | None = None) -> None:
+    """Drops the rows after a step, which will happen again, and adds to that step's row."""
+    if jax.process_index() > 0:
+        return
+    before = read_held_out(workdir)
+    rows = {row["step"]: row for row in before if row["step"] <= last}
+    if figures:
+        rows[last] = {"step": last} | rows.get(last, {}) | dict(figures)
+    if figures or len(rows) < len(before):
+        write_lines(workdir / HELD_OUT, rows.values())
