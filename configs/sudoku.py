@@ -1,6 +1,6 @@
 """A small Gemma 4 with Sudoku's layout, which carries its state from pass to pass and searches.
 
-It trains from scratch in about 7 minutes on two CPU cores; docs/results.md has its scores.
+It trains from scratch in about 5 minutes on two CPU cores; docs/results.md has its scores.
 
 python train.py --cfg=configs/sudoku.py
 """
@@ -11,6 +11,7 @@ from diffcanvas.common import editions
 from diffcanvas.configs import sudoku_denoising
 
 with konfig.imports():
+    import optax
     from kauldron import kd
 
     from diffcanvas import evaluation, model
@@ -38,6 +39,11 @@ def get_config() -> konfig.ConfigDict:
     cfg.log_metrics_every = 100
     cfg.checkpointer.save_interval_steps = 2000
     cfg.optimizer["1"].weight_decay = 0.01  # Muon's.
+    # A layer's output scale shrinks as the doubt learns. With Adam's own steps it can cross zero,
+    # which turns every logit round, so its steps are in proportion to its size.
+    cfg.optimizer["2"] = optax.masked(
+        optax.scale_by_param_block_rms(), kd.optim.select("skip_scale")
+    )
 
     backbone = cfg.model.backbone
     backbone.recurrence = model.Recurrence(rounds=2)

@@ -37,6 +37,7 @@ def get_config() -> konfig.ConfigDict:
         cfg.ref.aux.learning_rate * 0.25, steps=cfg.ref.num_train_steps
     )
     cfg.optimizer["1"].adam_learning_rate = cfg.ref.schedules["adam_learning_rate"]
+    del cfg.optimizer["2"]  # At this rate, the layers' scales stay far from zero by themselves.
     # Its doubt is never as low. Summed along a path, it would keep the search near the root.
     cfg.evals["search"].sampler.update(steps=256, sure=0.9, reveal=0.99, inherit=0.0)
     for name in ("margin_steps16", "margin_steps4"):

@@ -3,6 +3,9 @@
 import argparse
 import json
 
+import jax
+import numpy as np
+import optax
 import pytest
 from helpers import TINY, result_file, run, trainer_of
 
@@ -73,6 +76,18 @@ def test_an_objective_that_trains_no_state_or_doubt_leaves_only_the_loop():
     trainer = trainer_of("--cfg=sudoku", "--cfg.model.objective=py::diffcanvas.model.Denoising()")
     assert trainer.model.backbone.recurrence == model.Recurrence(rounds=2, carry=False, doubt=False)
     assert set(trainer.train_losses) == {"canvas", "encoder"}
+
+
+def test_no_run_of_updates_takes_a_layer_s_output_scale_across_zero():
+    optimizer, weights = (
+        trainer_of("--cfg=sudoku").optimizer,
+        {"layer_0": {"skip_scale": np.ones(1)}},
+    )
+    state, update, push = optimizer.init(weights), jax.jit(optimizer.update), weights
+    for _ in range(300):
+        step, state = update(push, state, weights)
+        weights = optax.apply_updates(weights, step)
+    assert 0 < weights["layer_0"]["skip_scale"][0] < 0.1
 
 
 def test_a_run_of_the_first_edition_goes_on_in_it_and_a_new_run_does_not(tmp_path, puzzle_data):
