@@ -8,9 +8,9 @@ from ..common.errors import UserError
 from ..data import registry, user_input
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
-from ..training import Trainer, configuration, settings
+from ..training import Trainer, configuration
+from ..training.unused import complaints
 
-_FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
 _ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no batches.
@@ -75,25 +75,5 @@ def admit(
 def warn_of_unused(
     args: argparse.Namespace, trainer: Trainer, used: Sequence[str] = (), unused: Sequence[str] = ()
 ) -> None:
-    """Names each override that reaches no field under `used`, or only those under `unused`.
-
-    It is no error, so that a script can give every command the flags that it trained with.
-    """
-    run = configuration.read_record(trainer.workdir, args.overrides)
-    used = [
-        *used,
-        "workdir",
-        "sharding",
-        "mesh",
-        *(() if run else ("model", "train_ds", "init_transform")),
-    ]
-    unused = [*unused, *(f"eval_ds.{field}" for field in _FROM_THE_RECORD if run)]
-    for field, reached in configuration.effects(args.cfg, args.overrides, run).items():
-        if not any(
-            settings.is_under(n, used) and not settings.is_under(n, unused) for n in reached
-        ):
-            print(
-                f"Warning: --cfg.{field} has no effect here. This command does not use it, or uses "
-                f"what is recorded in {trainer.workdir}.",
-                file=sys.stderr,
-            )
+    for complaint in complaints(args.cfg, args.overrides, trainer.workdir, used, unused):
+        print(f"Warning: --{complaint}", file=sys.stderr)

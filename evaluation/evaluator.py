@@ -133,6 +133,8 @@ class Evaluator(kd.evals.EvaluatorBase):
         check_value(f"evals.{self.name}.samples", self.samples, Count)
         if not isinstance(self.ds, CanvasDataset):
             raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
+        if not (isinstance(self.sampler, Autoregressive) or hasattr(self.sampler, "move")):
+            raise UserError(f"The sampler of {self.name} is no sampler: {self.sampler!r:.80}.")
         if getattr(self.sampler, "verifier", None) and "verifier" not in self.name:
             raise UserError(f"{self.name} consults the task's rules: put 'verifier' in its name.")
         answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None

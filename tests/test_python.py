@@ -61,6 +61,7 @@ def test_answers_and_figures_are_the_commands_and_nothing_is_written(workdir, tm
         (lambda run: run.generate([[{"role": "assistant", "content": "x"}]]), "the user's turn"),
         (lambda run: run.generate(["1"], evaluator="x"), "Choose among: entropy_bound"),
         (lambda run: run.generate(["1"], seed="x"), "seed must be"),
+        (lambda run: diffcanvas.load(run.workdir, overrides={"evals": {}}).evaluate(), "no evalu"),
         (lambda run: run.evaluate(["1+1"]), r"\(prompt, answer\) pair"),
         (lambda run: run.evaluate([("1+1", 2)]), "the answer must be text"),
         (lambda run: diffcanvas.load(run.workdir, 7), r"no checkpoint for step 7; it has \[3\]"),
@@ -72,6 +73,12 @@ def test_answers_and_figures_are_the_commands_and_nothing_is_written(workdir, tm
 def test_a_mistake_is_named(workdir, call, message):
     with pytest.raises(ValueError, match=message):
         call(diffcanvas.load(workdir))
+
+
+def test_an_override_with_no_effect_gets_a_warning(workdir):
+    with pytest.warns(UserWarning, match="model.backbone.dtype has no effect") as warned:
+        diffcanvas.load(workdir, overrides={"model.backbone.dtype": "bfloat16", "seed": 1})
+    assert [each.filename for each in warned if "no effect" in str(each.message)] == [__file__]
 
 
 def test_importing_the_package_is_quick():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -92,6 +93,7 @@ def test_a_run_resumed_within_an_interval_logs_what_an_unbroken_one_does(whole, 
     workdir = shutil.copytree(whole, tmp_path / "run")
     for step in (4, 6, 8):
         shutil.rmtree(workdir / f"checkpoints/ckpt_{step}")
+    write_lines(workdir / HELD_OUT, read_held_out(whole)[:1])  # As when a signal saves the step.
     train(workdir, "--cfg.evals={}")
     for read, name in ((read_curves, "losses/total"), (read_held_out, LOSS)):
         assert [row[name] for row in read(workdir)] == [row[name] for row in read(whole)]
@@ -118,6 +120,7 @@ def test_each_step_is_scored_once_and_the_best_is_kept(tmp_path, train, monkeypa
     flags = [
         "--cfg.evals.entropy_bound.run=py::kauldron.kd:evals.EveryNSteps(3)",
         "--cfg.checkpointer.best_metric_path=entropy_bound.chrf",
+        "--cfg.checkpointer.best_mode=max",
         "--cfg.checkpointer.max_to_keep=1",
     ]
     train(tmp_path, *flags, steps=6)
@@ -127,6 +130,10 @@ def test_each_step_is_scored_once_and_the_best_is_kept(tmp_path, train, monkeypa
     assert "best checkpoint by entropy_bound.chrf is step 4" in capsys.readouterr().err
     run("eval", "--cfg=text", f"--cfg.workdir={tmp_path}", "--step=best", "--sampler=DDIM(steps=1)")
     assert scored[-1] == diffcanvas.load(tmp_path, "best").step == 4
+    by_loss = {"checkpointer.best_metric_path": "validation.loss"}
+    assert diffcanvas.load(tmp_path, "best", overrides=by_loss).step == 9
+    train(tmp_path, *flags, "--cfg.eval_ds.slice_stop=2", "--cfg.evaluate_at_end=False", steps=9)
+    assert "may not compare with later ones:\n  eval_ds.slice_stop" in capsys.readouterr().err
 
 
 def test_by_default_the_best_step_has_the_lowest_validation_loss(whole):
@@ -141,7 +148,11 @@ def test_by_default_the_best_step_has_the_lowest_validation_loss(whole):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("checkpointer.best_metric_path=exact_match", "There are: entropy_bound, validation"),
+        ("checkpointer.best_metric_path=exact_match", "are: train, entropy_bound, validation"),
+        ("checkpointer.best_metric_path=train.los", "has only loss, canvas, encoder, right"),
+        ("checkpointer.best_metric_path=train.loss", "multiples of log_metrics_every"),
+        ("model.objective.noise=Margin", "a kind of noise"),
+        ("evals.entropy_bound.sampler=UniformNoise", "is no sampler"),
         ("checkpointer.best_metric_path=entropy_bound.exact", "has only .*exact_match"),
         ("checkpointer.best_metric_path=validation.lost", "has only loss, canvas, encoder"),
         ("checkpointer.best_mode=low", "min or max"),
@@ -161,6 +172,12 @@ def test_the_best_is_the_last_of_the_lowest_losses(tmp_path_factory, losses, spe
     write_lines(folder / HELD_OUT, [{"step": i, LOSS: x} for i, x in enumerate(losses)])
     best = Ranking(folder, f"validation.{spelling}").best_of(range(len(losses)))
     assert losses[best] == min(losses) < min(losses[best + 1 :], default=4)
+
+
+def test_a_checkpoint_with_no_figure_is_kept(tmp_path):
+    write_lines(tmp_path / HELD_OUT, [{"step": 2, LOSS: 1}, {"step": 3, LOSS: float("nan")}])
+    checkpoints = [types.SimpleNamespace(step=step) for step in (1, 2, 3)]
+    assert Ranking(tmp_path).should_preserve(checkpoints, context=None) == [True, True, False]
 
 
 def test_the_average_follows_its_definition(tmp_path, train):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import DECODERS, TINY_TEXT, run, snapshot, trainer_of, weights, write_pairs
+from helpers import DECODERS, TINY, TINY_TEXT, run, snapshot, trainer_of, weights, write_pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,7 +62,7 @@ def test_it_may_have_other_data_and_noise_and_needs_its_origin_only_once(first, 
     flags = [
         f"--cfg.warm_start={origin}",
         f"--cfg.aux.data={data}",
-        "--cfg.model.objective.noise=py::diffcanvas.model.MaskingNoise()",
+        "--cfg.model.objective.noise=MaskingNoise",
         "--cfg.init_transform=py::diffcanvas.training.NumberFeatures(tokenizer='bytes')",
     ]
     train(tmp_path / "run", *flags)
@@ -70,6 +70,17 @@ def test_it_may_have_other_data_and_noise_and_needs_its_origin_only_once(first, 
     shutil.rmtree(origin)
     train(tmp_path / "run", *flags, "--cfg.num_train_steps=3")
     assert saved_steps(tmp_path / "run") == [2, 3]
+    for other in (first, f"{origin}@1", f"{origin}@best", f"{origin}@ema"):
+        with pytest.raises(ValueError, match="already holds one, which began from"):
+            train(tmp_path / "run", *flags, f"--cfg.warm_start={other}")
+
+
+def test_a_recurrent_model_may_change_to_an_objective_that_trains_no_state(tmp_path, puzzle_data):
+    flags = [*TINY, f"--cfg.aux.data={puzzle_data}", "--cfg.num_train_steps=0", STILL]
+    run("train", *flags, f"--cfg.workdir={tmp_path}/a")
+    plain = [f"--cfg.warm_start={tmp_path}/a", "--cfg.model.objective=Denoising", "--cfg.seed=1"]
+    run("train", *flags, *plain, f"--cfg.workdir={tmp_path}/b")
+    assert same(weights(tmp_path / "a", 0), weights(tmp_path / "b", 0))
 
 
 @pytest.mark.parametrize(

@@ -34,18 +34,18 @@ class Ranking:
     def evaluator(self) -> str:
         return re.split("[./]", self.path or DEFAULT)[0]
 
+    @property
+    def metric(self) -> tuple[str, ...]:
+        """Its name within the evaluator, in parts. The losses' total is `("total",)`."""
+        return _spelling(self.path or DEFAULT)[1:]
+
     def is_among(self, names: Iterable[str]) -> bool:
         return _spelling(self.path or DEFAULT) in map(_spelling, names)
 
     def best_of(self, steps: Collection[int]) -> int | None:
         """A tie goes to the later step."""
-        scores = {
-            row["step"]: (-value if self._low_wins(name) else value)
-            for row in self._rows()
-            for name, value in row.items()
-            if row["step"] in steps and self.is_among([name]) and not math.isnan(value)
-        }
-        return max(scores, key=lambda step: (scores[step], step), default=None)
+        scores = self._scores()
+        return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
 
     def best_step(self) -> int:
         if (step := self.best_of(saved_steps(self.workdir))) is None:
@@ -57,8 +57,19 @@ class Ranking:
         return step
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        best = self.best_of([checkpoint.step for checkpoint in checkpoints])
-        return [checkpoint.step == best for checkpoint in checkpoints]
+        """A step with no figure stays too: it may be the best of an earlier job."""
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        best, scores = self.best_of(steps), self._scores()
+        return [step == best or step not in scores for step in steps]
+
+    def _scores(self) -> dict[int, float]:
+        """By step. Higher is better."""
+        return {
+            row["step"]: -math.inf if math.isnan(x) else -x if self._low_wins(name) else x
+            for row in self._rows()
+            for name, x in row.items()
+            if self.is_among([name])
+        }
 
     def _rows(self) -> list[dict[str, Any]]:
         if self.evaluator != "train":

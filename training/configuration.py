@@ -96,7 +96,11 @@ def load_run(name: str | None, overrides: Mapping[str, str]) -> konfig.ConfigDic
     cfg.model = trained.model
     for field in ("best_metric_path", "best_mode"):
         recorded, own = (each.get("checkpointer") or {} for each in (trained, cfg))
-        if own and field in recorded and f"checkpointer.{field}" not in overrides:
+        if not own or f"checkpointer.{field}" in overrides:
+            continue
+        if "checkpointer.best_metric_path" in overrides:  # The mode was another metric's.
+            _replace(own, field, None)
+        elif field in recorded:
             _replace(own, field, recorded[field])
     tokenizer = run.tokenizer if run.tokenizer in BUILT_IN else str(workdir / run.tokenizer)
     keep_prompt_len = not any(field.endswith("prompt_len") for field in overrides)

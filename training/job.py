@@ -82,6 +82,8 @@ def _check_resumable(trainer: Any, step: int, *, restoring: bool) -> record.Reco
         resuming.check_state(shapes, workdir, step, changed)
     if changed:
         say(f"Warning: these settings differ from the run's so far:\n{changed}")
+    if trainer.checkpointer.ranking.path and (scoring := resuming.changed_scoring(run, config)):
+        say(f"Warning: the best checkpoint's figure may not compare with later ones:\n{scoring}")
     if "\n  optimizer" in f"\n{changed}":
         say(resuming.how_to_branch(workdir))
     return run
@@ -89,6 +91,8 @@ def _check_resumable(trainer: Any, step: int, *, restoring: bool) -> record.Reco
 
 def _validation(trainer: Any) -> validation.Validation | None:
     """A job must not fail for want of a figure that it did not ask for."""
+    if trainer.validate_every and not validation.is_wanted(trainer):
+        say("Warning: validate_every has no effect, since the built-in validation is off.")
     try:
         return validation.make(trainer) if validation.is_wanted(trainer) else None
     except UserError as error:
@@ -122,7 +126,7 @@ def write_record(trainer: Any, before: record.Record | None = None) -> record.Re
         too_long={n: ds.too_long for n, ds in datasets.items() if getattr(ds, "too_long", 0)},
         base_fingerprint=trainer.trainstep.base_fingerprint,
         warm_start=origin,
-        run_id=(before and before.run_id) or uuid.uuid4().hex[:8],
+        run_id=before.run_id if before else uuid.uuid4().hex[:8],
     )
     if writes:
         run.write(trainer.workdir)

@@ -34,21 +34,29 @@ class _Schedule:
 
     def maybe_eval(self, *, step: int, state: kd.train.TrainState) -> None:
         trainer, checkpointer = self._trainer, self._trainer.checkpointer
-        if step == self._resumed:  # It was scored before it was saved.
-            return
         # The closing evaluation waits until the last checkpoint is safe.
         closing = step == trainer.num_train_steps and trainer.evaluate_at_end
-        evaluators = [
-            *filter(None, [self._validation]),
-            *(() if closing else trainer.evals.values()),
-        ]
-        ranking = (VALIDATION, checkpointer.ranking.evaluator) if checkpointer.is_due(step) else ()
-        found = {}
+        evaluators = [self._validation] * bool(self._validation)
+        evaluators += [] if closing else trainer.evals.values()
+        ranked = checkpointer.ranking.path and checkpointer.ranking.evaluator
+        resumed, found = step == self._resumed, {}
         for each in evaluators:
-            run = each.evaluate if each.name in ranking else each.maybe_eval
-            if figures := figures_of(run(state=state, step=step)):
+            ranks = each is self._validation or each.name == ranked
+            if resumed:  # It was scored before it was saved, unless a signal asked for the save.
+                wanted = ranks and not _has_figures(trainer.workdir, step, each.name)
+                result = each.evaluate(state, step) if wanted else None
+            elif ranks and checkpointer.is_due(step):
+                result = each.evaluate(state, step)
+            else:
+                result = each.maybe_eval(step=step, state=state)
+            if figures := figures_of(result):
                 found[each.name] = figures
         note(trainer, step, found)
+
+
+def _has_figures(workdir: Any, step: int, evaluator: str) -> bool:
+    rows = (row for row in read_held_out(workdir) if row["step"] == step)
+    return any(name.startswith(f"{evaluator}.") for row in rows for name in row)
 
 
 def note(trainer: Any, step: int, found: Mapping[str, Mapping[str, float]]) -> None:

@@ -103,23 +103,29 @@ def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[s
 def check_ranking(trainer: Any, validation: kd.evals.Evaluator | None) -> None:
     """A misspelt metric would otherwise show only at the first save."""
     ranking = trainer.checkpointer.ranking
-    if not ranking.path or ranking.evaluator == "train":
+    if not ranking.path:
         return
-    evaluators = {each.name: each for each in (*trainer.evals.values(), validation) if each}
-    if ranking.evaluator not in evaluators:
+    sources = {"train": trainer.trainstep.aux}
+    sources |= {each.name: each for each in (*trainer.evals.values(), validation) if each}
+    if ranking.evaluator not in sources:
         raise UserError(
             f"best_metric_path must be EVALUATOR.METRIC, and {ranking.evaluator!r} is no "
-            f"evaluator. There are: {', '.join(evaluators) or 'none'}."
+            f"evaluator. There are: {', '.join(sources)}."
         )
-    evaluator: Any = evaluators[ranking.evaluator]
-    if isinstance(evaluator, Evaluator):
-        names = sorted(n for n in evaluator.metric_names() if not n.endswith(("_low", "_high")))
-    elif evaluator is validation:
-        names = ["loss", *trainer.train_losses]
+    source = sources[ranking.evaluator]
+    if isinstance(source, Evaluator):
+        names = sorted(n for n in source.metric_names() if not n.endswith(("_low", "_high")))
+        known = ranking.is_among(f"{source.name}.{name}" for name in names)
+    elif hasattr(source, "losses"):  # A metric of Kauldron's may give figures below its own name.
+        names = ["loss", *source.losses, *source.metrics]
+        known = ranking.metric[:1] in [(name,) for name in ("total", *names)]
     else:  # Only running it would tell.
         return
-    if not ranking.is_among(f"{evaluator.name}.{name}" for name in names):
-        raise UserError(f"best_metric_path: {evaluator.name} has only {', '.join(names)}.")
+    if not known:
+        raise UserError(f"best_metric_path: {ranking.evaluator} has only {', '.join(names)}.")
+    unlogged = trainer.checkpointer.save_interval_steps % trainer.log_metrics_every
+    if ranking.evaluator == "train" and unlogged:
+        raise UserError("To rank by a training figure, save at multiples of log_metrics_every.")
 
 
 def rehearse(trainer: kd.train.Trainer, step: int) -> None:

@@ -36,6 +36,7 @@ _HARMLESS = (
     "workdir",
     "xm_job",
 )
+_SCORING = ("eval_ds", "evals", "microbatches", "validation_examples")
 _PROMPT = ("train_ds.prompt_template", "train_ds.system_prompt")
 _CAUSES = {
     "params": "the weights of another model",
@@ -94,6 +95,13 @@ def changed_settings(run: Record, config: dict[str, Any], prompt: Prompt) -> str
         if not settings.is_under(name, _HARMLESS + _PROMPT * same_prompt)
         and not ("steps" in name and (old.get(name), new.get(name)) == extension)
     ]
+    return settings.describe_changes(old, new, names)
+
+
+def changed_scoring(run: Record, config: dict[str, Any]) -> str:
+    """Those that change what evaluators find, and not what is learnt."""
+    old, new = settings.by_name(run.config), settings.by_name(config)
+    names = [name for name in settings.differing(old, new) if settings.is_under(name, _SCORING)]
     return settings.describe_changes(old, new, names)
 
 

@@ -1,6 +1,7 @@
 """A trained model for use from Python: what `diffcanvas.load` returns."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,9 +17,11 @@ from ..data.tokenizing.thoughts import read_reply
 from ..evaluation import tracing
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
-from . import configuration
+from . import configuration, unused
 
 type Pairs = Sequence[tuple[Prompt, str]]
+
+_USED = ("allow_cpu", "checkpointer", "eval_ds", "evals", "seed", "train_losses", "train_metrics")
 
 
 class Run:
@@ -36,7 +39,10 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         fields = {field: str(value) for field, value in (overrides or {}).items()}
-        trainer = configuration.open_run(None, fields | {"workdir": os.fspath(workdir)})
+        fields["workdir"] = os.fspath(workdir)
+        trainer = configuration.open_run(None, fields)
+        for complaint in unused.complaints(None, fields, trainer.workdir, _USED):
+            warnings.warn(complaint, stacklevel=3)
         self._trainer = trainer.replace(writer=kd.train.metric_writer.NoopWriter())
         self._ema = ema
         self.workdir, self.step = trainer.workdir, trainer.choose_step(step)
@@ -93,6 +99,8 @@ class Run:
           evaluators: by default all or, with `examples`, the first that samples.
         """
         names = [evaluators] if isinstance(evaluators, str) else evaluators
+        if not self.evaluators:
+            raise UserError("The run has no evaluators.")
         if examples is None:
             session = Session(self._trainer.evaluators(names or self.evaluators))
         else:
@@ -106,7 +114,7 @@ class Run:
     def _sampling(self, name: str | None, seed: int | None = None) -> Evaluator:
         sampling = {n: e for n, e in self._trainer.evals.items() if isinstance(e, Evaluator)}
         if not sampling:
-            raise UserError("The run has no evaluator that samples. Pass `samplers` in overrides.")
+            raise UserError("The run has no evaluator that samples.")
         if (name := name or next(iter(sampling))) not in sampling:
             raise UserError(f"No evaluator {name!r} samples. Choose among: {', '.join(sampling)}.")
         return sampling[name] if seed is None else sampling[name].replace(seed=seed)

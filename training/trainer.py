@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import uuid
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -158,7 +158,7 @@ class Trainer(kd.train.Trainer):
     def tracking(self, kind: str) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, scalars also go to the tracker. Jobs may overlap, so each kind has its run."""
         run, suffix = record.read(self.workdir), f"-{kind}" * (kind != "train")
-        run_id = run.run_id if run and run.run_id else uuid.uuid4().hex[:8]
+        run_id = (run and run.run_id) or f"{zlib.crc32(str(self.workdir).encode()):08x}"
         config = settings.by_name(run.config) if run else {}
         config = {name.replace("__", ""): x for name, x in config.items()}  # Trackio reserves it.
         return self.tracker.job(self.workdir.name + suffix, run_id + suffix, config)

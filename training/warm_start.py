@@ -13,8 +13,13 @@ from .record import NAME, Record, read
 from .saved import choose_saved, restore_part, verify
 
 _CHOICE = re.compile(r"(?P<workdir>.+?)(@(?P<step>best|[0-9]+))?(?P<ema>@ema)?", re.DOTALL)
-# Weights keep their meaning under another noise, and on a canvas of another size.
-_FREE = ("model.objective", "train_ds.canvas_size")
+# Weights keep their meaning under another objective, and on a canvas of another size.
+_FREE = (
+    "model.objective",
+    "model.backbone.recurrence.carry",  # These two follow from the objective.
+    "model.backbone.recurrence.doubt",
+    "train_ds.canvas_size",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +70,19 @@ def parse(text: str) -> tuple[str, str | None, bool]:
 
 def check_resumable(text: str, run: Record, workdir: Any) -> None:
     """Else a job that forgot its new workdir would go on with the run that it meant to copy."""
-    if text and not run.warm_start:
+    if not text:
+        return
+    folder, step, ema = parse(text)
+    began = Origin(**run.warm_start) if run.warm_start else None
+    # "The best" and "the latest" may be other steps by now, so those are compared by their names.
+    earlier = parse(run.config.get("warm_start") or text)[1]
+    if (
+        not began
+        or (folder, ema) != (began.workdir, began.ema)
+        or step not in (earlier, str(began.step))
+    ):
+        origin = f", which began from {began}" if began else ""
         raise UserError(
-            f"warm_start begins a new run, and {workdir} already holds one. Choose a new "
-            "--cfg.workdir."
+            f"warm_start begins a new run, and {workdir} already holds one{origin}. Choose a new "
+            "--cfg.workdir, or drop warm_start to resume."
         )

@@ -18,6 +18,8 @@ from .module import DiffusionModel
 def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
     """Gives masking noise its token, unless the config chose one."""
     objective: Any = model.objective
+    if not hasattr(getattr(objective, "noise", None), "visible"):
+        raise UserError("cfg.model.objective must be an objective, and its noise a kind of noise.")
     if not isinstance(current := getattr(objective.noise, "mask_token", None), DefaultToken):
         return model
     token = _mask_token(model, ds)
