@@ -45,6 +45,7 @@ def test_a_workdir_evaluates_as_it_did_and_resumes_with_the_same_loss(name, caps
     assert result_file("now", "predictions.jsonl") == before
 
     flags = [*COMMANDS[name], f"--cfg.workdir={name}", "--cfg.log_metrics_every=1"]
+    flags += ["--cfg.validation_examples=0"] * (name != "lattice")  # It compiles for long.
     run("train", *flags, "--cfg.num_train_steps=5", "--cfg.evaluate_at_end=False")
     assert "Warning" not in capsys.readouterr().err
     assert (saved_steps(name), record.read(name).format_version) == ([4, 5], 2)

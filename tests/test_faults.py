@@ -14,7 +14,7 @@ import psutil
 import pytest
 from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn, wait_for, weights
 
-from diffcanvas.evaluation.results import read_curves
+from diffcanvas.evaluation.results import read_curves, read_held_out
 from diffcanvas.training.saved import saved_steps
 
 KILLS = int(os.environ.get("DIFFCANVAS_KILLS", "2"))
@@ -106,6 +106,8 @@ def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
         "--cfg.model.backbone.config.expert_dim=8",
     ]
     flags += ["--cfg.model.backbone.config.top_k_experts=2"]
+    flags += ["--cfg.validation_examples=8", "--cfg.checkpointer.best_metric_path=validation.loss"]
+    flags += ["--cfg.checkpointer.save_interval_steps=2", "--cfg.checkpointer.max_to_keep=1"]
     one, two = tmp_path / "one", tmp_path / "two"
     jobs = start_two(*flags, f"--cfg.workdir={two}")
     run(*flags, f"--cfg.workdir={one}")
@@ -119,6 +121,9 @@ def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
     assert stored["params"]["embedder"]["input_embedding"].storage.chunk_shape == (48, 16)
     losses = [[row["losses/total"] for row in read_curves(workdir)] for workdir in (one, two)]
     np.testing.assert_allclose(*losses, rtol=1e-4)
+    held_out = [[row["validation.losses/total"] for row in read_held_out(w)] for w in (one, two)]
+    np.testing.assert_allclose(*held_out, rtol=1e-4)
+    assert saved_steps(two) == saved_steps(one)
     assert result_file(two)["margin"]["sudoku_count"] == 21
     assert result_file(two, "predictions.jsonl") == result_file(one, "predictions.jsonl")
 

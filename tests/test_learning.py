@@ -20,6 +20,7 @@ def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
         "--cfg.model.backbone.config.embed_dim=32",
         "--cfg.model.backbone.config.hidden_dim=32",
         "--cfg.model.backbone.config.head_dim=16",
+        "--cfg.validation_examples=0",
         "--cfg.evals={}",
         ONE_EVALUATOR.replace("steps=4", "steps=32"),
         "--cfg.evals.margin.run=py::kauldron.kd:evals.EveryNSteps(250)",

@@ -113,6 +113,7 @@ def test_the_plain_config_names_sudoku_only_in_its_data_and_scorers(tmp_path, pu
         "--cfg.model.backbone.config.embed_dim=16",
         "--cfg.optimizer=py::optax.adam(0.01)",
         "--cfg.num_train_steps=1",
+        "--cfg.validation_examples=0",
         "--cfg.evals.search.sampler.steps=2",
         "--cfg.evals.margin.sampler.steps=2",
     ]
