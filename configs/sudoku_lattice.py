@@ -1,6 +1,6 @@
 """A recurrent denoiser built for Sudoku, with a sampler that guesses and backs up.
 
-10 to 13 minutes on two CPU cores; docs/results.md has its scores.
+About 10 minutes on two CPU cores; docs/results.md has its scores.
 
 python train.py --cfg=configs/sudoku_lattice.py
 """
