@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from etils import epath
 
     from ..common.files import write_atomically
-    from ..evaluation import report, results, terminal
+    from ..evaluation import provenance, report, results, terminal
     from ..evaluation.sweep import Sweep
     from ..evaluation.throughput import Limits
     from . import runs
@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> None:
         evaluator, trainer.weights_at(step, ema=args.ema), pool
     )
     out = epath.Path(args.out or trainer.workdir)
-    write_atomically(
-        out / results.SWEEP, json.dumps(measured | {"step": step, "ema": args.ema}, indent=1)
-    )
+    data = dataclasses.asdict(provenance.of(pool.examples, evaluator.ds, args.examples))
+    measured |= {"step": step, "ema": args.ema, "data": data}
+    write_atomically(out / results.SWEEP, json.dumps(measured, indent=1))
     report.write([out], out / report.NAME)
     terminal.print_sweep(measured)
     print(f"Sweep: {out / results.SWEEP}\nReport: {out / report.NAME}")

@@ -1,6 +1,6 @@
 """Nested dictionaries, by path."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -13,6 +13,16 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
+
+
+def by_name(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's JSON by dotted field name."""
+    flat = {path.replace("/", "."): value for path, value in flatten(config).items()}
+    return {name: value for name, value in flat.items() if not name.endswith("__id__")}
+
+
+def is_under(name: str, fields: Iterable[str]) -> bool:
+    return any(name == field or name.startswith(f"{field}.") for field in fields)
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
-from . import sampling, throughput, tracing
+from . import provenance, sampling, throughput, tracing
 from .publishing import Outcome, publish
 from .scores import Scorer, Scores
 
@@ -94,8 +94,13 @@ class Evaluator(kd.evals.EvaluatorBase):
         dataset: str | None = None,
         *,
         trace: bool = True,
+        file: str | None = None,
     ) -> Outcome:
-        """Samples, scores and logs. `dataset` names the examples, if they are not from `ds`."""
+        """Samples, scores and logs.
+
+        Args:
+          dataset, file: for examples that are not from `ds`, their TensorBoard tag and source.
+        """
         engine = self.engine(params, request)
         scores = self.score(engine, request)
         if jax.process_index() == 0:
@@ -126,7 +131,19 @@ class Evaluator(kd.evals.EvaluatorBase):
             sampler=repr(self.sampler),
             rows=scores.rows,
             trace=traced,
+            setup={
+                "data": dataclasses.asdict(provenance.of(request.examples, self.ds, file)),
+                "budget": getattr(self.sampler, "steps", None),
+                "options": self._options(),
+            },
         )
+
+    def _options(self) -> dict[str, str]:
+        """Apart from the sampler, what may set its figures apart from another evaluator's."""
+        names = ("scorer", "seed", "samples", "answer_tokens_only", "fuse_lora", "dtype")
+        options = {name: getattr(self, name) for name in (*names, "cache_opening")}
+        options["batch_size"] = self.ds.batch_size
+        return {name: describe(value).decode() for name, value in options.items()}
 
     def decoder(self) -> Decoder:
         check_value(f"evals.{self.name}.seed", self.seed, Integer)

@@ -11,7 +11,7 @@ import jax
 from etils import epath
 
 from . import report, terminal
-from .results import Result, hardware
+from .results import Result, hardware, read_record
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class Outcome:
       settings: all that the figures depend on, apart from the step.
       sampler: its description. None for an evaluator that does not sample, and so has no rows.
       trace: one row's answer, pass by pass.
+      setup: for `details.json`, of one that samples: its `data`, `budget` and other `options`.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Outcome:
     sampler: str | None = None
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     trace: dict[str, Any] = dataclasses.field(default_factory=dict)
+    setup: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def dataset_name(file: str | None) -> str | None:
@@ -59,20 +61,21 @@ def publish(
         "hardware": hardware(),
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
         "samplers": {outcome.name: outcome.sampler for outcome in sampled},
+        "setups": {outcome.name: outcome.setup for outcome in sampled},
         "trace": first.trace,
         "ema": ema,
     }
-    metrics = {outcome.name: outcome.metrics for outcome in outcomes}
-    result = Result(metrics, first.rows, details, {each.name: each.rows for each in sampled[1:]})
+    if out:  # Away from its workdir, a result still compares with others by its settings.
+        details["run"] = read_record(workdir)
     # The folder's name covers the settings, so that no result overwrites another.
     digest = hashlib.sha256(b"".join(outcome.settings for outcome in outcomes)).hexdigest()[:8]
     name = f"{details['dataset']}{'-ema' * ema}-{digest}"
     folder = epath.Path(out) if out else workdir / "eval" / f"step_{step}" / name
-    result.write(folder)
+    result = Result(folder, {outcome.name: outcome.metrics for outcome in outcomes}, details)
+    result.write({outcome.name: outcome.rows for outcome in sampled})
     terminal.print_result(result)
     print(f"Metrics and predictions: {folder}")
-    if sampled:
-        home = folder if out else workdir
-        report.write([home], home / report.NAME)
-        print(f"Report: {home / report.NAME}")
+    home = folder if out else workdir
+    report.write([home], home / report.NAME)
+    print(f"Report: {home / report.NAME}")
     print(f"Checkpoints and TensorBoard events: {workdir}")

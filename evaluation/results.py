@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -11,23 +12,25 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.files import write_atomically, write_lines
 from ..common.versions import read_versioned
+from .scores import wilson
+from .throughput import requests_at
 
 FORMAT_VERSION = 1
 CURVES = "training.jsonl"
 HELD_OUT = "validation.jsonl"  # All that a training job's evaluators found, a row for each step.
 VALIDATION = "validation"  # The name of the evaluator that gives the validation loss.
 SWEEP = "sweep.json"
+STEP_SECONDS = "perf_stats/train/avg_time_sec"  # Kauldron's. It leaves out saves and evaluations.
 _METRICS, _PREDICTIONS, _DETAILS = "metrics.json", "predictions.jsonl", "details.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One step's weights on one dataset."""
+    """One step's weights on one dataset, and the folder that has its files."""
 
+    folder: epath.Path
     metrics: dict[str, dict[str, float]]  # By evaluator.
-    rows: list[dict[str, Any]]  # From the first evaluator that samples.
     details: dict[str, Any]
-    other_rows: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -38,25 +41,30 @@ class Result:
         """The metrics of the evaluators that sample, which all have throughput."""
         return {name: m for name, m in self.metrics.items() if name in self.details["samplers"]}
 
-    def write(self, folder: epath.Path) -> None:
+    def predictions(self, evaluator: str | None = None) -> epath.Path:
+        """By default the file of the first evaluator that samples."""
+        first = evaluator in (None, *list(self.sampled)[:1])
+        return self.folder / (_PREDICTIONS if first else f"predictions.{evaluator}.jsonl")
+
+    def rows(self, evaluator: str | None = None) -> list[dict[str, Any]]:
+        """Empty if their file is missing."""
+        return _read_rows(self.predictions(evaluator))
+
+    def write(self, rows: Mapping[str, list[dict[str, Any]]]) -> None:
         """`metrics.json` comes last, and marks a whole result."""
-        write_lines(folder / _PREDICTIONS, self.rows)
-        for name, rows in self.other_rows.items():
-            write_lines(folder / f"predictions.{name}.jsonl", rows)
+        for name in self.sampled or [None]:
+            write_lines(self.predictions(name), rows[name] if name else [])
         details = {"format_version": FORMAT_VERSION} | self.details
-        write_atomically(folder / _DETAILS, json.dumps(details, indent=1))
-        write_atomically(folder / _METRICS, json.dumps(self.metrics, indent=1))
+        write_atomically(self.folder / _DETAILS, json.dumps(details, indent=1))
+        write_atomically(self.folder / _METRICS, json.dumps(self.metrics, indent=1))
 
 
 def read_results(folder: epath.Path) -> list[Result]:
-    """Those in a workdir or an `--out` folder, by step, and without their `other_rows`."""
+    """Those in a workdir or an `--out` folder, by step."""
     found = [*folder.glob(_METRICS), *folder.glob(f"eval/*/*/{_METRICS}")]
     results = [
-        Result(
-            _read_plain(path),  # Its keys are all evaluators, so its version is in the details.
-            list(map(json.loads, path.with_name(_PREDICTIONS).read_text().splitlines())),
-            read_json(path.with_name(_DETAILS)),
-        )
+        # The keys of `metrics.json` are all evaluators, so its version is in the details.
+        Result(path.parent, _read_plain(path), read_json(path.with_name(_DETAILS)))
         for path in found
     ]
     return sorted(results, key=lambda result: (result.details["step"], result.details["time"]))
@@ -72,14 +80,29 @@ def read_held_out(workdir: epath.PathLike) -> list[dict[str, Any]]:
 
 
 def _read_rows(path: epath.Path) -> list[dict[str, Any]]:
-    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+    try:
+        return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error!r}).") from None
 
 
-def read_too_long(workdir: epath.Path) -> int:
-    """The training records that a run left out, which a report takes from its record."""
-    path = workdir / "run.json"
-    fields = _read_plain(path) if path.exists() else {}
-    return fields.get("too_long", {}).get("train_ds", 0)
+def read_record(workdir: epath.Path) -> dict[str, Any]:
+    """What a report takes from a run's record, if there is one. Every version has them alike."""
+    fields = _read_plain(path) if (path := workdir / "run.json").exists() else {}
+    return {name: fields.get(name, {}) for name in ("config", "links", "versions", "too_long")}
+
+
+def read_sweep(folder: epath.Path) -> dict[str, Any] | None:
+    if not (folder / SWEEP).exists():
+        return None
+    sweep = read_json(folder / SWEEP)
+    for point in sweep["points"]:
+        if "accuracy_low" not in point:  # The first release gave accuracy no interval.
+            count = requests_at(point.get("concurrency"), sweep["settings"]["requests"])
+            ends = {key: wilson(rate * count, count) for key, rate in point["accuracy"].items()}
+            for index, name in enumerate(("accuracy_low", "accuracy_high")):
+                point[name] = {key: pair[index] for key, pair in ends.items()}
+    return sweep
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Session:
         params = self._weights(state)
         label = "/".join(filter(None, (dataset_name(self.file), "ema" * ema))) or None
         outcomes = [
-            evaluator.measure(params, admitted, step, label, trace=index == 0)
+            evaluator.measure(params, admitted, step, label, trace=index == 0, file=self.file)
             for index, (evaluator, admitted) in enumerate(self.requests)
         ]
         # Theirs would write over the curves of the trained weights.

@@ -108,7 +108,7 @@ class Sweep:
     ) -> dict[str, dict[str, float]]:
         """Each figure's median and range over the seeds."""
         engine.generate(prompts[:1], clock=clock)
-        runs, count = [], self.requests if rate else max(self.requests, 3 * engine.slots // 2)
+        runs, count = [], throughput.requests_at(None if rate else engine.slots, self.requests)
         for seed in self.seeds:
             rng = np.random.default_rng(seed)
             picks = np.resize(rng.permutation(len(prompts)), count).tolist()
@@ -155,14 +155,14 @@ def summarise(points: list[Point], sizes: dict[str, int], limits: Limits) -> dic
 
 
 def _against_default(ours: dict[float, Point], default: dict[float, Point]) -> dict[str, Any]:
-    accuracy = [points[min(points)]["accuracy"] for points in (ours, default)]
+    lowest = [points[min(points)] for points in (ours, default)]
     speed = [points[32][_SPEED] for points in (ours, default) if 32 in points]
     measured = speed and speed[1]["median"]
     return {
         "speedup_at_32": speed[0]["median"] / speed[1]["median"] if measured else None,
         "speed_overlaps_at_32": throughput.ranges_overlap(*speed) if measured else None,
-        "accuracy_change": accuracy[0]["median"] - accuracy[1]["median"],
-        "accuracy_overlaps": throughput.ranges_overlap(*accuracy),
+        "accuracy_change": lowest[0]["accuracy"]["median"] - lowest[1]["accuracy"]["median"],
+        "accuracy_overlaps": throughput.accuracies_overlap(*lowest),
     }
 
 

@@ -60,12 +60,13 @@ def print_result(result: Result) -> None:
 
 
 def _print_sampled(result: Result) -> None:
-    first = next(iter(result.sampled.values()))
+    leading, first = next(iter(result.sampled.items()))
+    count = result.details["setups"][leading]["data"]["count"]
     layout = "with" if first["layout"] else "without"
     also = [name for name in list(first)[1:] if name in _ALSO_SHOWN]
     left_out = f" ({first['too_long']:,} more were too long)" if first.get("too_long") else ""
     print_table(
-        f"Step {result.details['step']}, {len(result.rows):,} examples of "
+        f"Step {result.details['step']}, {count:,} examples of "
         f"{result.label}{left_out}, {layout} a layout, "
         f"on {result.details['hardware']}",
         [
@@ -113,7 +114,7 @@ def print_sweep(sweep: dict[str, Any]) -> None:
         ],
     )
     print_table(
-        "Concurrencies, and changes from the default (~ where seed ranges overlap)",
+        "Concurrencies, and changes from the default (~ where it may be noise)",
         [
             "variant",
             "saturation",

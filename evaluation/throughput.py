@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -90,6 +90,19 @@ def pct_change(new: float, old: float) -> float:
 
 def ranges_overlap(a: Mapping[str, float], b: Mapping[str, float]) -> bool:
     return a["min"] <= b["max"] and b["min"] <= a["max"]
+
+
+def accuracies_overlap(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    """Of two points' 95% intervals. Seeds would not show this noise: they may share examples."""
+    ends = [
+        {"min": p["accuracy_low"]["median"], "max": p["accuracy_high"]["median"]} for p in (a, b)
+    ]
+    return ranges_overlap(*ends)
+
+
+def requests_at(concurrency: int | None, least: int) -> int:
+    """How many a point of the sweep sends for each seed. One at a rate has no concurrency."""
+    return max(least, 3 * (concurrency or 0) // 2)
 
 
 def _ratio(new: float, old: float) -> float:

@@ -27,6 +27,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from reports import Page, check_result
 
 from diffcanvas import model, training
 from diffcanvas.common.errors import UserError
@@ -91,8 +92,11 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     assert metrics["diffusion"]["tokens_per_forward"] == 21 / passes > 1.2
     assert metrics["speculative"]["tokens_per_forward"] > 1.2
     assert "tokens/forward" in capsys.readouterr().out
-    page = (tmp_path / "run/report.html").read_text()
-    assert all(f">{label}</text>" in page for label in ("autoregressive", "speculative", "0.6"))
+    page = Page(tmp_path / "run/report.html")
+    check_result(page, next(tmp_path.glob("run/eval/*/*")), "run")
+    lines = page.chart("Accuracy against speed").lines
+    assert list(lines)[1:] == ["run: autoregressive", "run: speculative"]
+    assert "diffusion_threshold60, threshold 0.6" in next(iter(lines.values()))["note"]
 
     run("export", workdir, f"--out={tmp_path}/export")
     assert "chat template" not in capsys.readouterr().out

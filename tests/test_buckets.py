@@ -91,13 +91,13 @@ def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket,
         assert (copy / name).read_bytes() == (tmp_path / name).read_bytes()
     exports = [model.from_pretrained(f"{root}/export").params for root in places]
     np.testing.assert_equal(*jax.device_get(exports))
-    assert read_results(epath.Path(bucket) / "run")[0].rows == result_file(
+    assert read_results(epath.Path(bucket) / "run")[0].rows() == result_file(
         tmp_path / "run", "predictions.jsonl"
     )
     losses = [[row["losses/total"] for row in read_curves(f"{r}/run")] for r in places]
     assert losses[0] == losses[1] and len(losses[0]) == 7
     assert list(scalars(copy / "run/train")["losses/total"]) == list(range(7))
-    assert "<svg" in (copy / "run/report.html").read_text()
+    assert "wrong of" in (copy / "run/report.html").read_text()
     checksums.verify(epath.Path(copy / "run/checkpoints/ckpt_6"))  # The bucket's sums are ours.
 
     (epath.Path(bucket) / "run/checkpoints/ckpt_6/ds_iter/metadata").write_text('{"step": 7}')

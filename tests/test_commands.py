@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ from helpers import (
     weights,
     write_pairs,
 )
+from kauldron.utils import chrono_utils
+from reports import Page, check_result, check_sweep, page_of
 
 from diffcanvas.common import checksums, lock
 from diffcanvas.common.errors import UserError
@@ -33,7 +36,10 @@ from diffcanvas.evaluation.results import read_curves
 from diffcanvas.evaluation.session import Session
 from diffcanvas.model.engine.loop import Engine
 from diffcanvas.training import configuration
+from diffcanvas.training.checkpointer import Checkpointer
+from diffcanvas.training.means import IntervalMeans
 from diffcanvas.training.saved import saved_steps
+from diffcanvas.training.writer import Writer
 
 PAIRS = puzzles(5, seed=9)
 
@@ -65,9 +71,31 @@ def test_the_last_step_is_saved_evaluated_logged_and_reported(finished, puzzle_d
     assert metrics["tokens_per_forward"] == 81 / 4
     assert 0 < read_curves(finished)[-1]["perf_stats/input_wait_share"] < 1
     assert {"metrics/sudoku_accuracy", "samples", "grids"} <= scalars(finished / "margin").keys()
-    page = (finished / "report.html").read_text()
-    assert 'class="bad"' in page
-    assert not re.search(r'(src|href)="(?!#)', page)
+    page = Page(finished / "report.html")
+    check_result(page, next(finished.glob("eval/step_7/*")), finished.name)
+    assert page.cards[0]["data"].startswith(f"{puzzle_data.name} · {count} examples · #")
+
+
+def test_training_speed_is_over_the_steps_own_time(train, tmp_path, monkeypatch):
+    """On a clock by which a step takes a second, once it is waited for, and all else takes ages."""
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(chrono_utils, "time", clock)
+
+    def slow(kind, name, seconds):
+        real = getattr(kind, name)
+
+        def method(self, *args, **options):
+            clock.now += seconds(self)
+            return real(self, *args, **options)
+
+        monkeypatch.setattr(kind, name, method)
+
+    slow(IntervalMeans, "_add_waiting", lambda means: len(means._waiting))
+    slow(Checkpointer, "save", lambda _: 100)
+    slow(Writer, "write_scalars", lambda _: 10)
+    train(tmp_path, "--cfg.log_metrics_every=3", "--cfg.evaluate_at_end=False")
+    (line,) = page_of(tmp_path).chart("Training speed").lines.values()
+    assert (line["x"], line["y"]) == ([3, 6], [4 * (82 + 81)] * 2)
 
 
 def test_eval_scores_a_file_in_order_with_the_recorded_model_and_overwrites_nothing(workdir):
@@ -83,6 +111,9 @@ def test_eval_scores_a_file_in_order_with_the_recorded_model_and_overwrites_noth
     assert len(list(workdir.glob("eval/step_7/*/metrics.json"))) == 2
     rows = result_file(workdir.parent / "out", "predictions.jsonl")
     assert [(row["puzzle"], row["solution"]) for row in rows] == PAIRS
+    page = Page(workdir / "report.html")
+    assert page.cards[1]["data"].startswith("puzzles.txt · 5 examples · #")
+    assert f"From {workdir.parent}/puzzles.txt." in page.text
 
 
 def test_predict_draws_grids_and_tokenizes_each_puzzle_once(workdir, capsys, monkeypatch):
@@ -109,10 +140,9 @@ def test_bench_runs_every_variant_and_the_report_compares_runs(workdir, finished
         == sweep["summary"]["chunked_prefill"]["bytes_saved"]
     )
     run("report", workdir, finished, f"--out={tmp_path}/both.html")
-    page = (tmp_path / "both.html").read_text()
-    assert all(
-        text in page for text in ("Load sweep: run", f"{finished.name} on eval", "saturation: 2")
-    )
+    check_sweep(page := Page(tmp_path / "both.html"), workdir)
+    assert page.cards[0]["data"].partition(" · ")[2] in page.section("Load sweep: run").text
+    assert page.table("On the same examples")[0]["Gained, lost"] == "0, 0 p = 1.000"
 
 
 def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, train, capsys):
@@ -324,9 +354,10 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
     ]
     run("train", *flags, *small, "--cfg.num_train_steps=2", "--cfg.optimizer=py::optax.adam(0.01)")
     assert {"exact_match", "bleu"} <= result_file(tmp_path / "run")["entropy_bound"].keys()
-    page = (tmp_path / "run/report.html").read_text()
-    assert "&lt;script&gt;" in page
-    assert "<script" not in page
+    page = Page(tmp_path / "run/report.html")
+    check_result(page, next(tmp_path.glob("run/eval/*/*")), "run")
+    (wrong,) = page.wrong.values()
+    assert wrong[1]["Reference"] == "</td><script>x"
 
     capsys.readouterr()
     run(

@@ -71,7 +71,12 @@ def test_the_sweep_s_functions_follow_their_definitions():
 def test_a_variant_is_summarised_against_the_default():
     def point(variant, speed, ttft, **level):
         figures = {"output_tokens_per_second": speed, "ttft_p50_ms": ttft, "ttft_p99_ms": 2 * ttft}
-        figures |= {"goodput": speed / ttft, "accuracy": 0.9}
+        figures |= {
+            "goodput": speed / ttft,
+            "accuracy": 0.9,
+            "accuracy_low": 0.7,
+            "accuracy_high": 0.95,
+        }
         spread = {
             name: {"median": x, "min": 0.9 * x, "max": 1.1 * x} for name, x in figures.items()
         }

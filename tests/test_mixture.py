@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import TINY_TEXT, result_file, run, weights, write_pairs
+from reports import Page
 
 from diffcanvas.data import CanvasDataset
 from diffcanvas.training import record
@@ -53,6 +54,10 @@ def test_a_mixed_run_resumes_exactly_and_records_what_it_left_out(tmp_path, monk
     jax.tree.map(np.testing.assert_array_equal, weights("whole", 4), weights("parts", 4))
     assert record.read("parts").too_long == {"train_ds": 1}
     assert "left out 1 training records" in (tmp_path / "parts/report.html").read_text()
+
+    page = Page(tmp_path / "parts/report.html")
+    assert page.cards[0]["data"].startswith("a + b · ")
+    assert f"From {tmp_path}/a + {tmp_path}/b (evaluation split)." in page.text
 
     monkeypatch.chdir("/")
     rows = [{"prompt": prompt, "response": "x"} for prompt in ("a", "b" * 9, "c" * 9)]

@@ -7,6 +7,7 @@ import pytest
 from helpers import ONE_EVALUATOR, TINY, examples, result_file, run
 from hypothesis import given
 from hypothesis import strategies as st
+from reports import assert_shows, check_result, page_of, with_interval
 
 from diffcanvas.evaluation import TextScorer, sampling
 from diffcanvas.evaluation.scores import mean_with_interval, rate_with_interval
@@ -70,6 +71,10 @@ def test_samples_differ_and_the_first_is_the_one_that_a_single_draw_gives(tmp_pa
     accuracies = [name for name in metrics if "accuracy" in name or "pass_at" in name]
     bare = {name.removesuffix("_low").removesuffix("_high") for name in accuracies}
     assert len(accuracies) == 3 * len(bare)
-    assert "margin: majority_accuracy, of 3 samples" in (tmp_path / "three/report.html").read_text()
+    check_result(page := page_of(tmp_path / "three", tmp_path / "run"), tmp_path / "three", "three")
+    majority = page.table("Evaluators")[0]["Majority accuracy"]
+    assert_shows(majority.replace(" of 3", ""), *with_interval(metrics, "majority_accuracy"))
+    assert "samples=3" in page.table("On the same examples")[0]["From"]
+    assert "trained with the same settings" in page.text
     with pytest.raises(ValueError, match="samples must be a whole number, at least 1"):
         run("eval", workdir, "--cfg.evals.margin.samples=0")

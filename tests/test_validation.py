@@ -103,7 +103,7 @@ def test_every_evaluator_s_predictions_are_saved(whole):
     (folder,) = whole.glob("eval/step_8/eval-????????")
     for name, steps in (("predictions.jsonl", {1, 2}), ("predictions.ddim_steps1.jsonl", {1})):
         rows = list(map(json.loads, (folder / name).read_text().splitlines()))
-        assert len(rows) == len(read_results(folder)[0].rows)
+        assert len(rows) == len(read_results(folder)[0].rows())
         assert max(row["steps"] for row in rows) == max(steps)
 
 

@@ -15,6 +15,7 @@ from kauldron.konfig import module_configdict
 from ..common import editions
 from ..common.errors import UserError
 from ..common.hub import is_hub_id
+from ..common.trees import by_name, is_under
 from ..data.tokenizing.built_in import BUILT_IN
 from ..model.checkpoints.pretrained import Unfetched
 from . import base, preflight, record, settings, warm_start
@@ -155,7 +156,7 @@ def effects(
 
     def current() -> dict[str, Any]:
         try:
-            return settings.by_name(settings.to_json(cfg))
+            return by_name(settings.to_json(cfg))
         except (TypeError, ValueError):  # It computes with a field that an override has yet to set.
             return {}
 
@@ -166,11 +167,11 @@ def effects(
             _apply_to_recorded(cfg, None if name else run, field, text)
             before, now = now, current()
             reached[field] = settings.differing(before, now) | {field}
-    news = settings.differing(settings.by_name(run.config) if run else first, now)
+    news = settings.differing(by_name(run.config) if run else first, now)
     return {
         field: names
         for field, names in reached.items()
-        if any(settings.is_under(new, names if "*" in field else [field]) for new in news)
+        if any(is_under(new, names if "*" in field else [field]) for new in news)
     }
 
 

@@ -22,15 +22,19 @@ def run(trainer: Any, validation: kd.evals.Evaluator | None, resumed: int | None
     trainer.checkpointer.save_beside(means.NAME, averaged.dumps)
     _keep(trainer.workdir, -1 if resumed is None else resumed)
     stand_in = copy.copy(trainer)
-    vars(stand_in).update(trainstep=averaged, evals={"": _Schedule(trainer, validation, resumed)})
+    schedule = _Schedule(trainer, averaged, validation, resumed)
+    vars(stand_in).update(trainstep=averaged, evals={"": schedule})
     return kd.train.Trainer.train(stand_in)
 
 
 class _Schedule:
     """Stands in for all evaluators, and has each score a step at most once."""
 
-    def __init__(self, trainer: Any, validation: Any, resumed: int | None) -> None:
-        self._trainer, self._validation, self._resumed = trainer, validation, resumed
+    def __init__(
+        self, trainer: Any, steps: means.IntervalMeans, validation: Any, resumed: int | None
+    ) -> None:
+        self._trainer, self._steps = trainer, steps
+        self._validation, self._resumed = validation, resumed
 
     def maybe_eval(self, *, step: int, state: kd.train.TrainState) -> None:
         trainer, checkpointer = self._trainer, self._trainer.checkpointer
@@ -52,6 +56,10 @@ class _Schedule:
             if figures := figures_of(result):
                 found[each.name] = figures
         note(trainer, step, found)
+        # Steps that were still running when the clock stopped for a pause would seem to be free.
+        self._steps.wait = checkpointer.is_due(step + 1) or any(
+            each.run.should_eval_in_train(step + 1) for each in evaluators
+        )
 
 
 def _has_figures(workdir: Any, step: int, evaluator: str) -> bool:

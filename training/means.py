@@ -23,6 +23,7 @@ class IntervalMeans:
         self.init, self._step = trainstep.init, trainstep.step
         self._totals: dict[str, list[float]] = json.loads(saved or "{}")  # A sum, and its terms.
         self._waiting: list[kd.train.AuxiliariesState] = []
+        self.wait = False  # Whether a step returns only when the device has done it.
 
     def step(
         self, state: Any, batch: Any, *, return_losses: bool, return_metrics: bool, **options: Any
@@ -34,7 +35,7 @@ class IntervalMeans:
             losses, metrics = jax.tree.map_with_path(self._mean, self._add_waiting())
             aux = aux.replace(loss_states=losses, metric_states=metrics)
             self._totals.clear()
-        elif len(self._waiting) >= _WAITING:
+        elif self.wait or len(self._waiting) >= _WAITING:
             self._add_waiting()
         return state, aux
 

@@ -8,6 +8,7 @@ from etils import epath
 from kauldron import kd
 
 from ..common.errors import UserError
+from ..common.trees import by_name, is_under
 from ..data.tokenizing.template import Prompt
 from . import migrations, settings
 from .base import SOURCE
@@ -70,7 +71,7 @@ def identity_changes(run: Record, trainer: Any, but: Sequence[str] = ()) -> str:
     new = identity_of(trainer)
     added = {name: value for name, value in trainer.model.defaults().items() if name in new}
     old = _with_absolute_source(added | run.identity)
-    names = [name for name in settings.differing(old, new) if not settings.is_under(name, but)]
+    names = [name for name in settings.differing(old, new) if not is_under(name, but)]
     return settings.describe_changes(old, new, names)
 
 
@@ -87,12 +88,12 @@ def how_to_branch(workdir: epath.Path) -> str:
 
 def changed_settings(run: Record, config: dict[str, Any], prompt: Prompt) -> str:
     same_prompt = run.prompt is not None and Prompt(**run.prompt) == prompt
-    old, new = settings.by_name(run.config), settings.by_name(config)
+    old, new = by_name(run.config), by_name(config)
     extension = (old["num_train_steps"], new["num_train_steps"])
     names = [
         name
         for name in settings.differing(old, new)
-        if not settings.is_under(name, _HARMLESS + _PROMPT * same_prompt)
+        if not is_under(name, _HARMLESS + _PROMPT * same_prompt)
         and not ("steps" in name and (old.get(name), new.get(name)) == extension)
     ]
     return settings.describe_changes(old, new, names)
@@ -100,8 +101,8 @@ def changed_settings(run: Record, config: dict[str, Any], prompt: Prompt) -> str
 
 def changed_scoring(run: Record, config: dict[str, Any]) -> str:
     """Those that change what evaluators find, and not what is learnt."""
-    old, new = settings.by_name(run.config), settings.by_name(config)
-    names = [name for name in settings.differing(old, new) if settings.is_under(name, _SCORING)]
+    old, new = by_name(run.config), by_name(config)
+    names = [name for name in settings.differing(old, new) if is_under(name, _SCORING)]
     return settings.describe_changes(old, new, names)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from kauldron import konfig
 
 from ..common.files import is_remote
-from ..common.trees import flatten
+from ..common.trees import by_name
 from ..data import mixture
 from ..data.tokenizing.built_in import BUILT_IN
 
@@ -47,16 +47,6 @@ def from_json(config: Any) -> Any:
         return tuple(map(untied, node)) if isinstance(node, list) else node
 
     return konfig.ConfigDict(untied(config))
-
-
-def by_name(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's JSON by dotted field name."""
-    flat = {path.replace("/", "."): value for path, value in flatten(config).items()}
-    return {name: value for name, value in flat.items() if not name.endswith("__id__")}
-
-
-def is_under(name: str, fields: Iterable[str]) -> bool:
-    return any(name == field or name.startswith(f"{field}.") for field in fields)
 
 
 def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:

@@ -12,10 +12,11 @@ from kauldron import kd
 from ..common import buckets
 from ..common.errors import UserError
 from ..common.limits import PATIENCE_SECONDS
+from ..common.trees import by_name
 from ..evaluation.session import Figures, Session
 from ..model.backbone import Params
 from ..model.sharding import Mesh
-from . import averaged, base, follow, job, pinning, preflight, record, settings, wiring
+from . import averaged, base, follow, job, pinning, preflight, record, wiring
 from .checkpointer import Checkpointer
 from .messages import say
 from .module import DiffusionModel
@@ -159,7 +160,7 @@ class Trainer(kd.train.Trainer):
         """Meanwhile, scalars also go to the tracker. Jobs may overlap, so each kind has its run."""
         run, suffix = record.read(self.workdir), f"-{kind}" * (kind != "train")
         run_id = (run and run.run_id) or f"{zlib.crc32(str(self.workdir).encode()):08x}"
-        config = settings.by_name(run.config) if run else {}
+        config = by_name(run.config) if run else {}
         config = {name.replace("__", ""): x for name, x in config.items()}  # Trackio reserves it.
         return self.tracker.job(self.workdir.name + suffix, run_id + suffix, config)
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from etils import epath
 
-from . import configuration, settings
+from ..common.trees import is_under
+from . import configuration
 
 _FROM_THE_RECORD = (*configuration.TRAINED_WITH, "tokenizer", "special_tokens")
 
@@ -25,9 +26,7 @@ def complaints(
     used += [] if run else ["model", "train_ds", "init_transform", "warm_start"]
     unused = [*unused, *(f"eval_ds.{field}" for field in _FROM_THE_RECORD if run)]
     for field, reached in configuration.effects(config, overrides, run).items():
-        if not any(
-            settings.is_under(n, used) and not settings.is_under(n, unused) for n in reached
-        ):
+        if not any(is_under(n, used) and not is_under(n, unused) for n in reached):
             yield (
                 f"cfg.{field} has no effect here. This command does not use it, or uses what is "
                 f"recorded in {workdir}."

@@ -1,10 +1,10 @@
 """Training figures, for TensorBoard, a tracker and the report."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import tempfile
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +15,7 @@ from kauldron.train import metric_writer
 from kauldron.utils import config_util
 
 from ..common import files
-from ..evaluation.results import CURVES, read_curves
+from ..evaluation.results import CURVES, STEP_SECONDS, read_curves
 from .checkpointer import not_finite
 
 
@@ -42,16 +42,20 @@ class Writer(metric_writer.KDMetricWriter):
     train_ds: Any = config_util.ROOT_CFG_REF.train_ds
     tracker: Any = config_util.ROOT_CFG_REF.tracker
 
-    def write_step_metrics(self, *, step: int, aux: Any, **options: Any) -> None:
-        losses = aux.compute(flatten=True).loss_values if self.collection == "train" else {}
-        if not all(map(math.isfinite, losses.values())):
-            raise not_finite("loss is", step, self.workdir)
-        super().write_step_metrics(step=step, aux=aux, **options)
+    def write_step_metrics(self, *, step: int, aux: Any, timer: Any = None, **options: Any) -> None:
+        # Writing, perhaps to a bucket, is no part of the next step's time.
+        with timer.pause() if timer else contextlib.nullcontext():
+            losses = aux.compute(flatten=True).loss_values if self.collection == "train" else {}
+            if not all(map(math.isfinite, losses.values())):
+                raise not_finite("loss is", step, self.workdir)
+            super().write_step_metrics(step=step, aux=aux, timer=timer, **options)
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         if self.collection == "train":
             with jax.transfer_guard("allow"):
-                scalars = {name: float(x) for name, x in scalars.items()} | self._input_figures()
+                scalars = {name: float(x) for name, x in scalars.items()}
+            if STEP_SECONDS in scalars:
+                scalars |= self._input_figures(step, scalars[STEP_SECONDS])
             # After a resume, steps past the checkpoint happen again.
             self._curves[:] = [row for row in self._curves if row["step"] < step]
             self._curves.append({"step": step, **scalars})
@@ -66,17 +70,21 @@ class Writer(metric_writer.KDMetricWriter):
     def write_context_structure(self, step: int, trainer: Any) -> None:
         pass
 
-    def _input_figures(self) -> dict[str, float]:
-        """Since the previous call. The first call has compilation in it, and gives nothing."""
+    def _input_figures(self, step: int, step_seconds: float) -> dict[str, float]:
+        """Over the steps' own time since the previous call: no save or evaluation counts.
+
+        The first call has compilation in it, and gives nothing.
+        """
         progress = self.train_ds.progress
-        self._marks.append((time.perf_counter(), progress.tokens, progress.waited))
+        self._marks.append((step, progress.tokens * jax.process_count(), progress.waited))
         del self._marks[:-2]
         if len(self._marks) < 2:
             return {}
-        seconds, tokens, waited = (new - old for old, new in zip(*self._marks, strict=True))
+        steps, tokens, waited = (new - old for old, new in zip(*self._marks, strict=True))
         return {
-            "perf_stats/tokens_per_second": tokens * jax.process_count() / seconds,
-            "perf_stats/input_wait_share": waited / seconds,
+            "perf_stats/tokens_per_step": tokens / steps,
+            "perf_stats/tokens_per_second": tokens / steps / step_seconds,
+            "perf_stats/input_wait_share": waited / steps / step_seconds,
         }
 
     @functools.cached_property

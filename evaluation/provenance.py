@@ -1,0 +1,75 @@
+"""Which examples a figure was measured on: their source, their number and a fingerprint."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ..common.files import cache_folder
+from ..data import mixture, user_input
+from ..data.conversations import transcript
+from ..data.examples import Examples
+
+if TYPE_CHECKING:
+    from ..data.pipeline import CanvasDataset
+
+JOINT = " + "  # Between the sources of a mixture.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """It stands in `details.json` and `sweep.json`.
+
+    Attributes:
+      source: a path, or the kind of data that was generated. Early releases kept only a file's
+        name, and nothing for a config's own data.
+      part: which of the source's records, in words, if not all.
+      fingerprint: equal for the same prompts and references in the same order, wherever they lie.
+    """
+
+    source: str = ""
+    part: str = ""
+    count: int
+    fingerprint: str
+
+
+def fingerprint(pairs: Iterable[object]) -> str:
+    """Of each example's prompt and reference."""
+    return hashlib.sha256(json.dumps(list(pairs)).encode()).hexdigest()[:8]
+
+
+def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Provenance:
+    """Of examples that come from a user's `file`, or else from `ds`."""
+    if not file:
+        source, part = _source_of(ds)
+    elif file == "-":
+        source, part = "standard input", ""
+    else:
+        source, part = _absolute(file), _split(file) if user_input.is_dataset(file) else ""
+    pairs = ((transcript(examples.turns(i)), x) for i, x in enumerate(examples.answers))
+    return Provenance(source=source, part=part, count=len(examples), fingerprint=fingerprint(pairs))
+
+
+def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
+    if ds.bagz_path:
+        paths = [part.path for part in mixture.parse(ds.bagz_path)] or [str(ds.bagz_path)]
+        source, part = JOINT.join(map(_absolute, paths)), _split(paths[0], training=ds.training)
+    else:
+        folder = ds.source.paths[0].parent
+        generated = str(folder).startswith(str(cache_folder()))
+        source = f"generated {folder.name.partition('-')[0]}" if generated else _absolute(folder)
+        part = f"{_split(str(folder), training=ds.training)} of {ds.default_data!r}"
+    if ds.slice_start or ds.slice_stop is not None:
+        records = f"records {ds.slice_start or 0}:{'' if ds.slice_stop is None else ds.slice_stop}"
+        part = ", ".join(filter(None, (part, records)))
+    return source, part
+
+
+def _split(dataset: str, *, training: bool = False) -> str:
+    return "" if dataset.endswith(".bagz") else f"{'training' if training else 'evaluation'} split"
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return str(path) if "://" in str(path) else os.path.abspath(path)

@@ -1,0 +1,141 @@
+"""Single answers: all the wrong ones that the page has room for, and one pass by pass."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..scores import printable
+from . import rows
+from .charts import NEUTRAL, Axis, Chart, Point, Series
+from .curves import over_time
+from .runs import Evaluation
+from .sets import Group
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """`number` is its line in the file of predictions. A field of None is one that is missing."""
+
+    number: int
+    facts: str
+    fields: dict[str, str | None]
+
+
+@dataclasses.dataclass
+class Listing:
+    """An evaluation's wrong answers. `drawn` has the first of them, as HTML."""
+
+    evaluation: Evaluation
+    drawn: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def wrong(self) -> list[int]:
+        return [i for i, row in enumerate(self.evaluation.rows) if not row["correct"]]
+
+    @property
+    def sudoku(self) -> bool:
+        return rows.is_sudoku(self.evaluation.rows[0])
+
+
+def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) -> None:
+    """They take turns to add an answer, so that a long one leaves room for the others."""
+    waiting = collections.deque(each for each in listings if each.wrong)
+    while waiting:
+        listing = waiting.popleft()
+        html = draw(answer(listing.evaluation, listing.wrong[len(listing.drawn)]))
+        if (size := len(html.encode())) <= room:
+            room -= size
+            listing.drawn.append(html)
+            waiting.extend([listing] * (len(listing.drawn) < len(listing.wrong)))
+
+
+def answer(evaluation: Evaluation, index: int) -> Answer:
+    row = dict(evaluation.rows[index])
+    facts = [f"{row['steps']:,} pass{'es' * (row['steps'] != 1)}"]
+    if sudoku := rows.is_sudoku(row):
+        facts.insert(0, f"{rows.clues(row)} clues")
+        row.pop("valid", None)
+    prompt, reference = rows.example_keys(row)
+    names = {"Puzzle" if sudoku else "Prompt": prompt, "Reference": reference}
+    fields = {title: row.pop(key) for title, key in names.items() if key}
+    fields["Prediction"] = row.pop("prediction", None)
+    fields |= {
+        key.replace("_", " ").capitalize() + " (row's own)" * (key.capitalize() in fields): value
+        for key, value in row.items()
+        if key not in ("correct", "steps") and value is not None
+    }
+    texts = {title: None if value is None else _text(value) for title, value in fields.items()}
+    return Answer(index + 1, ", ".join(facts), texts)
+
+
+def _text(value: object) -> str:
+    """With escapes for the characters that a browser would hide, or obey."""
+    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    return "\n".join(map(printable, text.split("\n"))).encode(errors="backslashreplace").decode()
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """`side` is a grid's, if the canvases are Sudoku grids. The first release kept only text."""
+
+    evaluation: Evaluation
+    answer: Answer
+    correct: bool
+    passes: list[dict[str, Any]]
+    side: int | None
+    charts: list[Chart]
+
+
+def trace_of(group: Group) -> Trace | None:
+    """A result has the trace of its first evaluator."""
+    traced = (e for e in group.evaluations if e.name == next(iter(e.result.sampled)))
+    if not (evaluation := next((e for e in traced if e.result.details["trace"] and e.rows), None)):
+        return None
+    trace = evaluation.result.details["trace"]
+    row = evaluation.rows[trace["row"]]
+    passes = [
+        {
+            "number": step["step"],
+            "text": _text(step["text"]),
+            "positions": list(
+                zip(
+                    map(_text, step.get("tokens", ())),
+                    step.get("states", ()),
+                    step.get("confidence", ()),
+                    strict=True,
+                )
+            ),
+        }
+        for step in trace["steps"]
+    ]
+    cells = len(passes[0]["positions"])
+    return Trace(
+        evaluation=evaluation,
+        answer=answer(evaluation, trace["row"]),
+        correct=row["correct"],
+        passes=passes,
+        side=round(cells**0.5) if rows.is_sudoku(row) and cells == len(row["puzzle"]) else None,
+        charts=_course(trace.get("course", ()), evaluation.run.colour),
+    )
+
+
+def _course(course: Iterable[dict[str, Any]], colour: str) -> list[Chart]:
+    def draw(title: str, y: Axis, names: list[str], caption: str) -> list[Chart]:
+        lines = [
+            Series(name, own, [Point(x["step"], x[name]) for x in course if x[name] is not None])
+            for name, own in zip(names, (colour, *NEUTRAL), strict=False)
+        ]
+        return over_time(title, Axis("Pass"), y, lines, caption)
+
+    return [
+        *draw("Tokens in each pass", Axis("Tokens"), ["masked", "revealed", "changed"], ""),
+        *draw(
+            "How sure it was",
+            Axis("Probability", percent=True),
+            ["confidence", "doubt"],
+            "Confidence is the mean over masked and new tokens. Doubt, if the model has it, is its "
+            "own estimate that the canvas holds a wrong token.",
+        ),
+    ]

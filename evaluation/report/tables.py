@@ -1,0 +1,83 @@
+"""Tables, and how the page writes a number."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """Text with, if given, a smaller `note` beneath, a `mark` beside it and a run's `colour`."""
+
+    text: str = ""
+    note: str = ""
+    mark: str = ""
+    colour: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows are by column. The first `labels` columns hold words, and the others figures."""
+
+    title: str
+    rows: Sequence[Mapping[str, Cell | str]]
+    labels: int = 1
+    caption: str = ""
+    folded: bool = False
+    explained: Sequence[str] | None = None  # Where its terms stand, if not in the columns' names.
+
+    @property
+    def headings(self) -> Sequence[str]:
+        return self.columns if self.explained is None else self.explained
+
+    @property
+    def columns(self) -> list[str]:
+        """One that only some rows have stands after its neighbour in those."""
+        columns: list[str] = []
+        for row in self.rows:
+            for before, column in itertools.pairwise([None, *row]):
+                if column not in columns:
+                    columns.insert(columns.index(before) + 1 if before else 0, column or "")
+        return columns
+
+    @property
+    def cells(self) -> list[dict[str, Cell]]:
+        columns = self.columns
+        return [{column: _cell(row.get(column, "")) for column in columns} for row in self.rows]
+
+
+def _cell(value: Cell | str) -> Cell:
+    return value if isinstance(value, Cell) else Cell(value)
+
+
+def number(value: float) -> str:
+    """Three digits, or all of those before the point."""
+    return f"{value:,.0f}" if math.isfinite(value) and abs(value) >= 99.95 else f"{value:.3g}"
+
+
+def percent(rate: float) -> str:
+    """With as many decimals as keep it from looking like all or none."""
+    distance = min(rate, 1 - rate)
+    decimals = max(1, math.ceil(-math.log10(200 * distance))) if distance > 0 else 1
+    return f"{rate:.{decimals}%}"
+
+
+def interval(low: float, high: float) -> str:
+    return f"{percent(low)} to {percent(high)}"
+
+
+def metric(metrics: Mapping[str, float], name: str) -> Cell:
+    """A rate is one that has an interval."""
+    if f"{name}_low" not in metrics:
+        return Cell(number(metrics[name]))
+    return Cell(percent(metrics[name]), interval(metrics[f"{name}_low"], metrics[f"{name}_high"]))
+
+
+def without_intervals(metrics: Mapping[str, float]) -> list[str]:
+    ends = {f"{name}_{end}" for name in metrics for end in ("low", "high")}
+    return [name for name in metrics if name not in ends]
+
+
+def noise_mark(*, is_noise: bool) -> str:
+    return "noise" if is_noise else "beyond noise"

@@ -1,0 +1,80 @@
+"""The page's words for metrics, and what its terms mean."""
+
+import re
+from collections.abc import Iterable
+
+_TITLES = {
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "rouge_l": "ROUGE-L",
+    "count": "Examples",
+    "text_count": "Examples",
+    "exact_mask_accuracy": "All clues kept",
+    "partial_mask_accuracy": "Clues kept",
+}
+_MEANINGS = {
+    "Step": "the training step whose weights answered.",
+    "Pass": "one forward pass of the network over an answer's canvas, the block of tokens that it "
+    "refines together.",
+    "Tokens/s": "answer tokens a second, over all requests together. No prompt or padding counts.",
+    "Layout": "whether the model was told the task's structure: for Sudoku its rows, columns, "
+    "boxes and clues. With one, the task is easier.",
+    "Logits": "whether the model chose among all tokens, or just those that an answer can have.",
+    "Latency": "the time from a request's arrival to the end of its answer.",
+    "TTFT": "time to first token, from a request's arrival. A diffusion model's first tokens come "
+    "when its first canvas is done.",
+    "TPOT": "the time for each answer token after the first.",
+    "p50": "the median.",
+    "p90": "the value that 90% of requests stay within.",
+    "p99": "the value that 99% of requests stay within. Of fewer than 100, it is nearly the worst.",
+    "Concurrency": "how many requests are in the engine at once; a new one arrives as one ends.",
+    "Goodput": "requests a second that meet both latency limits.",
+    "Saturation": "the last concurrency before a step up that gains less than 5% in tokens/s.",
+    "SLO": "service-level objective: here, that p99 TTFT is within the limit.",
+    "fp8": "projections and experts in 8-bit floats.",
+    "int8": "projections and experts in 8-bit integers.",
+    "chunked prefill": "prompts are encoded a quarter at a time, with denoising in between.",
+    "Cell accuracy": "blanks filled rightly ÷ all cells, so even a perfect model is far from 100%.",
+    "Blank accuracy": "blanks filled rightly ÷ blanks.",
+    "Clues kept": "as a share of the clues; all clues kept is a share of the puzzles.",
+    "Valid": "the grid obeys the rules and the clues, as Sudoku's accuracy asks.",
+    "Unparsed": "answers with too few digits for a grid. They count as wrong.",
+    "Easy": "40 clues or more.",
+    "Medium": "30 to 39 clues.",
+    "Hard": "29 clues or fewer.",
+    "Exact match": "the text equals a reference, apart from white space at its ends.",
+    "Final number match": "its marked or last number equals a reference's.",
+    "BLEU": "shared runs of words with the references, from 0 to 100.",
+    "chrF": "shared runs of characters with the references, from 0 to 100.",
+    "ROUGE-L": "the longest sequence of words shared with a reference, from 0 to 100.",
+    "pass@": "the chance that one of so many samples is right. It takes the reference to pick that "
+    "one, so it is no score of the model alone.",
+    "Majority accuracy": "the commonest of an example's samples is right.",
+    "Distinct answers": "how many different samples an example has, on average.",
+}
+_PATTERNS = {
+    term: re.compile(rf"\b{re.escape(term)}" + r"(es)?\b(?!@)" * term[-1].isalnum(), re.IGNORECASE)
+    for term in _MEANINGS
+}
+
+
+def title(metric: str) -> str:
+    """`sudoku_blank_accuracy_easy` gives "Blank accuracy, easy"."""
+    name, level = split_level(metric)
+    name = name.removeprefix("sudoku_")
+    if name.startswith("pass_at_"):
+        return name.replace("_at_", "@")
+    words = _TITLES.get(name) or name.replace("_", " ").capitalize()
+    return f"{words}, {level}" if level else words
+
+
+def split_level(metric: str) -> tuple[str, str]:
+    """Sudoku's metrics come again for each level of difficulty."""
+    found = re.fullmatch(r"(sudoku_.+)_(easy|medium|hard)", metric)
+    return (found[1], found[2]) if found else (metric, "")
+
+
+def found_in(headings: Iterable[str]) -> dict[str, str]:
+    """The terms that these use, with their meanings."""
+    text = "\n".join(headings).replace("_", " ")
+    return {term: _MEANINGS[term] for term, pattern in _PATTERNS.items() if pattern.search(text)}
