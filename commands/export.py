@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.adapter and (args.dtype or not trainer.model.lora):
         raise UserError("--adapter writes a run's LoRA, in float32. It needs one, and no --dtype.")
-    runs.warn_of_unused(args, trainer, ["checkpointer"] * (args.step == "best"))
+    runs.warn_of_unused(args, trainer)
     with _staging(out) as partial:
         weights, settings = trainer.weights_at(step, ema=args.ema), _settings(trainer, step)
         settings["diffcanvas"] |= {"ema": True} if args.ema else {}

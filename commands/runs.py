@@ -58,8 +58,6 @@ def admit(
         used += ["seed"]
     if getattr(args, "follow", False):
         used += ["num_train_steps"]
-    if getattr(args, "step", None) == "best":
-        used += ["checkpointer.best_metric_path", "checkpointer.best_mode"]
     if hasattr(args, "follow"):
         used += ["tracker"]
     warn_of_unused(args, trainer, used, unused)
@@ -75,5 +73,7 @@ def admit(
 def warn_of_unused(
     args: argparse.Namespace, trainer: Trainer, used: Sequence[str] = (), unused: Sequence[str] = ()
 ) -> None:
+    if getattr(args, "step", None) == "best":
+        used = [*used, "checkpointer.best_metric_path", "checkpointer.best_mode"]
     for complaint in complaints(args.cfg, args.overrides, trainer.workdir, used, unused):
         print(f"Warning: --{complaint}", file=sys.stderr)

@@ -1,8 +1,15 @@
-"""Folders in which adding a file is all that it takes to add a part."""
+"""Parts that are found by name: in a folder of ours, or in a user's module."""
 
 import importlib
 import pkgutil
+import sys
 from typing import Any
+
+
+def look_in_current_folder() -> None:
+    """An installed command, unlike a script, would not import a user's module from there."""
+    if "." not in sys.path:
+        sys.path.append(".")
 
 
 def find_in(package: str, name: str) -> list[Any]:

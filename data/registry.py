@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 from ..common.errors import UserError
+from ..common.plugins import look_in_current_folder
 from . import formats
 from .formats.streams import peek_at_input
 from .task import Task
@@ -23,8 +24,8 @@ DEFAULT = "sudoku"  # For `generate`.
 
 def find(name: str) -> Task:
     """A built-in task, or a user's `MODULE:CLASS`, which may lie in the current folder."""
-    if name not in TASKS and "." not in sys.path:
-        sys.path.append(".")
+    if name not in TASKS:
+        look_in_current_folder()
     try:
         return pkgutil.resolve_name(TASKS.get(name, name))()
     except (ImportError, AttributeError, ValueError, TypeError) as error:

@@ -44,8 +44,7 @@ class Ranking:
 
     def best_of(self, steps: Collection[int]) -> int | None:
         """A tie goes to the later step."""
-        scores = self._scores()
-        return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
+        return _best(self._scores(), steps)
 
     def best_step(self) -> int:
         if (step := self.best_of(saved_steps(self.workdir))) is None:
@@ -58,8 +57,8 @@ class Ranking:
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """A step with no figure stays too: it may be the best of an earlier job."""
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        best, scores = self.best_of(steps), self._scores()
+        steps, scores = [checkpoint.step for checkpoint in checkpoints], self._scores()
+        best = _best(scores, steps)
         return [step == best or step not in scores for step in steps]
 
     def _scores(self) -> dict[int, float]:
@@ -79,6 +78,10 @@ class Ranking:
 
     def _low_wins(self, name: str) -> bool:
         return self.mode == "min" if self.mode else "loss" in name.partition(".")[2]
+
+
+def _best(scores: dict[int, float], steps: Collection[int]) -> int | None:
+    return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
 
 
 def _spelling(name: str) -> tuple[str, ...]:

@@ -39,7 +39,7 @@ def apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
                 current, takes_an_object = parent.get(key), _takes_an_object(parent, key)
         is_text = isinstance(current, str) or field in _TEXT
         is_object = isinstance(current, konfig.ConfigDict) and "__qualname__" in current
-        is_object |= current is None and takes_an_object
+        is_object |= takes_an_object
         short = is_object and not is_text and shorthand.names_an_object(text)
         value = shorthand.spelt_out(text) if short else text if is_text else parse_value(text)
         _set_all(cfg, {field: value})

@@ -26,7 +26,7 @@ class Record:
     prompt: dict[str, Any] | None = None  # The `Prompt` of the training data.
     revision: str | None = None  # The commit of a checkpoint from the Hub.
     too_long: dict[str, int] = dataclasses.field(default_factory=dict)  # Left out, by dataset.
-    base_fingerprint: str | None = None  # Of a LoRA's frozen weights, from the first save on.
+    base_fingerprint: str | None = None  # Of a LoRA's frozen weights.
     warm_start: dict[str, Any] | None = None  # The `Origin` of its first weights.
     run_id: str = ""  # For a tracker.
     versions: dict[str, str] = dataclasses.field(

@@ -2,13 +2,13 @@
 
 import importlib
 import re
-import sys
 from typing import Any
 
 from kauldron import konfig
 from kauldron.konfig import py_flag_utils
 
 from ..common.errors import UserError
+from ..common.plugins import look_in_current_folder
 
 _PACKAGES = ("diffcanvas.model", "diffcanvas.evaluation", "diffcanvas.training")
 _OBJECT = re.compile(r"\s*(?!(None|True|False)\b)[A-Za-z_][\w.:]*\s*(\(.*\))?\s*", re.DOTALL)
@@ -21,8 +21,7 @@ def names_an_object(text: str) -> bool:
 
 def spelt_out(text: str) -> str:
     """In Kauldron's `py::` syntax. A name with no module is one of ours, in any letter case."""
-    if "." not in sys.path:  # A user's module may lie in the current folder.
-        sys.path.append(".")
+    look_in_current_folder()
     call = text.strip().removeprefix("py::")
     call += "()" * (not call.endswith(")"))
     return "py::" + _BARE_CALL.sub(lambda found: found[1] or _ours(found[2]), call)
