@@ -118,7 +118,7 @@ def save_sweep(folder):
             | {f"accuracy{end}": spread(x, 0) for end, x in rates.items()}
         )
 
-    levels = [{"concurrency": n} for n in (1, 4, 32)] + [{"rate": 2.5}, {"rate": 7.0}]
+    levels = [{"concurrency": n} for n in (1, 4, 32)] + [{"rate": 58.2}, {"rate": 102.0}]
     figures = {
         "default": [(100, 20), (300, 90), (400, 700), (200, 30), (560, 100)],
         "fp8": [(105, 19), (310, 85), (596, 480), (183, 29), (512.4, 50)],

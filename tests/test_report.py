@@ -204,7 +204,7 @@ def test_every_puzzle_is_in_a_range_of_clues(tmp_path):
 def test_ranges_are_few_and_none_is_small_or_shares_a_puzzle(clues):
     ranges = accuracy.clue_ranges(collections.Counter(clues))
     sizes = [sum(low <= n <= high for n in clues) for low, high in ranges]
-    assert sum(sizes) == len(clues) and len(ranges) <= 6
+    assert sum(sizes) == len(clues) and len(ranges) <= 5
     assert min(sizes) >= min(10, len(clues))
 
 

@@ -123,10 +123,9 @@ def test_a_reader_pages_filters_hovers_and_hides_a_line(open_at):
     listing.get_by_label("Filter").fill("no such text")
     expect(count).to_have_text("No match")
 
-    chart = page.locator(".chart", has_text="Accuracy against the budget").first
-    expect(chart.locator(".role-axis-label").first.locator("text")).to_have_text(
-        ["16", "64", "1,000"]
-    )
+    for title, levels in {"at fixed rates": "58.2 102", "the budget": "16 64 1,000"}.items():
+        chart = page.locator(".chart", has_text=title).first
+        expect(chart.locator(".role-axis-label").first.locator("text")).to_have_text(levels.split())
     expect(symbols := chart.locator(".mark-symbol path")).to_have_count(4)
     symbols.first.hover(force=True)
     expect(page.locator("#vg-tooltip-element")).to_contain_text(f"{MARKUP}: margin16")

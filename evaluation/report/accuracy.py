@@ -10,7 +10,7 @@ from .charts import Axis, Chart, Point, Series, chart
 from .runs import Evaluation
 from .sets import ExampleSet, Group
 
-_RANGES = 6  # As many as a phone has room to label.
+_RANGES = 5  # As many as a phone has room to label.
 _LEAST_IN_A_RANGE = 10
 
 
@@ -60,11 +60,14 @@ def _named(each: Evaluation) -> str:
 
 
 def _by_budget(groups: Sequence[Group], y: Axis) -> list[Chart]:
+    lines = _lines(groups, lambda each: each.budget, "steps")
+    if sum(len(line.points) for line in lines) < 2:
+        return []
     return chart(
         "Accuracy against the budget",
         Axis("Passes allowed for a canvas", log=True, measured=True),
         y,
-        _lines(groups, lambda each: each.budget, "steps"),
+        lines,
         caption="Each point is an evaluator's own figure. A line joins those that differ only in "
         "their budget.",
     )
@@ -97,16 +100,17 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
 
 
 def _by_checkpoint(groups: Sequence[Group], y: Axis) -> list[Chart]:
-    if all(group.history == group.evaluations for group in groups):
-        return []
+    followed = {e.name for group in groups for e in group.history if e not in group.evaluations}
     lines = collections.defaultdict(list)
-    for each in (each for group in groups for each in group.history):
-        lines[f"{each.model}: {each.label}", each.run.colour].append(_point(each, each.step))
+    for group in groups if followed else ():
+        for each in sorted(group.history, key=lambda each: -each.step):
+            key = (f"{each.model}: {each.label}", each.run.colour, each.name in followed)
+            lines[key].append(_point(each, each.step))
     return chart(
         "Accuracy by checkpoint",
         Axis("Training step", measured=True),
         y,
-        [Series(*key, points) for key, points in lines.items()],
+        [Series(label, colour, xs[::-1], on) for (label, colour, on), xs in lines.items()],
         caption="Every evaluated step. The rest of this section is about each run's latest.",
     )
 
@@ -124,7 +128,9 @@ def _by_clues(groups: Sequence[Group]) -> list[Chart]:
     name_of: dict[int, str] = {}
     for fewest, most in clue_ranges(puzzles):
         span = range(fewest, most + 1)
-        name = f"{fewest}{f'-{most}' * (most > fewest)}, n={sum(puzzles[n] for n in span):,}"
+        size = sum(puzzles[n] for n in span)
+        name = f"{fewest}-{most}" if most > fewest else str(fewest)
+        name += f", n={size}" if size < 10_000 else f", n={size / 1000:.0f}k"
         name_of |= dict.fromkeys(span, name)
     names = list(dict.fromkeys(name_of.values()))
 

@@ -23,7 +23,7 @@ _SHAPES = (  # SVG paths around the origin, for both Vega and the legend.
     "M1.3,0L-.9,1.2V-1.2Z",
 )
 _DASHES = ((1, 0), (6, 3), (2, 2), (9, 3, 2, 3))
-_MOST_MARKED = 40  # A longer line has no symbols.
+_MOST_MARKED = 24  # Points. A longer line has no symbol or tick for each.
 _GREY = "#5b6372"
 _STYLE = {
     "autosize": {"type": "fit", "contains": "padding"},
@@ -226,8 +226,11 @@ def _position(field: str, axis: Axis, values: Sequence[Any]) -> dict[str, Any]:
         labels = {"labelAngle": 0, "labelOverlap": False, "labelExpr": "split(datum.label, ', ')"}
         bands = {"domain": list(axis.categories), "paddingInner": 0.6, "paddingOuter": 0.3}
         return channel | {"type": "ordinal", "scale": bands, "axis": labels}
-    ticks: dict[str, Any] = {"format": "~%" if axis.percent else ",~r", "labelOverlap": "greedy"}
-    ticks |= {"values": sorted(set(values))} if axis.measured else {"tickCount": 5}
+    ticks: dict[str, Any] = {"labelOverlap": "greedy"}
+    if axis.measured and len(levels := sorted(set(values))) <= _MOST_MARKED:
+        ticks |= {"values": levels, "format": ",.9~r"}  # With no precision, 102 would read 100.
+    else:
+        ticks |= {"tickCount": 5, "format": "~%" if axis.percent else ",~r"}
     scale: dict[str, Any]
     if axis.log and min(values) > 0:
         scale = {"type": "log", "padding": 12, "nice": False}

@@ -70,7 +70,8 @@ class _Sweep:
             f"Evaluator {sweep['evaluator']}{weights}, on {sweep['hardware']}{data}.",
             f"Each point is the median of {seeds} seed{'s' * (seeds > 1)}, with {requests} "
             f"requests for each. The latency limits are {self.limit:,g} ms to the first token "
-            f"and {self.settings['limits']['time_per_token_ms']:,g} ms for each token.",
+            f"and {self.settings['limits']['time_per_token_ms']:,g} ms for each token. Bars in "
+            "charts are ranges over the seeds.",
         ]
 
     def capacity(self) -> Table:
@@ -128,9 +129,9 @@ class _Sweep:
             "Changes from the default",
             rows,
             caption="A change in speed is noise if the two ranges over the seeds overlap, and one "
-            "in accuracy if the 95% intervals do. With so few seeds, repeat any other before "
-            "you rely on it. At a fixed rate no more can be served than arrives, so a faster "
-            "variant shows there in TTFT, and hardly in tokens/s.",
+            "in accuracy if the 95% intervals do. With so few seeds, repeat any other before you "
+            "rely on it. At a concurrency every slot is busy. At a fixed rate some are idle and "
+            "the arrivals cap tokens/s, so a variant can gain in the one and lose in the other.",
         )
 
     def apart(self, ours: Measured, default: Measured, figure: str) -> int:

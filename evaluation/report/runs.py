@@ -37,6 +37,13 @@ class Run:
         """By step, and then in the order in which they ran."""
         return [Evaluation(self, each, name) for each in self.results for name in each.sampled]
 
+    @functools.cached_property
+    def varied(self) -> set[tuple[str, str]]:
+        """The evaluators' names, and settings, that it has used with more than one value."""
+        used = {(each.name, *pair) for each in self.evaluations for pair in each.settings.items()}
+        counts = collections.Counter((name, key) for name, key, _ in used)
+        return {pair for pair, count in counts.items() if count > 1}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
@@ -70,8 +77,7 @@ class Evaluation:
     @functools.cached_property
     def label(self) -> str:
         """Its name and, if the run has used that name with other settings too, those."""
-        namesakes = [each for each in self.run.evaluations if each.name == self.name]
-        varied = dict.fromkeys(key for each in namesakes for key in self.differences(each))
+        varied = [key for key in self.settings if (self.name, key) in self.run.varied]
         settings = ", ".join(f"{key}={self.settings[key]}" for key in varied)
         return f"{self.name} ({settings})" if settings else self.name
 
