@@ -264,7 +264,10 @@ def check_result(page, folder, run):
     for index, ((name, m), row) in enumerate(zip(sampled.items(), own, strict=True), 1):
         for figure in (x for x in m if not x.endswith(("_low", "_high"))):
             assert_shows(every[figure][f"{index}. {name}"], *with_interval(m, figure))
-        assert (row["Run"], row["Evaluator"]) == (f"{run} step {details['step']:,}", name)
+        assert (
+            row["Run"].removesuffix(f", {details['hardware']}") == f"{run} step {details['step']:,}"
+        )
+        assert row["Evaluator"] == name
         rate = with_interval(m, next(iter(m)))
         assert_shows(next(filter(None, list(row.values())[2:])), *rate)
         columns = {
@@ -276,7 +279,7 @@ def check_result(page, folder, run):
             "Latency p99 (ms)": "latency_p99_ms",
         }
         for column, figure in columns.items():
-            assert_shows(row[column].removesuffix(details["hardware"]), m[figure])
+            assert_shows(row[column], m[figure])
         xs = {
             "Accuracy against the budget": details["setups"][name]["budget"],
             "Accuracy against the passes used": m["denoising_steps"],

@@ -49,6 +49,7 @@ def test_every_figure_is_that_of_metrics_json_and_sweep_json(tmp_path):
     for result in results:
         check_result(page, *result)
     check_sweep(page, b)
+    assert page.section("k.csv").table("Evaluators")[3]["Run"] == f"b step 100, {GPU}"
     assert "their speeds do not compare" in page.chart("Accuracy against speed").text
 
 

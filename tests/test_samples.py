@@ -72,8 +72,10 @@ def test_samples_differ_and_the_first_is_the_one_that_a_single_draw_gives(tmp_pa
     bare = {name.removesuffix("_low").removesuffix("_high") for name in accuracies}
     assert len(accuracies) == 3 * len(bare)
     check_result(page := page_of(tmp_path / "three", tmp_path / "run"), tmp_path / "three", "three")
-    majority = page.table("Evaluators")[0]["Majority accuracy"]
-    assert_shows(majority.replace(" of 3", ""), *with_interval(metrics, "majority_accuracy"))
+    (row,) = page.table("Over several samples")
+    names = ("samples", "pass_at_1", "pass_at_k", "majority_accuracy", "distinct_answers")
+    for cell, name in zip(list(row.values())[2:], names, strict=True):
+        assert_shows(cell, *with_interval(metrics, name))
     assert "samples=3" in page.table("On the same examples")[0]["From"]
     assert "trained with the same settings" in page.text
     with pytest.raises(ValueError, match="samples must be a whole number, at least 1"):

@@ -66,34 +66,41 @@ def tables(examples: ExampleSet) -> list[Table]:
     if any("Change" in row for row in rows):
         caption += " A change is in percentage points, from the run's first evaluator. "
         caption += comparison.HOW_MARKED
-    return [Table("Evaluators", rows, 2, caption), *map(_every_figure, examples.groups)]
+    found = [Table("Evaluators", rows, 2, caption)]
+    if several := [_over_samples(each) for each, _ in shown if "pass_at_k" in each.metrics]:
+        caption = "The figures above are of each example's first sample, and speeds of all."
+        found.append(Table("Over several samples", several, 2, caption))
+    return [*found, *map(_every_figure, examples.groups)]
 
 
 def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[str, Cell | str]:
     m, details = each.metrics, each.result.details
     pairs = None if each is first else comparison.pair(first, each)
+    where = [f"step {each.step:,}", *[details["hardware"]] * name_hardware]
     row: dict[str, Cell | str] = {
-        "Run": Cell(each.model, f"step {each.step:,}", colour=each.run.colour),
+        "Run": Cell(each.model, ", ".join(where), colour=each.run.colour),
         "Evaluator": each.label,
         terms.title(each.headline): metric(m, each.headline),
     }
     if pairs:
         row["Change"] = dataclasses.replace(pairs.change, note=pairs.p_text)
-    for name in ("pass_at_k", "majority_accuracy"):
-        if name in m:
-            cell = metric(m, name)
-            row[terms.title(name)] = Cell(f"{cell.text} of {m['samples']}", cell.note)
     return row | {
         "Passes": number(m["denoising_steps"]),
         "Tokens/pass": number(m["tokens_per_forward"]),
         "Examples/s": number(m["examples_per_second"]),
-        "Tokens/s": Cell(
-            number(m["output_tokens_per_second"]), details["hardware"] * name_hardware
-        ),
+        "Tokens/s": number(m["output_tokens_per_second"]),
         "Latency p50 (ms)": number(m["latency_p50_ms"]),
         "Latency p99 (ms)": number(m["latency_p99_ms"]),
         "Logits": "answer" if m["answer_tokens_only"] else "all",
     }
+
+
+def _over_samples(each: Evaluation) -> dict[str, Cell | str]:
+    names = ("samples", "pass_at_1", "pass_at_k", "majority_accuracy", "distinct_answers")
+    figures = {
+        terms.title(name): metric(each.metrics, name) for name in names if name in each.metrics
+    }
+    return {"Run": Cell(each.model, colour=each.run.colour), "Evaluator": each.label, **figures}
 
 
 def _every_figure(group: Group) -> Table:

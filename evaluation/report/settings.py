@@ -10,6 +10,7 @@ from .tables import Table
 
 _FIRST = 12  # Any more are folded away.
 _UNSET = "not set"
+_WEIGHTIEST = ("aux", "seed", "num_train_steps", "warm_start", "model", "optimizer")
 
 
 def differences(runs: Sequence[Run]) -> tuple[list[Table], list[str]]:
@@ -35,7 +36,7 @@ def _rows(runs: Sequence[Run]) -> list[dict[str, str]]:
     }
     copies = {run: list(_copies(run.record)) for run in runs}
     rows = []
-    for name in dict.fromkeys(name for own in values.values() for name in own):
+    for name in sorted(dict.fromkeys(name for own in values.values() for name in own), key=_rank):
         each = [own.get(name, _UNSET) for own in values.values()]
         repeats = all(is_under(name, copies[run]) for run in runs if name in values[run])
         if name != "workdir" and not repeats and any(value != each[0] for value in each):
@@ -43,6 +44,12 @@ def _rows(runs: Sequence[Run]) -> list[dict[str, str]]:
             written = {run.name: _written(value) for run, value in zip(runs, each, strict=True)}
             rows.append({"Config field": field} | written)
     return rows
+
+
+def _rank(name: str) -> int:
+    return next(
+        (i for i, field in enumerate(_WEIGHTIEST) if is_under(name, [field])), len(_WEIGHTIEST)
+    )
 
 
 def _copies(record: Mapping[str, Any]) -> Iterator[str]:

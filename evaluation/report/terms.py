@@ -8,6 +8,7 @@ _TITLES = {
     "chrf": "chrF",
     "rouge_l": "ROUGE-L",
     "count": "Examples",
+    "samples": "Samples (k)",
     "text_count": "Examples",
     "exact_mask_accuracy": "All clues kept",
     "partial_mask_accuracy": "Clues kept",
@@ -47,15 +48,12 @@ _MEANINGS = {
     "BLEU": "shared runs of words with the references, from 0 to 100.",
     "chrF": "shared runs of characters with the references, from 0 to 100.",
     "ROUGE-L": "the longest sequence of words shared with a reference, from 0 to 100.",
-    "pass@": "the chance that one of so many samples is right. It takes the reference to pick that "
+    "pass@k": "the chance that one of k samples is right. It takes the reference to pick that "
     "one, so it is no score of the model alone.",
     "Majority accuracy": "the commonest of an example's samples is right.",
     "Distinct answers": "how many different samples an example has, on average.",
 }
-_PATTERNS = {
-    term: re.compile(rf"\b{re.escape(term)}" + r"(es)?\b(?!@)" * term[-1].isalnum(), re.IGNORECASE)
-    for term in _MEANINGS
-}
+_PATTERNS = {term: re.compile(rf"\b{re.escape(term)}(es)?\b(?!@)", re.I) for term in _MEANINGS}
 
 
 def title(metric: str) -> str:
@@ -64,7 +62,9 @@ def title(metric: str) -> str:
     name = name.removeprefix("sudoku_")
     if name.startswith("pass_at_"):
         return name.replace("_at_", "@")
-    words = _TITLES.get(name) or name.replace("_", " ").capitalize()
+    words = (
+        _TITLES.get(name) or re.sub(r"_(?=\d+_numbers)", ", ", name).replace("_", " ").capitalize()
+    )
     return f"{words}, {level}" if level else words
 
 
