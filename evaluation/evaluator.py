@@ -5,6 +5,7 @@ import html
 import itertools
 import re
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,20 +131,23 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings=settings + b"".join(prompt.tobytes() for prompt in request.prompts),
             sampler=repr(self.sampler),
             rows=scores.rows,
+            examples=provenance.listed(request.examples),
             trace=traced,
             setup={
                 "data": dataclasses.asdict(provenance.of(request.examples, self.ds, file)),
                 "budget": getattr(self.sampler, "steps", None),
-                "options": self._options(),
+                "settings": self._settings(),
             },
         )
 
-    def _options(self) -> dict[str, str]:
-        """Apart from the sampler, what may set its figures apart from another evaluator's."""
-        names = ("scorer", "seed", "samples", "answer_tokens_only", "fuse_lora", "dtype")
-        options = {name: getattr(self, name) for name in (*names, "cache_opening")}
-        options["batch_size"] = self.ds.batch_size
-        return {name: describe(value).decode() for name, value in options.items()}
+    def _settings(self) -> dict[str, str]:
+        """For a reader: what may set its figures apart from another evaluator's."""
+        own = ("scorer", "seed", "samples", "answer_tokens_only", "fuse_lora", "dtype")
+        fields = getattr(self.sampler, "__dict__", {})
+        values = {name: x for name, x in fields.items() if not name.startswith("_")}
+        values |= {name: getattr(self, name) for name in (*own, "cache_opening")}
+        values |= {name: getattr(self.ds, name) for name in ("batch_size", "num_canvases")}
+        return {"sampler": type(self.sampler).__name__} | {n: _brief(x) for n, x in values.items()}
 
     def decoder(self) -> Decoder:
         check_value(f"evals.{self.name}.seed", self.seed, Integer)
@@ -247,6 +251,12 @@ class Evaluator(kd.evals.EvaluatorBase):
         if (picture := self.scorer.picture(samples)) is not None:
             self.writer.write_images(step, {f"{prefix}grids": picture})
         self.writer.flush()
+
+
+def _brief(value: Any) -> str:
+    """A long one, such as a verifier with its layout, ends in a checksum of the whole."""
+    text = describe(value).decode()
+    return text if len(text) <= 60 else f"{text[:30]}… {zlib.crc32(text.encode()):08x}"
 
 
 def describe(settings: Any) -> bytes:

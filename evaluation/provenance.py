@@ -15,6 +15,8 @@ from ..data.examples import Examples
 if TYPE_CHECKING:
     from ..data.pipeline import CanvasDataset
 
+type Example = tuple[str, ...]  # A prompt, and then its references.
+
 JOINT = " + "  # Between the sources of a mixture.
 
 
@@ -23,8 +25,7 @@ class Provenance:
     """It stands in `details.json` and `sweep.json`.
 
     Attributes:
-      source: a path, or the kind of data that was generated. Early releases kept only a file's
-        name, and nothing for a config's own data.
+      source: a path, or the kind of data that was generated.
       part: which of the source's records, in words, if not all.
       fingerprint: equal for the same prompts and references in the same order, wherever they lie.
     """
@@ -35,9 +36,16 @@ class Provenance:
     fingerprint: str
 
 
-def fingerprint(pairs: Iterable[object]) -> str:
-    """Of each example's prompt and reference."""
-    return hashlib.sha256(json.dumps(list(pairs)).encode()).hexdigest()[:8]
+def listed(examples: Examples) -> list[Example]:
+    others = examples.other_answers or [()] * len(examples)
+    return [
+        (transcript(examples.turns(i)), answer, *others[i])
+        for i, answer in enumerate(examples.answers)
+    ]
+
+
+def fingerprint(examples: Iterable[Example]) -> str:
+    return hashlib.sha256(json.dumps(list(examples)).encode()).hexdigest()[:8]
 
 
 def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Provenance:
@@ -48,8 +56,8 @@ def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Prov
         source, part = "standard input", ""
     else:
         source, part = _absolute(file), _split(file) if user_input.is_dataset(file) else ""
-    pairs = ((transcript(examples.turns(i)), x) for i, x in enumerate(examples.answers))
-    return Provenance(source=source, part=part, count=len(examples), fingerprint=fingerprint(pairs))
+    mark = fingerprint(listed(examples))
+    return Provenance(source=source, part=part, count=len(examples), fingerprint=mark)
 
 
 def _source_of(ds: "CanvasDataset") -> tuple[str, str]:

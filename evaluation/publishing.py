@@ -11,6 +11,7 @@ import jax
 from etils import epath
 
 from . import report, terminal
+from .provenance import Example
 from .results import Result, hardware, read_record
 
 
@@ -21,8 +22,9 @@ class Outcome:
     Attributes:
       settings: all that the figures depend on, apart from the step.
       sampler: its description. None for an evaluator that does not sample, and so has no rows.
+      examples: each row's prompt and references, which a scorer need not put in the row.
       trace: one row's answer, pass by pass.
-      setup: for `details.json`, of one that samples: its `data`, `budget` and other `options`.
+      setup: for `details.json`, of one that samples: its `data`, `budget` and `settings`.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Outcome:
     settings: bytes
     sampler: str | None = None
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    examples: list[Example] = dataclasses.field(default_factory=list)
     trace: dict[str, Any] = dataclasses.field(default_factory=dict)
     setup: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -72,7 +75,7 @@ def publish(
     name = f"{details['dataset']}{'-ema' * ema}-{digest}"
     folder = epath.Path(out) if out else workdir / "eval" / f"step_{step}" / name
     result = Result(folder, {outcome.name: outcome.metrics for outcome in outcomes}, details)
-    result.write({outcome.name: outcome.rows for outcome in sampled})
+    result.write({x.name: x.rows for x in sampled}, {x.name: x.examples for x in sampled})
     terminal.print_result(result)
     print(f"Metrics and predictions: {folder}")
     home = folder if out else workdir

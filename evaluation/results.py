@@ -1,10 +1,11 @@
 """The files that evaluation writes and the report reads."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -50,11 +51,29 @@ class Result:
         """Empty if their file is missing."""
         return _read_rows(self.predictions(evaluator))
 
-    def write(self, rows: Mapping[str, list[dict[str, Any]]]) -> None:
-        """`metrics.json` comes last, and marks a whole result."""
+    def examples(self, evaluator: str) -> list[tuple[str, ...]]:
+        """Each row's prompt and references. Earlier releases did not save them."""
+        if evaluator not in self.details.get("setups", {}):
+            return []
+        return [(x["prompt"], *x["references"]) for x in _read_rows(self._examples(evaluator))]
+
+    def _examples(self, evaluator: str) -> epath.Path:
+        """Evaluators with the same examples share it."""
+        data = self.details["setups"][evaluator]["data"]
+        return self.folder / f"examples.{data['fingerprint']}.jsonl"
+
+    def write(
+        self, rows: Mapping[str, Iterable[Any]], examples: Mapping[str, Iterable[tuple[str, ...]]]
+    ) -> None:
+        """Both are by evaluator. `metrics.json` comes last, and marks a whole result."""
         for name in self.sampled or [None]:
             write_lines(self.predictions(name), rows[name] if name else [])
+        for path, own in {self._examples(name): own for name, own in examples.items()}.items():
+            write_lines(path, ({"prompt": prompt, "references": rest} for prompt, *rest in own))
         details = {"format_version": FORMAT_VERSION} | self.details
+        # A repeat keeps its place among a step's results.
+        with contextlib.suppress(UserError, FileNotFoundError):
+            details["first_time"] = _first_time(_read_plain(self.folder / _DETAILS))
         write_atomically(self.folder / _DETAILS, json.dumps(details, indent=1))
         write_atomically(self.folder / _METRICS, json.dumps(self.metrics, indent=1))
 
@@ -67,7 +86,11 @@ def read_results(folder: epath.Path) -> list[Result]:
         Result(path.parent, _read_plain(path), read_json(path.with_name(_DETAILS)))
         for path in found
     ]
-    return sorted(results, key=lambda result: (result.details["step"], result.details["time"]))
+    return sorted(results, key=lambda result: (result.details["step"], _first_time(result.details)))
+
+
+def _first_time(details: dict[str, Any]) -> float:
+    return details.get("first_time", details["time"])
 
 
 def read_curves(workdir: epath.PathLike) -> list[dict[str, float]]:

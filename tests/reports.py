@@ -40,9 +40,9 @@ def save(folder, pairs, answers, *, scorer=None, step=100, source="/data/k.csv",
     for name, texts in answers.items():
         wrong = SOLVED[::-1] if sudoku else "something else"
         if not isinstance(texts, list):
-            texts = [answer if i in texts else wrong for i, (_, answer) in enumerate(pairs)]
+            texts = [answer if i in texts else wrong for i, (_, answer, *_) in enumerate(pairs)]
         budget = int(re.sub(r"\D", "", name) or 64)
-        scores = scorer.score(examples(*zip(*pairs, strict=True)), texts)
+        scores = scorer.score(examples(*list(zip(*pairs, strict=False))[:2]), texts)
         done = [
             Completion(i, 0, [0] * 7, 1, 1 + i % budget, 0.001 * budget, 0.003 * budget * (i + 1))
             for i in range(len(pairs))
@@ -50,11 +50,12 @@ def save(folder, pairs, answers, *, scorer=None, step=100, source="/data/k.csv",
         flags = {"compile_seconds": 1.5, "layout": int(sudoku), "answer_tokens_only": int(sudoku)}
         metrics[name] = scores.metrics | throughput.measure(done) | flags
         rows[name] = [row | {"steps": x.steps} for row, x in zip(scores.rows, done, strict=True)]
-        samplers[name] = f"{name.rstrip('0123456789').title()}(steps={budget}, sure=0.9)"
+        kind = name.rstrip("0123456789").title()
+        samplers[name] = f"{kind}(steps={budget}, sure=0.9)"
         setups[name] = {
             "data": dataclasses.asdict(data),
             "budget": budget,
-            "options": {"seed": "0"},
+            "settings": {"sampler": kind, "steps": str(budget)},
         }
     tokens = SOLVED if sudoku else ["<b>", " a", "\n"]
     passes = [
@@ -75,7 +76,9 @@ def save(folder, pairs, answers, *, scorer=None, step=100, source="/data/k.csv",
         "setups": setups,
         "trace": {"row": 0, "steps": passes, "course": course},
     } | details
-    Result(place, metrics, details).write(rows)
+    Result(place, metrics, details).write(
+        rows, dict.fromkeys(rows, pairs) if details["setups"] else {}
+    )
     return pathlib.Path(place)
 
 
@@ -111,6 +114,8 @@ def save_sweep(folder):
             "ttft_p50_ms": ttft,
             "ttft_p99_ms": 2 * ttft,
             "goodput": speed / ttft,
+            "correct_goodput": speed / ttft * right / 8,
+            "time_per_token_p99_ms": ttft / 40,
         }
         return (
             {"variant": variant, **level}
@@ -144,7 +149,7 @@ def save_sweep(folder):
 
 
 def page_of(*folders):
-    report.write(folders, path := folders[0] / "report.html")
+    report.write(folders, path := pathlib.Path(str(folders[0]).partition("@")[0], "report.html"))
     return Page(path)
 
 
@@ -316,6 +321,12 @@ def check_sweep(page, folder):
     for row, (variant, summary) in zip(
         section.table("How much load it takes"), summaries.items(), strict=True
     ):
+        fastest = max(
+            p[SPEED]["median"]
+            for p in sweep["points"]
+            if p["variant"] == variant and "concurrency" in p
+        )
+        assert_shows(row.pop("Fastest").split(" ", 2)[2], fastest)
         name, *cells, weights = row.values()
         assert name == variant
         assert_shows(weights, *filter(None, (summary["weights_bytes"], summary["bytes_saved"])))
@@ -331,7 +342,8 @@ def check_sweep(page, folder):
             assert_shows(
                 row["Requests"], max(settings["requests"], 1.5 * point.get("concurrency", 0))
             )
-            columns = {"Tokens/s": SPEED, "Goodput": "goodput"}
+            columns = {"Tokens/s": SPEED, "Goodput": "goodput", "Right goodput": "correct_goodput"}
+            columns["Time a token p99 (ms)"] = "time_per_token_p99_ms"
             columns |= {f"TTFT p{p} (ms)": f"ttft_p{p}_ms" for p in (50, 99)}
             for column, figure in columns.items():
                 assert_shows(row[column], *point[figure].values())

@@ -116,6 +116,16 @@ def test_eval_scores_a_file_in_order_with_the_recorded_model_and_overwrites_noth
     assert f"From {workdir.parent}/puzzles.txt." in page.text
 
 
+def test_a_side_experiment_and_a_repeat_leave_the_headline_as_it_was(workdir):
+    run("eval", f"--cfg.workdir={workdir}", "--cfg.evals.margin.sampler.steps=1")
+    run("eval", f"--cfg.workdir={workdir}")
+    page = Page(workdir / "report.html")
+    assert [x["Evaluator"] for x in page.table("Evaluators")] == [
+        "margin (steps=4)",
+        "margin (steps=1)",
+    ]
+
+
 def test_predict_draws_grids_and_tokenizes_each_puzzle_once(workdir, capsys, monkeypatch):
     texts, encode = [], Template.encode
     monkeypatch.setattr(

@@ -1,6 +1,7 @@
 """What the report says. `test_report_in_a_browser.py` has how it looks."""
 
 import collections
+import dataclasses
 import json
 import math
 import pathlib
@@ -9,6 +10,7 @@ import shutil
 
 import pytest
 import scipy.stats
+from helpers import examples
 from hypothesis import given
 from hypothesis import strategies as st
 from reports import (
@@ -27,9 +29,16 @@ from reports import (
 from diffcanvas.common.errors import UserError
 from diffcanvas.common.files import write_lines
 from diffcanvas.data import Task
-from diffcanvas.evaluation import CountdownScorer, Scorer, Scores, TaskScorer, TextScorer
+from diffcanvas.evaluation import (
+    CountdownScorer,
+    Scorer,
+    Scores,
+    TaskScorer,
+    TextScorer,
+    provenance,
+)
 from diffcanvas.evaluation.report import accuracy, runs, tables
-from diffcanvas.evaluation.report.comparison import Pairs
+from diffcanvas.evaluation.report.paired import Pairs
 
 PUZZLES = sudokus([17 + i % 33 for i in range(99)])
 TEXTS = [(f"question {i}", f"the answer to it is {i}") for i in range(40)]
@@ -65,7 +74,11 @@ def test_runs_are_compared_by_their_settings_and_on_the_same_examples(tmp_path):
         ["model", "m:Gemma", "m:Lattice"],
         ["model.rounds", "not set", "2"],
     ]
-    short, long = page.table("On the same examples")
+    headlines, short, long = page.table("On the same examples")
+    assert (headlines["From"], headlines["To"]) == (
+        "a margin, step 100, steps=64",
+        "b margin4, step 100, steps=4",
+    )
     assert (long["From"], long["To"]) == ("a margin, step 100", "b margin, step 100")
     assert_shows(long["Accuracy"], 50 / 99, 60 / 99)
     assert_shows(long["Gained, lost"], 12, 2, 2 * (1 + 14 + 91) / 2**14)
@@ -85,7 +98,23 @@ def test_sets_that_overlap_are_compared_on_what_they_share_in_any_order(tmp_path
     (row,) = page.table("On the same examples")
     assert "10 shared" in row["Examples"] and "sampler=Search" in row["To"]
     assert_shows(row["Gained, lost"], 2, 5, 2 * (1 + 7 + 21) / 2**7)
-    assert re.findall(r"(\w) on k.csv [^:]* has no paired test", page.text) == ["c", "d"]
+    assert re.findall(r"(\w): margin on k.csv", page.text) == ["c", "d"]
+
+
+def test_each_evaluator_finds_its_namesake_in_any_earlier_run_and_repeats_count_once(tmp_path):
+    a, b, c = (tmp_path / name for name in "abc")
+    twice = TEXTS[:2] * 10
+    save(a, twice, {"margin": (), "own": ()})
+    save(b, twice, {"margin": range(0, 20, 2), "search": ()})
+    save(c, twice, {"margin": (), "search": ()})
+    rows = (page := page_of(a, b, c)).table("On the same examples")
+    assert [(x["From"][:8], x["To"][:8]) for x in rows] == [
+        ("a margin", "b margin"),
+        ("a margin", "c margin"),
+        ("b search", "c search"),
+    ]
+    assert rows[0]["Gained, lost"] == "1, 0 p = 1.000" and "2 distinct" in rows[0]["Examples"]
+    assert re.search(r"No paired test[^:]*: a: own on k.csv[^;]*?\.\s", page.text)
 
 
 @given(st.integers(0, 3000), st.integers(0, 3000), st.integers(1, 3000))
@@ -146,31 +175,52 @@ def test_a_right_text_is_not_listed_and_a_wrong_one_stays_text(tmp_path):
 
 
 class Lengths(Scorer):
-    """Its headline is no rate, and its rows have no example."""
+    """Its headline is no rate, and its rows do not have their examples."""
 
     def score(self, examples, texts):
-        rows = [{"prediction": text, "correct": False} for text in texts]
-        return Scores({"length": 12.5, "odd": math.nan}, rows)
+        rows = [{"id": i, "prediction": text, "correct": False} for i, text in enumerate(texts)]
+        interval = {"length": 12.5, "length_low": 11, "length_high": 14}
+        return Scores(interval | {"odd": math.nan, "odd_low": 3}, rows)
 
 
 @pytest.mark.parametrize(
-    ("scorer", "more"),
+    ("scorer", "more", "tested"),
     [
-        (CountdownScorer(), {"Prompt": "1,2,3,6", "Reference": "1+2=3,3+3=6", "Fault": "?"}),
-        (
-            TaskScorer(Task(features=("sum", "way"))),
-            {"Prompt": "1,2,3,6", "Reference": "1+2=3,3+3=6"},
-        ),
-        (Lengths(), {}),
+        (CountdownScorer(), {"fault"}, "Accuracy"),
+        (TaskScorer(Task(features=("sum", "way"))), set(), "Accuracy"),
+        (Lengths(), {"id"}, "Right answers"),
     ],
 )
-def test_any_scorer_s_rows_are_listed_and_compared(tmp_path, scorer, more):
+def test_any_scorer_s_rows_are_listed_and_compared(tmp_path, scorer, more, tested):
+    for name, target in zip("abc", "667", strict=True):
+        example = (f"1,2,3,{target}", "1+2=3,3+3=6", "1*2=2,2*3=6")
+        save(tmp_path / name, [example], {"margin": ["7"]}, scorer=scorer)
+    page = page_of(*(tmp_path / name for name in "abc"))
+    row = page.section(page.cards[0]["data"]).wrong["a: margin, 1 wrong of 1"][1]
+    assert list(row.values())[:4] == ["1,2,3,6", "1+2=3,3+3=6", "7", "1*2=2,2*3=6"]
+    assert set(row) == {"Prompt", "Reference", "Prediction", "Other references"} | more
+    (compared,) = page.table("On the same examples")
+    assert compared[tested] == "0.0% → 0.0%"
+    if isinstance(scorer, Lengths):
+        assert page.cards[0]["headline"] == "12.5 Length 95% interval 11 to 14"
+        assert page.cards[0]["Odd low"] == "3"
+
+
+def test_earlier_results_with_unknown_examples_are_never_taken_for_one_set(tmp_path):
     for name in "ab":
-        save(tmp_path / name, [("1,2,3,6", "1+2=3,3+3=6")], {"margin": ["7"]}, scorer=scorer)
+        folder = save(tmp_path / name, TEXTS, {"margin": ()}, scorer=Lengths())
+        details = json.loads((folder / "details.json").read_text())
+        del details["setups"]
+        (folder / "details.json").write_text(json.dumps(details))
     page = page_of(tmp_path / "a", tmp_path / "b")
-    row = page.wrong["a: margin, 1 wrong of 1"][1]
-    assert row | dict.fromkeys(row.keys() & {"Fault"}, "?") == more | {"Prediction": "7"}
-    assert page.table("On the same examples")[0]["Gained, lost"] == "0, 0 p = 1.000"
+    assert page.cards[0]["data"] != page.cards[1]["data"]
+    assert "On the same examples" not in page.text and len(page.wrong) == 2
+
+
+def test_a_further_reference_changes_the_fingerprint():
+    plain = examples(["p"], ["a"])
+    more = dataclasses.replace(plain, other_answers=[("b",)])
+    assert len({provenance.fingerprint(provenance.listed(each)) for each in (plain, more)}) == 2
 
 
 def test_the_budget_s_points_are_the_evaluators_own(tmp_path):
@@ -186,7 +236,13 @@ def test_the_budget_s_points_are_the_evaluators_own(tmp_path):
 
 def test_one_name_with_two_settings_is_told_apart_and_a_repeat_stands_once(tmp_path):
     for steps, right in ((64, 30), (8, 10), (64, 30)):
-        save(tmp_path, TEXTS, {"m": range(right)}, samplers={"m": f"Margin(steps={steps})"})
+        save(
+            tmp_path,
+            TEXTS,
+            {"m": range(right)},
+            samplers={"m": f"Margin(steps={steps})"},
+            setups={},
+        )
     rows = page_of(tmp_path).table("Evaluators")
     assert [row["Evaluator"] for row in rows] == ["m (steps=64)", "m (steps=8)"]
 
@@ -223,6 +279,13 @@ def test_each_evaluated_checkpoint_is_drawn_and_the_latest_is_the_headline(tmp_p
     }
     assert [card["headline"].split()[0] for card in page.cards] == ["75.0%", "97.5%"]
     assert page.table("On the same examples")[0]["Change"].startswith("+22.5 beyond noise")
+    assert page.table("Evaluators")[1]["Run"] == "a step 200"
+
+    page = page_of(f"{tmp_path}/a@100", f"{tmp_path}/a@200")
+    assert [card["name"] for card in page.cards] == ["a@100: margin", "a@200: margin"]
+    assert page.table("On the same examples")[0]["Exact match"] == "10.0% → 50.0%"
+    with pytest.raises(UserError, match=r"no results for step 7; it has \[100, 200, 300\]"):
+        page_of(f"{tmp_path}/a@7")
 
 
 def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
@@ -248,7 +311,12 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     marks = ["beyond" in row["Against the default"] for row in page.table("Every level: fp8")]
     assert marks == [False, False, True, False, False]
 
+    sweep["settings"]["seeds"] = [0]
+    (tmp_path / "sweep.json").write_text(json.dumps(sweep))
+    assert "+49.0% untested" in page_of(tmp_path).text
+
     # As the first release wrote it.
+    sweep["settings"]["seeds"] = [0, 1, 2]
     for point in sweep["points"]:
         del point["accuracy_low"], point["accuracy_high"]
     sweep["summary"]["fp8"]["accuracy_overlaps"] = False

@@ -13,12 +13,18 @@ from etils import epath
 
 from ...common.files import write_atomically
 from . import accuracy, answers, charts, comparison, curves, figures, load, terms
-from .runs import read_runs
+from .runs import read_runs, split_step
 from .sets import group_by_set
 
 NAME = "report.html"
 _LIMIT = 9_000_000  # Bytes. Wrong answers get what the rest of the page leaves.
 _LEAST_FOR_ANSWERS = 500_000
+
+
+def default_place(folders: Sequence[str]) -> epath.Path:
+    """In the folder, if the page is about one folder as a whole, and otherwise here."""
+    whole = len(folders) == 1 and split_step(folders[0])[1] is None
+    return epath.Path(folders[0] if whole else ".") / NAME
 
 
 def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:

@@ -9,6 +9,7 @@ from . import rows, terms
 from .charts import Axis, Chart, Point, Series, chart
 from .runs import Evaluation
 from .sets import ExampleSet, Group
+from .tables import ends_of, is_rate
 
 _RANGES = 5  # As many as a phone has room to label.
 _LEAST_IN_A_RANGE = 10
@@ -20,7 +21,7 @@ def charts(examples: ExampleSet) -> list[Chart]:
     found = []
     for headline, metrics in {each.headline: each.metrics for each in everything}.items():
         groups = [_scored_by(headline, group) for group in examples.groups]
-        y = Axis(terms.title(headline), percent=f"{headline}_low" in metrics, zero=False)
+        y = Axis(terms.title(headline), percent=is_rate(metrics, headline), zero=False)
         found += [*_by_budget(groups, y), *_trade_offs(groups, y), *_by_checkpoint(groups, y)]
     return _by_clues(examples.groups) + found
 
@@ -31,7 +32,7 @@ def _scored_by(headline: str, group: Group) -> Group:
 
 
 def _point(each: Evaluation, x: float, note: str = "") -> Point:
-    low, high = (each.metrics.get(f"{each.headline}_{end}") for end in ("low", "high"))
+    low, high = ends_of(each.metrics, each.headline) or (None, None)
     return Point(x, each.metrics[each.headline], low, high, note)
 
 
@@ -44,13 +45,14 @@ def _lines(
         if (value := x(each)) is not None:
             sampler = re.sub(rf"\b({varied})=[^,)]*", "", each.sampler)
             rest = [pair for pair in each.settings.items() if not re.fullmatch(varied, pair[0])]
-            families[each.model, sampler, *rest].append((value, each))
+            families[each.model, each.step, sampler, *rest].append((value, each))
     lines = []
     for members in families.values():
         members.sort(key=lambda member: member[0])
         first, names = members[0][1], ", ".join(each.label for _, each in members)
         points = [_point(each, value, _named(each)) for value, each in members]
-        lines.append(Series(f"{first.model}: {names}", first.run.colour, points))
+        style = min(each.style for _, each in members)
+        lines.append(Series(f"{first.model}: {names}", first.run.colour, points, style=style))
     return lines
 
 
@@ -63,13 +65,16 @@ def _by_budget(groups: Sequence[Group], y: Axis) -> list[Chart]:
     lines = _lines(groups, lambda each: each.budget, "steps")
     if sum(len(line.points) for line in lines) < 2:
         return []
+    caption = "Each point is an evaluator's own figure. A line joins those that differ only in "
+    caption += "their budget."
+    if free := {e.label: None for group in groups for e in group.evaluations if e.budget is None}:
+        caption += f" Left out, as having no budget: {', '.join(free)}."
     return chart(
         "Accuracy against the budget",
         Axis("Passes allowed for a canvas", log=True, measured=True),
         y,
         lines,
-        caption="Each point is an evaluator's own figure. A line joins those that differ only in "
-        "their budget.",
+        caption=caption,
     )
 
 
@@ -101,18 +106,26 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
 
 def _by_checkpoint(groups: Sequence[Group], y: Axis) -> list[Chart]:
     followed = {e.name for group in groups for e in group.history if e not in group.evaluations}
+    if not followed:
+        return []
     lines = collections.defaultdict(list)
-    for group in groups if followed else ():
-        for each in sorted(group.history, key=lambda each: -each.step):
-            key = (f"{each.model}: {each.label}", each.run.colour, each.name in followed)
-            lines[key].append(_point(each, each.step))
+    for each in (each for group in groups for each in group.history):
+        lines[each.model, each.label].append(each)
     return chart(
         "Accuracy by checkpoint",
         Axis("Training step", measured=True),
         y,
-        [Series(label, colour, xs[::-1], on) for (label, colour, on), xs in lines.items()],
-        caption="Every evaluated step. The rest of this section is about each run's latest.",
+        [
+            _series(own[0], [_point(each, each.step) for each in own], own[0].name in followed)
+            for own in lines.values()
+        ],
+        caption="Every evaluated step. The rest of this section is about each evaluator's latest; "
+        "`diffcanvas report DIR@STEP` gives another's.",
     )
+
+
+def _series(each: Evaluation, points: Iterable[Point], shown: bool) -> Series:
+    return Series(f"{each.model}: {each.label}", each.run.colour, list(points), shown, each.style)
 
 
 def _by_clues(groups: Sequence[Group]) -> list[Chart]:
@@ -146,7 +159,7 @@ def _by_clues(groups: Sequence[Group]) -> list[Chart]:
         "Accuracy by clue count",
         Axis("Clues", categories=names),
         Axis("Puzzles solved", percent=True, zero=False),
-        [Series(f"{e.model}: {e.label}", e.run.colour, list(points(e)), on) for e, on in shown],
+        [_series(each, points(each), on) for each, on in shown],
         caption=f"All {puzzles.total():,} puzzles; n is how many a range has.",
     )
 

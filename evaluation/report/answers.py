@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -54,20 +55,31 @@ def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) 
 def answer(evaluation: Evaluation, index: int) -> Answer:
     row = dict(evaluation.rows[index])
     facts = [f"{row['steps']:,} pass{'es' * (row['steps'] != 1)}"]
-    if sudoku := rows.is_sudoku(row):
+    example = evaluation.examples[index] if evaluation.examples else ()
+    fields: dict[str, Any] = {}
+    if rows.is_sudoku(row):
         facts.insert(0, f"{rows.clues(row)} clues")
+        fields = {"Puzzle": row.pop("puzzle"), "Reference": row.pop("solution")}
         row.pop("valid", None)
-    prompt, reference = rows.example_keys(row)
-    names = {"Puzzle" if sudoku else "Prompt": prompt, "Reference": reference}
-    fields = {title: row.pop(key) for title, key in names.items() if key}
+    elif example:
+        fields = {"Prompt": example[0], "Reference": example[1]}
     fields["Prediction"] = row.pop("prediction", None)
-    fields |= {
-        key.replace("_", " ").capitalize() + " (row's own)" * (key.capitalize() in fields): value
-        for key, value in row.items()
-        if key not in ("correct", "steps") and value is not None
-    }
+    if example[2:]:
+        fields["Other references"] = list(example[2:])
+    # The rest keep the scorer's names, unless they only repeat the example.
+    for key, value in row.items():
+        if (
+            key not in ("correct", "steps")
+            and value is not None
+            and not _repeats(key, value, example)
+        ):
+            fields[key] = value
     texts = {title: None if value is None else _text(value) for title, value in fields.items()}
     return Answer(index + 1, ", ".join(facts), texts)
+
+
+def _repeats(key: str, value: object, example: tuple[str, ...]) -> bool:
+    return key not in ("majority", "thought") and value in example[:2]
 
 
 def _text(value: object) -> str:
@@ -90,9 +102,15 @@ class Trace:
 
 def trace_of(group: Group) -> Trace | None:
     """A result has the trace of its first evaluator."""
-    traced = (e for e in group.evaluations if e.name == next(iter(e.result.sampled)))
-    if not (evaluation := next((e for e in traced if e.result.details["trace"] and e.rows), None)):
+    traced = [
+        each
+        for each in group.evaluations
+        if each.name == next(iter(each.result.sampled))
+        and each.result.details["trace"].get("row", math.inf) < len(each.rows)
+    ]
+    if not traced:
         return None
+    evaluation = traced[0]
     trace = evaluation.result.details["trace"]
     row = evaluation.rows[trace["row"]]
     passes = [

@@ -55,14 +55,26 @@ class Point(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """`shown`: at first. The reader can tick each one in the legend."""
+    """One line, or one point.
+
+    Attributes:
+      shown: at first. The reader can tick each one in the legend.
+      style: picks its symbol and dashes. By default, lines of one colour take turns.
+    """
 
     label: str
     colour: str
     points: Sequence[Point]
     shown: bool = True
-    shape: str = _SHAPES[0]
-    dash: tuple[int, ...] = _DASHES[0]
+    style: int | None = None
+
+    @property
+    def shape(self) -> str:
+        return _SHAPES[(self.style or 0) % len(_SHAPES)]
+
+    @property
+    def dash(self) -> tuple[int, ...]:
+        return _DASHES[(self.style or 0) % len(_DASHES)]
 
     @property
     def marked(self) -> bool:
@@ -192,14 +204,13 @@ class Chart:
 
 
 def chart(title: str, x: Axis, y: Axis, series: Iterable[Series], **options: Any) -> list[Chart]:
-    """One chart, or none if there is nothing to draw. Lines of one colour differ in their style."""
+    """One chart, or none if there is nothing to draw."""
     styled, used = [], collections.Counter[str]()
     for line in series:
         if points := [point for point in line.points if math.isfinite(point.y)]:
-            turn = used[line.colour]
+            style = used[line.colour] if line.style is None else line.style
             used[line.colour] += 1
-            shape, dash = _SHAPES[turn % len(_SHAPES)], _DASHES[turn % len(_DASHES)]
-            styled.append(dataclasses.replace(line, points=points, shape=shape, dash=dash))
+            styled.append(dataclasses.replace(line, points=points, style=style))
     if not any(line.shown for line in styled):
         styled = [dataclasses.replace(line, shown=True) for line in styled]
     return [Chart(title, x, y, styled, **options)] if styled else []

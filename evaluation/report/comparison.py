@@ -1,57 +1,13 @@
 """What differs between runs: their settings, and their answers to the same examples."""
 
-import collections
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from . import settings, terms
-from .rows import example_of
+from . import paired, settings
 from .runs import Evaluation, Run
 from .sets import ExampleSet, Group
-from .tables import Cell, Table, noise_mark, percent
-
-HOW_MARKED = (
-    "It is marked as noise if p is 0.05 or more by McNemar's exact test: p is the chance of so "
-    "uneven a split of the examples that just one side got right, if the two were equally good."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Pairs:
-    """How many shared examples there are, and how many were right for both sides or for one."""
-
-    count: int
-    both: int
-    only_first: int
-    only_second: int
-
-    @property
-    def p(self) -> float:
-        """McNemar's exact test, two-sided."""
-        from scipy import special
-
-        fewer, more = sorted((self.only_first, self.only_second))
-        return min(1.0, 2 * float(special.bdtr(fewer, fewer + more, 0.5))) if more else 1.0
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Of the change, at 95%: Wald's, with one more example on each side (Bonett and Price)."""
-        lost, won = ((n + 1) / (self.count + 2) for n in (self.only_first, self.only_second))
-        spread = 1.959964 * math.sqrt((lost + won - (won - lost) ** 2) / (self.count + 2))
-        return max(won - lost - spread, -1), min(won - lost + spread, 1)
-
-    @property
-    def change(self) -> Cell:
-        points = 100 * (self.only_second - self.only_first) / self.count
-        decimals = 2 if self.count > 1000 else 1
-        ends = " to ".join(f"{100 * end:+.{decimals}f}" for end in self.interval)
-        return Cell(f"{points:+.{decimals}f}", ends, noise_mark(is_noise=self.p >= 0.05))
-
-    @property
-    def p_text(self) -> str:
-        return "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
+from .tables import Cell, Table, percent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,86 +16,90 @@ class Comparison:
     notes: list[str]
 
 
+class _Match(NamedTuple):
+    first: Evaluation
+    second: Evaluation
+    pairs: paired.Pairs
+
+
 def compare(runs: Sequence[Run], sets: Sequence[ExampleSet]) -> Comparison:
     tables, notes = settings.differences(runs)
-    labels = {group: each.label for each in sets for group in each.groups}
-    groups = sorted(labels, key=lambda group: (runs.index(group.first.run), group.first.ema))
-    rows = []
-    for index, group in enumerate(groups):
-        found = _against_an_earlier(groups[:index], group)
-        rows += [_row(labels[base], labels[group], *each) for base, *each in found]
-        if not found and any(each.first.run is not group.first.run for each in groups[:index]):
-            notes.append(
-                f"{group.first.model} on {labels[group]} has no paired test: no earlier run was "
-                "judged on any of those examples by the same metric."
-            )
-    if rows:
+    labels = {each.groups[0].first.data.fingerprint: each.label for each in sets}
+    groups = [group for each in sets for group in each.groups]
+    groups.sort(key=lambda group: (runs.index(group.first.run), group.first.ema))
+    matches = [
+        match for index, group in enumerate(groups) for match in _matches(groups[:index], group)
+    ]
+    if matches:
         caption = (
-            f"A change is in percentage points, with its 95% interval beneath. {HOW_MARKED} "
-            "The test is of these weights; another training seed may give another change."
+            "A change is in percentage points, with an approximate 95% interval beneath. "
+            f"{paired.HOW_MARKED} The test is of these weights; another training seed may give "
+            "another change."
         )
-        tables.append(Table("On the same examples", rows, 3, caption))
+        tables.append(Table("On the same examples", [_row(x, labels) for x in matches], 3, caption))
+
+    tested = {each for match in matches for each in (match.first, match.second)}
+    untested = [
+        f"{group.first.model}: {', '.join(names)} on {labels[group.first.data.fingerprint]}"
+        for group in groups
+        if (names := [each.label for each in group.evaluations if each not in tested])
+    ]
+    if untested and len(runs) > 1:
+        notes.append(
+            "No paired test, for want of another run with the same evaluator, metric and "
+            f"examples: {'; '.join(untested)}."
+        )
     return Comparison(tables, notes)
 
 
-def pair(first: Evaluation, second: Evaluation) -> Pairs | None:
-    """None if they share no example, or if `correct` means another thing to each."""
-    if first.headline != second.headline or not (first.rows and second.rows):
-        return None
-    if first.data.fingerprint == second.data.fingerprint:
-        both = list(zip(first.rows, second.rows, strict=False))
-    else:
-        theirs = dict(_keyed(second))
-        both = [(row, theirs[key]) for key, row in _keyed(first) if key in theirs]
-    counts = collections.Counter((bool(a["correct"]), bool(b["correct"])) for a, b in both)
-    found = Pairs(len(both), counts[True, True], counts[True, False], counts[False, True])
-    return found if both else None
-
-
-def _keyed(evaluation: Evaluation) -> Iterator[tuple[object, dict[str, Any]]]:
-    """An example's second copy goes with the other side's second."""
-    seen = collections.Counter[tuple[str, ...]]()
-    for row in evaluation.rows:
-        if example := example_of(row):
-            seen[example] += 1
-            yield (example, seen[example]), row
-
-
-def _against_an_earlier(earlier: Sequence[Group], group: Group) -> list[Any]:
-    """With the first other model that shares examples; if possible, on the same set."""
+def _matches(earlier: Sequence[Group], group: Group) -> list[_Match]:
+    """Each evaluator against its namesake in the first other model that shares examples."""
     own = group.first
 
     def unlike(other: Group) -> tuple[bool, bool]:
         return other.first.data.fingerprint != own.data.fingerprint, other.first.ema != own.ema
 
-    for base in sorted((each for each in earlier if each.first.model != own.model), key=unlike):
-        matched = [(a, b) for b in group.evaluations if (a := _namesake(base, b))]
-        found = [(base, a, b, pair(a, b)) for a, b in matched or [(base.first, own)]]
-        if found := [each for each in found if each[-1]]:
-            return found
-    return []
+    bases = sorted((each for each in earlier if each.first.model != own.model), key=unlike)
+    found = [
+        _first_match((x for base in bases for x in _namesakes(base, each)), each)
+        for each in group.evaluations
+    ]
+    # The cards' figures are compared too, whatever their evaluators are called.
+    headlines = _first_match((base.first for base in bases), own)
+    return list(dict.fromkeys(filter(None, [headlines, *found])))
 
 
-def _namesake(group: Group, evaluation: Evaluation) -> Evaluation | None:
+def _first_match(candidates: Iterable[Evaluation], second: Evaluation) -> _Match | None:
+    for first in candidates:
+        if pairs := paired.pair(first, second):
+            return _Match(first, second, pairs)
+    return None
+
+
+def _namesakes(group: Group, evaluation: Evaluation) -> list[Evaluation]:
     named = [each for each in group.evaluations if each.name == evaluation.name]
-    return min(named, key=lambda each: len(each.differences(evaluation)), default=None)
+    return sorted(named, key=lambda each: len(each.differences(evaluation)))
 
 
-def _row(
-    first_set: str, second_set: str, first: Evaluation, second: Evaluation, pairs: Pairs
-) -> dict[str, Cell | str]:
+def _row(match: _Match, labels: Mapping[str, str]) -> dict[str, Cell | str]:
+    first, second, pairs = match
+
     def side(each: Evaluation, other: Evaluation) -> Cell:
         own = [f"{key}={each.settings[key]}" for key in each.differences(other)]
         note = ", ".join([each.name, f"step {each.step:,}", *own])
         return Cell(each.model, note, colour=each.run.colour)
 
-    shared = f"{pairs.count:,} shared with {first_set}" if first_set != second_set else ""
+    shared = ""
+    if first.data.fingerprint != second.data.fingerprint:
+        shared = f"{pairs.count:,} shared with {labels[first.data.fingerprint]}"
+    elif pairs.count < second.data.count:
+        shared = f"{pairs.count:,} distinct"
     rates = [(pairs.both + only) / pairs.count for only in (pairs.only_first, pairs.only_second)]
     return {
         "From": side(first, second),
         "To": side(second, first),
-        "Examples": Cell(second_set, shared),
-        terms.title(first.headline): " → ".join(map(percent, rates)),
+        "Examples": Cell(labels[second.data.fingerprint], shared),
+        paired.what_is_tested(first): " → ".join(map(percent, rates)),
         "Change": pairs.change,
         "Gained, lost": Cell(f"{pairs.only_second:,}, {pairs.only_first:,}", pairs.p_text),
     }

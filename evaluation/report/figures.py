@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from . import comparison, terms
+from . import paired, terms
 from .runs import Evaluation, Run
 from .sets import ExampleSet, Group
 from .tables import Cell, Table, metric, number, without_intervals
@@ -64,21 +64,23 @@ def tables(examples: ExampleSet) -> list[Table]:
     if len(machines) == 1:
         caption += f" Speeds are on {min(machines)}."
     if any("Change" in row for row in rows):
-        caption += " A change is in percentage points, from the run's first evaluator. "
-        caption += comparison.HOW_MARKED
+        caption += " A change is in percentage points of right answers, from the run's first "
+        caption += f"evaluator. {paired.HOW_MARKED}"
+    several = [_over_samples(each) for each, _ in shown if "pass_at_k" in each.metrics]
+    if several:
+        caption += " With several samples, the score here is the first's, and speeds are of all."
     found = [Table("Evaluators", rows, 2, caption)]
-    if several := [_over_samples(each) for each, _ in shown if "pass_at_k" in each.metrics]:
-        caption = "The figures above are of each example's first sample, and speeds of all."
-        found.append(Table("Over several samples", several, 2, caption))
+    if several:
+        found.append(Table("Over several samples", several, 2))
     return [*found, *map(_every_figure, examples.groups)]
 
 
 def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[str, Cell | str]:
     m, details = each.metrics, each.result.details
-    pairs = None if each is first else comparison.pair(first, each)
-    where = [f"step {each.step:,}", *[details["hardware"]] * name_hardware]
+    pairs = None if each is first else paired.pair(first, each)
+    where = f"step {each.step:,}, {details['hardware']}" if name_hardware else f"step {each.step:,}"
     row: dict[str, Cell | str] = {
-        "Run": Cell(each.model, ", ".join(where), colour=each.run.colour),
+        "Run": Cell(each.model, where, colour=each.run.colour),
         "Evaluator": each.label,
         terms.title(each.headline): metric(m, each.headline),
     }

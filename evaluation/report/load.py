@@ -57,17 +57,22 @@ class _Sweep:
 
     def notes(self) -> list[str]:
         sweep, seeds = self.sweep, len(self.settings["seeds"])
-        weights = f" at step {sweep['step']:,}" if "step" in sweep else ""
-        weights += " (averaged weights)" * sweep.get("ema", False)
-        data = (
-            f", with requests from {sets.label(Provenance(**x), {})}"
-            if (x := sweep.get("data"))
-            else ""
-        )
+        setup = [f"Evaluator {sweep['evaluator']}"]
+        if "step" in sweep:
+            setup[0] += f" at step {sweep['step']:,}" + " (averaged weights)" * sweep.get(
+                "ema", False
+            )
+        if "layout" in sweep:
+            setup.append("with a layout" if sweep["layout"] else "without a layout")
+        if sweep.get("answer_tokens_only"):
+            setup.append("with logits for answer tokens only")
+        setup.append(f"on {sweep['hardware']}")
+        if "data" in sweep:
+            setup.append(f"with requests from {sets.label(Provenance(**sweep['data']), {})}")
         fewest, most = (pick(map(self.requests, sweep["points"])) for pick in (min, max))
         requests = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
         return [
-            f"Evaluator {sweep['evaluator']}{weights}, on {sweep['hardware']}{data}.",
+            ", ".join(setup) + ".",
             f"Each point is the median of {seeds} seed{'s' * (seeds > 1)}, with {requests} "
             f"requests for each. The latency limits are {self.limit:,g} ms to the first token "
             f"and {self.settings['limits']['time_per_token_ms']:,g} ms for each token. Bars in "
@@ -75,34 +80,47 @@ class _Sweep:
         ]
 
     def capacity(self) -> Table:
-        rows: list[dict[str, Cell | str]] = []
-        for variant, summary in self.sweep["summary"].items():
-            levels = self.at(variant, "concurrency")
-
-            def level(
-                key: str, figure: str, words: str, s: Any = summary, at: Any = levels
-            ) -> Cell:
-                if (x := s[f"{key}_concurrency"]) is None:
-                    return Cell("none")
-                return Cell(f"concurrency {x}", words.format(number(at[x][figure]["median"])))
-
-            rows.append(
-                {
-                    "Variant": self.name(variant),
-                    "Saturation": level("saturation", _SPEED, "{} tokens/s"),
-                    f"Most within the SLO (p99 TTFT ≤ {self.limit:,g} ms)": level(
-                        "slo", "ttft_p99_ms", "p99 {} ms"
-                    ),
-                    "Best goodput": level("best_goodput", "goodput", "{} requests/s"),
-                    "Weights (bytes)": Cell(
-                        number(summary["weights_bytes"]),
-                        f"{summary['bytes_saved']:,} saved" * bool(summary["bytes_saved"]),
-                    ),
-                }
-            )
+        rows = list(map(self.capacity_of, self.variants))
         return Table(
-            "How much load it takes", rows, explained=[*rows[0], "concurrency", *self.variants]
+            "How much load it takes",
+            rows,
+            caption="These levels follow from the medians alone, so one noisy point can move them. "
+            "A saturation is marked as early if a later level is faster beyond noise.",
+            explained=[
+                *rows[0],
+                "concurrency",
+                "layout" * self.sweep.get("layout", 0),
+                *self.variants,
+            ],
         )
+
+    def capacity_of(self, variant: str) -> dict[str, Cell | str]:
+        summary, levels = self.sweep["summary"][variant], self.at(variant, "concurrency")
+
+        def level(x: float | None, figure: str, words: str, mark: str = "") -> Cell:
+            if x is None:
+                return Cell("none")
+            return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])), mark)
+
+        saturation = summary["saturation_concurrency"]
+        fastest = max(levels, key=lambda x: levels[x][_SPEED]["median"])
+        gain = throughput.pct_change(*(levels[x][_SPEED]["median"] for x in (fastest, saturation)))
+        early = gain >= 5 and self.apart(levels[fastest], levels[saturation], _SPEED)
+        saved = f"{summary['bytes_saved']:,} saved" if summary["bytes_saved"] else ""
+        return {
+            "Variant": self.name(variant),
+            "Saturation": level(saturation, _SPEED, "{} tokens/s", "early" if early else ""),
+            "Fastest": level(fastest, _SPEED, "{} tokens/s"),
+            f"Most within the SLO (p99 TTFT ≤ {self.limit:,g} ms)": level(
+                summary["slo_concurrency"], "ttft_p99_ms", "p99 {} ms"
+            ),
+            "Best goodput": level(summary["best_goodput_concurrency"], "goodput", "{} requests/s"),
+            "Weights (bytes)": Cell(number(summary["weights_bytes"]), saved),
+        }
+
+    def mark(self, *, is_noise: bool) -> str:
+        """Of a change in a timing. One seed has no range to judge it by."""
+        return noise_mark(is_noise=is_noise) if len(self.settings["seeds"]) > 1 else "untested"
 
     def changes(self) -> Table:
         default = self.at("default", "concurrency")
@@ -146,7 +164,7 @@ class _Sweep:
         return Cell(
             f"{throughput.pct_change(new, old):+.1f}%",
             f"{number(old)} → {number(new)}",
-            noise_mark(is_noise=not self.apart(ours, default, figure)),
+            self.mark(is_noise=not self.apart(ours, default, figure)),
         )
 
     def over_rates(self, variant: str, figure: str, change: float) -> Cell:
@@ -157,7 +175,7 @@ class _Sweep:
         return Cell(
             f"{change:+.1f}%",
             f"apart at {clear} of {len(sides)} rates",
-            noise_mark(is_noise=clear < len(sides)),
+            self.mark(is_noise=clear < len(sides)),
         )
 
     def accuracy_change(self, ours: Measured, default: Measured) -> Cell:
@@ -202,7 +220,9 @@ class _Sweep:
         return row | {
             "TTFT p50 (ms)": spread("ttft_p50_ms"),
             "TTFT p99 (ms)": dataclasses.replace(spread("ttft_p99_ms"), mark="over limit" * late),
+            "Time a token p99 (ms)": spread("time_per_token_p99_ms"),
             "Goodput": spread("goodput"),
+            "Right goodput": spread("correct_goodput"),
             "Accuracy": Cell(percent(rate), interval(low, high)),
         }
 

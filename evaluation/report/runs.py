@@ -14,7 +14,7 @@ from ...common.errors import UserError
 from ...common.files import reach
 from .. import provenance, results
 from ..provenance import Provenance
-from . import rows as rows_lib
+from .rows import example_of
 
 _COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#e052a0", "#8a9a00")
 
@@ -34,8 +34,17 @@ class Run:
 
     @functools.cached_property
     def evaluations(self) -> list["Evaluation"]:
-        """By step, and then in the order in which they ran."""
-        return [Evaluation(self, each, name) for each in self.results for name in each.sampled]
+        """The config's evaluators in its order, then others from the latest; each by step."""
+        places = {name: i for i, name in enumerate(self.record["config"].get("evals") or ())}
+        found = [Evaluation(self, each, name) for each in self.results for name in each.sampled]
+        last = {each.name: each.step for each in found}
+        return sorted(found, key=lambda e: (places.get(e.name, len(places)), -last[e.name]))
+
+    @functools.cached_property
+    def styles(self) -> dict[tuple[bool, str], int]:
+        """A number for each evaluator's symbol and dashes, which it keeps in every chart."""
+        keys = ((each.ema, each.label) for each in sorted(self.evaluations, key=lambda e: e.ema))
+        return {key: index for index, key in enumerate(dict.fromkeys(keys))}
 
     @functools.cached_property
     def varied(self) -> set[tuple[str, str]]:
@@ -87,10 +96,10 @@ class Evaluation:
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
-        """The sampler's kind and fields, and the evaluator's options if they were recorded."""
+        """For a result of an earlier release, only what its sampler's description gives."""
         kind, _, fields = self.sampler.partition("(")
-        own = dict(re.findall(r"(\w+)=([^,()]+)", fields))
-        return {"sampler": kind} | own | self._setup.get("options", {})
+        described = {"sampler": kind} | dict(re.findall(r"(\w+)=([^,()]+)(?=[,)])", fields))
+        return self._setup.get("settings", described)
 
     def differences(self, other: "Evaluation") -> list[str]:
         """The settings that both have, with different values."""
@@ -107,6 +116,26 @@ class Evaluation:
         """Read only when asked for. The first release kept just the first evaluator's."""
         return self.result.rows(self.name)
 
+    @functools.cached_property
+    def examples(self) -> list[provenance.Example]:
+        """One for each row, or none if they are not known."""
+        if (saved := self.result.examples(self.name)) and len(saved) == len(self.rows):
+            return saved
+        found = [example for row in self.rows or self.result.rows() if (example := example_of(row))]
+        return found if len(found) >= len(self.rows) else []
+
+    @functools.cached_property
+    def verdicts(self) -> dict[object, bool]:
+        """Whether it got each example right. One that is not known goes by its place in its set."""
+        keys: Iterable[object] = self.examples or (
+            (self.data.fingerprint, index) for index in range(len(self.rows))
+        )
+        return {key: bool(row["correct"]) for key, row in zip(keys, self.rows, strict=False)}
+
+    @property
+    def style(self) -> int:
+        return self.run.styles[self.ema, self.label]
+
     @property
     def predictions_file(self) -> str:
         return str(self.result.predictions(self.name).relative_to(self.run.folder))
@@ -116,13 +145,18 @@ class Evaluation:
         if "data" in self._setup:
             return Provenance(**self._setup["data"])
         # Earlier releases recorded no provenance, so it comes from the rows.
-        rows, source, part = self.rows or self.result.rows(), self.result.details["dataset"], ""
+        count, source, part = (
+            len(self.rows or self.result.rows()),
+            self.result.details["dataset"],
+            "",
+        )
+        # Without its examples, a set is never taken for another run's or another file's.
+        mark = provenance.fingerprint(self.examples or [(str(self.run.folder), source, str(count))])
         if source == "eval":
             path = self.run.record["config"].get("eval_ds", {}).get("bagz_path")
             source = path if path and isinstance(path, str) else "the config's own data"
             part = "going by the run's config, since the result does not say"
-        fingerprint = provenance.fingerprint(map(rows_lib.example_of, rows))
-        return Provenance(source=source, part=part, count=len(rows), fingerprint=fingerprint)
+        return Provenance(source=source, part=part, count=count, fingerprint=mark)
 
     @property
     def _setup(self) -> dict[str, Any]:
@@ -130,11 +164,19 @@ class Evaluation:
 
 
 def read_runs(folders: Sequence[epath.PathLike]) -> list[Run]:
+    """A folder may be given as `DIR@STEP`, for just that step's results."""
     paths = dict.fromkeys(
         str(reach(str(each) if "://" in str(each) else os.path.abspath(each))) for each in folders
     )
     names = short_names(paths)
-    return [_read(epath.Path(path), names[path], _colour(i)) for i, path in enumerate(paths)]
+    return [_read(path, names[path], _colour(i)) for i, path in enumerate(paths)]
+
+
+def split_step(path: str) -> tuple[epath.Path, int | None]:
+    found = re.fullmatch(r"(.+)@([0-9]+)", path, re.DOTALL)
+    if not found or reach(path).exists():
+        return epath.Path(path), None
+    return epath.Path(found[1]), int(found[2])
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
@@ -156,8 +198,17 @@ def _colour(index: int) -> str:
     return f"hsl({index * 137.5 % 360:.1f}, 65%, {30 + 12 * (index % 3)}%)"
 
 
-def _read(folder: epath.Path, name: str, colour: str) -> Run:
+def _read(path: str, name: str, colour: str) -> Run:
+    folder, step = split_step(path)
     found = results.read_results(folder)
+    if step is not None:
+        steps = sorted({each.details["step"] for each in found})
+        if step not in steps:
+            raise UserError(
+                f"{folder} has no results for step {step}; it has {steps or 'none'}. Run "
+                f"`diffcanvas eval --step={step}` on it first."
+            )
+        found = [each for each in found if each.details["step"] == step]
     run = Run(
         name=name,
         colour=colour,

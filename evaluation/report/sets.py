@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from ..provenance import JOINT, Provenance
@@ -14,7 +15,7 @@ class Group:
 
     Attributes:
       history: at every evaluated step.
-      evaluations: at the latest of those.
+      evaluations: each evaluator's at the latest step that it scored.
     """
 
     history: list[Evaluation]
@@ -35,9 +36,10 @@ class ExampleSet:
 def group_by_set(runs: Sequence[Run]) -> list[ExampleSet]:
     by_set = collections.defaultdict(list)
     for run in runs:
-        # In the order of their latest results, so the closing evaluation's set comes first.
-        for evaluation in sorted(run.evaluations, key=lambda each: -each.step):
-            by_set[evaluation.data.fingerprint].append(evaluation)
+        # By their latest results, and then by age, so the closing evaluation's set comes first.
+        ages = {id(result): index for index, result in enumerate(run.results)}
+        for each in sorted(run.evaluations, key=lambda e: (-e.step, ages[id(e.result)])):
+            by_set[each.data.fingerprint].append(each)
     names = short_names(
         {path for each in by_set.values() for e in each for path in e.data.source.split(JOINT)}
     )
@@ -60,13 +62,13 @@ def in_full(data: Provenance) -> str:
     return f"{data.source} ({data.part})" if data.part else data.source
 
 
-def _groups(latest_first: Sequence[Evaluation]) -> list[Group]:
-    by_model = collections.defaultdict[str, dict[object, Evaluation]](dict)
-    for each in latest_first:
-        # An evaluation that was repeated with the same result stands once, with its latest timing.
-        by_model[each.model][each.step, each.label, each.metrics[each.headline]] = each
-    groups = []
-    for found in by_model.values():
-        history = sorted(found.values(), key=lambda each: each.step)
-        groups.append(Group(history, [each for each in history if each.step == history[-1].step]))
+def _groups(evaluations: Sequence[Evaluation]) -> list[Group]:
+    members, groups = set(evaluations), []
+    for run, ema in itertools.product(dict.fromkeys(e.run for e in evaluations), (False, True)):
+        own = (each for each in run.evaluations if each in members and each.ema == ema)
+        # An evaluation that was repeated with the same result stands once.
+        history = list({(e.step, e.label, e.metrics[e.headline]): e for e in own}.values())
+        latest = {each.name: each.step for each in sorted(history, key=lambda each: each.step)}
+        if history:
+            groups.append(Group(history, [e for e in history if e.step == latest[e.name]]))
     return groups

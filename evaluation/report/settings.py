@@ -1,5 +1,6 @@
 """The settings in which runs differ, from their records."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from .tables import Table
 
 _FIRST = 12  # Any more are folded away.
 _UNSET = "not set"
-_WEIGHTIEST = ("aux", "seed", "num_train_steps", "warm_start", "model", "optimizer")
+_WEIGHTIEST = ("aux", "schedules", "seed", "num_train_steps", "warm_start", "model", "optimizer")
 
 
 def differences(runs: Sequence[Run]) -> tuple[list[Table], list[str]]:
@@ -21,12 +22,13 @@ def differences(runs: Sequence[Run]) -> tuple[list[Table], list[str]]:
         return [], notes
     if not (rows := _rows(runs)):
         return [], [*notes, "The runs were trained with the same settings."]
-    caption = "A setting that is not set has its default, or no meaning for that run."
-    caption *= any(_UNSET in row.values() for row in rows)
-    columns = len(runs) + 1
-    tables = [Table("Settings that differ", rows[:_FIRST], columns, caption, explained=())]
+    caption = ""
+    if any(_UNSET in row.values() for row in rows):
+        caption = "A setting that is not set has its default, or no meaning for that run."
+    table = functools.partial(Table, labels=len(runs) + 1, explained=())
+    tables = [table("Settings that differ", rows[:_FIRST], caption=caption)]
     if rest := rows[_FIRST:]:
-        tables.append(Table(f"{len(rest)} more that differ", rest, columns, "", True, ()))
+        tables.append(table(f"{len(rest)} more that differ", rest, folded=True))
     return tables, notes
 
 

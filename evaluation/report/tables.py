@@ -67,15 +67,24 @@ def interval(low: float, high: float) -> str:
     return f"{percent(low)} to {percent(high)}"
 
 
+def ends_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
+    """Of a metric's interval, if it has one."""
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    return None if low is None or high is None else (low, high)
+
+
+def is_rate(metrics: Mapping[str, float], name: str) -> bool:
+    ends = ends_of(metrics, name)
+    return ends is not None and 0 <= ends[0] <= metrics[name] <= ends[1] <= 1
+
+
 def metric(metrics: Mapping[str, float], name: str) -> Cell:
-    """A rate is one that has an interval."""
-    if f"{name}_low" not in metrics:
-        return Cell(number(metrics[name]))
-    return Cell(percent(metrics[name]), interval(metrics[f"{name}_low"], metrics[f"{name}_high"]))
+    write = percent if is_rate(metrics, name) else number
+    return Cell(write(metrics[name]), " to ".join(map(write, ends_of(metrics, name) or ())))
 
 
 def without_intervals(metrics: Mapping[str, float]) -> list[str]:
-    ends = {f"{name}_{end}" for name in metrics for end in ("low", "high")}
+    ends = {f"{x}_{end}" for x in metrics if ends_of(metrics, x) for end in ("low", "high")}
     return [name for name in metrics if name not in ends]
 
 

@@ -30,6 +30,8 @@ _MEANINGS = {
     "p99": "the value that 99% of requests stay within. Of fewer than 100, it is nearly the worst.",
     "Concurrency": "how many requests are in the engine at once; a new one arrives as one ends.",
     "Goodput": "requests a second that meet both latency limits.",
+    "Right goodput": "the same, counting only right answers.",
+    "Time a token": "a request's latency ÷ its answer's tokens.",
     "Saturation": "the last concurrency before a step up that gains less than 5% in tokens/s.",
     "SLO": "service-level objective: here, that p99 TTFT is within the limit.",
     "fp8": "projections and experts in 8-bit floats.",
