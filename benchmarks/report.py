@@ -22,7 +22,7 @@ COUNT = 100_000
 with tempfile.TemporaryDirectory() as root:
     latest = read_results(epath.Path(sys.argv[1]))[-1]
     folder = pathlib.Path(shutil.copytree(latest.folder, f"{root}/result"))
-    files = sorted(folder.glob("predictions*.jsonl"))
+    files = sorted(folder.glob("*.jsonl"))
     for file in files:
         rows = [json.loads(line) | {"correct": False} for line in file.read_text().splitlines()]
         file.write_text("".join(json.dumps(rows[i % len(rows)]) + "\n" for i in range(COUNT)))
@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as root:
     subprocess.run([sys.executable, "-m", "diffcanvas.cli", "report", folder], check=True)
     seconds = time.perf_counter() - began
     print(
-        f"{len(files)} evaluators × {COUNT:,} predictions on {hardware()}: {seconds:.1f} s, "
+        f"{len(latest.sampled)} × {COUNT:,} predictions on {hardware()}: {seconds:.1f} s, "
         f"{seconds / parsing:.1f} times their parsing; "
         f"{(folder / 'report.html').stat().st_size / 1e6:.1f} MB"
     )

@@ -135,7 +135,7 @@ class Evaluator(kd.evals.EvaluatorBase):
             trace=traced,
             setup={
                 "data": dataclasses.asdict(provenance.of(request.examples, self.ds, file)),
-                "budget": getattr(self.sampler, "steps", None),
+                "budget": int(getattr(self.sampler, "steps", 0)) or None,
                 "settings": self._settings(),
             },
         )

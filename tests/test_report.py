@@ -324,6 +324,14 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     assert list(page_of(tmp_path).table("Changes from the default")[0].values()) == changes
 
 
+def test_a_saturation_that_a_later_level_beats_is_marked(tmp_path):
+    sweep = save_sweep(tmp_path)
+    sweep["summary"]["fp8"]["saturation_concurrency"] = 1
+    (tmp_path / "sweep.json").write_text(json.dumps(sweep))
+    rows = page_of(tmp_path).table("How much load it takes")
+    assert ["early" in row["Saturation"] for row in rows] == [False, True]
+
+
 def test_an_earlier_release_s_training_speed_is_put_on_the_steps_own_time(tmp_path):
     def row(step, clock, **speed):
         times = {"total_training_time_hours": clock / 3600, "train/avg_time_sec": 0.5}

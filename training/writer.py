@@ -78,7 +78,7 @@ class Writer(metric_writer.KDMetricWriter):
         progress = self.train_ds.progress
         self._marks.append((step, progress.tokens * jax.process_count(), progress.waited))
         del self._marks[:-2]
-        if len(self._marks) < 2:
+        if step <= self._marks[0][0]:  # The first call, or a trainer that has started again.
             return {}
         steps, tokens, waited = (new - old for old, new in zip(*self._marks, strict=True))
         return {

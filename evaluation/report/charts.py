@@ -27,6 +27,7 @@ _MOST_MARKED = 24  # Points. A longer line has no symbol or tick for each.
 _GREY = "#5b6372"
 _STYLE = {
     "autosize": {"type": "fit", "contains": "padding"},
+    "padding": {"left": 5, "top": 5, "bottom": 5, "right": 14},  # For the last tick's label.
     "config": {
         "font": "system-ui, sans-serif",
         "view": {"stroke": None},

@@ -103,7 +103,7 @@ def _on_the_steps_own_time(rows: Rows) -> Iterator[Mapping[str, float]]:
     """Earlier releases, which logged no tokens a step, divided by the time on the wall."""
     yield from rows[:1]
     for before, row in itertools.pairwise(rows):
-        if _SPEED in row and "perf_stats/tokens_per_step" not in row:
+        if _SPEED in row and _HOURS in before and "perf_stats/tokens_per_step" not in row:
             wall = 3600 * (row[_HOURS] - before[_HOURS])
             own = (row["step"] - before["step"]) * row[STEP_SECONDS]
             row = {**row, **{name: row[name] * wall / own for name in (_SPEED, _WAIT)}}

@@ -145,11 +145,8 @@ class Evaluation:
         if "data" in self._setup:
             return Provenance(**self._setup["data"])
         # Earlier releases recorded no provenance, so it comes from the rows.
-        count, source, part = (
-            len(self.rows or self.result.rows()),
-            self.result.details["dataset"],
-            "",
-        )
+        count = len(self.rows or self.result.rows())
+        source, part = self.result.details["dataset"], ""
         # Without its examples, a set is never taken for another run's or another file's.
         mark = provenance.fingerprint(self.examples or [(str(self.run.folder), source, str(count))])
         if source == "eval":
@@ -194,7 +191,7 @@ def short_names(paths: Iterable[str]) -> dict[str, str]:
 def _colour(index: int) -> str:
     if index < len(_COLOURS):
         return _COLOURS[index]
-    # Steps of the golden angle never come back to a hue.
+    # Steps of the golden angle keep any number of hues well apart.
     return f"hsl({index * 137.5 % 360:.1f}, 65%, {30 + 12 * (index % 3)}%)"
 
 
