@@ -24,6 +24,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """These files are long, and at the end would leave one worker running alone."""
+    first = ("test_tracking", "test_validation", "test_warm_start")
+    items.sort(key=lambda item: item.path.stem not in first)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """Caches and XManager's database stay out of the user's home. Jobs share compiled programs."""

@@ -302,7 +302,13 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
         ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"prefill_chunk": 4}),
         ("qwen2", model.Speculative(), model.UniformNoise(), {}),  # Drafts need their own pass.
         ("gemma4_text", model.Speculative(threshold=0), OBJECTIVE.noise, {}),
-        ("gemma4_experts", model.Confidence(threshold=1), OBJECTIVE.noise, {}),
+        pytest.param(
+            "gemma4_experts",
+            model.Confidence(threshold=1),
+            OBJECTIVE.noise,
+            {},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_causal_rules_and_diffusion_of_one_token_a_pass_give_the_greedy_text(

@@ -227,6 +227,7 @@ def test_the_scorer_ignores_the_reference_and_counts_by_size():
     assert (scores.metrics["accuracy_3_numbers"], scores.metrics["count_2_numbers"]) == (0.5, 1)
 
 
+@pytest.mark.slow
 def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
     run("generate", "--task=countdown", "--count=60", f"--out={tmp_path}/data")
     flags = [

@@ -100,6 +100,7 @@ def test_a_file_format_is_one_file_and_serves_every_task():
     assert stored("c", ("product", "factors")) == [("6", "2*3")]
 
 
+@pytest.mark.slow
 def test_a_kind_of_checkpoint_is_one_file_and_loads_trains_and_exports(tmp_path, sums_data):
     sizes = {"num_embed": 263, "attention_types": "G"}
     backbone = model.Gemma(config=small_config(**sizes))

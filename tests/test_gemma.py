@@ -17,7 +17,11 @@ EXPECTED = np.load(REFERENCE / "expected.npz")
 CASES = ("short", "medium", "past_window")
 
 
-@pytest.mark.parametrize("cases", [[case] for case in CASES] + [CASES], ids="+".join)
+@pytest.mark.parametrize(
+    "cases",
+    [*(pytest.param([case], marks=pytest.mark.slow) for case in CASES[:2]), CASES[2:], CASES],
+    ids="+".join,
+)
 def test_logits_are_those_of_transformers_alone_and_padded_into_a_batch(reference, cases):
     def stacked(name):
         return np.stack([EXPECTED[f"{case}/{name}"] for case in cases])

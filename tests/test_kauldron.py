@@ -265,6 +265,7 @@ def test_the_context_can_be_inspected_and_holds_no_logits():
     assert {x.shape[-1:] for x in jax.tree.leaves(shapes)} == {(), (1,)}
 
 
+@pytest.mark.slow
 def test_checkify_passes_sound_steps_and_stops_at_the_first_nan(tmp_path, puzzle_data):
     trainer = trainer_of(
         *TINY,

@@ -40,6 +40,7 @@ def test_every_ablation_runs_and_its_rows_are_named_for_their_samplers(tmp_path,
     assert "ddim_steps8" in pathlib.Path("ablations.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_leaves_its_kernel_s_settings_alone(tmp_path):
     notebook = nbformat.read(DOCS / "example.ipynb", 4)
     settings = """

@@ -33,7 +33,8 @@ def test_losses_and_gradients_equal_the_full_logits_version_whatever_the_padding
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
 
 
-@pytest.mark.parametrize("layers", ["GGG", pytest.param("LLGLLGLLGL", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", ["GGG", "LLGLLGLLGL"])
 def test_a_loop_over_repeated_layers_has_the_losses_and_gradients_of_the_layers_one_by_one(
     layers, monkeypatch
 ):
@@ -153,7 +154,7 @@ def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_templ
     ("noise", "samplers"),
     [
         (model.UniformNoise(), [model.EntropyBound(), model.DDIM(steps=16)]),
-        (model.MaskingNoise(), [model.Margin()]),
+        pytest.param(model.MaskingNoise(), [model.Margin()], marks=pytest.mark.slow),
     ],
 )
 def test_a_tiny_model_learns_a_task_of_two_canvases_and_generates_it(noise, samplers):

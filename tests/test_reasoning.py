@@ -71,6 +71,7 @@ def test_each_head_attends_within_the_units_of_one_axis(layer, count, kv_heads):
 
 
 @pytest.mark.parametrize("source", [REFERENCE, DECODERS / "llama"], ids=["diffusion", "decoder"])
+@pytest.mark.slow
 def test_a_pretrained_model_starts_as_it_was_and_a_lora_trains_its_recurrence(source):
     base = model.Pretrained(str(source))
     plain = model.Gemma(config=base.config)

@@ -121,6 +121,7 @@ def test_an_export_s_tokenizer_has_the_run_s_tokens_and_the_base_s_other_setting
     assert "cannot express" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_tell_prompts_apart_by_trailing_zeros_and_to_stop(tmp_path, capsys):
     pairs = [("a", "d"), ("a!", "!!"), ("a!!", "e!d"), ("!", "")]
     tokenizer = write_tokenizer(tmp_path / "tokenizer", stops=[END, STOP])

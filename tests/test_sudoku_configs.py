@@ -104,6 +104,7 @@ def test_a_run_of_the_first_edition_goes_on_in_it_and_a_new_run_does_not(tmp_pat
         run("train", "--cfg=sudoku_plain", *flags)
 
 
+@pytest.mark.slow
 def test_the_plain_config_names_sudoku_only_in_its_data_and_scorers(tmp_path, puzzle_data):
     flags = [
         "--cfg=sudoku_plain",

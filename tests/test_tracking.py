@@ -40,6 +40,7 @@ def assert_has_the_run_s_figures(logged, workdir):
     assert list(curve("entropy_bound/metrics/exact_match")) == [2]
 
 
+@pytest.mark.slow
 def test_wandb_gets_every_curve(tmp_path, sums_data):
     from wandb.proto import wandb_internal_pb2
 
