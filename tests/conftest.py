@@ -26,7 +26,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """These files are long, and at the end would leave one worker running alone."""
-    first = ("test_tracking", "test_validation", "test_warm_start")
+    first = ("test_validation", "test_warm_start")
     items.sort(key=lambda item: item.path.stem not in first)
 
 

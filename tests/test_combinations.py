@@ -54,6 +54,7 @@ def test_these_are_all_that_there_are():
 
 @pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)
 @pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
+@pytest.mark.slow
 def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objective, backbone):
     @jax.jit
     @functools.partial(jax.value_and_grad, has_aux=True)

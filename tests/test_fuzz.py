@@ -175,6 +175,7 @@ def test_a_long_run_of_one_thing(tmp_path, unit):
     ],
     ids=range(4),
 )
+@pytest.mark.slow
 def test_many_rows_of_one_awkward_kind(tmp_path, head, unit):
     (path := tmp_path / "many").write_text(head + unit * 20_000)
     assert read_in_every_way(path, [Task()] if head else [Sudoku()]) >= 40_000 * bool(head)

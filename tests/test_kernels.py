@@ -95,6 +95,7 @@ def mesh_of(device_kind):
 @pytest.mark.usefixtures("interpretable_tokamax")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", Kind)
+@pytest.mark.slow
 def test_a_grouped_matmul_and_its_gradients_are_those_of_a_matrix_for_each_row(kind, transposed):
     counts = np.array([0, 131, 3, 0, 16], np.int32)
     x, dy = normal(0, 150, 128, dtype=jnp.bfloat16), normal(1, 150, 64, dtype=jnp.bfloat16)

@@ -26,6 +26,7 @@ def assert_same_step(trainer, microbatches):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, split)
 
 
+@pytest.mark.slow
 def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
     """Masking leaves each part another number of tokens to score."""
     trainer = trainer_of(

@@ -154,9 +154,10 @@ def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_templ
     ("noise", "samplers"),
     [
         (model.UniformNoise(), [model.EntropyBound(), model.DDIM(steps=16)]),
-        pytest.param(model.MaskingNoise(), [model.Margin()], marks=pytest.mark.slow),
+        (model.MaskingNoise(), [model.Margin()]),
     ],
 )
+@pytest.mark.slow
 def test_a_tiny_model_learns_a_task_of_two_canvases_and_generates_it(noise, samplers):
     prompts = [np.array([2] * (1 + start % 2) + [start], np.int32) for start in range(5, 13)]
     answers = [np.arange(start, start + 3 + start % 5, dtype=np.int32) for start in range(5, 13)]

@@ -66,6 +66,7 @@ def test_wandb_gets_every_curve(tmp_path, sums_data):
     assert (started.project, started.run_id) == ("mine", record.read(tmp_path / "run").run_id)
 
 
+@pytest.mark.slow
 def test_trackio_gets_every_curve_and_a_job_with_workers_ends_quietly(tmp_path, sums_data):
     flags = ["--cfg.tracker=trackio", "--cfg.train_ds.num_workers=2"]
     output = train_apart(tmp_path / "run", sums_data, *flags, TRACKIO_DIR=str(tmp_path / "db"))

@@ -17,6 +17,7 @@ from diffcanvas.model.ops import experts
 
 
 @pytest.mark.parametrize("num_experts", [0, 4])
+@pytest.mark.slow
 def test_gemma_s_block_differs_from_ours_in_its_router_s_input_alone(num_experts, monkeypatch):
     """`transformer/gemma.py` has its own block: gemma's routes on the experts' normalised input."""
     config = small_config(
