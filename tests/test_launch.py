@@ -6,6 +6,7 @@ from unittest import mock
 import kubernetes_validate
 import pytest
 from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn
+from reports import Page
 
 from diffcanvas.launching import machines
 
@@ -34,9 +35,10 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     counts = [result_file(workdir)["margin"]["sudoku_count"] for workdir in good]
     assert counts[0] == counts[1] + 1
     run("report", *good, f"--out={tmp_path}/both.html")
-    assert all(
-        f"{workdir.name} on eval" in (tmp_path / "both.html").read_text() for workdir in good
-    )
+    page = Page(tmp_path / "both.html")
+    (differing,) = page.table("Settings that differ")
+    assert list(differing.values()) == ["eval_ds.slice_start", "0", "1"]
+    assert f"{counts[1]} shared" in page.table("On the same examples")[0]["Examples"]
 
 
 def on_vertex(*flags):
