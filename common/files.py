@@ -21,6 +21,11 @@ def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
 
 
+def absolute(path: epath.PathLike) -> str:
+    """A path in a bucket stays as it is."""
+    return str(path) if is_remote(path) else os.path.abspath(path)
+
+
 def reach(place: epath.PathLike) -> epath.Path:
     """A path that a user gave. Its bucket, if it has one, is there and may be read."""
     buckets.require(place)

@@ -3,11 +3,10 @@
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..common.files import cache_folder
+from ..common.files import absolute, cache_folder
 from ..data import mixture, user_input
 from ..data.conversations import transcript
 from ..data.examples import Examples
@@ -55,7 +54,7 @@ def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Prov
     elif file == "-":
         source, part = "standard input", ""
     else:
-        source, part = _absolute(file), _split(file) if user_input.is_dataset(file) else ""
+        source, part = absolute(file), _split(file) if user_input.is_dataset(file) else ""
     mark = fingerprint(listed(examples))
     return Provenance(source=source, part=part, count=len(examples), fingerprint=mark)
 
@@ -63,11 +62,11 @@ def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Prov
 def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
     if ds.bagz_path:
         paths = [part.path for part in mixture.parse(ds.bagz_path)] or [str(ds.bagz_path)]
-        source, part = JOINT.join(map(_absolute, paths)), _split(paths[0], training=ds.training)
+        source, part = JOINT.join(map(absolute, paths)), _split(paths[0], training=ds.training)
     else:
         folder = ds.source.paths[0].parent
         generated = str(folder).startswith(str(cache_folder()))
-        source = f"generated {folder.name.partition('-')[0]}" if generated else _absolute(folder)
+        source = f"generated {folder.name.partition('-')[0]}" if generated else absolute(folder)
         part = f"{_split(str(folder), training=ds.training)} of {ds.default_data!r}"
     if ds.slice_start or ds.slice_stop is not None:
         records = f"records {ds.slice_start or 0}:{'' if ds.slice_stop is None else ds.slice_stop}"
@@ -77,7 +76,3 @@ def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
 
 def _split(dataset: str, *, training: bool = False) -> str:
     return "" if dataset.endswith(".bagz") else f"{'training' if training else 'evaluation'} split"
-
-
-def _absolute(path: str | os.PathLike[str]) -> str:
-    return str(path) if "://" in str(path) else os.path.abspath(path)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .tables import Cell, Table, interval, number, percent
+from .tables import Cell, Table, number, percent
 
 NEUTRAL = ("#1f2430", "#98a0ae", "#b08d57")  # For lines that are no run's, so no run has them.
 _SHAPES = (  # SVG paths around the origin, for both Vega and the legend.
@@ -120,10 +120,8 @@ class Chart:
         def figure(point: Point) -> Cell:
             if point.low is None or point.high is None:
                 return Cell(self.y.write(point.y))
-            ends = f"{number(point.low)} to {number(point.high)}"
-            return Cell(
-                self.y.write(point.y), interval(point.low, point.high) if self.y.percent else ends
-            )
+            value, low, high = map(self.y.write, (point.y, point.low, point.high))
+            return Cell(value, f"{low} to {high}")
 
         rows = [
             {

@@ -26,6 +26,7 @@ class Training:
 
 def charts(runs: Sequence[Run]) -> Training:
     rows = {run: list(_on_the_steps_own_time(run.curves)) for run in runs}
+    held_out = {run: _held_out(run) for run in runs}
 
     def curve(name: str, title: str, y: Axis, caption: str = "") -> list[Chart]:
         lines = []
@@ -33,17 +34,17 @@ def charts(runs: Sequence[Run]) -> Training:
             lines.append(Series(run.name, run.colour, _points(rows[run], name)))
             lines += [
                 Series(f"{run.name}, {found[1]}", run.colour, _points(run.held_out, found[0]))
-                for found in _held_out(run)
+                for found in held_out[run]
                 if found[2] == name
             ]
         return over_time(title, Axis("Training step"), y, lines, caption)
 
     objectives = [run.record["config"].get("model", {}).get("objective", {}) for run in runs]
-    loss = "Dashed lines are on held-out records." * any(map(_held_out, runs))
+    loss = "Dashed lines are on held-out records." * any(held_out.values())
     if loss and any(str(each.get("__qualname__")).endswith("Rollout") for each in objectives):
         loss += " Under Rollout, those are of first passes alone, and so lie higher."
     names = [name for run in runs for name in _names(run.curves)]
-    names += [found[2] for run in runs for found in _held_out(run)]
+    names += [found[2] for run in runs for found in held_out[run]]
     return Training(
         [
             *curve(_LOSS, "Loss", Axis("Total loss", log=True), loss),

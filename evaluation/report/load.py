@@ -31,7 +31,7 @@ def section(run: Run) -> Section:
     return Section(
         run,
         sweep.notes(),
-        [sweep.capacity(), *[sweep.changes()] * (len(sweep.variants) > 1)],
+        [sweep.capacity(), sweep.changes()] if len(sweep.variants) > 1 else [sweep.capacity()],
         sweep.charts(),
         [sweep.levels(variant) for variant in sweep.variants],
     )
@@ -103,8 +103,9 @@ class _Sweep:
             return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])), mark)
 
         saturation = summary["saturation_concurrency"]
-        fastest = max(levels, key=lambda x: levels[x][_SPEED]["median"])
-        gain = throughput.pct_change(*(levels[x][_SPEED]["median"] for x in (fastest, saturation)))
+        speeds = {x: point[_SPEED]["median"] for x, point in levels.items()}
+        fastest = throughput.best_level(list(speeds), list(speeds.values()))
+        gain = throughput.pct_change(speeds[fastest], speeds[saturation])
         early = gain >= 5 and self.apart(levels[fastest], levels[saturation], _SPEED)
         saved = f"{summary['bytes_saved']:,} saved" if summary["bytes_saved"] else ""
         return {

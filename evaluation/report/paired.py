@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 
+from ..scores import Z_95
 from . import terms
 from .runs import Evaluation
 from .tables import Cell, noise_mark
@@ -36,7 +37,7 @@ class Pairs:
     def interval(self) -> tuple[float, float]:
         """Of the change, at 95%: Wald's, with one more example on each side (Bonett and Price)."""
         lost, won = ((n + 1) / (self.count + 2) for n in (self.only_first, self.only_second))
-        spread = 1.959964 * math.sqrt((lost + won - (won - lost) ** 2) / (self.count + 2))
+        spread = Z_95 * math.sqrt((lost + won - (won - lost) ** 2) / (self.count + 2))
         return max(won - lost - spread, -1), min(won - lost + spread, 1)
 
     @property

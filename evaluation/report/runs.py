@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.files import reach
+from ...common.files import absolute, reach
 from .. import provenance, results
 from ..provenance import Provenance
 from .rows import example_of
@@ -162,9 +161,7 @@ class Evaluation:
 
 def read_runs(folders: Sequence[epath.PathLike]) -> list[Run]:
     """A folder may be given as `DIR@STEP`, for just that step's results."""
-    paths = dict.fromkeys(
-        str(reach(str(each) if "://" in str(each) else os.path.abspath(each))) for each in folders
-    )
+    paths = dict.fromkeys(str(reach(absolute(each))) for each in folders)
     names = short_names(paths)
     return [_read(path, names[path], _colour(i)) for i, path in enumerate(paths)]
 
