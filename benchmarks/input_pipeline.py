@@ -14,9 +14,9 @@ from gemma import gm
 
 from diffcanvas.configs.sudoku_lora import TEMPLATE
 from diffcanvas.data import make_sudoku_ds
-from diffcanvas.data.batcher import epoch_order
+from diffcanvas.data.batching.batcher import epoch_order
+from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.data.sudoku import Generated, Sudoku
-from diffcanvas.data.writer import write_dataset
 
 BATCH, LENGTH, RECORDS, BATCHES = 64, 256, 2048, 192
 

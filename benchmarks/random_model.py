@@ -26,7 +26,7 @@ import numpy as np  # noqa: E402
 
 from diffcanvas import model  # noqa: E402
 from diffcanvas.common.trees import flatten, nest  # noqa: E402
-from diffcanvas.model.engine.loop import Engine  # noqa: E402
+from diffcanvas.model.engine.engine import Engine  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.families import diffusion_gemma  # noqa: E402
 from diffcanvas.model.networks.transformer import parameters  # noqa: E402

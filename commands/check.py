@@ -9,7 +9,7 @@ from ..common.limits import MAX_INPUT_TOKENS
 from . import arguments
 
 if TYPE_CHECKING:
-    from ..data.pipeline import CanvasDataset
+    from ..data.batching.pipeline import CanvasDataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.source import EmptySplitError
+    from ..data.store.source import EmptySplitError
     from ..training import configuration
 
     cfg, refused = configuration.load(args.cfg, args.overrides), 0

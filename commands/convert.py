@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data import registry
-    from ..data.formats.sources import expand
+    from ..data.importing.formats.sources import expand
 
     train, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
     reserved = set(map(os.path.realpath, held_out))
@@ -70,7 +70,7 @@ def write(
     chunks: Iterable["Examples"],
     eval_chunks: Iterable["Examples"] | None = None,
 ) -> None:
-    from ..data.writer import write_dataset
+    from ..data.store.writer import write_dataset
 
     written = write_dataset(
         args.out,

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from ..common.errors import UserError
-from ..data import registry, user_input
+from ..data import registry
+from ..data.importing import user_input
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
 from ..training import Trainer, configuration

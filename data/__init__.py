@@ -3,14 +3,14 @@
 import typing
 
 from .examples import Examples
-from .source import BagzSource
+from .store.source import BagzSource
 from .sudoku import make_sudoku_ds
 from .task import Task
 from .tokenizing.loading import load_tokenizer
 from .tokenizing.tokenizer import Tokenizer
 
 if typing.TYPE_CHECKING:
-    from .pipeline import CanvasDataset
+    from .batching.pipeline import CanvasDataset
 
 __all__ = [
     "BagzSource",
@@ -27,6 +27,6 @@ def __getattr__(name: str) -> typing.Any:
     """Kauldron takes seconds to import, which `convert` and worker processes should not pay."""
     if name != "CanvasDataset":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .pipeline import CanvasDataset
+    from .batching.pipeline import CanvasDataset
 
     return CanvasDataset

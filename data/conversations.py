@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ..common.errors import UserError
 from ..common.limits import MAX_TURNS
-from .formats.json_rows import parse_json
-from .formats.rows import Usage
+from .importing.formats.json_rows import parse_json
+from .importing.formats.rows import Usage
 
 ROLES = ("system", "user", "assistant")
 _SPELLINGS = {

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from .conversations import Turn, Turns
-from .formats.rows import Usage
+from .importing.formats.rows import Usage
 
 _POOLED = 50  # Scoring compares an answer with each, so more would make it quadratic.
 PART_CHARS = 2**20  # So much text takes a fraction of a second to tokenize.

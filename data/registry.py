@@ -8,8 +8,8 @@ import tempfile
 
 from ..common.errors import UserError
 from ..common.plugins import look_in_current_folder
-from . import formats
-from .formats.streams import peek_at_input
+from .importing import formats
+from .importing.formats.streams import peek_at_input
 from .task import Task
 
 # A file without a `--task` goes to the first that recognises it, so the most general comes last.

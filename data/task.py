@@ -9,12 +9,12 @@ import numpy as np
 
 from ..common.errors import UserError
 from ..common.shapes import Int
-from . import formats
-from .columns import Wanted
 from .conversations import Turn, Turns, is_turns, read_turns
 from .examples import PART_CHARS, Examples
-from .formats.rows import Usage
-from .pairs import Pair, read_pairs
+from .importing import formats
+from .importing.columns import Wanted
+from .importing.formats.rows import Usage
+from .importing.pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
 """Gets a message that names a row's file, line and fault. If it returns, the row is skipped."""

@@ -2,11 +2,11 @@
 
 import typing
 
-from .accuracy import TaskScorer
-from .countdown import CountdownScorer
-from .scores import Scorer, Scores
-from .sudoku import SudokuRules, SudokuScorer
-from .text import TextScorer
+from .scorers.countdown import CountdownScorer
+from .scorers.scores import Scorer, Scores
+from .scorers.sudoku import SudokuRules, SudokuScorer
+from .scorers.task import TaskScorer
+from .scorers.text import TextScorer
 
 if typing.TYPE_CHECKING:
     from .evaluator import Evaluator

@@ -19,20 +19,20 @@ from kauldron.utils import config_util
 from ..common.errors import UserError
 from ..common.ranges import Count, Integer, check_value
 from ..common.shapes import Int
-from ..data.canvases import length_bucket, tight_width
-from ..data.pipeline import CanvasDataset
+from ..data.batching.canvases import length_bucket, tight_width
+from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..data.tokenizing.thoughts import read_reply
 from ..model.backbone import Params
-from ..model.engine.causal import CausalDecoder
-from ..model.engine.loop import Completion, Engine, begins_with
+from ..model.engine.causal_slots import CausalDecoder
+from ..model.engine.engine import Completion, Engine, begins_with
 from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
 from . import provenance, sampling, throughput, tracing
 from .publishing import Outcome, publish
-from .scores import Scorer, Scores
+from .scorers.scores import Scorer, Scores
 
 _SAMPLES = 4
 _ALL_ALIKE = (
@@ -181,10 +181,10 @@ class Evaluator(kd.evals.EvaluatorBase):
         slots = slots or -(-min(self.ds.batch_size, answers) // ways) * ways
         limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
         sizes = {length_bucket(length, limit) for length in lengths}
-        opening = self.ds.opening if self.cache_opening else ()
-        if opening and all(begins_with(prompt, opening) for prompt in request.prompts):
-            sizes = {tight_width(length, len(opening), limit) for length in lengths}
-            options["opening"] = opening
+        shared_prefix = self.ds.shared_prefix if self.cache_opening else ()
+        if shared_prefix and all(begins_with(prompt, shared_prefix) for prompt in request.prompts):
+            sizes = {tight_width(length, len(shared_prefix), limit) for length in lengths}
+            options["shared_prefix"] = shared_prefix
         return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:

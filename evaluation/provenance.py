@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ..common.files import absolute, cache_folder
-from ..data import mixture, user_input
 from ..data.conversations import transcript
 from ..data.examples import Examples
+from ..data.importing import user_input
+from ..data.store import mixture
 
 if TYPE_CHECKING:
-    from ..data.pipeline import CanvasDataset
+    from ..data.batching.pipeline import CanvasDataset
 
 type Example = tuple[str, ...]  # A prompt, and then its references.
 

@@ -13,7 +13,7 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.files import write_atomically, write_lines
 from ..common.versions import read_versioned
-from .scores import wilson
+from .scorers.scores import wilson
 from .throughput import requests_at
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .scores import Scorer, Scores, mean_with_interval, rate_with_interval
+from .scorers.scores import Scorer, Scores, mean_with_interval, rate_with_interval
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

@@ -9,8 +9,8 @@ from kauldron import kd
 from kauldron.train import metric_writer
 
 from ..common.errors import UserError
+from ..data.batching.pipeline import CanvasDataset
 from ..data.examples import Examples
-from ..data.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.sharding import check_divides
 from .evaluator import Evaluator, describe

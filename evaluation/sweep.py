@@ -14,12 +14,12 @@ from ..common.errors import UserError
 from ..common.shapes import Int
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
-from ..model.engine.loop import Clock, Completion, Engine
+from ..model.engine.engine import Clock, Completion, Engine
 from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .evaluator import Evaluator
 from .results import FORMAT_VERSION, hardware
-from .scores import wilson
+from .scorers.scores import wilson
 from .throughput import Limits
 
 type Point = dict[str, Any]

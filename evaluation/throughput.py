@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from ..model.engine.loop import Completion
+    from ..model.engine.engine import Completion
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

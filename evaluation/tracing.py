@@ -10,7 +10,7 @@ import numpy as np
 from ..data.tokenizing.thoughts import read_reply
 from ..data.tokenizing.tokenizer import Tokenizer
 from ..model.engine.trace import Pass
-from .scores import printable
+from .scorers.scores import printable
 
 LEGEND = "· masked, [revealed], {changed}, ○ masked again"
 _MARKS = {"masked": "·", "remasked": "○", "revealed": "[{}]", "changed": "{{{}}}"}

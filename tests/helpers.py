@@ -17,9 +17,9 @@ from tensorboard.util import tensor_util
 
 from diffcanvas import cli, model
 from diffcanvas.data import Examples, Task
-from diffcanvas.data.canvases import Collator
+from diffcanvas.data.batching.canvases import Collator
+from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.data.sudoku import generator
-from diffcanvas.data.writer import write_dataset
 from diffcanvas.training import configuration
 
 REFERENCE = pathlib.Path(__file__).parent / "fixtures" / "reference_checkpoint"

@@ -15,9 +15,9 @@ from diffcanvas.common.files import write_lines
 from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput
 from diffcanvas.evaluation.provenance import Provenance, fingerprint
 from diffcanvas.evaluation.results import Result
-from diffcanvas.evaluation.scores import wilson
+from diffcanvas.evaluation.scorers.scores import wilson
 from diffcanvas.evaluation.sweep import Sweep, summarise
-from diffcanvas.model.engine.loop import Completion
+from diffcanvas.model.engine.engine import Completion
 
 GPU = "8 × NVIDIA H100 80GB HBM3"
 SOLVED = puzzles(1)[0][1]

@@ -11,7 +11,7 @@ from kauldron import konfig
 
 from ..common.errors import UserError
 from ..common.hub import at_revision
-from ..data.pipeline import CanvasDataset
+from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.template import Prompt
 from . import settings
 from .record import Record

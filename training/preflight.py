@@ -10,7 +10,7 @@ from kauldron import kd
 
 from ..common.errors import UserError
 from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
-from ..data.pipeline import CanvasDataset
+from ..data.batching.pipeline import CanvasDataset
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..model.networks.transformer import parameters

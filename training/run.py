@@ -9,8 +9,8 @@ from kauldron import kd
 
 from ..common.errors import UserError
 from ..common.hosting import as_a_guest
-from ..data import user_input
 from ..data.examples import Examples
+from ..data.importing import user_input
 from ..data.task import Prompt
 from ..data.tokenizing.admission import Admitted
 from ..data.tokenizing.thoughts import read_reply

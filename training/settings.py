@@ -9,7 +9,7 @@ from kauldron import konfig
 
 from ..common.files import is_remote
 from ..common.trees import by_name
-from ..data import mixture
+from ..data.store import mixture
 from ..data.tokenizing.built_in import BUILT_IN
 
 # Fields that may hold a path, a Hub id or a built-in's name. A path may also be the first argument.

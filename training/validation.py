@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from kauldron import kd
 
-from ..data.canvases import Batch
-from ..data.pipeline import CanvasDataset
+from ..data.batching.canvases import Batch
+from ..data.batching.pipeline import CanvasDataset
 from ..evaluation.results import VALIDATION
 
 _POINTS = 20  # Of a run's curve.

@@ -7,7 +7,7 @@ from typing import Any
 from kauldron import kd
 
 from ..common.errors import UserError
-from ..data.pipeline import CanvasDataset
+from ..data.batching.pipeline import CanvasDataset
 from ..model.networks.transformer.positions import LearnedPositions
 from ..model.noise import DefaultToken, Noise
 from ..model.objectives.denoising import Denoising

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.errors import UserError
-from .. import formats
 from ..examples import Examples
-from ..formats.rows import Row, Usage, column_key, find_column, listed
-from ..formats.tables import FULL_MARKS, note_title, rows_of
+from ..importing import formats
+from ..importing.formats.headers import FULL_MARKS, note_title, rows_of
+from ..importing.formats.rows import Row, Usage, column_key, find_column, listed
 from ..task import OnBadRow
 from . import checker
 from .problem import Problem, whole_numbers

@@ -13,7 +13,7 @@ from ...common.errors import UserError
 from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
 from ..examples import Examples
-from ..generated import cached
+from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from . import checker, generator, reader
 from .problem import MAX_NUMBERS, Problem, whole_numbers

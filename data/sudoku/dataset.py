@@ -7,7 +7,7 @@ from etils import epath
 from .task import Sudoku
 
 if TYPE_CHECKING:
-    from ..pipeline import CanvasDataset
+    from ..batching.pipeline import CanvasDataset
 
 
 def make_sudoku_ds(
@@ -25,7 +25,9 @@ def make_sudoku_ds(
     **options: Any,
 ) -> "CanvasDataset":
     """See `CanvasDataset`, whose other fields may be given as `options`."""
-    from ..pipeline import CanvasDataset  # Imports Kauldron, which reading puzzles does not need.
+    from ..batching.pipeline import (
+        CanvasDataset,  # Imports Kauldron, which reading puzzles does not need.
+    )
 
     return CanvasDataset(
         bagz_path=bagz_path,

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from ...common.errors import UserError
-from ..formats.json_rows import line_row
-from ..formats.rows import Row
+from ..importing.formats.json_rows import line_row
+from ..importing.formats.rows import Row
 from .cells import BETWEEN, BLANKS, CELLS, SPREADSHEET_NUMBER, Entry, digits_of
 
 COMMENT = re.compile(r"\s*(#|//|%|```)")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from ...common.errors import UserError
-from ..formats import Content
-from ..formats.delimited import Header, Lookahead, headers, table_rows
-from ..formats.rows import Row, Usage, column_key, find_column, listed
+from ..importing.formats import Content
+from ..importing.formats.delimited import Header, Lookahead, headers, table_rows
+from ..importing.formats.rows import Row, Usage, column_key, find_column, listed
 from .cells import CELL, Entry, digits_of
 from .loose import COMMENT, LooseText
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.shapes import Int
-from .. import formats
 from ..examples import Examples
+from ..importing import formats
 from ..task import OnBadRow, in_list, refuse
 from . import grid, small
 from .cells import Entry, digits_of

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from ...common.errors import UserError
-from .. import formats
-from ..pairs import usual_columns
+from ..importing import formats
+from ..importing.pairs import usual_columns
 from . import grid
 from .parsing import Parser
 

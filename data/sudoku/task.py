@@ -14,7 +14,7 @@ from ...common.ranges import Count, Seed, Share, Whole, check_fields
 from ...common.shapes import Int
 from ...layout import Layout
 from ..examples import Examples
-from ..generated import cached
+from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from ..tokenizing.built_in import CellTokenizer
 from ..tokenizing.template import spaced_digits

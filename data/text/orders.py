@@ -8,7 +8,7 @@ import numpy as np
 
 from ...common.ranges import Count, Seed, check_fields
 from ..examples import Examples
-from ..generated import cached
+from ..store.generated import cached
 from ..task import Task
 
 _ITEMS = "apples bricks candles chairs drums helmets jackets lamps maps pencils ropes tents"

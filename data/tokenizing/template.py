@@ -76,7 +76,7 @@ class Template:
             self._by_word = _ByWord(tokenizer, self._bos, self._before, self._after)
 
     @property
-    def opening(self) -> tuple[int, ...]:
+    def shared_prefix(self) -> tuple[int, ...]:
         """The tokens before the text, but for the last, which may merge with it."""
         return (
             *np.frombuffer(self._bos, np.int32).tolist(),

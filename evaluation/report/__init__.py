@@ -12,8 +12,9 @@ import jinja2
 from etils import epath
 
 from ...common.files import write_atomically
-from . import accuracy, answers, charts, comparison, curves, figures, load, terms
+from . import charts, terms
 from .runs import read_runs, split_step
+from .sections import accuracy, answers, comparison, curves, figures, load_sweep
 from .sets import group_by_set
 
 NAME = "report.html"
@@ -38,7 +39,7 @@ def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
         sets=[(each, figures.tables(each), accuracy.charts(each)) for each in sets],
         other_evaluators=figures.other_evaluators(runs),
         training=curves.charts(runs),
-        sweeps=[load.section(run) for run in runs if run.sweep],
+        sweeps=[load_sweep.section(run) for run in runs if run.sweep],
         vega=charts.library(),
     )
     listings = {

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 
-from ..scores import Z_95
+from ..scorers.scores import Z_95
 from . import terms
 from .runs import Evaluation
 from .tables import Cell, noise_mark

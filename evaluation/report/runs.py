@@ -13,7 +13,7 @@ from ...common.errors import UserError
 from ...common.files import absolute, reach
 from .. import provenance, results
 from ..provenance import Provenance
-from .rows import example_of
+from .predictions import example_of
 
 _COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#e052a0", "#8a9a00")
 

@@ -26,7 +26,7 @@ class Programs:
       weights: their shapes, as `placement.for_sampling` gives them with the `arrangement`.
       buckets: the ascending lengths that prompts are padded to.
       chunk: if given, prompts are encoded in chunks of this length instead.
-      opening: if given, so many tokens are encoded once, and each prompt extends a copy of that.
+      shared_prefix: if given, so many tokens are encoded once, and each prompt extends a copy of that.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Programs:
         slots: int,
         buckets: Sequence[int],
         chunk: int | None = None,
-        opening: int = 0,
+        shared_prefix: int = 0,
     ) -> None:
         longest, canvas = buckets[-1], decoder.canvas_size
         # A last chunk is written whole, padding included.
@@ -66,7 +66,7 @@ class Programs:
             return Program(function, shapes, repr(decoder.backbone), specialization, arrangement)
 
         # Only the backbone and the sampler know the shapes of their cache, state and memory.
-        first = [opening] if opening else [chunk] if chunk else buckets
+        first = [shared_prefix] if shared_prefix else [chunk] if chunk else buckets
         prompts = {size: (weights, array(1, size), array(1)) for size in first}
         with arrangement.tracing():
             one = jax.eval_shape(
@@ -82,7 +82,7 @@ class Programs:
             size: build("prefill", (capacity,), shapes, cache) for size, shapes in prompts.items()
         }
         # A cache is extended by the rest of a prompt, and by finished canvases.
-        rests = [size - opening for size in buckets] if opening else [chunk]
+        rests = [size - shared_prefix for size in buckets] if shared_prefix else [chunk]
         between = decoder.commits > 1 and not decoder.turns
         self.extend = {
             size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)

@@ -48,18 +48,18 @@ class Rollout(Objective):
     one is not. An episode that ends takes its row's example from the current batch.
 
     Attributes:
-      noise: `Search` needs masking. Under other noise all guesses are coached, since a wrong one
+      noise: `Search` needs masking. Under other noise all guesses are teacher-forced, since a wrong one
         would look like noise; the state is trained, and the doubt is not.
       search: chooses where to guess.
       guess_rate: the chance of a guess after each step.
-      coached: the share of guesses that take the true token, not one drawn by the search's weights.
-      warm_up: optimizer steps during which all guesses are coached. The share then falls over as
+      teacher_forcing: the share of guesses that take the true token, not one drawn by the search's weights.
+      warm_up: optimizer steps during which all guesses are teacher-forced. The share then falls over as
         many steps again. Without this, nearly every episode of a young model is a dead end.
       max_steps, max_dead_steps: the length of an episode, and of its part after a wrong guess.
       doubt_weight: of the doubt loss, which is zero for a backbone that does not model doubt.
-      eased, max_reveal: the share of episodes that start with some of their blanks revealed, and
+      partial_start_rate, max_reveal: the share of episodes that start with some of their blanks revealed, and
         the most that is revealed.
-      spoiled: the share of canvases that get a runner-up among their last tokens. A search must
+      near_miss_rate: the share of canvases that get a runner-up among their last tokens. A search must
         refuse such near misses, and a good model makes too few of them to learn from.
       max_clean, skew, self_conditioning, num_canvases: an episode starts from the canvas and the
         state that `Denoising` would draw with these.
@@ -72,14 +72,14 @@ class Rollout(Objective):
     noise: Noise = dataclasses.field(default_factory=MaskingNoise)
     search: Search = dataclasses.field(default_factory=Search)
     guess_rate: Share = 0.8
-    coached: Share = 0.4
+    teacher_forcing: Share = 0.4
     warm_up: Whole = 600
     max_steps: Count = 16
     max_dead_steps: Count = 3
     doubt_weight: NonNegative = 0.3
-    eased: Share = 0.3
+    partial_start_rate: Share = 0.3
     max_reveal: Share = 0.3
-    spoiled: Share = 0.0
+    near_miss_rate: Share = 0.0
     max_clean: Share = 0.0
     skew: NonNegative = 1.0
     self_conditioning: Share = 0.0
@@ -105,11 +105,13 @@ class Rollout(Objective):
         begin_key, chance_key, position_key, token_key = jax.random.split(part.key, 4)
         size = len(part.whole["canvas"])
         draws = tuple(jax.random.uniform(chance_key, (4, size)))
-        ease_draw, share_draw, guess_draw, coach_draw = part.take(draws)
+        start_draw, share_draw, guess_draw, forcing_draw = part.take(draws)
         keys = part.take(jax.random.split(position_key, size))
         gumbel = part.take(jax.random.gumbel(token_key, (size, self.search.ranks)))
 
-        share = (ease_draw < self.eased) * share_draw**2 * self.max_reveal  # Mostly small.
+        share = (
+            (start_draw < self.partial_start_rate) * share_draw**2 * self.max_reveal
+        )  # Mostly small.
         episode = _replace_ended(carry, self._begin(backbone, part, begin_key, share))
         canvas, clean = episode["canvas"], episode["clean"]
         masked = canvas != clean  # Noise that looks like text is known only by being wrong.
@@ -118,7 +120,7 @@ class Rollout(Objective):
         wrong = (~masked & (canvas != clean)).sum(1)
         dead = wrong > 0  # No answer extends this canvas.
         # Mending a near miss shows the model where it is, which the doubt's one bit cannot.
-        mended = (wrong == 1) & ~masked.any(1) & bool(self.spoiled)
+        mended = (wrong == 1) & ~masked.any(1) & bool(self.near_miss_rate)
 
         cache = backbone.encode(params, episode["prompt"], episode["prompt_length"])[1]
         state = self._state(backbone, params, episode, cache, part)
@@ -148,13 +150,15 @@ class Rollout(Objective):
             losses["encoder"], losses.tokens["encoder"] = encoder
 
         # The rest has no gradient. It moves each episode on, as the search would.
-        on_policy = (1 - self.coached) * jnp.clip(carry["seen"] / (self.warm_up or 1) - 1, 0, 1)
-        coached = coach_draw >= on_policy * self.noise.visible
-        guessed = self._guess(episode, belief, masked, coached, keys, gumbel)
+        on_policy = (1 - self.teacher_forcing) * jnp.clip(
+            carry["seen"] / (self.warm_up or 1) - 1, 0, 1
+        )
+        forced = forcing_draw >= on_policy * self.noise.visible
+        guessed = self._guess(episode, belief, masked, forced, keys, gumbel)
         guessed = jnp.where((guess_draw < self.guess_rate)[:, None], guessed, canvas)
         episode["canvas"] = self._write(canvas, guessed, belief, masked)
-        if self.spoiled:
-            episode["canvas"] = self._spoil(episode, belief, masked, keys)
+        if self.near_miss_rate:
+            episode["canvas"] = self._near_miss(episode, belief, masked, keys)
         episode["state"] = backbone.feed_back(state, belief.expected)
         episode["age"] += 1
         episode["dead_for"] += dead
@@ -169,12 +173,12 @@ class Rollout(Objective):
         return Denoising(**fields)
 
     def _begin(
-        self, backbone: Backbone, part: Part, key: Key[Array, ""], eased: Float[Array, "#batch"]
+        self, backbone: Backbone, part: Part, key: Key[Array, ""], share: Float[Array, "#batch"]
     ) -> Episode:
-        """`eased` is the share of each canvas that is revealed, beside what the noise spares."""
+        """`share` is the share of each canvas that is revealed, beside what the noise spares."""
         corrupted = self._denoising.corrupt(backbone, part.whole, jax.random.fold_in(key, 1))
         index, clean, noisy, _ = part.take(corrupted)
-        revealed = part.take(jax.random.uniform(key, corrupted.clean.shape)) < eased[:, None]
+        revealed = part.take(jax.random.uniform(key, corrupted.clean.shape)) < share[:, None]
         context, packing = packed(part, (self.num_canvases - 1) * clean.shape[1])
         zeros = jnp.zeros(len(clean), jnp.int32)
         return Episode(
@@ -203,7 +207,7 @@ class Rollout(Objective):
         episode: Episode,
         belief: Belief,
         masked: Bool[Array, "batch canvas"],
-        coached: Bool[Array, "batch"],
+        forced: Bool[Array, "batch"],
         position_keys: Key[Array, "batch"],
         gumbel: Float[Array, "batch ranks"],
     ) -> Int[Array, "batch canvas"]:
@@ -211,7 +215,7 @@ class Rollout(Objective):
         rows = jnp.arange(len(masked))
         position, log_weights = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
         drawn = belief.top_tokens[rows, position, (log_weights + gumbel).argmax(-1)]
-        token = jnp.where(coached, episode["clean"][rows, position], drawn)
+        token = jnp.where(forced, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
 
     def _write(
@@ -243,7 +247,7 @@ class Rollout(Objective):
         spent = (episode["age"] >= self.max_steps) | (episode["dead_for"] >= self.max_dead_steps)
         return solved | noticed | spent
 
-    def _spoil(
+    def _near_miss(
         self,
         episode: Episode,
         belief: Belief,
@@ -254,7 +258,7 @@ class Rollout(Objective):
         canvas, clean = episode["canvas"], episode["clean"]
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
         draws = jax.vmap(lambda key: jax.random.uniform(key, (canvas.shape[1] + 1,)))(keys)
-        chosen = (canvas == clean).all(1) & (draws[:, 0] < self.spoiled)
+        chosen = (canvas == clean).all(1) & (draws[:, 0] < self.near_miss_rate)
         place = jnp.arange(canvas.shape[1]) == (draws[:, 1:] * written).argmax(1, keepdims=True)
         return jnp.where(chosen[:, None] & place & written, belief.top_tokens[..., 1], canvas)
 

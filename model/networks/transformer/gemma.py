@@ -207,7 +207,7 @@ class Gemma:
     def denoise_all(
         self,
         params: Params,
-        opening: Int[Array, "shared"],
+        shared_prefix: Int[Array, "shared"],
         tokens: Int[Array, "batch length"],
         count: Int[Array, "batch"],
         canvases: Int[Array, "batch canvases canvas"],
@@ -215,18 +215,20 @@ class Gemma:
         """The encoder's and the denoiser's states, for each canvas as if those before were clean.
 
         Args:
-          opening: what every prompt begins with, if anything.
+          shared_prefix: what every prompt begins with, if anything.
           tokens: the other `count` of each prompt, and then the clean answer.
         """
-        start, mask = jnp.full(len(tokens), len(opening)), self.vocab_size
-        last = jnp.full((len(tokens), 1), opening[-1] if len(opening) else mask)
+        start, mask = jnp.full(len(tokens), len(shared_prefix)), self.vocab_size
+        last = jnp.full((len(tokens), 1), shared_prefix[-1] if len(shared_prefix) else mask)
         row: Any = shifted.arrange(tokens, canvases, start=start, count=count, last=last, mask=mask)
-        if len(opening):
+        if len(shared_prefix):
             ways = current().example_ways
-            row = shifted.Joined.of(opening, row, 1 if len(tokens) % ways else ways)
+            row = shifted.Joined.of(shared_prefix, row, 1 if len(tokens) % ways else ways)
         x = self._embed(params, row.tokens, None)
         hidden = self._blocks(params, row.tokens, x, start[: len(x)], None, False, row)[0]
-        return jnp.split(row.split(hidden)[1] if len(opening) else hidden, [tokens.shape[1]], 1)
+        return jnp.split(
+            row.split(hidden)[1] if len(shared_prefix) else hidden, [tokens.shape[1]], 1
+        )
 
     def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
         if not self._conditions:

@@ -44,25 +44,25 @@ class Shifted(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Examples that share an opening, end to end after one copy of it, in one row for each device.
+    """Examples that share an shared_prefix, end to end after one copy of it, in one row for each device.
 
-    The opening so needs no pass of its own, and only attention takes the examples apart again.
+    The shared_prefix so needs no pass of its own, and only attention takes the examples apart again.
     """
 
     tokens: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
-    examples: Shifted  # As if the opening were their cache.
+    examples: Shifted  # As if the shared_prefix were their cache.
 
     @classmethod
-    def of(cls, opening: Int[Array, "shared"], examples: Shifted, rows: int) -> "Joined":
+    def of(cls, shared_prefix: Int[Array, "shared"], examples: Shifted, rows: int) -> "Joined":
         def join(shared: Array, own: Array) -> Int[Array, "rows length"]:
             return jnp.hstack([jnp.tile(shared, (rows, 1)), own.reshape(rows, -1)])
 
-        positions = join(jnp.arange(len(opening)), examples.positions)
-        return cls(join(opening, examples.tokens), positions, examples)
+        positions = join(jnp.arange(len(shared_prefix)), examples.positions)
+        return cls(join(shared_prefix, examples.tokens), positions, examples)
 
     def split(self, x: Array) -> tuple[Array, Array]:
-        """The opening's part of each row, and the part of each example."""
+        """The shared_prefix's part of each row, and the part of each example."""
         shape = self.examples.tokens.shape
         shared, own = jnp.split(x, [x.shape[1] - shape[0] // len(x) * shape[1]], 1)
         return shared, own.reshape(*shape, *x.shape[2:])

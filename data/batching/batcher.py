@@ -1,0 +1,116 @@
+"""Records to batches. A worker process runs only this, and imports Kauldron only for transforms."""
+
+import dataclasses
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...common.errors import UserError
+from ...common.shapes import Int
+from ..store.mixture import interleave
+from ..store.source import Source, read_examples
+from ..task import Task
+from ..tokenizing.admission import Admission
+from .canvases import Batch, Collator
+
+_SORTED_BATCHES = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingBatcher:
+    """`parts` has the records to use of each dataset of a mixture, or of the only one."""
+
+    source: Source
+    task: Task
+    admission: Admission
+    parts: Sequence[Sequence[int]]
+    weights: Sequence[float]
+    collator: Collator
+    batch_size: int
+    seed: int
+    augment: bool
+    transform: Callable[[Batch, Sequence[int]], Batch] | None  # Takes a seed too.
+
+    def __call__(self, step: int) -> Batch | UserError:
+        """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
+        try:
+            examples = read_examples(self.source, self.task, self._indices(step))
+            if self.augment:
+                rng = np.random.default_rng([self.seed, step])
+                earlier, examples = examples.earlier, self.task.augment(examples, rng)
+                if earlier and not examples.earlier:  # A task need not know of conversations.
+                    examples = dataclasses.replace(examples, earlier=earlier)
+            admitted = self.admission.admit(examples)
+            batch = self.collator(admitted.prompts, admitted.answers)
+            return self.transform(batch, [self.seed, step, 1]) if self.transform else batch
+        except UserError as error:
+            return error
+
+    def _indices(self, step: int) -> list[int]:
+        if not self.collator.tight:
+            return self._shuffled(step, 1)
+        count = max(1, min(_SORTED_BATCHES, sum(map(len, self.parts)) // self.batch_size))
+        first = step - step % count
+        if first not in self._sorted:
+            self._sorted.clear()
+            self._sorted[first] = self._by_length(first, count)
+        return self._sorted[first][step % count]
+
+    def _shuffled(self, step: int, batches: int) -> list[int]:
+        places = range(step * self.batch_size, (step + batches) * self.batch_size)
+        if len(self.parts) == 1:
+            return [self._record(0, place) for place in places]
+        return [self._record(*self._turns[place]) for place in places]
+
+    def _record(self, part: int, place: int) -> int:
+        """Each part goes through epochs of its own."""
+        rows = self.parts[part]
+        epoch, place = divmod(place, len(rows))
+        if self._orders.get(part, (None,))[0] != epoch:
+            self._orders[part] = epoch, epoch_order(len(rows), self.seed, epoch, part)
+        return int(rows[self._orders[part][1].item(place)])
+
+    def _by_length(self, step: int, batches: int) -> list[list[int]]:
+        """Those batches' records, regrouped into batches of like size, which come in any order."""
+        indices = self._shuffled(step, batches)
+        encoded = self.admission.admit(read_examples(self.source, self.task, indices))
+        pairs = zip(encoded.prompts, encoded.answers, strict=True)
+        sizes = [self.collator.sizes(len(prompt), len(answer)) for prompt, answer in pairs]
+        order = sorted(range(len(indices)), key=sizes.__getitem__)
+        grouped = np.array(indices)[order].reshape(batches, -1)
+        return np.random.default_rng([self.seed, step, 2]).permutation(grouped).tolist()
+
+    @functools.cached_property
+    def _sorted(self) -> dict[int, list[list[int]]]:
+        return {}
+
+    @functools.cached_property
+    def _orders(self) -> dict[int, tuple[int, Int[np.ndarray, "count"]]]:
+        return {}
+
+    @functools.cached_property
+    def _turns(self) -> Sequence[tuple[int, int]]:
+        return interleave(self.weights)
+
+
+def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndarray, "count"]:
+    """Grain's own shuffle takes half as long for each record as all the rest of this module."""
+    words = [seed, epoch, count, part] if part else [seed, epoch, count]
+    return np.random.default_rng(words).permutation(count)
+
+
+def follow_parent(worker: int, workers: int) -> None:
+    """A worker ends when its job does, however that ends, and leaves stopping to the job."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,32 @@
+"""The examples that a user hands to a trained model: files, or a folder of records."""
+
+import sys
+from collections.abc import Iterator
+
+from ...common.files import reach
+from ..examples import Examples
+from ..store import manifest
+from ..store.source import BagzSource, scan
+from ..task import Task
+from .formats.sources import expand
+
+
+def is_dataset(name: str) -> bool:
+    if name.startswith("hf://"):
+        return False
+    return name.endswith(".bagz") or manifest.locate(reach(name), manifest.NAME).exists()
+
+
+def read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
+    """Of a dataset, its evaluation split."""
+    if is_dataset(name):
+        source = BagzSource(name, "eval")
+        yield from scan(source, task, range(len(source)))
+        return
+    for file in expand(name):
+        usage = None
+        for chunk in task.read(file, need_answers=need_answers):
+            usage = chunk.usage
+            yield chunk
+        if usage and (usage.left_out or usage.notes):
+            print(f"{file}: {usage}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Datasets on disk: Bagz files of tf.Example records, with a manifest."""

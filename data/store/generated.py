@@ -1,0 +1,23 @@
+"""Generated datasets, kept in the user's cache."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from ...common import files, lock
+from ..examples import Examples
+from ..task import Task
+from . import manifest
+from .writer import write_dataset
+
+
+def cached(
+    name: str, task: Task, chunks: Callable[[], Iterable[Examples]], eval_fraction: float = 0.1
+) -> str:
+    """A dataset folder, written by the first job that needs it."""
+    folder = files.cache_folder() / name
+    while not (folder / manifest.NAME).exists():
+        try:
+            write_dataset(folder, task, chunks(), eval_fraction=eval_fraction, overwrite=True)
+        except lock.BusyError:
+            time.sleep(1)
+    return str(folder)

@@ -1,0 +1,84 @@
+"""Several datasets as one."""
+
+import bisect
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...common.errors import UserError
+from .source import BagzSource, EmptySplitError
+
+
+class Part(NamedTuple):
+    path: str  # As for `BagzSource`.
+    weight: str  # As typed. Its share of the training examples, whatever its size.
+
+
+def parse(name: Any) -> list[Part]:
+    """The parts of `PATH:WEIGHT,PATH:WEIGHT`, and none for the name of one dataset."""
+    if not re.search(r":[^/]*,|,.*:[^/]*$", name := str(name)) or os.path.exists(name):
+        return []
+    parts = []
+    for text in name.split(","):
+        path, _, weight = text.strip().rpartition(":")
+        if not (path and re.fullmatch(r"\d+\.?\d*|\.\d+", weight) and float(weight)):
+            raise UserError(
+                f"{text!r} in the mixture {name} is not PATH:WEIGHT, with a weight over 0."
+            )
+        parts.append(Part(path, weight))
+    return parts
+
+
+class MixedSource:
+    """The datasets' records, end to end. `cut` slices each of them."""
+
+    def __init__(self, mixture: Sequence[Part], split: str, cut: slice) -> None:
+        sources, self.weights = [], [float(part.weight) for part in mixture]
+        for path, _ in mixture:
+            try:
+                sources.append(BagzSource(path, split))
+            except EmptySplitError:
+                if split == "train":
+                    raise
+        if not sources:
+            raise EmptySplitError(f"No dataset of the mixture has an {split} split.")
+        self.name = " + ".join(source.name for source in sources)
+        self.paths = [path for source in sources for path in source.paths]
+        self._parts = [(source, source.sliced(cut)) for source in sources]
+        self._starts = [0, *itertools.accumulate(len(rows) for _, rows in self._parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> bytes:
+        source, row = self._place(index)
+        return source[row]
+
+    def where(self, index: int) -> str:
+        source, row = self._place(index)
+        return source.where(row)
+
+    def split(self, rows: Sequence[int]) -> list[Sequence[int]]:
+        """Ascending indices, by their dataset."""
+        edges = [bisect.bisect_left(rows, start) for start in self._starts]
+        for (source, _), (start, stop) in zip(self._parts, itertools.pairwise(edges), strict=True):
+            if start == stop:
+                raise UserError(f"All records of {source.name} are too long.")
+        return [rows[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    def _place(self, index: int) -> tuple[BagzSource, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        source, rows = self._parts[part]
+        return source, rows[index - self._starts[part]]
+
+
+def interleave(weights: Sequence[float]) -> Any:
+    """For each place in training: whose turn it is, and how many turns that one has had."""
+    import grain
+
+    def turns(part: int) -> Any:
+        return grain.MapDataset.range(2**40).map(lambda count: (part, count))
+
+    return grain.MapDataset.mix(list(map(turns, range(len(weights)))), list(weights))

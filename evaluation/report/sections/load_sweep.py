@@ -1,0 +1,256 @@
+"""A run's load sweep. Every change from the default variant says whether it may be noise."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ... import throughput
+from ...provenance import Provenance
+from .. import sets
+from ..charts import NEUTRAL, Axis, Chart, Point, Series, chart
+from ..runs import Run
+from ..tables import Cell, Table, interval, noise_mark, number, percent
+
+type Measured = dict[str, Any]  # A point of `sweep.json`.
+
+_SPEED = "output_tokens_per_second"
+_VARIANTS = ("fp8", "int8", "chunked_prefill")
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    run: Run
+    notes: list[str]
+    summaries: list[Table]
+    charts: list[Chart]
+    levels: list[Table]
+
+
+def section(run: Run) -> Section:
+    sweep = _Sweep(run, run.sweep or {})
+    return Section(
+        run,
+        sweep.notes(),
+        [sweep.capacity(), sweep.changes()] if len(sweep.variants) > 1 else [sweep.capacity()],
+        sweep.charts(),
+        [sweep.levels(variant) for variant in sweep.variants],
+    )
+
+
+class _Sweep:
+    def __init__(self, run: Run, sweep: dict[str, Any]) -> None:
+        self.run, self.sweep, self.settings = run, sweep, sweep["settings"]
+        self.variants = list(sweep["summary"])
+        self.limit = self.settings["limits"]["ttft_ms"]
+
+    def at(self, variant: str, kind: str) -> dict[float, Measured]:
+        """By concurrency, or by rate."""
+        own = (p for p in self.sweep["points"] if p["variant"] == variant and kind in p)
+        return {p[kind]: p for p in sorted(own, key=lambda p: p[kind])}
+
+    def requests(self, point: Measured) -> int:
+        return throughput.requests_at(point.get("concurrency"), self.settings["requests"])
+
+    def name(self, variant: str) -> Cell:
+        colours = {"default": self.run.colour} | dict(zip(_VARIANTS, NEUTRAL, strict=True))
+        return Cell(variant, colour=colours[variant])
+
+    def notes(self) -> list[str]:
+        sweep, seeds = self.sweep, len(self.settings["seeds"])
+        setup = [f"Evaluator {sweep['evaluator']}"]
+        if "step" in sweep:
+            setup[0] += f" at step {sweep['step']:,}" + " (averaged weights)" * sweep.get(
+                "ema", False
+            )
+        if "layout" in sweep:
+            setup.append("with a layout" if sweep["layout"] else "without a layout")
+        if sweep.get("answer_tokens_only"):
+            setup.append("with logits for answer tokens only")
+        setup.append(f"on {sweep['hardware']}")
+        if "data" in sweep:
+            setup.append(f"with requests from {sets.label(Provenance(**sweep['data']), {})}")
+        fewest, most = (pick(map(self.requests, sweep["points"])) for pick in (min, max))
+        requests = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
+        return [
+            ", ".join(setup) + ".",
+            f"Each point is the median of {seeds} seed{'s' * (seeds > 1)}, with {requests} "
+            f"requests for each. The latency limits are {self.limit:,g} ms to the first token "
+            f"and {self.settings['limits']['time_per_token_ms']:,g} ms for each token. Bars in "
+            "charts are ranges over the seeds.",
+        ]
+
+    def capacity(self) -> Table:
+        rows = list(map(self.capacity_of, self.variants))
+        return Table(
+            "How much load it takes",
+            rows,
+            caption="These levels follow from the medians alone, so one noisy point can move them. "
+            "A saturation is marked as early if a later level is faster beyond noise.",
+            explained=[
+                *rows[0],
+                "concurrency",
+                "layout" * self.sweep.get("layout", 0),
+                *self.variants,
+            ],
+        )
+
+    def capacity_of(self, variant: str) -> dict[str, Cell | str]:
+        summary, levels = self.sweep["summary"][variant], self.at(variant, "concurrency")
+
+        def level(x: float | None, figure: str, words: str, mark: str = "") -> Cell:
+            if x is None:
+                return Cell("none")
+            return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])), mark)
+
+        saturation = summary["saturation_concurrency"]
+        speeds = {x: point[_SPEED]["median"] for x, point in levels.items()}
+        fastest = throughput.best_level(list(speeds), list(speeds.values()))
+        gain = throughput.pct_change(speeds[fastest], speeds[saturation])
+        early = gain >= 5 and self.apart(levels[fastest], levels[saturation], _SPEED)
+        saved = f"{summary['bytes_saved']:,} saved" if summary["bytes_saved"] else ""
+        return {
+            "Variant": self.name(variant),
+            "Saturation": level(saturation, _SPEED, "{} tokens/s", "early" if early else ""),
+            "Fastest": level(fastest, _SPEED, "{} tokens/s"),
+            f"Most within the SLO (p99 TTFT ≤ {self.limit:,g} ms)": level(
+                summary["slo_concurrency"], "ttft_p99_ms", "p99 {} ms"
+            ),
+            "Best goodput": level(summary["best_goodput_concurrency"], "goodput", "{} requests/s"),
+            "Weights (bytes)": Cell(number(summary["weights_bytes"]), saved),
+        }
+
+    def mark(self, *, is_noise: bool) -> str:
+        """Of a change in a timing. One seed has no range to judge it by."""
+        return noise_mark(is_noise=is_noise) if len(self.settings["seeds"]) > 1 else "untested"
+
+    def changes(self) -> Table:
+        default = self.at("default", "concurrency")
+        level = 32 if 32 in default else max(default)
+        rows: list[dict[str, Cell | str]] = []
+        for variant in self.variants[1:]:
+            summary, own = self.sweep["summary"][variant], self.at(variant, "concurrency")
+            rows.append(
+                {
+                    "Variant": self.name(variant),
+                    f"Tokens/s at concurrency {level}": self.change(
+                        own[level], default[level], _SPEED
+                    ),
+                    "Tokens/s at fixed rates": self.over_rates(
+                        variant, _SPEED, summary["throughput_change_pct"]
+                    ),
+                    "TTFT p50 at fixed rates": self.over_rates(
+                        variant, "ttft_p50_ms", summary["ttft_change_pct"]
+                    ),
+                    "Accuracy": self.accuracy_change(own[min(own)], default[min(own)]),
+                }
+            )
+        return Table(
+            "Changes from the default",
+            rows,
+            caption="A change in speed is noise if the two ranges over the seeds overlap, and one "
+            "in accuracy if the 95% intervals do. With so few seeds, repeat any other before you "
+            "rely on it. At a concurrency every slot is busy. At a fixed rate some are idle and "
+            "the arrivals cap tokens/s, so a variant can gain in the one and lose in the other.",
+        )
+
+    def apart(self, ours: Measured, default: Measured, figure: str) -> int:
+        """1 or -1 if our seeds all lie above or below the default's, and otherwise 0."""
+        a, b = ours[figure], default[figure]
+        if len(self.settings["seeds"]) < 2 or throughput.ranges_overlap(a, b):
+            return 0
+        return 1 if a["median"] > b["median"] else -1
+
+    def change(self, ours: Measured, default: Measured, figure: str) -> Cell:
+        new, old = ours[figure]["median"], default[figure]["median"]
+        return Cell(
+            f"{throughput.pct_change(new, old):+.1f}%",
+            f"{number(old)} → {number(new)}",
+            self.mark(is_noise=not self.apart(ours, default, figure)),
+        )
+
+    def over_rates(self, variant: str, figure: str, change: float) -> Cell:
+        """A mean of changes is beyond noise only if each is, in the same direction."""
+        default = self.at("default", "rate")
+        sides = [self.apart(p, default[x], figure) for x, p in self.at(variant, "rate").items()]
+        clear = sides.count(1 if change > 0 else -1)
+        return Cell(
+            f"{change:+.1f}%",
+            f"apart at {clear} of {len(sides)} rates",
+            self.mark(is_noise=clear < len(sides)),
+        )
+
+    def accuracy_change(self, ours: Measured, default: Measured) -> Cell:
+        new, old = ours["accuracy"]["median"], default["accuracy"]["median"]
+        return Cell(
+            f"{100 * (new - old):+.1f} points",
+            f"{percent(old)} → {percent(new)} of {self.requests(ours):,} requests",
+            noise_mark(is_noise=throughput.accuracies_overlap(ours, default)),
+        )
+
+    def levels(self, variant: str) -> Table:
+        rows = [
+            self.level(point, self.at("default", kind)[x])
+            for kind in ("concurrency", "rate")
+            for x, point in self.at(variant, kind).items()
+        ]
+        return Table(
+            f"Every level: {variant}",
+            rows,
+            caption="Beneath each median is its range over the seeds, and beneath accuracy its 95% "
+            f"interval. Requests at a rate share {self.settings['slots_at_rates']} slots, and "
+            "their time in the queue counts.",
+            folded=variant != "default",
+        )
+
+    def level(self, point: Measured, default: Measured) -> dict[str, Cell | str]:
+        def spread(figure: str) -> Cell:
+            middle, low, high = (number(point[figure][x]) for x in ("median", "min", "max"))
+            return Cell(middle, f"{low} to {high}")
+
+        late = point["ttft_p99_ms"]["median"] > self.limit
+        rate, low, high = (point[f"accuracy{end}"]["median"] for end in ("", "_low", "_high"))
+        row: dict[str, Cell | str] = {
+            "Load": f"{point['rate']:g} a second"
+            if "rate" in point
+            else f"concurrency {point['concurrency']}",
+            "Requests": number(self.requests(point)),
+            "Tokens/s": spread(_SPEED),
+        }
+        if point is not default:
+            row["Against the default"] = self.change(point, default, _SPEED)
+        return row | {
+            "TTFT p50 (ms)": spread("ttft_p50_ms"),
+            "TTFT p99 (ms)": dataclasses.replace(spread("ttft_p99_ms"), mark="over limit" * late),
+            "Time a token p99 (ms)": spread("time_per_token_p99_ms"),
+            "Goodput": spread("goodput"),
+            "Right goodput": spread("correct_goodput"),
+            "Accuracy": Cell(percent(rate), interval(low, high)),
+        }
+
+    def charts(self) -> list[Chart]:
+        def lines(kind: str, figure: str) -> Sequence[Series]:
+            return [
+                Series(
+                    variant,
+                    self.name(variant).colour,
+                    [
+                        Point(x, *(p[figure][each] for each in ("median", "min", "max")))
+                        for x, p in self.at(variant, kind).items()
+                    ],
+                )
+                for variant in self.variants
+            ]
+
+        def draw(title: str, kind: str, figure: str, y: Axis, **options: Any) -> list[Chart]:
+            x = Axis("Concurrency", log=True, measured=True)
+            x = Axis("Requests arriving a second", measured=True) if kind == "rate" else x
+            return chart(title, x, y, lines(kind, figure), listed=False, **options)
+
+        limit = (self.limit, f"the limit, {self.limit:,g} ms")
+        ms = Axis("Milliseconds", log=True)
+        return [
+            *draw("Speed", "concurrency", _SPEED, Axis("Answer tokens a second")),
+            *draw("Time to first token (TTFT), p99", "concurrency", "ttft_p99_ms", ms, limit=limit),
+            *draw("Goodput", "concurrency", "goodput", Axis("Requests a second within the limits")),
+            *draw("Time to first token at fixed rates, p50", "rate", "ttft_p50_ms", ms),
+        ]

@@ -1,0 +1,1 @@
+"""Scorers, which judge a model's answers. Each task has one."""

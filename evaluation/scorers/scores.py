@@ -1,0 +1,86 @@
+"""What a task's metric gives the evaluator."""
+
+import abc
+import dataclasses
+import math
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...common.shapes import Bool, Float, Int
+from ...data.examples import Examples
+
+Z_95 = 1.959964  # Standard deviations to each side of a 95% interval.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The first metric is the headline. Each row has `correct`, and goes to `predictions.jsonl`."""
+
+    metrics: dict[str, float]
+    rows: list[dict[str, Any]]
+
+
+class Scorer(abc.ABC):
+    @abc.abstractmethod
+    def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
+        """Judges each example's generated text."""
+
+    def show(self, row: dict[str, Any]) -> str:
+        """A row, for `predict` to print: one line."""
+        return printable(str(row["prediction"]))
+
+    def vote(self, row: dict[str, Any]) -> Hashable:
+        """What samples must share to count as one answer for the majority. None abstains."""
+        prediction = row.get("prediction")
+        return None if prediction is None else str(prediction).strip()
+
+    def picture(
+        self, rows: Sequence[dict[str, Any]]
+    ) -> Int[np.ndarray, "rows height width 3"] | None:
+        """Bytes for TensorBoard."""
+        return None
+
+
+def printable(text: str) -> str:
+    """On one line, with escapes for what would steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def rate_with_interval(
+    name: str, hits: Sequence[bool] | Bool[np.ndarray, "examples"]
+) -> dict[str, float]:
+    low, high = wilson(int(np.sum(hits)), len(hits))
+    return {name: float(np.mean(hits)), f"{name}_low": low, f"{name}_high": high}
+
+
+def mean_with_interval(
+    name: str,
+    parts: Float[np.ndarray, "examples"],
+    wholes: Float[np.ndarray, "examples"] | int = 1,
+) -> dict[str, float]:
+    """The sum of the examples' `parts` over that of their `wholes`, such as cells over cells.
+
+    One example's cells are not independent. So this is Wilson's interval for the number of
+    independent trials that would vary as much as these examples do.
+    """
+    wholes = np.broadcast_to(wholes, parts.shape)
+    total = max(float(wholes.sum()), 1)
+    rate = float(parts.sum()) / total
+    # One more example, all right or all wrong, keeps a few that happen to agree from looking sure.
+    count, per_trial = len(parts), rate * (1 - rate)
+    spread = float(np.square(parts - rate * wholes).sum()) / total**2 + per_trial / count**2
+    trials = per_trial / spread * (count + 1) / count if per_trial > 0 else count
+    low, high = wilson(rate * trials, trials)
+    return {name: rate, f"{name}_low": low, f"{name}_high": high}
+
+
+def wilson(hits: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a rate."""
+    z = Z_95
+    centre = (hits + z * z / 2) / (count + z * z)
+    spread = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
+    return (0.0 if hits == 0 else centre - spread), (1.0 if hits == count else centre + spread)

@@ -1,0 +1,340 @@
+"""The host side of sampling: hands slots to waiting requests and collects their answers.
+
+This is continuous batching. The device denoises all slots together, and returns as soon as one has
+finished its canvas. The host then commits that canvas, and refills the slot with the request's next
+canvas or with a new request, so that nothing waits for the slowest member of a batch.
+
+A search may take a thousand times longer on one request than on another. When no request is left to
+fill a slot, the batch therefore shrinks, and the idle slots' time goes to those that remain.
+"""
+
+import collections
+import copy
+import dataclasses
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ...common.errors import UserError
+from ...common.shapes import Int
+from ..backbone import Cache, Params
+from ..placement import for_sampling, place
+from ..sharding import Mesh
+from .prepared import Prepared, Programs
+from .slots import Decoder, Slots
+from .trace import Pass, describe, written
+
+_UNTIL_ONE_FINISHES = 2**31 - 1
+
+type Watch = Callable[[Int[np.ndarray, "slots canvas"]], None]
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+@dataclasses.dataclass
+class Completion:
+    """One request's outcome. Times are seconds since the start of the call."""
+
+    index: int
+    arrival: float
+    tokens: list[int] = dataclasses.field(default_factory=list)  # Without the stop token or fill.
+    canvases: int = 0
+    steps: int = 0
+    first_canvas: float = 0.0
+    end: float = 0.0
+    turns: int = 0  # Steps in which the encoder also read a finished canvas.
+
+    @property
+    def passes(self) -> int:
+        """All after the prompt's: one encodes each canvas but the last, unless a step does."""
+        return self.steps + max(0, self.canvases - 1) - self.turns
+
+    def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
+        """Takes a finished canvas up to its first stop token, and says whether it has one."""
+        stops = [canvas.index(stop) for stop in stop_tokens if stop in canvas]
+        self.tokens += canvas[: min(stops, default=None)]
+        self.canvases += 1
+        return bool(stops)
+
+
+class Engine:
+    """Samples answers with programs that are all compiled when it is made.
+
+    An answer depends on its prompt, its draw and the seed, and not on its slot or its neighbours.
+    With several processes, each must make the same calls, and each gets every answer.
+
+    Args:
+      slots: how many canvases are denoised at once.
+      buckets: the lengths that prompts are padded to.
+      prefill_chunk: encode prompts this many tokens at a time, and denoise in between.
+      mesh: how weights that are split over several devices lie on them.
+      shared_prefix: tokens that begin every prompt, such as a system turn. They are encoded only once.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        params: Params,
+        *,
+        slots: int,
+        buckets: Iterable[int],
+        prefill_chunk: int | None = None,
+        mesh: Mesh | None = None,
+        shared_prefix: Sequence[int] = (),
+    ) -> None:
+        began = time.perf_counter()
+        self.decoder, self.slots = decoder, slots
+        self.buckets, self.prefill_chunk = sorted(buckets), prefill_chunk
+        arrangement, weights = for_sampling(decoder.backbone, params, mesh or Mesh())
+        self.params = place(params, weights)
+        self.shared_prefix = np.array(() if prefill_chunk else shared_prefix, np.int32)
+        sizes = (self.buckets, prefill_chunk, shared := len(self.shared_prefix))
+        self.programs = Prepared(Programs(decoder, weights, arrangement, slots, *sizes))
+        if shared:
+            self.opened = self.programs.prefill[shared](
+                self.params, *_padded(self.shared_prefix, shared)
+            )
+        self.plan = self.programs.run.plan
+        # A program's first run pays for loading it.
+        jax.block_until_ready(self.programs.run(self.params, self.programs.idle(), np.int32(1)))
+        self.compile_seconds = time.perf_counter() - began
+
+    def generate(
+        self, prompts: Sequence[Int[np.ndarray, "length"]], **options: Any
+    ) -> list[Completion]:
+        """Every answer, in the order of the prompts. Takes the options of `stream`."""
+        return sorted(self.stream(prompts, **options), key=lambda done: done.index)
+
+    def stream(
+        self,
+        prompts: Sequence[Int[np.ndarray, "length"]],
+        *,
+        seed: int = 0,
+        draws: Sequence[int] | None = None,
+        arrivals: Sequence[float] | None = None,
+        reuse_slots: bool = True,
+        clock: Clock = time,
+        watch: Watch | None = None,
+    ) -> Iterator[Completion]:
+        """Yields answers as they finish.
+
+        Args:
+          prompts: unpadded tokens.
+          draws: a number for each prompt, by default 0. Each gives another sample of one prompt.
+          arrivals: ascending seconds at which the requests arrive. Without them, each arrives
+            when a slot falls free.
+          reuse_slots: if False, a batch waits for its slowest member.
+          watch: called with every slot's best answer after each pass. Once the batch has shrunk,
+            the running requests come first.
+        """
+        self._check(prompts)
+        batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock, watch)
+        waiting = collections.deque(range(len(prompts)))
+
+        def next_has_arrived() -> bool:
+            return bool(waiting) and (arrivals is None or arrivals[waiting[0]] <= batch.now())
+
+        while waiting or batch.running:
+            if arrivals is not None and not batch.running:
+                clock.sleep(max(0.0, arrivals[waiting[0]] - batch.now()))
+
+            # Counted first: slots that fall free during a chunked prefill wait for the next turn.
+            openings = len(batch.free) if reuse_slots or not batch.running else 0
+            for _ in range(openings):
+                if not next_has_arrived():
+                    break
+                index = waiting.popleft()
+                yield from batch.admit(index, None if arrivals is None else arrivals[index])
+
+            if batch.running and reuse_slots and not waiting:
+                batch.narrow()
+            if batch.running:
+                # Each return to the host stalls the device, so it runs on for as long as it can.
+                # But while a slot is free, a new arrival must not wait for a whole canvas.
+                one_pass = watch or (reuse_slots and waiting and batch.free)
+                yield from batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES)
+
+    def trace(self, prompt: Int[np.ndarray, "length"], *, seed: int = 0) -> list[Pass]:
+        """Every pass towards the answer that `generate` gives."""
+        self._check([prompt])
+        passes: list[Pass] = []
+        before = np.zeros(0, int)
+
+        def watch(_: object) -> None:
+            nonlocal before
+            slot, so_far = batch.first_slot(), copy.deepcopy(batch.running[0])
+            after, step, canvas = written(self.decoder, slot), so_far.steps, so_far.canvases
+            so_far.add(slot.answer.tolist(), self.decoder.stop_tokens)
+            doubt = None if np.isneginf(slot.seen.doubt) else float(jax.nn.sigmoid(slot.seen.doubt))
+            positions = describe(before, after, slot)
+            passes.append(Pass(step + int(slot.step), canvas, *positions, doubt, so_far.tokens))
+            before = after if slot.active else after[:0]
+
+        batch = _Batch(self, [prompt], seed, [0], time, watch)
+        list(batch.admit(0, None))
+        batch.narrow()
+        while batch.running:
+            list(batch.denoise(1))
+        return passes
+
+    def _check(self, prompts: Sequence[Int[np.ndarray, "length"]]) -> None:
+        if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
+            raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
+        if len(self.shared_prefix) and not all(begins_with(p, self.shared_prefix) for p in prompts):
+            raise UserError(
+                "A prompt does not go on from the shared_prefix that this engine has cached."
+            )
+
+
+class _Batch:
+    """The slots during one call of `Engine.stream`: which are free, and what the others hold."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: Sequence[Int[np.ndarray, "length"]],
+        seed: int,
+        draws: Sequence[int],
+        clock: Clock,
+        watch: Watch | None,
+    ) -> None:
+        self._engine, self._programs, self._params = engine, engine.programs, engine.params
+        self._prompts, self._seed, self._clock, self._watch = prompts, seed, clock, watch
+        self._draws = draws
+        self._runner, self._narrower = self._programs.run, dict(self._programs.narrower)
+        self._slots = self._programs.idle()  # Donated to each program that changes it.
+        self._start = clock.monotonic()
+        self.free = collections.deque((slot, 0.0) for slot in range(engine.slots))  # Since when.
+        self._turning: dict[int, np.ndarray] = {}  # Slots between two canvases, with the next key.
+        self.running: dict[int, Completion] = {}
+
+    def now(self) -> float:
+        return self._clock.monotonic() - self._start
+
+    def admit(self, index: int, arrival: float | None) -> Iterator[Completion]:
+        """Encodes a prompt into a free slot. Yields the other answers that finish meanwhile."""
+        slot, freed = self.free.popleft()
+        (tokens, count), *later = self._chunks(self._prompts[index])
+        if len(self._engine.shared_prefix):
+            cache = _copy(self._engine.opened)  # `extend` overwrites its argument.
+            cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
+        else:
+            cache = self._programs.prefill[tokens.shape[1]](self._params, tokens, count)
+        for tokens, count in later:
+            if self.running:  # The point of chunks: a long prompt does not hold up the others.
+                yield from self.denoise(1)
+            cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
+        request = Completion(index, freed if arrival is None else arrival)
+        if self._engine.decoder.token_by_token:
+            jax.block_until_ready(cache)
+            request.first_canvas = self.now()
+        self._begin_canvas(slot, request, cache)
+
+    def denoise(self, passes: int) -> Iterator[Completion]:
+        """Runs until a canvas is finished, or for `passes`. Yields the answers that are whole."""
+        status = np.asarray(self._turn() if self._turning else self._run(passes))  # It waits.
+        active, steps, canvases = status[:, 0], status[:, 1], status[:, 2:]
+        if self._watch:
+            self._watch(canvases)
+        for slot in [slot for slot in self.running if not active[slot]]:
+            request, canvas = self.running[slot], canvases[slot]
+            if self._commit(request, canvas, int(steps[slot])):
+                self.free.append((slot, request.end))
+                yield self.running.pop(slot)
+            elif self._engine.decoder.turns:
+                self._turning[slot] = self._key(request)
+                request.turns += 1
+            else:
+                # The encoder reads the finished canvas, and the next one attends to it.
+                cache = self._programs.extract(self._slots, np.int32(slot))
+                extend = self._programs.extend[len(canvas)]
+                cache = extend(self._params, *_padded(canvas, len(canvas)), cache)
+                self._begin_canvas(slot, request, cache)
+
+    def narrow(self) -> None:
+        """Keeps the fewest slots that hold the running requests. None can be admitted after it."""
+        for size in [size for size in self._narrower if size >= len(self.running)]:
+            narrow, self._runner = self._narrower.pop(size)
+            kept = [*self.running, *(slot for slot, _ in self.free)][:size]
+            self._slots = narrow(self._slots, np.array(kept, np.int32))
+            self.free = collections.deque((slot, 0.0) for slot in range(len(self.running), size))
+            self.running = dict(enumerate(self.running.values()))
+
+    def first_slot(self) -> Slots:
+        """On the host, without its cache, its state or a sampler's memory."""
+        memory = self._slots.memory if self._engine.decoder.token_by_token else ()
+        small = self._slots._replace(cache=(), state=(), memory=memory)  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: x[0], multihost_utils.process_allgather(small, tiled=True))
+
+    def _run(self, passes: int) -> jax.Array:
+        self._slots, status = self._runner(self._params, self._slots, np.int32(passes))
+        return status
+
+    def _turn(self) -> jax.Array:
+        turning, keys = np.zeros(self._engine.slots, bool), np.zeros((self._engine.slots, 2), "u4")
+        while self._turning:
+            slot, key = self._turning.popitem()
+            turning[slot], keys[slot] = True, key
+        self._slots, status = self._programs.turn(self._params, self._slots, turning, keys)
+        return status
+
+    def _begin_canvas(self, slot: int, request: Completion, cache: Cache) -> None:
+        padded, _ = _padded(self._prompts[request.index], self._engine.buckets[-1])
+        key = self._key(request)[None]
+        self._slots = self._programs.insert(self._slots, np.int32(slot), cache, padded, key)
+        self.running[slot] = request
+
+    def _key(self, request: Completion) -> Int[np.ndarray, "2"]:
+        """From the prompt, the draw and the canvas's number, never from the slot or the order."""
+        prompt = np.asarray(self._prompts[request.index], np.int32)
+        draw = str(self._draws[request.index] or "").encode()
+        salt = zlib.crc32(prompt.tobytes() + draw, request.canvases)
+        return np.array([self._seed % 2**32, salt], np.uint32)
+
+    def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:
+        """Adds a finished canvas to a request, and says whether the request is complete."""
+        decoder = self._engine.decoder
+        stopped = request.add(canvas.tolist(), decoder.stop_tokens)
+        request.steps += steps
+        request.end = self.now()
+        if request.canvases == 1 and not decoder.token_by_token:
+            request.first_canvas = request.end
+        return stopped or request.canvases == decoder.commits
+
+    def _chunks(
+        self, prompt: Int[np.ndarray, "length"]
+    ) -> list[tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]]:
+        """Without chunked prefill there is one, of the smallest bucket that holds the prompt."""
+        fitting = next(size for size in self._engine.buckets if size >= len(prompt))
+        shared = len(self._engine.shared_prefix)
+        size, prompt = self._engine.prefill_chunk or fitting - shared, prompt[shared:]
+        return [_padded(prompt[i : i + size], size) for i in range(0, len(prompt) or 1, size)]
+
+
+def begins_with(prompt: Int[np.ndarray, "length"], shared_prefix: Any) -> bool:
+    return len(prompt) > len(shared_prefix) and np.array_equal(
+        prompt[: len(shared_prefix)], shared_prefix
+    )
+
+
+@jax.jit
+def _copy(cache: Cache) -> Cache:
+    return jax.tree.map(jax.numpy.copy, cache)
+
+
+def _padded(
+    tokens: Int[np.ndarray, "length"], size: int
+) -> tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]:
+    """A batch of one row, and its length. Nothing attends past that, so any token may fill it."""
+    row = np.zeros((1, size), np.int32)
+    row[0, : len(tokens)] = tokens
+    return row, np.array([len(tokens)], np.int32)
