@@ -25,10 +25,10 @@ class DamagedError(UserError):
     pass
 
 
-def write(folder: epath.Path, suffix: str = "") -> None:
-    """Lists the files at any depth whose names end in `suffix`."""
+def write(folder: epath.Path, suffixes: tuple[str, ...] = ("",)) -> None:
+    """Lists the files at any depth whose names end in one of `suffixes`."""
     stored = _listing(folder)
-    names = [name for name in stored if name.endswith(suffix) and name != NAME]
+    names = [name for name in stored if name.endswith(suffixes) and name != NAME]
     fields = {"format_version": FORMAT_VERSION, "crc32c": _checksums(folder, stored, names)}
     write_atomically(folder / NAME, json.dumps(fields, indent=1))
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+BUILT_IN_MASK = 4  # In `cells`, `numbers` and `bytes`, as in Gemma's tokenizer.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpecialTokens:

@@ -9,6 +9,7 @@ from jax import Array
 
 from ..common.ranges import Whole, check_fields
 from ..common.shapes import Int, Key
+from ..common.special_tokens import BUILT_IN_MASK
 from .backbone import Backbone
 
 
@@ -35,21 +36,17 @@ class UniformNoise:
         return jax.random.randint(key, shape, 0, backbone.vocab_size)
 
 
-class DefaultToken(int):
-    """An id that nobody chose, so that a trainer may put its tokenizer's in its place."""
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaskingNoise:
-    """A mask token in place of each corrupted one.
+    """Replaces each corrupted token by a mask token.
 
     Attributes:
-      mask_token: unless it is given, a trainer sets it to its tokenizer's. Outside a trainer it is
-        that of the built-in tokenizers.
+      mask_token: if it is None, a trainer sets it to the model's or the tokenizer's. Outside a
+        trainer, None means the mask of the built-in tokenizers.
     """
 
     visible: ClassVar[bool] = True
-    mask_token: Whole = DefaultToken(4)  # noqa: RUF009
+    mask_token: Whole | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -57,7 +54,8 @@ class MaskingNoise:
     def sample(
         self, key: Key[Array, ""], shape: tuple[int, ...], backbone: Backbone
     ) -> Int[Array, "*shape"]:
-        return jnp.full(shape, int(self.mask_token), jnp.int32)
+        token = BUILT_IN_MASK if self.mask_token is None else self.mask_token
+        return jnp.full(shape, token, jnp.int32)
 
 
 def alphabet_size(backbone: Backbone) -> int:

@@ -3,18 +3,14 @@
 import dataclasses
 import functools
 import sys
-import time
-import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import enp, epath
 from kauldron import kd
-from kauldron.data import iterators
 
 from ...common.errors import UserError
 from ...common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
@@ -35,14 +31,6 @@ from .canvases import Batch, Collator, pad
 _LEAST_SHARED = 16
 
 
-@dataclasses.dataclass
-class Progress:
-    """The real tokens that this process has trained on, and its seconds spent waiting for them."""
-
-    tokens: int = 0
-    waited: float = 0.0
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CanvasDataset(kd.data.Pipeline):
     """Bagz records as padded canvases. Nothing is opened until it is needed.
@@ -58,7 +46,7 @@ class CanvasDataset(kd.data.Pipeline):
       prompt_len: the longest prompt, in tokens. Above 1,024 it only adds padding.
       num_canvases, canvas_size: an answer may have their product in tokens.
       slice_start, slice_stop: the records to use, as in a Python slice; of a mixture, of each part.
-      prompt_template: the prompt, with `{text}` where a record's input goes. If it is empty, the
+      prompt_template: the prompt, with `{text}` where a record's input goes. If it is None, the
         input is the user's turn in the tokenizer's chat template.
       system_prompt: the chat template's system turn, if any.
       num_workers: processes that make training batches; with 0, this one does.
@@ -82,7 +70,7 @@ class CanvasDataset(kd.data.Pipeline):
     canvas_size: Count
     slice_start: Integer | None = None
     slice_stop: Integer | None = None
-    prompt_template: str | Prompt = "{text}"
+    prompt_template: str | Prompt | None = "{text}"
     system_prompt: str = ""
     num_workers: Whole = 0
     tokenizer: Any = "bytes"
@@ -101,7 +89,7 @@ class CanvasDataset(kd.data.Pipeline):
             check_value("CanvasDataset.seed", self.seed, Seed)
         if not isinstance(self.special_tokens or {}, Mapping):
             raise UserError(f"special_tokens must be a dict, not {self.special_tokens!r}.")
-        for name, kind in (("prompt_template", str | Prompt), ("system_prompt", str)):
+        for name, kind in (("prompt_template", str | Prompt | None), ("system_prompt", str)):
             if not isinstance(getattr(self, name), kind):
                 raise UserError(f"{name} must be text, not {getattr(self, name)!r}.")
         transforms_lib.check(self.transforms)
@@ -111,13 +99,8 @@ class CanvasDataset(kd.data.Pipeline):
         return hash((self.training, self.batch_size))
 
     @functools.cached_property
-    def progress(self) -> Progress:
-        return Progress()
-
-    @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
-        tokenizer = load_tokenizer(self.tokenizer)
-        return tokenizer.with_special(self.special_tokens) if self.special_tokens else tokenizer
+        return load_tokenizer(self.tokenizer, self.special_tokens)
 
     @functools.cached_property
     def prompt(self) -> Prompt:
@@ -197,7 +180,7 @@ class CanvasDataset(kd.data.Pipeline):
 
     def __iter__(self) -> Any:
         self._assert_root_cfg_resolved()
-        return TrainingIterator(source=self) if self.training else self._evaluation_batches()
+        return self.training_batches(0) if self.training else self._evaluation_batches()
 
     def __len__(self) -> int:
         if self.training:
@@ -329,37 +312,3 @@ def _report_skipped(total: int, kept: int) -> None:
         raise UserError(f"All {total} records are too long.")
     if kept < total:
         print(f"Skipped {total - kept} of {total} records as too long.", file=sys.stderr)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingIterator(iterators.Iterator):
-    """Its checkpoint is one number. Grain's own would tie a run to its number of workers."""
-
-    source: CanvasDataset
-    position: dict[str, int] = dataclasses.field(default_factory=lambda: {"step": 0})
-
-    def __next__(self) -> Batch:
-        progress, began = self.source.progress, time.perf_counter()
-        batch = next(self._batches)
-        self.position["step"] += 1
-        progress.tokens += int(batch["prompt_length"].sum() + batch["canvas_mask"].sum())
-        progress.waited += time.perf_counter() - began
-        return batch
-
-    @functools.cached_property
-    def _batches(self) -> Iterator[Batch]:
-        batches = self.source.training_batches(self.position["step"])
-        weakref.finalize(self, batches.close)  # At exit too, while Grain's modules are still there.
-        return batches
-
-    def __kd_ocp_handlers__(self) -> ocp.CheckpointHandler:
-        return ocp.JsonCheckpointHandler()
-
-    def __kd_ocp_save_args__(self) -> ocp.args.CheckpointArgs:
-        return ocp.args.JsonSave(dict(self.position))
-
-    def __kd_ocp_restore_args__(self) -> ocp.args.CheckpointArgs:
-        return ocp.args.JsonRestore()
-
-    def __kd_ocp_restore_post__(self, value: dict[str, int]) -> "TrainingIterator":
-        return TrainingIterator(source=self.source, position=value)

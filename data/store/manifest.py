@@ -52,10 +52,7 @@ class Manifest:
             split: {"count": self.count(split), "shards": shards}
             for split, shards in fields["splits"].items()
         }
-        # A reader of version 1 would drop the lists without a word. It can still have the rest.
-        if (version := FORMAT_VERSION if len(self.features) > 2 or self.in_both else 1) == 1:
-            del fields["in_both"]
-        return json.dumps({"format_version": version} | fields, indent=2)
+        return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2)
 
 
 def read(path: epath.Path) -> Manifest:

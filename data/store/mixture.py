@@ -60,6 +60,12 @@ class MixedSource:
         source, row = self._place(index)
         return source.where(row)
 
+    @property
+    def fingerprint(self) -> str:
+        """The fingerprint and weight of each dataset."""
+        parts = zip(self._parts, self.weights, strict=True)
+        return ",".join(f"{source.fingerprint}:{weight:g}" for (source, _), weight in parts)
+
     def split(self, rows: Sequence[int]) -> list[Sequence[int]]:
         """Ascending indices, by their dataset."""
         edges = [bisect.bisect_left(rows, start) for start in self._starts]

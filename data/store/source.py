@@ -1,6 +1,7 @@
 """Random access to Bagz records, checked against their manifest if they have one."""
 
 import bisect
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -10,6 +11,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import tqdm
 from etils import epath
 
 from ...common import files
@@ -71,6 +73,7 @@ class BagzSource:
         self.paths = [manifest.locate(folder, name) for name in names]
         self._interleaved = all(name in known for name in names)
         self._local = [_checked_copy(path, known.get(path.name)) for path in self.paths]
+        self._checksums = [known[name].sha256 for name in names] if self._interleaved else None
         self._ends = list(itertools.accumulate(map(len, self._readers)))
         if not len(self):
             raise UserError(f"{path} is empty: it has no records.")
@@ -79,18 +82,27 @@ class BagzSource:
         return self._ends[-1] if self._ends else 0
 
     def __getitem__(self, index: int) -> bytes:
-        shard, row = self._place(index)
-        try:
-            record = self._readers[shard][row]
-        except (ValueError, RuntimeError, OSError, IndexError, MemoryError) as error:
-            raise UserError(f"{self.where(index)}: the file is corrupt ({error}).") from None
-        if len(record) > MAX_RECORD_BYTES:
+        if len(record := self._read(index)) > MAX_RECORD_BYTES:
             check_length(self.where(index), "record", len(record), MAX_RECORD_BYTES, "bytes")
         return record
 
     def where(self, index: int) -> str:
         shard, row = self._place(index)
         return f"{self.paths[shard]}, record {row}"
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the records in their order. It ignores their place, shards and compression."""
+        if self._checksums is None:
+            return self._hash_records()
+        # Hashing millions of records takes a while, so the cache keeps the result for these shards.
+        name = hashlib.sha256("".join(self._checksums).encode()).hexdigest()
+        with contextlib.suppress(OSError):
+            return (files.cache_folder() / "fingerprints" / name).read_text()
+        found = self._hash_records()
+        with contextlib.suppress(OSError):
+            files.write_atomically(files.cache_folder() / "fingerprints" / name, found)
+        return found
 
     def sliced(self, cut: slice) -> range:
         if not (rows := range(len(self))[cut]):
@@ -105,6 +117,19 @@ class BagzSource:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_readers"}
+
+    def _read(self, index: int) -> bytes:
+        shard, row = self._place(index)
+        try:
+            return self._readers[shard][row]
+        except (ValueError, RuntimeError, OSError, IndexError, MemoryError) as error:
+            raise UserError(f"{self.where(index)}: the file is corrupt ({error}).") from None
+
+    def _hash_records(self) -> str:
+        digest = hashlib.sha256()
+        for index in tqdm.trange(len(self), desc="fingerprint", unit=" records", delay=2):
+            digest.update(hashlib.sha256(self._read(index)).digest())
+        return digest.hexdigest()[:16]
 
     def _place(self, index: int) -> tuple[int, int]:
         if not 0 <= index < self._ends[-1]:

@@ -1,5 +1,6 @@
 """Finds the tokenizer that a config names."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ...common.errors import UserError
@@ -10,8 +11,17 @@ from .built_in import BUILT_IN
 from .tokenizer import Tokenizer
 
 
-def load_tokenizer(source: Any) -> Tokenizer:
-    """From `cells`, `bytes`, a file, a checkpoint's folder or Hub id, or a `gm.text` tokenizer."""
+def load_tokenizer(source: Any, special_tokens: Mapping[str, Any] | None = None) -> Tokenizer:
+    """Loads a built-in tokenizer, a file, a checkpoint's folder or Hub id, or a `gm.text` object.
+
+    Args:
+      special_tokens: replace the tokenizer's own; see `Tokenizer.with_special`.
+    """
+    tokenizer = _load(source)
+    return tokenizer.with_special(special_tokens) if special_tokens else tokenizer
+
+
+def _load(source: Any) -> Tokenizer:
     if isinstance(source, Tokenizer):
         return source
     if hasattr(source, "special_tokens"):

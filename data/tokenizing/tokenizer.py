@@ -13,7 +13,7 @@ from typing import Any, Self
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.special_tokens import SpecialTokens
+from ...common.special_tokens import BUILT_IN_MASK, SpecialTokens
 
 _STOPS = ("<turn|>", "<end_of_turn>", "<|tool_response>")
 GEMMA_CONTROL = re.compile(
@@ -27,7 +27,7 @@ class Tokenizer(abc.ABC):
     pad: int = 0
     eos: int = 1
     bos: int | None = 2
-    mask: int | None = 4
+    mask: int | None = BUILT_IN_MASK
     other_stops: tuple[int, ...] = ()  # Beyond `eos` and Gemma's ends of a turn.
     chat_template: str | None = None  # In Jinja.
 

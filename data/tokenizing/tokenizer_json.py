@@ -35,7 +35,7 @@ class JsonTokenizer(Tokenizer):
         self._inner.no_truncation()
         self._inner.no_padding()
         self._settings = _read_beside(path, "tokenizer_config.json")
-        self.chat_template = self._find_chat_template()
+        self.chat_template = find_chat_template(path)
 
         listed: Any = _read_beside(path, "generation_config.json").get("eos_token_id")
         stops = listed if isinstance(listed, list) else [listed]
@@ -86,14 +86,6 @@ class JsonTokenizer(Tokenizer):
             (folder / "chat_template.jinja").write_text(self.chat_template)
         return "tokenizer.json"
 
-    def _find_chat_template(self) -> str | None:
-        if (path := self._path.with_name("chat_template.jinja")).exists():
-            return path.read_text()
-        settings = _read_beside(self._path, "chat_template.json") | self._settings
-        if isinstance(found := settings.get("chat_template"), list):  # Several, by name.
-            return next((each["template"] for each in found if each["name"] == "default"), None)
-        return found
-
     def _named(self, role: str) -> int | None:
         name = self._settings.get(f"{role}_token")
         name = name["content"] if isinstance(name, dict) else name
@@ -113,6 +105,18 @@ class JsonTokenizer(Tokenizer):
             return encoded.ids[0]
         # Gemma always needs its BOS, but leaves adding it to the caller.
         return named if named == self._inner.token_to_id("<bos>") else None
+
+
+def find_chat_template(path: epath.Path) -> str | None:
+    """Returns the chat template in the files beside a `tokenizer.json`, if they have one."""
+    if (own := path.with_name("chat_template.jinja")).exists():
+        return own.read_text()
+    settings = _read_beside(path, "chat_template.json") | _read_beside(
+        path, "tokenizer_config.json"
+    )
+    if isinstance(found := settings.get("chat_template"), list):  # Several, by name.
+        return next((each["template"] for each in found if each["name"] == "default"), None)
+    return found
 
 
 def _read_beside(path: epath.Path, name: str) -> dict[str, Any]:

@@ -6,15 +6,13 @@ import pathlib
 import numpy as np
 import safetensors.numpy
 
-from ...common import checksums
 from ...common.errors import UserError
 from ...common.trees import flatten
 from ..backbone import Params
 from ..networks.transformer import parameters
 from ..ops.projection import LowRank
-from .export import METADATA, write_mask
+from .export import METADATA, write_mask_and_checksums
 from .pretrained import Pretrained
-from .tensors import as_path
 
 
 def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
@@ -49,5 +47,4 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
     out.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, out / "adapter_model.safetensors", METADATA)
     (out / "adapter_config.json").write_text(json.dumps(config, indent=2))
-    write_mask(out, params)
-    checksums.write(as_path(out), ".safetensors")
+    write_mask_and_checksums(out, params)

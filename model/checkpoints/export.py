@@ -79,13 +79,14 @@ def write_hub_folder(
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
-    write_mask(out, params)
-    checksums.write(as_path(out), ".safetensors")  # Not the settings, which users edit.
+    write_mask_and_checksums(out, params)
 
 
-def write_mask(out: pathlib.Path, params: Params) -> None:
+def write_mask_and_checksums(out: pathlib.Path, params: Params) -> None:
+    """The checksums cover every file with weights. They leave out settings, which users edit."""
     if (mask := flatten(params).get(parameters.MASK)) is not None:
         (out / MASK_FILE).write_text(json.dumps(np.asarray(mask).tolist()))
+    checksums.write(as_path(out), (".safetensors", MASK_FILE))
 
 
 def _tensors(

@@ -165,6 +165,11 @@ class Pretrained:
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
         """An export has the embedding that it learnt. It starts as the mean of all the others."""
         if not (path := self.folder / MASK_FILE).exists():
+            if "diffcanvas" in read_json(self.folder / "config.json"):
+                raise CheckpointError(
+                    f"{self.folder} is an export, and its {MASK_FILE} is missing. Copy or export "
+                    "it again."
+                )
             mean = functools.partial(jnp.mean, axis=0, dtype=described.dtype)
             return jax.jit(mean, out_shardings=described.sharding)(table)
         learnt = np.asarray(read_json(path), described.dtype)
@@ -296,5 +301,5 @@ def _aligned_empty(shape: list[int], dtype: Any) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def pretrained_config(source: str) -> GemmaConfig:
-    return Pretrained(source).config
+def pretrained_config(source: str, commit: str | None = None) -> GemmaConfig:
+    return Pretrained(source, commit).config

@@ -59,12 +59,14 @@ def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
 def format_config(config: GemmaConfig) -> dict[str, Any]:
     """A `config.json` for a model that came without one."""
     sizes = SIZES | gemma4.EXPERT_SIZES | {"sliding_window_size": "sliding_window"}
+    kv_heads = config.num_kv_heads or config.num_heads
     text = {theirs: getattr(config, ours) for ours, theirs in sizes.items()} | {
         "model_type": "diffusion_gemma_text",
+        "num_key_value_heads": kv_heads,
         "num_hidden_layers": len(config.attention_types),
         "layer_types": [LAYER_TYPES[kind] for kind in config.attention_types],
         "global_head_dim": config.global_key_size or config.head_dim,
-        "num_global_key_value_heads": config.num_global_kv_heads or config.num_kv_heads,
+        "num_global_key_value_heads": config.num_global_kv_heads or kv_heads,
         "rope_parameters": {
             LAYER_TYPES[kind]: {
                 "rope_type": "proportional",

@@ -29,7 +29,7 @@ class GemmaConfig:
       num_embed: the size of the vocabulary.
       embed_dim, hidden_dim: the widths of the residual stream and of the dense MLP.
       num_heads, num_kv_heads, head_dim: query heads, the key heads that they share, and their size.
-        With 0 key heads, each query head has its own.
+        If `num_kv_heads` is None, each query head has a key head of its own.
       attention_types: a letter for each layer: L for local (sliding), G for global.
       final_logit_softcap: logits are squashed by `tanh` to lie within this.
       use_post_attn_norm, use_post_ffw_norm: normalise a branch before it joins the residual stream.
@@ -60,14 +60,14 @@ class GemmaConfig:
     hidden_dim: Count
     num_heads: Count
     head_dim: Count
-    num_kv_heads: Whole
+    num_kv_heads: Count | None = None
     attention_types: str
     final_logit_softcap: Positive | None = 30.0
     use_post_attn_norm: bool = True
     use_post_ffw_norm: bool = True
     sliding_window_size: Whole | None = 1024
-    num_global_kv_heads: Whole | None = None
-    global_key_size: Whole | None = None
+    num_global_kv_heads: Count | None = None
+    global_key_size: Count | None = None
     k_eq_v_global: bool = False
     local_base_frequency: Positive = 10_000.0
     global_base_frequency: Positive = 1_000_000.0
@@ -94,7 +94,6 @@ class GemmaConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        object.__setattr__(self, "num_kv_heads", self.num_kv_heads or self.num_heads)
         if not self.attention_types or set(self.attention_types) - set("LG"):
             raise UserError(
                 f"attention_types needs an L or a G for each layer, not {self.attention_types!r}."
@@ -133,9 +132,10 @@ class GemmaConfig:
         return (self.kv_source(layer) != layer and self.kv_shared_hidden_dim) or self.hidden_dim
 
     def heads(self, layer: int) -> Heads:
+        kv_heads = self.num_kv_heads or self.num_heads
         if self.attention_types[layer] == "L":
             return Heads(
-                self.num_kv_heads,
+                kv_heads,
                 self.head_dim,
                 False,
                 self.sliding_window_size,
@@ -144,7 +144,7 @@ class GemmaConfig:
                 queries=self.num_heads,
             )
         return Heads(
-            self.num_global_kv_heads or self.num_kv_heads,
+            self.num_global_kv_heads or kv_heads,
             self.global_key_size or self.head_dim,
             self.k_eq_v_global,
             None,
