@@ -1,13 +1,16 @@
 """Train and evaluate block text-diffusion models."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .training.run import Run
+    from .inference.run import Run
 
 __all__ = ["load"]
+
+_USED = ("allow_cpu", "checkpointer", "eval_ds", "evals", "seed", "train_losses", "train_metrics")
 
 
 def load(
@@ -17,17 +20,25 @@ def load(
     ema: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> "Run":
-    """A trained model, to `generate`, `evaluate` and `trace` with.
+    """Loads a trained model, which can `generate`, `evaluate` and `trace`.
 
     Args:
-      workdir: of a run, on disk or in a bucket.
+      workdir: a run's folder, on disk or in a bucket.
       step: a saved step, or "best". By default, the latest.
       ema: take the average of the weights that the optimizer kept.
       overrides: config fields, as in `{"evals.margin.sampler.steps": 8}`.
     """
-    from .common.hosting import as_a_guest
+    from .inference.hosting import as_a_guest
 
     with as_a_guest():  # The imports take seconds, which no other use of the package should pay.
-        from .training.run import Run
+        from .inference.run import Run
+        from .inference.source import Source
+        from .training.preflight import check_devices
 
-        return Run(workdir, step, ema=ema, overrides=overrides)
+        flags = {field: str(value) for field, value in (overrides or {}).items()}
+        run = Run(Source(None, flags | {"workdir": os.fspath(workdir)}), step, ema=ema)
+        check_devices(run.recipe)
+        for warning in run.source.without_effect(_USED):
+            warnings.warn(warning, stacklevel=2)
+        run.weights  # noqa: B018  A damaged checkpoint is refused here, and not at the first use.
+        return run

@@ -11,7 +11,7 @@ from diffcanvas.commands.arguments import split_overrides
 from diffcanvas.common.errors import UserError
 
 _COMMANDS = {
-    "train": "Train a config, or resume it, and evaluate the last step.",
+    "train": "Start a run from a config, or continue one, and evaluate the last step.",
     "eval": "Score a saved step.",
     "predict": "Answer the prompts in a file.",
     "convert": "Check files of examples and write them as a dataset.",

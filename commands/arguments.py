@@ -25,7 +25,9 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 def add_config(parser: argparse.ArgumentParser, *, required: bool) -> None:
     parser.add_argument(
-        "--cfg", required=required, help="a config file, or a bundled config's name"
+        "--cfg",
+        required=required,
+        help="a config file or a bundled config's name; add :quick for a trial",
     )
     parser.epilog = "--cfg.FIELD=VALUE overrides a field, such as --cfg.workdir or --cfg.aux.data."
 
@@ -52,7 +54,7 @@ def add_evaluators(parser: argparse.ArgumentParser) -> None:
 
 
 def add_examples(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--examples", "--puzzles", metavar="FILE", help=purpose)
+    parser.add_argument("--examples", metavar="FILE", help=purpose)
     add_columns(parser)
 
 

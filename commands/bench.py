@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 
 from . import arguments, process
 
@@ -30,29 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     process.start(args)
-    from etils import epath
-
-    from ..common.files import write_atomically
-    from ..evaluation import provenance, report, results, terminal
+    from ..evaluation import provenance, report, terminal
     from ..evaluation.sweep import Sweep
     from ..evaluation.throughput import Limits
+    from ..workdir.folder import REPORT, Workdir
     from . import runs
 
     given = {name: getattr(args, name) for name in ("concurrency", "rates", "variants", "requests")}
     limits = Limits(ttft_ms=args.ttft_limit_ms, time_per_token_ms=args.token_limit_ms)
     sweep = Sweep(limits=limits, **{name: value for name, value in given.items() if value})
-    trainer = runs.open_run(args)
-    step = trainer.choose_step(args.step)
-    names = args.eval_name and [args.eval_name]
-    ((evaluator, pool),) = runs.admit(args, trainer, names, args.examples, just_one=True).requests
+    trained, names = runs.open_run(args), args.eval_name and [args.eval_name]
+    ((name, pool),) = runs.admit(
+        args, trained, names, args.examples, just_one=True
+    ).requests.items()
+    evaluator = trained.sampling(name)
     seeds = tuple((evaluator.seed + offset) % 2**32 for offset in sweep.seeds)
-    measured = dataclasses.replace(sweep, seeds=seeds).run(
-        evaluator, trainer.weights_at(step, ema=args.ema), pool
-    )
-    out = epath.Path(args.out or trainer.workdir)
-    data = dataclasses.asdict(provenance.of(pool.examples, evaluator.ds, args.examples))
-    measured |= {"step": step, "ema": args.ema, "data": data}
-    write_atomically(out / results.SWEEP, json.dumps(measured, indent=1))
-    report.write([out], out / report.NAME)
+    measured = dataclasses.replace(sweep, seeds=seeds).run(evaluator, trained.weights, pool)
+    data = provenance.of(provenance.listed(pool.examples), evaluator.ds, args.examples)
+    measured |= {"step": trained.step, "ema": args.ema, "data": dataclasses.asdict(data)}
+    out = Workdir(args.out) if args.out else trained.source.workdir
+    path = out.write_sweep(measured)
+    report.write([out], out.path / REPORT)
     terminal.print_sweep(measured)
-    print(f"Sweep: {out / results.SWEEP}\nReport: {out / report.NAME}")
+    print(f"Sweep: {path}\nReport: {out.path / REPORT}")

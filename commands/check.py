@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.store.source import EmptySplitError
-    from ..training import configuration
+    from ..training.cfg import building, files
 
-    cfg, refused = configuration.load(args.cfg, args.overrides), 0
+    cfg, refused = files.load(args.cfg, args.overrides), 0
     longest: list[tuple[int, int]] = []
     scored = cfg.get("evals") and cfg.get("evaluate_at_end", True)
     for name in (name for name in ("train_ds", "eval_ds") if name in cfg):
-        ds = configuration.resolve_part(cfg[name])
+        ds = building.resolve(cfg[name])
         try:
             too_long, lengths = _check(ds)
         except EmptySplitError as error:

@@ -31,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task", help="a built-in's name or MODULE:CLASS; default: from the first file"
     )
-    parser.add_argument(
-        "--skip_invalid", "--skip_bad_rows", action="store_true", help="list such rows and go on"
-    )
+    parser.add_argument("--skip_invalid", action="store_true", help="list such rows and go on")
     arguments.add_columns(parser)
 
 
@@ -81,7 +79,7 @@ def write(
         overwrite=args.overwrite,
         eval_chunks=eval_chunks,
     )
-    kept = " were kept" + ", each in the split of its first copy" * (eval_chunks is None)
+    kept = " were kept" if eval_chunks else " were kept, each in the split of its first copy"
     print(
         f"Wrote {written.count('train'):,} train and {written.count('eval'):,} eval records "
         f"({', '.join(task.features)}) to {args.out}. {written.duplicates:,} duplicates"
@@ -116,10 +114,10 @@ class _Reader:
 
     def report(self) -> None:
         for usage, (file, *others) in self._files_by_usage.items():
-            print(f"{file}{f' and {len(others):,} more' * bool(others)}: {usage}")
+            print(f"{file}{f' and {len(others):,} more' if others else ''}: {usage}")
         print("The first example:")
         for role, text in self._first:
-            print(f"  {role}: {text[:_SHOWN_CHARS]!r}{'…' * (len(text) > _SHOWN_CHARS)}")
+            print(f"  {role}: {text[:_SHOWN_CHARS]!r}{'…' if len(text) > _SHOWN_CHARS else ''}")
         if self._skipped:
             print(f"Skipped {self._skipped:,} invalid rows.")
 

@@ -1,7 +1,6 @@
 """`diffcanvas eval`."""
 
 import argparse
-from collections.abc import Iterable
 
 from ..common.errors import UserError
 from ..common.limits import PATIENCE_SECONDS
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_evaluators(parser)
     arguments.add_sampler(parser)
-    arguments.add_examples(parser, "score this file, not the config's data")
+    arguments.add_examples(parser, "score this file, not the run's own data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
     parser.add_argument(
@@ -29,22 +28,17 @@ def run(args: argparse.Namespace) -> None:
     if args.follow and (args.out or args.step is not None):
         raise UserError("--follow scores every step into the workdir; drop --step and --out.")
     process.start(args)
-    from ..training import configuration, follow
+    from ..inference.source import Source
+    from ..workdir import watching
     from . import runs
 
+    source = Source(args.cfg, args.overrides)
     if args.follow:
-        workdir = args.overrides.get("workdir")
-        workdir = workdir or configuration.load_run(args.cfg, args.overrides).workdir
-        follow.wait_for_first_step(workdir, args.patience)
-    trainer = runs.open_run(args)
-    steps: Iterable[int]
+        watching.wait_for_first_step(source.workdir, args.patience)
+    trained = runs.open_run(args, source)
+    used = ["tracker", "num_train_steps"] if args.follow else ["tracker"]
+    session = runs.admit(args, trained, args.eval_names, args.examples, also_used=used)
     if args.follow:
-        from_the_record = not args.cfg and "num_train_steps" not in args.overrides
-        steps = follow.new_steps(
-            trainer.workdir, trainer.num_train_steps, args.patience, open_ended=from_the_record
-        )
+        trained.follow(session, args.patience)
     else:
-        steps = [trainer.choose_step(args.step)]
-    session = runs.admit(args, trainer, args.eval_names, args.examples)
-    with trainer.tracking("eval"):
-        trainer.score(session, steps, args.out, ema=args.ema)
+        trained.score(session, args.out)

@@ -25,9 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--slots", type=arguments.positive, help="canvases in a target's sampler pass; default: 1"
     )
     parser.add_argument("--dump", metavar="DIR", help="write the optimised programs there")
-    parser.add_argument(
-        "--full_depth", action="store_true", help="the default: all layers are compiled"
-    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -37,9 +34,10 @@ def run(args: argparse.Namespace) -> None:
     target = _choose_devices(args)
     import jax
 
-    from ..training import configuration, sizing
+    from ..training.cfg import building, files
+    from ..training.step import sizing
 
-    trainer = configuration.resolve_shapes(configuration.load(args.cfg, args.overrides))
+    trainer = building.for_planning(files.load(args.cfg, args.overrides))
     optimizer = sizing.bytes_per_device(trainer.trainstep.state_shapes.opt_state)
     weights = sizing.bytes_per_device(trainer.trainstep.weight_shapes)
     if args.dump:  # Before the minutes of compiling, in case it cannot be made.
@@ -59,7 +57,6 @@ def run(args: argparse.Namespace) -> None:
         "flops_per_step": step.flops,
         "collective_bytes": step.collective_bytes,
         "backend": devices[0].platform if target else jax.default_backend(),
-        "extrapolated": False,
     }
     if target:
         plan |= {"target": target.name, "layers_compiled": _layers(trainer.model.backbone)}

@@ -21,12 +21,11 @@ def run(args: argparse.Namespace) -> None:
     from ..evaluation import tracing
     from . import runs
 
-    trainer = runs.open_run(args)
-    step = trainer.choose_step(args.step)
+    trained = runs.open_run(args)
     names = args.eval_name and [args.eval_name]
-    session = runs.admit(args, trainer, names, args.file, need_answers=False)
-    ((evaluator, admitted),) = session.requests
-    engine = evaluator.engine(trainer.weights_at(step, ema=args.ema), admitted)
+    session = runs.admit(args, trained, names, args.file, just_one=True, need_answers=False)
+    ((name, admitted),) = session.requests.items()
+    engine = (evaluator := trained.sampling(name)).engine(trained.weights, admitted)
     scores = evaluator.score(engine, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)
     if args.trace and not args.json:

@@ -60,12 +60,12 @@ def start(args: argparse.Namespace) -> None:
             f"JAX cannot start on {jax.config.jax_platforms or 'this machine'}: "
             f"{first_line(error)}\nCheck the driver, and that the cuda or tpu extra is installed."
         ) from None
-    share = f"; this is process {jax.process_index()} of {processes}" * (processes > 1)
+    share = f"; this is process {jax.process_index()} of {processes}" if processes > 1 else ""
     print(f"Devices: {count} × {device.device_kind}{share}", file=sys.stderr)
 
 
 def _join_cluster(args: argparse.Namespace) -> None:
-    """It looks for one only when asked to."""
+    """Connects to the other processes, but only if the flags ask for that."""
     import jax
 
     explicit: list[Any] = [

@@ -6,13 +6,14 @@ from . import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_config(parser, required=True)
+    arguments.add_config(parser, required=False)
     arguments.add_sampler(parser)
     arguments.add_distributed(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     process.start(args)
-    from ..training import configuration
+    from ..training import job
+    from ..training.cfg import building
 
-    configuration.resolve(configuration.load_for_workdir(args.cfg, args.overrides)).train()
+    job.run(*building.for_training(args.cfg, args.overrides))

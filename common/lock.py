@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from etils import epath
 
@@ -17,20 +17,25 @@ from .files import is_remote, reach, write_atomically
 LEASE_SECONDS = 60.0
 _LEASE = ".lease"
 
+type Check = Callable[[], None]
+
 
 class BusyError(UserError):
     def __init__(self, folder: epath.PathLike) -> None:
         super().__init__(f"{folder} is in use by another run. Wait for it, or use another folder.")
 
 
-def exclusive(folder: epath.PathLike) -> contextlib.AbstractContextManager[None]:
-    """Holds the folder, which must exist, or raises `BusyError`."""
-    return _lease(reach(folder)) if is_remote(folder) else _flock(folder, fcntl.LOCK_EX)
+def exclusive(folder: epath.PathLike) -> contextlib.AbstractContextManager[Check]:
+    """Holds a folder, which must exist, or raises `BusyError`.
+
+    It yields a function that raises if the lock has been lost. Call that before each write.
+    """
+    return _Lease(reach(folder)).held() if is_remote(folder) else _flock(folder, fcntl.LOCK_EX)
 
 
 def is_held(folder: epath.PathLike) -> bool:
     if is_remote(folder):
-        return _leaseholder(epath.Path(folder)) is not None
+        return _read_lease(epath.Path(folder))[1]
     try:
         with _flock(folder, fcntl.LOCK_SH):
             return False
@@ -39,7 +44,7 @@ def is_held(folder: epath.PathLike) -> bool:
 
 
 @contextlib.contextmanager
-def _flock(folder: epath.PathLike, mode: int) -> Iterator[None]:
+def _flock(folder: epath.PathLike, mode: int) -> Iterator[Check]:
     """The kernel releases this lock when its process dies."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -50,50 +55,74 @@ def _flock(folder: epath.PathLike, mode: int) -> Iterator[None]:
             time.sleep(0.02)
         else:
             raise BusyError(folder)
-        yield
+        yield lambda: None
     finally:
         os.close(descriptor)
 
 
-def _leaseholder(folder: epath.Path) -> str | None:
+def _read_lease(folder: epath.Path) -> tuple[str | None, bool]:
+    """Returns the last holder, and whether its lease still runs."""
     try:
         holder, _, expiry = (folder / _LEASE).read_text().partition(" ")
     except FileNotFoundError:
-        return None
-    return holder if float(expiry) > time.time() else None
+        return None, False
+    return holder, float(expiry) > time.time()
 
 
-@contextlib.contextmanager
-def _lease(folder: epath.Path) -> Iterator[None]:
-    """Buckets have no locks, so the holder keeps renewing a file that says when it expires."""
-    me, released = uuid.uuid4().hex, threading.Event()
+class _Lease:
+    """A bucket has no locks, so the holder keeps renewing a file that says when it expires."""
 
-    def renew() -> None:
-        write_atomically(folder / _LEASE, f"{me} {time.time() + LEASE_SECONDS}")
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._me = folder, uuid.uuid4().hex
+        self._released, self._renewing = threading.Event(), threading.Lock()
 
-    def keep_renewing() -> None:
-        while not released.wait(LEASE_SECONDS / 4):
-            with contextlib.suppress(Exception):  # Each bucket client has errors of its own.
-                renew()
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Check]:
+        # A restarted job waits out the lease of the job that it replaces.
+        deadline = time.time() + LEASE_SECONDS
+        if is_held(self._folder):
+            print(
+                f"Waiting up to {LEASE_SECONDS:g} s for an earlier job to leave.", file=sys.stderr
+            )
+        while is_held(self._folder):
+            if time.time() > deadline:
+                raise BusyError(self._folder)
+            time.sleep(LEASE_SECONDS / 20)
+        if not self._take():
+            raise BusyError(self._folder)
+        renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        renewer.start()
+        try:
+            yield self._check
+        finally:
+            self._released.set()
+            renewer.join()
+            with contextlib.suppress(Exception):  # Then the lease lapses by itself.
+                if _read_lease(self._folder)[0] == self._me:
+                    (self._folder / _LEASE).unlink()
 
-    # A restarted job waits out the lease of the run that it replaces.
-    deadline = time.time() + LEASE_SECONDS
-    if _leaseholder(folder):
-        print(f"Waiting up to {LEASE_SECONDS:g} s for an earlier job to leave.", file=sys.stderr)
-    while _leaseholder(folder):
-        if time.time() > deadline:
-            raise BusyError(folder)
-        time.sleep(LEASE_SECONDS / 20)
-    renew()
-    time.sleep(LEASE_SECONDS / 30)  # Of two that start together, the later writer wins.
-    if _leaseholder(folder) != me:
-        raise BusyError(folder)
-    renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
-        with contextlib.suppress(Exception):  # Then it lapses.
-            (folder / _LEASE).unlink()
+    def _write(self) -> None:
+        write_atomically(self._folder / _LEASE, f"{self._me} {time.time() + LEASE_SECONDS}")
+
+    def _take(self) -> bool:
+        """If two jobs write the lease together, the later writer wins."""
+        self._write()
+        time.sleep(LEASE_SECONDS / 30)
+        return _read_lease(self._folder)[0] == self._me
+
+    def _check(self, *, renew: bool = False) -> None:
+        """A lease that has lapsed is taken again, unless another job has held it since."""
+        with self._renewing:
+            holder, running = _read_lease(self._folder)
+            if holder != self._me or not (running or self._take()):
+                raise UserError(
+                    f"This job lost its lease on {self._folder}, and another job has taken it. "
+                    "It stops here, so that the two do not both write."
+                )
+            if renew:
+                self._write()
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 4):
+            with contextlib.suppress(Exception):  # The holder learns of a loss at its next check.
+                self._check(renew=True)

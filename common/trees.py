@@ -1,11 +1,15 @@
-"""Nested dictionaries, by path."""
+"""Nested dictionaries, such as weights and configs in JSON, addressed by path."""
 
-from collections.abc import Iterable, Mapping
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+type Json = dict[str, Any]
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a": {"b": x}}` as `{"a/b": x}`."""
+    """Turns `{"a": {"b": x}}` into `{"a/b": x}`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -13,16 +17,6 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
-
-
-def by_name(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's JSON by dotted field name."""
-    flat = {path.replace("/", "."): value for path, value in flatten(config).items()}
-    return {name: value for name, value in flat.items() if not name.endswith("__id__")}
-
-
-def is_under(name: str, fields: Iterable[str]) -> bool:
-    return any(name == field or name.startswith(f"{field}.") for field in fields)
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,3 +28,36 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             node = node.setdefault(parent, {})
         node[name] = value
     return tree
+
+
+def by_name(config: Json) -> dict[str, Any]:
+    """Flattens a config under dotted names, without the ids by which konfig ties shared objects."""
+    flat = {path.replace("/", "."): value for path, value in flatten(config).items()}
+    return {name: value for name, value in flat.items() if not name.endswith("__id__")}
+
+
+def is_under(name: str, fields: Iterable[str]) -> bool:
+    """Whether a dotted name is one of `fields`, or lies inside one."""
+    return any(name == field or name.startswith(f"{field}.") for field in fields)
+
+
+def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """Returns the names that have different values, or that only one side has."""
+    shared = old.keys() & new.keys()
+    return {name for name in shared if old[name] != new[name]} | (old.keys() ^ new.keys())
+
+
+def map_nodes(change: Callable[[Json], Any], config: Json) -> Json:
+    """Copies a config, and applies `change` to each of its dicts, the innermost first."""
+    return json.loads(json.dumps(config), object_hook=change)
+
+
+def callable_name(node: Any) -> str:
+    """Returns `Gemma` for the config node `model.Gemma(...)`, and "" if it is no call."""
+    qualname = node.get("__qualname__", "") if isinstance(node, Mapping) else ""
+    return qualname.replace(":", ".").rpartition(".")[2]
+
+
+def short_hash(value: Any) -> str:
+    """Returns eight hex digits that identify a JSON value."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]

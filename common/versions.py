@@ -27,3 +27,11 @@ def read_versioned[T](
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise kind(f"{path} is damaged ({error!r}). {remedy}".strip()) from None
     raise UserError(f"{path} has format version {version}; upgrade diffcanvas to read it.")
+
+
+def read_plain(path: epath.Path) -> Any:
+    """Reads a JSON file that has no version of its own."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error!r}).") from None

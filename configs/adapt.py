@@ -1,14 +1,17 @@
 """Turns an autoregressive decoder into a block diffusion model, with a LoRA.
 
-About 40 minutes on two CPU cores. On SNIPS, 76% exact match greedily and 74% by diffusion.
+    diffcanvas convert pairs.jsonl --out=DIR
+    python train.py --cfg=configs/adapt.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
 
-diffcanvas convert pairs.jsonl --out=DIR
-python train.py --cfg=configs/adapt.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
+It takes about 40 minutes on two CPU cores. On SNIPS it reaches 76% exact match autoregressively,
+and 74% by diffusion. docs/adapt.md gives the reason for each part.
 """
+
+from typing import Any
 
 from kauldron import konfig
 
-from diffcanvas.configs.text import choose
+from diffcanvas.configs import is_quick
 
 with konfig.imports():
     import optax
@@ -18,35 +21,51 @@ with konfig.imports():
     from diffcanvas.data import text
 
 
-def get_config() -> konfig.ConfigDict:
-    cfg = training.Trainer(seed=0, workdir="runs/adapt", num_train_steps=520, log_metrics_every=20)
-    cfg.validation_examples = 64
+@konfig.ref_fn
+def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
+    """An `if` that is decided after the flags have been applied."""
+    return if_set if condition else otherwise
+
+
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    quick = is_quick(argument)
+    cfg = training.Trainer(
+        seed=0,
+        workdir="runs/adapt_quick" if quick else "runs/adapt",
+        num_train_steps=10 if quick else 520,
+        log_metrics_every=20,
+    )
+    cfg.validation_examples = 8 if quick else 64
     cfg.aux = {
-        "data": "",
+        "data": None,
         "checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "tokenizer": "",
         "system_prompt": "",
         "prompt_len": 1024,
         "num_canvases": 32,
         "canvas_size": 8,
-        "learning_rate": 0.0,  # 0 stands for the default of a LoRA, or of full fine-tuning.
     }
     aux = cfg.ref.aux
+    cfg.aux.tokenizer = aux.checkpoint
 
     shared = {
-        "bagz_path": aux.data,
-        "default_data": text.Orders(),
-        "tokenizer": choose(aux.tokenizer, aux.tokenizer, aux.checkpoint),
-        "prompt_template": "",  # The checkpoint's own chat template.
+        "default_data": text.Orders(),  # A generated toy task, for when there is no `aux.data`.
+        "tokenizer": aux.tokenizer,
+        "prompt_template": None,  # The checkpoint's own chat template.
         "system_prompt": aux.system_prompt,
         "prompt_len": aux.prompt_len,
         "num_canvases": aux.num_canvases,
         "canvas_size": aux.canvas_size,
     }
-    cfg.train_ds = data.CanvasDataset(training=True, batch_size=8, batch_by_length=True, **shared)
-    # One way only: an override of the evaluation's data must not change the training's.
-    shared["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = data.CanvasDataset(training=False, batch_size=16, slice_stop=256, **shared)
+    cfg.train_ds = data.CanvasDataset(
+        bagz_path=aux.data, training=True, batch_size=8, batch_by_length=True, **shared
+    )
+    cfg.eval_ds = data.CanvasDataset(
+        bagz_path=cfg.ref.train_ds.bagz_path,
+        training=False,
+        batch_size=16,
+        slice_stop=8 if quick else 256,
+        **shared,
+    )
 
     cfg.model = training.DiffusionModel(
         # A loop over the layers compiles quickly, and batches of many shapes each need a program.
@@ -61,14 +80,22 @@ def get_config() -> konfig.ConfigDict:
         pretrained=model.Pretrained(aux.checkpoint),
         lora=model.LoRA(rank=16),
     )
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
+    }
 
-    peak = choose(aux.learning_rate, aux.learning_rate, choose(cfg.ref.model.lora, 5e-3, 5e-5))
+    # With --cfg.model.lora=None, Adam trains every weight, at a lower rate.
+    cfg.aux.learning_rate = choose(cfg.ref.model.lora, 5e-3, 5e-5)
     cfg.schedules = {
-        "learning_rate": training.trapezoid(peak, cfg.ref.num_train_steps, warm_up=10, decay=0.8)
+        "learning_rate": training.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=10, decay=0.8
+        )
     }
     rate = cfg.ref.schedules["learning_rate"]
-    muon = training.lora_muon(rate, cfg.ref.model.backbone, beta=0.8, adam_b2=0.95)
-    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.95))
+    muon = training.lora_muon(rate=rate, backbone=cfg.ref.model.backbone, beta=0.8, adam_b2=0.95)
+    adam = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0), adam=optax.adam(learning_rate=rate, b2=0.95)
+    )
     cfg.optimizer = choose(cfg.ref.model.lora, muon, adam)
     cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())

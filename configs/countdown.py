@@ -1,12 +1,15 @@
 """The small Gemma on Countdown with three and four numbers, by diffusion and autoregressively.
 
-The denoiser and the causal encoder are one network. Each is trained on the same examples, by its
-own loss, and each answers in the closing table. docs/results.md has its time and scores.
+    python train.py --cfg=configs/countdown.py    # About 20 minutes on one CPU core.
 
-python train.py --cfg=configs/countdown.py
+The denoiser and the causal encoder are one network. Each is trained on the same examples by its own
+loss, and each answers in the closing table. By diffusion it solves 74 to 82% of problems with three
+numbers, and 9 to 16% with four (docs/results.md).
 """
 
 from kauldron import konfig
+
+from diffcanvas.configs import is_quick
 
 with konfig.imports():
     import optax
@@ -19,15 +22,18 @@ PROMPT_LEN = 10  # A BOS, four numbers, the target and their commas.
 CANVAS_SIZE = 21  # Three steps, in which two results may take two tokens each.
 
 
-def get_config() -> konfig.ConfigDict:
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    quick = is_quick(argument)
     cfg = training.Trainer(
-        seed=0, workdir="runs/countdown", num_train_steps=16_000, log_metrics_every=200
+        seed=0,
+        workdir="runs/countdown_quick" if quick else "runs/countdown",
+        num_train_steps=200 if quick else 16_000,
+        log_metrics_every=200,
     )
-    cfg.aux = {"data": "", "learning_rate": 1e-2}
+    cfg.aux = {"data": None, "learning_rate": 1e-2}
 
-    shared = {
-        "bagz_path": cfg.ref.aux.data,
-        "default_data": countdown.Generated(count=512_000, sizes=(3, 3, 4)),
+    shared: dict = {
+        "default_data": countdown.Generated(count=2000 if quick else 512_000, sizes=(3, 3, 4)),
         "task": countdown.Countdown(),
         "tokenizer": "numbers",
         "prompt_len": PROMPT_LEN,
@@ -35,10 +41,8 @@ def get_config() -> konfig.ConfigDict:
         "canvas_size": CANVAS_SIZE,
         "batch_size": 32,
     }
-    cfg.train_ds = data.CanvasDataset(training=True, **shared)
-    # One way only: an override of the evaluation's data must not change the training's.
-    shared["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = data.CanvasDataset(training=False, **shared)
+    cfg.train_ds = data.CanvasDataset(bagz_path=cfg.ref.aux.data, training=True, **shared)
+    cfg.eval_ds = data.CanvasDataset(bagz_path=cfg.ref.train_ds.bagz_path, training=False, **shared)
 
     cfg.model = training.DiffusionModel(
         backbone=model.Gemma(
@@ -67,24 +71,26 @@ def get_config() -> konfig.ConfigDict:
             skew=1.5,
         ),
     )
+    # Each number's embedding starts as Fourier features of its value.
     cfg.init_transform = training.NumberFeatures(tokenizer=cfg.ref.train_ds.tokenizer)
     cfg.train_losses = {
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
     }
 
-    # Adam has the embeddings, whose features it would soon wear away at the full rate.
+    # Adam trains the embeddings. At the full rate, it would soon wear their features away.
+    peak, steps = cfg.ref.aux.learning_rate, cfg.ref.num_train_steps
     cfg.schedules = {
-        name: training.trapezoid(cfg.ref.aux.learning_rate * share, steps=cfg.ref.num_train_steps)
-        for name, share in {"learning_rate": 1.0, "adam_learning_rate": 0.2}.items()
+        "learning_rate": training.trapezoid(peak=peak, steps=steps),
+        "adam_learning_rate": training.trapezoid(peak=peak * 0.2, steps=steps),
     }
-    cfg.optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0),
-        training.muon(
-            cfg.ref.schedules["learning_rate"],
-            cfg.ref.model.backbone,
-            adam_learning_rate=cfg.ref.schedules["adam_learning_rate"],
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        muon=training.muon(
+            rate=cfg.ref.schedules["learning_rate"],
+            backbone=cfg.ref.model.backbone,
             beta=0.9,
             weight_decay=0.01,
+            adam_learning_rate=cfg.ref.schedules["adam_learning_rate"],
         ),
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=4000, max_to_keep=None)

@@ -1,90 +1,154 @@
-"""A small Gemma 4 with Sudoku's layout, which carries its state from pass to pass and searches.
+"""The main recipe: a small Gemma learns Sudoku from scratch, and solves it by searching.
 
-It trains from scratch in about 5 minutes on two CPU cores; docs/results.md has its scores.
+    python train.py --cfg=configs/sudoku.py          # 5 to 10 minutes on two CPU cores.
+    python train.py --cfg=configs/sudoku.py:quick    # A trial of about a minute.
 
-python train.py --cfg=configs/sudoku.py
+The prompt is a puzzle, and the model fills a canvas of 81 masked cells with its solution. The
+`search` evaluator solves 98 to 99.5% of about 800 held-out puzzles (docs/results.md).
 """
 
 from kauldron import konfig
 
-from diffcanvas.common import editions
-from diffcanvas.configs import sudoku_denoising
+from diffcanvas.configs import is_quick
 
+# Inside this block, calling a name does not run it. It makes a part of the config, whose arguments
+# flags can override, as in --cfg.optimizer.muon.beta=0.95.
 with konfig.imports():
     import optax
     from kauldron import kd
 
-    from diffcanvas import evaluation, model
+    from diffcanvas import evaluation, model, training
+    from diffcanvas.data import sudoku
 
 
-@konfig.ref_fn
-def search_budget(num_train_steps: int) -> int:
-    """A trial run gets less. Its model would spend all of any budget, on every puzzle."""
-    return max(16, min(1000, num_train_steps // 8))
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    quick = is_quick(argument)
+    cfg = training.Trainer(
+        seed=0,
+        workdir="runs/sudoku_quick" if quick else "runs/sudoku",
+        num_train_steps=200 if quick else 8000,
+        log_metrics_every=100,
+    )
+    # `cfg.ref.X` below is a reference, so it follows an override of X.
+    cfg.aux = {"data": None, "learning_rate": 1e-2}
 
-
-@konfig.ref_fn
-def heads(*key_heads: int | None) -> int:
-    """Three, unless an override asks for a number of key heads that fits only two."""
-    return 2 if 2 in key_heads else 3
-
-
-def get_config() -> konfig.ConfigDict:
-    cfg = sudoku_denoising.get_config()
-    cfg.workdir = "runs/sudoku"
-    if editions.recorded() == 1:
-        return cfg
-    cfg.edition = 2
-    cfg.num_train_steps = 8000
-    cfg.log_metrics_every = 100
-    cfg.checkpointer.save_interval_steps = 2000
-    cfg.optimizer["1"].weight_decay = 0.01  # Muon's.
-    # A layer's output scale shrinks as the doubt learns. With Adam's own steps it can cross zero,
-    # which turns every logit round, so its steps are in proportion to its size.
-    cfg.optimizer["2"] = optax.masked(
-        optax.scale_by_param_block_rms(), kd.optim.select("skip_scale")
+    # Data. Without `aux.data`, puzzles are generated, and a tenth are held out. Each has one
+    # solution. 30% get up to 50 clues, and the others have no clue to spare.
+    data: dict = {
+        "default_data": sudoku.Generated(count=400 if quick else 8000, easy_share=0.3),
+        "tokenizer": "cells",  # One token for each cell.
+        "prompt_template": "{text}",
+        "prompt_len": 82,  # A BOS and the 81 cells, with 0 for a blank.
+        "num_canvases": 1,
+        "canvas_size": 81,
+        "batch_size": 16,
+    }
+    cfg.train_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.aux.data,
+        training=True,
+        augment=True,  # Each draw applies a random symmetry. None leads to a held-out puzzle.
+        **data,
+    )
+    cfg.eval_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.train_ds.bagz_path, training=False, **data
     )
 
-    backbone = cfg.model.backbone
-    backbone.recurrence = model.Recurrence(rounds=2)
-    backbone.axes_by_head = True  # One head each for the row, the column and the box.
-    backbone.config.update(attention_types="GG", num_kv_heads=0, head_dim=16)
-    # Without these norms a head can count a digit's places in a unit, and learns to much sooner.
-    backbone.config.update(use_value_norm=False, use_query_key_norm=False, query_scale=0.1)
-    backbone.config.num_global_kv_heads = 0  # As the local layers. None cannot be referred to.
-    key_heads = map(backbone.config.get_oneway_ref, ("num_kv_heads", "num_global_kv_heads"))
-    backbone.config.num_heads = heads(*key_heads)
-
-    cfg.model.objective = model.Rollout(
+    # The network has two layers and 82,000 weights.
+    backbone = model.Gemma(
+        config=model.GemmaConfig(
+            num_embed=96,  # The vocabulary.
+            embed_dim=64,
+            hidden_dim=128,
+            num_heads=3,
+            head_dim=16,
+            attention_types="GG",  # One letter for each layer. G is global attention.
+            use_post_attn_norm=False,
+            use_post_ffw_norm=False,
+            # Without these two norms a head can count a digit's places in a row, column or box.
+            use_value_norm=False,
+            use_query_key_norm=False,
+            query_scale=0.1,
+        ),
+        # The model is told which cells share a row, column or box, and the clues stay fixed.
+        layout=sudoku.layout(),
+        axes_by_head=True,  # One head attends along the row, one the column and one the box.
+        # A forward pass loops twice through the layers, and hands its hidden state to the next
+        # pass. It also gives a "doubt": the probability that a filled cell is wrong.
+        recurrence=model.Recurrence(rounds=2),
+        self_conditioning=False,
+    )
+    # Training plays the search. Each row of the batch works on one puzzle for several optimizer
+    # steps, and fills in more cells after each, sometimes wrongly.
+    objective = model.Rollout(
         noise=model.MaskingNoise(),
-        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
-        guess_rate=1.0,
-        teacher_forcing=0.5,
-        warm_up=300,
-        max_steps=28,
-        max_dead_steps=12,
-        doubt_weight=0.1,  # More would drown the canvas's gradient in noise.
-        near_miss_rate=0.6,
-        partial_start_rate=0.0,
+        # A puzzle starts with max_clean * u**skew of its blanks filled in, for u ~ U(0, 1).
         max_clean=0.3,
         skew=2.0,
-        self_conditioning=0.0,
-        encoder_weight=0.0,
+        partial_start_rate=0.0,
+        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),  # Fill the cells over 98% likely.
+        guess_rate=1.0,  # If there are none, always guess one.
+        teacher_forcing=0.5,  # Half of the guesses take the true digit.
+        warm_up=300,  # In the first 300 steps, all do.
+        near_miss_rate=0.6,  # This share of solved grids get a wrong digit for it to find.
+        max_steps=28,  # A row takes a new puzzle after so many steps,
+        max_dead_steps=12,  # or so many after a wrong guess.
+        doubt_weight=0.1,  # More would drown the canvas's gradient in noise.
+        encoder_weight=0.0,  # There is no next-token loss.
     )
-    cfg.train_losses["doubt"] = kd.losses.Value(values="preds.doubt")
+    cfg.model = training.DiffusionModel(backbone=backbone, objective=objective)
+    cfg.train_losses = {
+        "canvas": kd.losses.Value(values="preds.canvas"),  # Cross-entropy of the solution's digits.
+        "encoder": kd.losses.Value(values="preds.encoder"),  # 0, unless `encoder_weight` is set.
+        "doubt": kd.losses.Value(values="preds.doubt"),  # Binary cross-entropy of the doubt.
+    }
 
-    search = model.Search(
-        steps=search_budget(cfg.ref.num_train_steps),
-        width=16,  # It soon starts again, which gets past a deduction that was sure and wrong.
-        sure=0.998,
-        trust=1.0,
-        jitter=0.3,
-        aim=1.0,
-        reveal=0.999,
-        caution=2.0,
-        inherit=1.0,
-        keep_best=True,
+    cfg.schedules = {
+        "learning_rate": training.trapezoid(
+            peak=cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps
+        )
+    }
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        muon=training.muon(
+            rate=cfg.ref.schedules["learning_rate"],
+            backbone=cfg.ref.model.backbone,
+            beta=0.9,
+            weight_decay=0.01,
+        ),
+        # A layer's output scale shrinks in training. If it crossed zero, every logit would change
+        # sign, so its updates are made proportional to its size.
+        relative_scale=optax.masked(
+            inner=optax.scale_by_param_block_rms(), mask=kd.optim.select("skip_scale")
+        ),
     )
-    first = evaluation.Evaluator(sampler=search, scorer=evaluation.SudokuScorer(), optional=True)
-    cfg.evals = {"search": first, **cfg.evals}
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=2000, max_to_keep=None)
+    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    cfg.mesh = model.Mesh()
+
+    # Scoring. Each evaluator answers every held-out puzzle after the last step, and is one row of
+    # the closing table. An answer is right if the whole grid obeys the rules and keeps the clues.
+    # No sampler sees the solution or checks the rules. `steps` is its most forward passes.
+    samplers = {
+        # Fills the cells that the model is sure of, guesses, and backtracks when it doubts.
+        "search": model.Search(
+            steps=32 if quick else 1000,
+            width=16,  # With so few open nodes it soon restarts, which undoes a confident mistake.
+            sure=0.998,  # It stops when every cell, and the grid's soundness, are this likely.
+            reveal=0.999,  # It fills the cells that are this likely,
+            caution=2.0,  # and asks for more after a restart.
+            aim=1.0,  # It guesses at the cell that it is surest of,
+            jitter=0.3,  # with some noise in that choice.
+            trust=1.0,  # A guess ranks by its probability,
+            inherit=1.0,  # less the doubts along its path.
+            keep_best=True,  # If it runs out of passes, it gives the grid that it trusted most.
+        ),
+        # Baselines that fill the surest cells first, and never backtrack.
+        "margin": model.Margin(steps=64, sure=0.9999),
+        "margin_steps16": model.Margin(steps=16, sure=0.9999),
+        "margin_steps4": model.Margin(steps=4, sure=0.9999),
+    }
+    cfg.evals = {
+        name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
+        for name, sampler in samplers.items()
+    }
     return cfg

@@ -1,11 +1,13 @@
-"""Gemma 4 made small and given Sudoku's layout, as a plain denoiser: no state, doubt or search.
+"""A small Gemma with Sudoku's layout, trained as a plain denoiser. It is the baseline of `sudoku`.
 
-It is the baseline of `sudoku`, and that config's first edition. docs/results.md has its scores.
+    python train.py --cfg=configs/sudoku_denoising.py    # About 7 minutes on two CPU cores.
 
-python train.py --cfg=configs/sudoku_denoising.py
+It has no carried state, doubt or search, and solves 99% of Kaggle's puzzles (docs/results.md).
 """
 
 from kauldron import konfig
+
+from diffcanvas.configs import is_quick
 
 with konfig.imports():
     import optax
@@ -15,25 +17,30 @@ with konfig.imports():
     from diffcanvas.data import sudoku
 
 
-def get_config() -> konfig.ConfigDict:
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    quick = is_quick(argument)
     cfg = training.Trainer(
-        seed=0, workdir="runs/sudoku_denoising", num_train_steps=4500, log_metrics_every=50
+        seed=0,
+        workdir="runs/sudoku_denoising_quick" if quick else "runs/sudoku_denoising",
+        num_train_steps=200 if quick else 4500,
+        log_metrics_every=50,
     )
-    cfg.aux = {"data": "", "learning_rate": 1e-2}
+    cfg.aux = {"data": None, "learning_rate": 1e-2}
 
-    data = {
-        "bagz_path": cfg.ref.aux.data,
-        "default_data": sudoku.Generated(count=8000, easy_share=0.3),
+    data: dict = {
+        "default_data": sudoku.Generated(count=400 if quick else 8000, easy_share=0.3),
         "tokenizer": "cells",
         "prompt_template": "{text}",
         "prompt_len": 82,
         "num_canvases": 1,
         "canvas_size": 81,
     }
-    cfg.train_ds = sudoku.make_sudoku_ds(training=True, batch_size=16, augment=True, **data)
-    # One way only: an override of the evaluation's data must not change the training's.
-    data["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = sudoku.make_sudoku_ds(training=False, batch_size=16, **data)
+    cfg.train_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.aux.data, training=True, batch_size=16, augment=True, **data
+    )
+    cfg.eval_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.train_ds.bagz_path, training=False, batch_size=16, **data
+    )
 
     cfg.model = training.DiffusionModel(
         backbone=model.Gemma(
@@ -44,7 +51,7 @@ def get_config() -> konfig.ConfigDict:
                 num_heads=2,
                 head_dim=32,
                 num_kv_heads=1,
-                attention_types="G" * 6,  # Two layers a kind of unit; one has a higher loss.
+                attention_types="G" * 6,  # Two layers each for rows, columns and boxes.
                 use_post_attn_norm=False,
                 use_post_ffw_norm=False,
             ),
@@ -65,22 +72,27 @@ def get_config() -> konfig.ConfigDict:
 
     cfg.schedules = {
         "learning_rate": training.trapezoid(
-            cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps
+            peak=cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps
         )
     }
-    cfg.optimizer = optax.chain(  # Muon learns this model faster than Adam.
-        optax.clip_by_global_norm(1.0),
-        training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone, beta=0.9),
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        muon=training.muon(
+            rate=cfg.ref.schedules["learning_rate"], backbone=cfg.ref.model.backbone, beta=0.9
+        ),
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     cfg.mesh = model.Mesh()
 
     # At Margin's default threshold, overconfident cells cost about a point of accuracy.
+    samplers = {
+        "margin": model.Margin(steps=64, sure=0.9999),
+        "margin_steps16": model.Margin(steps=16, sure=0.9999),
+        "margin_steps4": model.Margin(steps=4, sure=0.9999),
+    }
     cfg.evals = {
-        name: evaluation.Evaluator(
-            sampler=model.Margin(steps=steps, sure=0.9999), scorer=evaluation.SudokuScorer()
-        )
-        for name, steps in {"margin": 64, "margin_steps16": 16, "margin_steps4": 4}.items()
+        name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
+        for name, sampler in samplers.items()
     }
     return cfg

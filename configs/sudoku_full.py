@@ -1,30 +1,95 @@
 """Google's full fine-tune of DiffusionGemma 26B on Sudoku, for eight GPUs or a TPU slice.
 
-python train.py --cfg=configs/sudoku_full.py --cfg.aux.data=DIR
+    python train.py --cfg=configs/sudoku_full.py --cfg.aux.data=DIR
+
+It has been compiled, but not run on the real weights. docs/scaling.md has the memory that it needs.
 """
 
 from kauldron import konfig
 
-from diffcanvas.configs import sudoku_lora
-
 with konfig.imports():
     import optax
+    from kauldron import kd
+
+    from diffcanvas import evaluation, model, training
+    from diffcanvas.data import sudoku
+
+SYSTEM_PROMPT = (
+    "Solve this Sudoku, in which 0 marks an empty cell. Reply with the solved grid alone, as "
+    "digits separated by spaces."
+)
 
 
 def get_config() -> konfig.ConfigDict:
-    cfg = sudoku_lora.get_config()
-    cfg.workdir = "runs/sudoku_full"
-    cfg.model.lora = None
-    cfg.schedules.learning_rate.warm_up = 1000
-    # Not `optax.adafactor`, which also scales each step by the weight's own size: about 1/50 here.
-    # The identities give its state the shape of that one's, so a run that used it can be resumed.
-    adafactor = optax.chain(
-        optax.scale_by_factored_rms(),
-        optax.add_decayed_weights(1e-4),
-        optax.scale_by_learning_rate(cfg.ref.schedules["learning_rate"]),
-        optax.identity(),
-        optax.identity(),
+    cfg = training.Trainer(
+        seed=0, workdir="runs/sudoku_full", num_train_steps=2000, log_metrics_every=10
     )
-    cfg.optimizer = optax.chain(optax.clip_by_global_norm(1.0), adafactor)
-    cfg.checkpointer.max_to_keep = 2  # Each is 100 GB.
+    cfg.aux = {
+        "data": None,
+        "checkpoint": "google/diffusiongemma-26B-A4B-it",
+        "system_prompt": SYSTEM_PROMPT,
+        "learning_rate": 1.5e-4,
+    }
+    cfg.aux.tokenizer = cfg.ref.aux.checkpoint
+
+    data: dict = {
+        "default_data": sudoku.Generated(count=2000, easy_share=0.9),
+        "tokenizer": cfg.ref.aux.tokenizer,
+        "prompt_template": None,  # The checkpoint's own chat template.
+        "system_prompt": cfg.ref.aux.system_prompt,
+        "prompt_len": 256,
+        "num_canvases": 1,
+        "canvas_size": 256,
+    }
+    cfg.train_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.aux.data, training=True, batch_size=8, augment=True, **data
+    )
+    cfg.eval_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.train_ds.bagz_path, training=False, batch_size=8, **data
+    )
+
+    cfg.model = training.DiffusionModel(
+        backbone=model.Gemma(
+            config=model.pretrained_config(cfg.ref.aux.checkpoint), dtype="bfloat16", remat=True
+        ),
+        objective=model.Denoising(
+            noise=model.UniformNoise(), self_conditioning=0.5, encoder_weight=1.0
+        ),
+        pretrained=model.Pretrained(cfg.ref.aux.checkpoint),
+        lora=None,
+    )
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
+    }
+
+    cfg.schedules = {
+        "learning_rate": training.cosine(
+            peak=cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=1000
+        )
+    }
+    # This is not `optax.adafactor`, which also scales each step by the weight's size, about 1/50.
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        adafactor=optax.scale_by_factored_rms(),
+        decay=optax.add_decayed_weights(weight_decay=1e-4),
+        rate=optax.scale_by_learning_rate(learning_rate=cfg.ref.schedules["learning_rate"]),
+    )
+    cfg.checkpointer = training.Checkpointer(
+        save_interval_steps=1000, max_to_keep=2
+    )  # Each is 100 GB.
+    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    # Each of the `data` rows samples from its own copy of the weights, split along `model`.
+    cfg.mesh = model.Mesh(
+        data=1, embed="data", heads="model", hidden="model", experts="model", vocab="model"
+    )
+
+    samplers = {
+        f"sample_ar_steps{steps}{suffix}": model.DDIM(steps=steps, stop_entropy=stop_entropy)
+        for steps in (32, 64, 96)
+        for suffix, stop_entropy in (("", None), ("_early_stopping", 0.05))
+    } | {"entropy_bound": model.EntropyBound()}
+    cfg.evals = {
+        name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
+        for name, sampler in samplers.items()
+    }
     return cfg

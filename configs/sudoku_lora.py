@@ -1,17 +1,16 @@
-"""Google's LoRA recipe for DiffusionGemma 26B on Sudoku, for GPUs and TPUs. It has no layout.
+"""Google's LoRA recipe for DiffusionGemma 26B on Sudoku, for a GPU or TPU. It has no layout.
 
     python train.py --cfg=configs/sudoku_lora.py --cfg.aux.data=DIR
 
---cfg.aux.checkpoint swaps in any other checkpoint. docs/scaling.md has the memory that it needs.
+It has been compiled, but not run on the real weights. docs/scaling.md has the memory that it needs.
+--cfg.aux.checkpoint takes any other checkpoint.
 """
 
 from kauldron import konfig
 
-from diffcanvas.configs import sudoku_denoising as small_gemma
-from diffcanvas.data.tokenizing import chat
-
 with konfig.imports():
     import optax
+    from kauldron import kd
 
     from diffcanvas import evaluation, model, training
     from diffcanvas.data import sudoku
@@ -20,32 +19,35 @@ SYSTEM_PROMPT = (
     "Solve this Sudoku, in which 0 marks an empty cell. Reply with the solved grid alone, as "
     "digits separated by spaces."
 )
-TEMPLATE = chat.gemma_turns(SYSTEM_PROMPT)  # What the real checkpoint's chat template makes of it.
-
-
-@konfig.ref_fn
-def either(first: str, second: str) -> str:
-    return first or second
 
 
 def get_config() -> konfig.ConfigDict:
-    cfg = small_gemma.get_config()
-    cfg.workdir = "runs/sudoku_lora"
-    cfg.num_train_steps = 2000
-    cfg.log_metrics_every = 10
-    cfg.aux.update(
-        checkpoint="google/diffusiongemma-26B-A4B-it",
-        tokenizer="",
-        system_prompt=SYSTEM_PROMPT,
-        learning_rate=1.5e-4,
+    cfg = training.Trainer(
+        seed=0, workdir="runs/sudoku_lora", num_train_steps=2000, log_metrics_every=10
     )
+    cfg.aux = {
+        "data": None,
+        "checkpoint": "google/diffusiongemma-26B-A4B-it",
+        "system_prompt": SYSTEM_PROMPT,
+        "learning_rate": 1.5e-4,
+    }
+    cfg.aux.tokenizer = cfg.ref.aux.checkpoint
 
-    for ds in (cfg.train_ds, cfg.eval_ds):
-        ds.default_data = sudoku.Generated(count=2000, easy_share=0.9)
-        ds.tokenizer = either(cfg.ref.aux.tokenizer, cfg.ref.aux.checkpoint)
-        ds.prompt_template = ""  # The checkpoint's own chat template.
-        ds.system_prompt = cfg.ref.aux.system_prompt
-        ds.update(prompt_len=256, canvas_size=256, batch_size=8)
+    data: dict = {
+        "default_data": sudoku.Generated(count=2000, easy_share=0.9),
+        "tokenizer": cfg.ref.aux.tokenizer,
+        "prompt_template": None,  # The checkpoint's own chat template.
+        "system_prompt": cfg.ref.aux.system_prompt,
+        "prompt_len": 256,
+        "num_canvases": 1,
+        "canvas_size": 256,
+    }
+    cfg.train_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.aux.data, training=True, batch_size=8, augment=True, **data
+    )
+    cfg.eval_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.train_ds.bagz_path, training=False, batch_size=8, **data
+    )
 
     cfg.model = training.DiffusionModel(
         backbone=model.Gemma(
@@ -57,25 +59,35 @@ def get_config() -> konfig.ConfigDict:
         pretrained=model.Pretrained(cfg.ref.aux.checkpoint),
         lora=model.LoRA(rank=8),
     )
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
+    }
+
+    cfg.schedules = {
+        "learning_rate": training.cosine(
+            peak=cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=100
+        )
+    }
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        adamw=optax.adamw(
+            learning_rate=cfg.ref.schedules["learning_rate"], b1=0.95, b2=0.99, weight_decay=1e-4
+        ),
+    )
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=None)
+    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     # Each of the `data` rows samples from its own copy of the weights, split along `model`.
     cfg.mesh = model.Mesh(
         data=1, embed="data", heads="model", hidden="model", experts="model", vocab="model"
-    )
-    cfg.schedules.learning_rate = training.cosine(
-        cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=100
-    )
-    cfg.optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.adamw(cfg.ref.schedules["learning_rate"], b1=0.95, b2=0.99, weight_decay=1e-4),
     )
 
     samplers = {
         f"sample_ar_steps{steps}{suffix}": model.DDIM(steps=steps, stop_entropy=stop_entropy)
         for steps in (32, 64, 96)
         for suffix, stop_entropy in (("", None), ("_early_stopping", 0.05))
-    }
+    } | {"entropy_bound": model.EntropyBound()}
     cfg.evals = {
         name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
-        for name, sampler in (samplers | {"entropy_bound": model.EntropyBound()}).items()
+        for name, sampler in samplers.items()
     }
     return cfg

@@ -1,45 +1,124 @@
-"""The network of `sudoku`, told nothing about Sudoku: no layout, pinned clues or answer alphabet.
+"""The method of `sudoku`, told nothing about Sudoku: no layout, fixed clues or list of digits.
 
-It must learn to copy the clues, and which cells constrain each other. docs/results.md has its time
-and scores.
+    python train.py --cfg=configs/sudoku_plain.py    # 12 to 25 minutes on one CPU core.
 
-python train.py --cfg=configs/sudoku_plain.py
+The model must learn to copy the clues, and which cells constrain each other. It solves 99% of
+Kaggle's puzzles (docs/results.md). configs/sudoku.py explains the fields that the two share.
 """
 
 from kauldron import konfig
 
-from diffcanvas.common import editions
-from diffcanvas.configs import sudoku as with_layout
+from diffcanvas.configs import is_quick
 
 with konfig.imports():
-    from diffcanvas import model, training
+    import optax
+    from kauldron import kd
+
+    from diffcanvas import evaluation, model, training
+    from diffcanvas.data import sudoku
 
 
-def get_config() -> konfig.ConfigDict:
-    with editions.as_recorded(None):
-        cfg = with_layout.get_config()
-    cfg.edition = 1  # Of this config.
-    cfg.workdir = "runs/sudoku_plain"
-    cfg.num_train_steps = 16_000
-    cfg.log_metrics_every = 200
-    cfg.checkpointer.save_interval_steps = 4000
-    cfg.train_ds.batch_size = 8
-
-    backbone = cfg.model.backbone
-    backbone.layout, backbone.axes_by_head = None, False
-    backbone.positions = model.LearnedPositions(context=82, canvas_size=81)
-    backbone.config.num_heads = 4
-    # Shorter episodes show more puzzles, which finding the structure takes.
-    cfg.model.objective.update(max_steps=14, max_clean=0.7, doubt_weight=0.05, warm_up=1500)
-
-    # At the full rate, every head settles on copying the clue before any has found a neighbour.
-    cfg.schedules["adam_learning_rate"] = training.trapezoid(
-        cfg.ref.aux.learning_rate * 0.25, steps=cfg.ref.num_train_steps
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    quick = is_quick(argument)
+    cfg = training.Trainer(
+        seed=0,
+        workdir="runs/sudoku_plain_quick" if quick else "runs/sudoku_plain",
+        num_train_steps=200 if quick else 16_000,
+        log_metrics_every=200,
     )
-    cfg.optimizer["1"].adam_learning_rate = cfg.ref.schedules["adam_learning_rate"]
-    del cfg.optimizer["2"]  # At this rate, the layers' scales stay far from zero by themselves.
-    # Its doubt is never as low. Summed along a path, it would keep the search near the root.
-    cfg.evals["search"].sampler.update(steps=256, sure=0.9, reveal=0.99, inherit=0.0)
-    for name in ("margin_steps16", "margin_steps4"):
-        del cfg.evals[name]
+    cfg.aux = {"data": None, "learning_rate": 1e-2}
+
+    data: dict = {
+        "default_data": sudoku.Generated(count=400 if quick else 8000, easy_share=0.3),
+        "tokenizer": "cells",
+        "prompt_template": "{text}",
+        "prompt_len": 82,
+        "num_canvases": 1,
+        "canvas_size": 81,
+    }
+    cfg.train_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.aux.data, training=True, batch_size=8, augment=True, **data
+    )
+    cfg.eval_ds = sudoku.make_sudoku_ds(
+        bagz_path=cfg.ref.train_ds.bagz_path, training=False, batch_size=16, **data
+    )
+
+    backbone = model.Gemma(
+        config=model.GemmaConfig(
+            num_embed=96,
+            embed_dim=64,
+            hidden_dim=128,
+            num_heads=4,
+            head_dim=16,
+            attention_types="GG",
+            use_post_attn_norm=False,
+            use_post_ffw_norm=False,
+            use_value_norm=False,
+            use_query_key_norm=False,
+            query_scale=0.1,
+        ),
+        positions=model.LearnedPositions(context=82, canvas_size=81),
+        recurrence=model.Recurrence(rounds=2),
+        self_conditioning=False,
+    )
+    objective = model.Rollout(
+        noise=model.MaskingNoise(),
+        max_clean=0.7,
+        skew=2.0,
+        partial_start_rate=0.0,
+        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
+        guess_rate=1.0,
+        teacher_forcing=0.5,
+        warm_up=1500,
+        near_miss_rate=0.6,
+        max_steps=14,  # Short episodes show more puzzles, from which it learns the structure.
+        max_dead_steps=12,
+        doubt_weight=0.05,
+        encoder_weight=0.0,
+    )
+    cfg.model = training.DiffusionModel(backbone=backbone, objective=objective)
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder", "doubt")
+    }
+
+    # Adam trains the position tables. At the full rate, every head would settle on copying the clue
+    # before any had found a neighbour.
+    peak, steps = cfg.ref.aux.learning_rate, cfg.ref.num_train_steps
+    cfg.schedules = {
+        "learning_rate": training.trapezoid(peak=peak, steps=steps),
+        "adam_learning_rate": training.trapezoid(peak=peak * 0.25, steps=steps),
+    }
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        muon=training.muon(
+            rate=cfg.ref.schedules["learning_rate"],
+            backbone=cfg.ref.model.backbone,
+            beta=0.9,
+            weight_decay=0.01,
+            adam_learning_rate=cfg.ref.schedules["adam_learning_rate"],
+        ),
+    )
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=4000, max_to_keep=None)
+    cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
+    cfg.mesh = model.Mesh()
+
+    samplers = {
+        "search": model.Search(
+            steps=32 if quick else 256,
+            width=16,
+            sure=0.9,  # This model's doubt is never near zero.
+            reveal=0.99,
+            caution=2.0,
+            aim=1.0,
+            jitter=0.3,
+            trust=1.0,
+            inherit=0.0,  # Summed along a path, that doubt would keep the search near the root.
+            keep_best=True,
+        ),
+        "margin": model.Margin(steps=64, sure=0.9999),
+    }
+    cfg.evals = {
+        name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
+        for name, sampler in samplers.items()
+    }
     return cfg

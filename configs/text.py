@@ -1,7 +1,9 @@
 """Prompts and responses: a small byte-level Gemma from scratch, or a LoRA on a checkpoint.
 
-diffcanvas convert pairs.jsonl --out=DIR
-python train.py --cfg=configs/text.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
+    diffcanvas convert pairs.jsonl --out=DIR
+    python train.py --cfg=configs/text.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
+
+Naming a DiffusionGemma checkpoint selects the first argument of each `pretrained_or` below.
 """
 
 from typing import Any
@@ -17,40 +19,41 @@ with konfig.imports():
 
 @konfig.ref_fn
 def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
+    """An `if` that is decided after the flags have been applied."""
     return if_set if condition else otherwise
 
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(seed=0, workdir="runs/text", num_train_steps=1000, log_metrics_every=20)
     cfg.aux = {
-        "data": "",
-        "checkpoint": "",
-        "tokenizer": "",
+        "data": None,
+        "checkpoint": None,
         "system_prompt": "",
         "prompt_len": 1024,
         "num_canvases": 4,
         "canvas_size": 64,
-        "learning_rate": 0.0,  # 0 stands for the default of the model.
     }
     aux = cfg.ref.aux
 
     def pretrained_or(pretrained: Any, from_scratch: Any) -> Any:
         return choose(aux.checkpoint, pretrained, from_scratch)
 
+    cfg.aux.tokenizer = pretrained_or(aux.checkpoint, "bytes")
+    cfg.aux.learning_rate = pretrained_or(1.5e-4, 5e-3)
+
     shared = {
-        "bagz_path": aux.data,
-        "tokenizer": choose(aux.tokenizer, aux.tokenizer, pretrained_or(aux.checkpoint, "bytes")),
-        "prompt_template": pretrained_or("", "{text}"),  # Empty for the checkpoint's own.
+        "tokenizer": aux.tokenizer,
+        "prompt_template": pretrained_or(None, "{text}"),  # None is the checkpoint's chat template.
         "system_prompt": aux.system_prompt,
         "prompt_len": aux.prompt_len,
         "num_canvases": aux.num_canvases,
         "canvas_size": aux.canvas_size,
         "batch_size": 8,
     }
-    cfg.train_ds = data.CanvasDataset(training=True, bucket_prompts=True, **shared)
-    # One way only: an override of the evaluation's data must not change the training's.
-    shared["bagz_path"] = cfg.train_ds.get_oneway_ref("bagz_path")
-    cfg.eval_ds = data.CanvasDataset(training=False, **shared)
+    cfg.train_ds = data.CanvasDataset(
+        bagz_path=aux.data, training=True, bucket_prompts=True, **shared
+    )
+    cfg.eval_ds = data.CanvasDataset(bagz_path=cfg.ref.train_ds.bagz_path, training=False, **shared)
 
     small = model.GemmaConfig(
         num_embed=263,
@@ -75,11 +78,15 @@ def get_config() -> konfig.ConfigDict:
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
     }
 
-    peak = choose(aux.learning_rate, aux.learning_rate, pretrained_or(1.5e-4, 5e-3))
-    cfg.schedules = {"learning_rate": training.trapezoid(peak, steps=cfg.ref.num_train_steps)}
-    cfg.optimizer = optax.chain(  # A LoRA's factors are left to Adam.
-        optax.clip_by_global_norm(1.0),
-        training.muon(cfg.ref.schedules["learning_rate"], cfg.ref.model.backbone),
+    cfg.schedules = {
+        "learning_rate": training.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+    }
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        # It leaves a LoRA's factors to Adam.
+        muon=training.muon(
+            rate=cfg.ref.schedules["learning_rate"], backbone=cfg.ref.model.backbone
+        ),
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())

@@ -5,7 +5,6 @@ import html
 import itertools
 import re
 import sys
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,12 @@ import jax
 import numpy as np
 import tqdm
 from kauldron import kd
-from kauldron.evals import run_strategies
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
 from ..common.ranges import Count, Integer, check_value
 from ..common.shapes import Int
+from ..common.trees import short_hash
 from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
@@ -31,7 +30,7 @@ from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
 from . import provenance, sampling, throughput, tracing
-from .publishing import Outcome, publish
+from .publishing import Outcome
 from .scorers.scores import Scorer, Scores
 
 _SAMPLES = 4
@@ -42,112 +41,96 @@ _ALL_ALIKE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class AtEnd(run_strategies.RunStrategy):
-    """Runs after the last checkpoint is safe, not inside Kauldron's loop."""
+class AtEnd(kd.evals.RunStrategy):
+    """Evaluates only after the last checkpoint is saved, and never during training."""
 
     def should_eval_in_train(self, step: int) -> bool:
         return False
 
 
 class Evaluator(kd.evals.EvaluatorBase):
-    """Scores every record once. The dataset's batch size is the engine's number of slots.
+    """Samples an answer for every record, and scores each once.
+
+    The dataset's batch size is the number of requests that the engine runs together.
 
     Attributes:
-      sampler, scorer: how answers are made, and judged.
-      ds: by default the trainer's `eval_ds`.
+      sampler, scorer: how answers are made, and how they are judged.
+      ds: the default is the trainer's `eval_ds`.
       run: `kd.evals.EveryNSteps(n)` also evaluates during training.
-      answer_tokens_only: compute logits just for the tokens that the task lists.
-      fuse_lora: sample from a second copy of the weights, with the LoRA added in. It is faster.
-      dtype: of the arithmetic, in place of the backbone's.
-      cache_opening: encode a template's system turn once, and not for each prompt.
-      seed: of the sampler; by default the trainer's.
+      answer_tokens_only: compute logits only for the tokens that the task lists.
+      seed: the sampler's. The default is the trainer's.
+      fuse_lora: sample from a second copy of the weights, with the LoRA added in. This is faster.
+      dtype: the type of the arithmetic, in place of the backbone's.
+      cache_opening: encode the prefix that all prompts share, such as a system turn, only once.
       samples: how many answers to draw for each example. More than one adds pass@k and the
-        majority's accuracy to the figures of the first.
-      optional: it gives way to overrides that were written without it. It is left out if its
-        sampler does not suit the model's noise, and is no default if they set up only the next one.
+        accuracy of a majority vote to the figures of the first answer.
     """
 
     sampler: Sampler | Autoregressive
     scorer: Scorer
     ds: CanvasDataset = config_util.ROOT_CFG_REF.eval_ds
-    run: run_strategies.RunStrategy = AtEnd()
+    run: kd.evals.RunStrategy = AtEnd()
     answer_tokens_only: bool = False
     seed: int = config_util.ROOT_CFG_REF.seed
     fuse_lora: bool = False
     dtype: str | None = None
     cache_opening: bool = False
     samples: int = 1
-    optional: bool = False
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> Outcome:
-        """Scores the dataset, and writes the result and the report into the workdir."""
+        """Kauldron's entry point. It scores the dataset, and logs the figures."""
         with jax.transfer_guard("allow"):
             params = self.base_cfg.model.weights(state.params, state.collections)
-            outcome = self.measure(params, self.ds.request(), step)
-            publish([outcome], params, step, self.base_cfg.workdir)
+            outcome = self.measure(params, self.ds.request(), trace=False)
+        self.log(step, outcome)
         return outcome
 
     def measure(
-        self,
-        params: Params,
-        request: Admitted,
-        step: int,
-        dataset: str | None = None,
-        *,
-        trace: bool = True,
-        file: str | None = None,
+        self, params: Params, request: Admitted, *, trace: bool, file: str | None = None
     ) -> Outcome:
-        """Samples, scores and logs.
+        """Samples and scores, and writes nothing.
 
         Args:
-          dataset, file: for examples that are not from `ds`, their TensorBoard tag and source.
+          trace: also record each pass of one answer.
+          file: the source of the examples, if it is not `ds`.
         """
         engine = self.engine(params, request)
-        scores = self.score(engine, request)
-        if jax.process_index() == 0:
-            self.log(step, scores, dataset)
+        scores, examples = self.score(engine, request), provenance.listed(request.examples)
         traced = {}
         if trace:
-            # A solved example that took more steps than most shows the most.
+            # A solved example that took more passes than most is the most instructive.
             effort = [(row["correct"], row["steps"]) for row in scores.rows]
             shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
             passes = self.passes(engine, request.prompts[shown])
             course = list(map(tracing.summary, passes))
             traced = {"row": shown, "steps": tracing.some_of(passes), "course": course}
-        own = (self.name, self.sampler, self.scorer, self.seed, self.answer_tokens_only)
-        settings = describe(
-            (
-                *own,
-                self.ds.batch_size,
-                *filter(None, (self.dtype, self.fuse_lora, self.cache_opening)),
-                *[f"{self.samples} samples"] * (self.samples > 1),
-            )
-        )
-        settings += repr([self.base_cfg.model.identity(), request.examples.answers]).encode()
-        settings += b"".join(repr(others).encode() for others in request.examples.other_answers)
         return Outcome(
             name=self.name,
             metrics=scores.metrics,
-            settings=settings + b"".join(prompt.tobytes() for prompt in request.prompts),
-            sampler=repr(self.sampler),
+            sampler=describe(self.sampler),
             rows=scores.rows,
-            examples=provenance.listed(request.examples),
+            examples=examples,
             trace=traced,
             setup={
-                "data": dataclasses.asdict(provenance.of(request.examples, self.ds, file)),
+                "data": dataclasses.asdict(provenance.of(examples, self.ds, file)),
                 "budget": int(getattr(self.sampler, "steps", 0)) or None,
-                "settings": self._settings(),
+                "settings": {name: _brief(text) for name, text in self.settings().items()},
             },
         )
 
-    def _settings(self) -> dict[str, str]:
-        """For a reader: what may set its figures apart from another evaluator's."""
-        own = ("scorer", "seed", "samples", "answer_tokens_only", "fuse_lora", "dtype")
-        fields = getattr(self.sampler, "__dict__", {})
-        values = {name: x for name, x in fields.items() if not name.startswith("_")}
-        values |= {name: getattr(self, name) for name in (*own, "cache_opening")}
-        values |= {name: getattr(self.ds, name) for name in ("batch_size", "num_canvases")}
-        return {"sampler": type(self.sampler).__name__} | {n: _brief(x) for n, x in values.items()}
+    def settings(self) -> dict[str, str]:
+        """Returns, as text, every setting that its figures depend on."""
+        inherited = {field.name for field in dataclasses.fields(kd.evals.EvaluatorBase)}
+        own = (
+            f.name for f in dataclasses.fields(self) if f.name not in {*inherited, "sampler", "ds"}
+        )
+        values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}
+        values |= {name: getattr(self, name) for name in own}
+        values |= {n: getattr(self.ds, n) for n in ("batch_size", "num_canvases", "canvas_size")}
+        values["dtype"] = self.dtype or getattr(self.base_cfg.model.backbone, "dtype", None)
+        return {"sampler": type(self.sampler).__name__} | {
+            n: describe(x) for n, x in values.items()
+        }
 
     def decoder(self) -> Decoder:
         check_value(f"evals.{self.name}.seed", self.seed, Integer)
@@ -223,15 +206,11 @@ class Evaluator(kd.evals.EvaluatorBase):
         return Scores(scores.metrics | speed | settings, scores.rows)
 
     def passes(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
-        """What each pass did on the way to a prompt's answer."""
+        """Returns what each pass did on the way to a prompt's answer."""
         return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds.loaded_tokenizer)
 
-    def trace(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
-        """A few of the `passes`, from the first to the last."""
-        return tracing.some_of(self.passes(engine, prompt))
-
     def metric_names(self) -> set[str]:
-        """Those of accuracy and speed, found with no model, by scoring empty answers."""
+        """Finds the names of its metrics without a model, by scoring empty answers."""
         request = self.ds.request()
         done = [Completion(i, 0.0, steps=1, end=1.0) for i in range(len(request.prompts))]
         scores = self.judge(request, done)
@@ -239,26 +218,25 @@ class Evaluator(kd.evals.EvaluatorBase):
             scores = sampling.combine([scores] * self.samples, self.scorer)
         return {*scores.metrics, *throughput.measure(done)}
 
-    def log(self, step: int, scores: Scores, dataset: str | None) -> None:
-        """To TensorBoard. A dataset other than the config's gets tags of its own."""
-        prefix = f"{dataset}/" if dataset else ""
-        samples = sorted(scores.rows, key=lambda row: row["correct"])[:_SAMPLES]
-        self.writer.write_scalars(
-            step, {f"{prefix}metrics/{k}": v for k, v in scores.metrics.items()}
-        )
+    def log(self, step: int, outcome: Outcome) -> None:
+        """Writes the metrics and a few answers to TensorBoard."""
+        samples = sorted(outcome.rows, key=lambda row: row["correct"])[:_SAMPLES]
+        self.writer.write_scalars(step, {f"metrics/{k}": v for k, v in outcome.metrics.items()})
         shown = "\n".join(f"{row.get('prompt', '')}\n{self.scorer.show(row)}" for row in samples)
-        self.writer.write_texts(step, {f"{prefix}samples": f"<pre>{html.escape(shown)}</pre>"})
+        self.writer.write_texts(step, {"samples": f"<pre>{html.escape(shown)}</pre>"})
         if (picture := self.scorer.picture(samples)) is not None:
-            self.writer.write_images(step, {f"{prefix}grids": picture})
+            self.writer.write_images(step, {"grids": picture})
         self.writer.flush()
 
 
-def _brief(value: Any) -> str:
-    """A long one, such as a verifier with its layout, ends in a checksum of the whole."""
-    text = describe(value).decode()
-    return text if len(text) <= 60 else f"{text[:30]}… {zlib.crc32(text.encode()):08x}"
+def _brief(text: str) -> str:
+    """Shortens a long setting, such as a verifier with its layout, and adds a hash of the whole."""
+    return text if len(text) <= 60 else f"{text[:30]}… {short_hash(text)}"
 
 
-def describe(settings: Any) -> bytes:
-    """The same in every process: objects' addresses are left out."""
-    return re.sub(r" at 0x\w+", "", repr(settings)).encode()
+def describe(setting: Any) -> str:
+    """Returns a `repr` that is the same in every process, and shows a plain object's attributes."""
+    text = repr(setting)
+    if type(setting).__repr__ is object.__repr__:
+        text += repr(getattr(setting, "__dict__", ""))
+    return re.sub(r" at 0x\w+", "", text)

@@ -27,5 +27,6 @@ def explaining_keys() -> Iterator[None]:
         raise UserError(
             f"A loss, metric or summary cannot read its input: {cause}\n"
             "The model offers preds.<loss>, and preds.tokens.<loss> with loss, prediction, target "
-            "and mask, each of shape [batch, length, 1]. See docs/kauldron.md."
+            "and mask, each of shape [batch, length, 1]. See docs/kauldron.md. After "
+            "changing the objective, pass --cfg.train_losses={} to minimise its own losses."
         ) from None

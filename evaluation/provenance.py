@@ -1,28 +1,27 @@
-"""Which examples a figure was measured on: their source, their number and a fingerprint."""
+"""Where a figure comes from: the examples that it was measured on, and the hardware."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Iterable
+import os
+import platform
 from typing import TYPE_CHECKING
 
 from ..common.files import absolute, cache_folder
+from ..common.trees import short_hash
 from ..data.conversations import transcript
 from ..data.examples import Examples
 from ..data.importing import user_input
 from ..data.store import mixture
+from ..workdir.results import Example
 
 if TYPE_CHECKING:
     from ..data.batching.pipeline import CanvasDataset
-
-type Example = tuple[str, ...]  # A prompt, and then its references.
 
 JOINT = " + "  # Between the sources of a mixture.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """It stands in `details.json` and `sweep.json`.
+    """A set of examples, as `details.json` and `sweep.json` describe it.
 
     Attributes:
       source: a path, or the kind of data that was generated.
@@ -44,19 +43,23 @@ def listed(examples: Examples) -> list[Example]:
     ]
 
 
-def fingerprint(examples: Iterable[Example]) -> str:
-    return hashlib.sha256(json.dumps(list(examples)).encode()).hexdigest()[:8]
+def hardware() -> str:
+    import jax
+
+    if jax.default_backend() == "cpu":
+        return f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
+    return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
 
 
-def of(examples: Examples, ds: "CanvasDataset", file: str | None = None) -> Provenance:
-    """Of examples that come from a user's `file`, or else from `ds`."""
+def of(examples: list[Example], ds: "CanvasDataset", file: str | None = None) -> Provenance:
+    """Describes examples that come from a user's `file`, or else from `ds`."""
     if not file:
         source, part = _source_of(ds)
     elif file == "-":
         source, part = "standard input", ""
     else:
         source, part = absolute(file), _split(file) if user_input.is_dataset(file) else ""
-    mark = fingerprint(listed(examples))
+    mark = short_hash(examples)
     return Provenance(source=source, part=part, count=len(examples), fingerprint=mark)
 
 

@@ -1,94 +1,188 @@
-"""Several evaluators on a saved step: ours, which sample, and any of Kauldron's."""
+"""Runs several evaluators on one step's weights: ours, which sample, and any of Kauldron's."""
 
+import dataclasses
+import hashlib
 import itertools
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
+from etils import epath
 from kauldron import kd
-from kauldron.train import metric_writer
+from kauldron.train.metric_writer import NoopWriter
 
 from ..common.errors import UserError
+from ..common.trees import short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.examples import Examples
 from ..data.tokenizing.admission import Admitted
 from ..model.sharding import check_divides
+from ..workdir import results
+from ..workdir.folder import SIDE_EVENTS, Workdir
+from . import provenance
 from .evaluator import Evaluator, describe
 from .mistakes import explaining_checks, explaining_keys
-from .publishing import Outcome, dataset_name, publish
+from .publishing import Outcome, publish
 
-type Figures = dict[str, dict[str, float]]  # By evaluator and metric.
+type AnyEvaluator = kd.evals.EvaluatorBase
 
 
 class Session:
-    """Making one admits all of the input, and needs no weights. It can then score any step.
+    """Creating a session admits all of its input, and needs no weights. It can then score any step.
 
     Args:
-      examples, file: a user's own, in chunks, in place of each evaluator's dataset; their source.
+      run_id: identifies the run whose weights it will score.
+      examples, file: a user's own examples in place of each evaluator's dataset, and their source.
+      ema: whether the weights will be an average.
+
+    Attributes:
+      requests: the admitted examples of each evaluator that samples, by its name.
+      keys: for each evaluator, a hash of all that its figures depend on, apart from the step.
     """
 
     def __init__(
         self,
-        evaluators: Iterable[kd.evals.EvaluatorBase],
+        evaluators: Iterable[AnyEvaluator],
+        run_id: str = "",
         examples: Iterable[Examples] | None = None,
         file: str | None = None,
+        *,
+        ema: bool = False,
     ) -> None:
-        self.file = file
-        self.requests: list[tuple[Evaluator, Admitted]] = []
-        self.others: list[Any] = []  # Those that do not sample.
-        admitted: dict[CanvasDataset, Admitted] = {}  # Evaluators may share a dataset.
-        for evaluator in evaluators:
-            if not isinstance(evaluator, Evaluator):
-                self.others.append(evaluator)
-                if isinstance(evaluator, kd.evals.Evaluator):
-                    _admit_batches(evaluator)
-                continue
-            evaluator.decoder()  # Refuses a sampler that does not suit the model.
-            if evaluator.ds not in admitted:
-                examples, own = (None, None) if examples is None else itertools.tee(examples)
-                admitted[evaluator.ds] = evaluator.ds.request(own)
-            self.requests.append((evaluator, admitted[evaluator.ds]))
+        # Those that sample come first, so that one of them heads the result.
+        self.evaluators = sorted(evaluators, key=lambda each: not isinstance(each, Evaluator))
+        self.file, self.ema = file, ema
+        self.requests: dict[str, Admitted] = {}
+        self.keys: dict[str, str] = {}
+        self._writing_to: dict[tuple[str, epath.Path | None], AnyEvaluator] = {}
+        admitted: dict[CanvasDataset, tuple[Admitted, str]] = {}  # Evaluators may share a dataset.
+        for each in self.evaluators:
+            if isinstance(each, Evaluator):
+                each.decoder()  # Refuses a sampler that does not suit the model.
+                if each.ds not in admitted:
+                    examples, own = (None, None) if examples is None else itertools.tee(examples)
+                    request = each.ds.request(own)
+                    listed = short_hash(provenance.listed(request.examples))
+                    admitted[each.ds] = request, listed + _hash_arrays(request.prompts)
+                self.requests[each.name], data = admitted[each.ds]
+                settings = each.settings()
+            else:
+                data, settings = _admit_batches(each), _settings_of(each)
+            self.keys[each.name] = short_hash([run_id, ema, each.name, data, settings])
 
     @property
     def needs_optimizer(self) -> bool:
-        """Kauldron's way to evaluate an average of the weights is a transform that reads it."""
-        transforms = (getattr(e, "init_transform", None) for e in self.others if not e.discard_opt)
+        """Kauldron evaluates an average of the weights through a transform that reads its state."""
+        transforms = (
+            getattr(e, "init_transform", None) for e in self.evaluators if not e.discard_opt
+        )
         return any(t and not isinstance(t, kd.ckpts.NoopTransform) for t in transforms)
 
-    def run(
-        self, state: kd.train.TrainState, step: int, out: str | None = None, *, ema: bool = False
-    ) -> Figures:
-        """Scores, logs and publishes. `ema` says that the state's weights are an average."""
-        params = self._weights(state)
-        label = "/".join(filter(None, (dataset_name(self.file), "ema" * ema))) or None
-        outcomes = [
-            evaluator.measure(params, admitted, step, label, trace=index == 0, file=self.file)
-            for index, (evaluator, admitted) in enumerate(self.requests)
-        ]
-        # Theirs would write over the curves of the trained weights.
-        others = [e.replace(writer=metric_writer.NoopWriter()) if ema else e for e in self.others]
-        outcomes += [_measure(evaluator, state, step) for evaluator in others]
-        publish(outcomes, params, step, self._trainer.workdir, file=self.file, out=out, ema=ema)
-        return {outcome.name: outcome.metrics for outcome in outcomes}
+    def measure(
+        self, state: kd.train.TrainState, step: int, home: Workdir | None, *, redo: bool = False
+    ) -> list[Outcome]:
+        """Scores a step, and logs it to TensorBoard in `home`. Without a home it writes nothing.
 
-    def figures(self, state: kd.train.TrainState, step: int) -> Figures:
-        """Only scores."""
-        params = self._weights(state)
-        ours = {e.name: e.score(e.engine(params, x), x).metrics for e, x in self.requests}
-        return ours | {other.name: _measure(other, state, step).metrics for other in self.others}
+        Args:
+          redo: see `Workdir.claim_events`.
+        """
+        outcomes = []
+        for index, each in enumerate(self.evaluators):
+            events = None
+            if home and jax.process_index() == 0:
+                homes, key = self._event_homes(home, each.name, step), self.keys[each.name]
+                events = home.claim_events(homes, each.name, key, step, redo=redo)
+            each = self._with_writer(each, events)
+            if isinstance(each, Evaluator):
+                params = each.base_cfg.model.weights(state.params, state.collections)
+                trace = home is not None and index == 0
+                outcome = each.measure(
+                    params, self.requests[each.name], trace=trace, file=self.file
+                )
+                each.log(step, outcome)
+            else:
+                with explaining_keys(), explaining_checks():
+                    outcome = Outcome(name=each.name, metrics=_figures(each.evaluate(state, step)))
+            outcomes.append(outcome)
+        return outcomes
+
+    def run(
+        self,
+        state: kd.train.TrainState,
+        step: int,
+        workdir: Workdir,
+        out: Workdir | None = None,
+        *,
+        redo: bool = False,
+    ) -> list[Outcome]:
+        """Scores a step, and writes the result into `out` or else the workdir."""
+        outcomes = self.measure(state, step, out or workdir, redo=redo)
+        weights = self.evaluators[0].base_cfg.model.weights(state.params, state.collections)
+        details = {
+            "step": step,
+            "dataset": self._dataset,
+            "ema": self.ema,
+            "key": self._result_key,
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(weights)),
+            # Away from its workdir, a result still compares with others by its settings.
+            "run": workdir.run.for_report() if out and workdir.run else None,
+        }
+        if jax.process_index() == 0:
+            publish(
+                outcomes, details, out.path if out else self._folder(workdir, step), out or workdir
+            )
+        return outcomes
+
+    def has_scored(self, workdir: Workdir, step: int) -> bool:
+        return (self._folder(workdir, step) / results.METRICS).exists()
+
+    def check_out(self, out: Workdir, step: int) -> None:
+        """Refuses a folder in which this result would replace a different one."""
+        held = results.find(out.path)
+        if held and (held.step, held.details["key"]) != (step, self._result_key):
+            raise UserError(
+                f"{out} holds the result of another run, step, set of examples or settings. Choose "
+                "another --out, or remove it."
+            )
 
     @property
-    def _trainer(self) -> Any:
-        return [*(evaluator for evaluator, _ in self.requests), *self.others][0].base_cfg
+    def _dataset(self) -> str:
+        return re.sub(r"[^\w.-]", "_", epath.Path(self.file).name) if self.file else "eval"
 
-    def _weights(self, state: kd.train.TrainState) -> Any:
-        return self._trainer.model.weights(state.params, state.collections)
+    @property
+    def _label(self) -> str:
+        return f"{self._dataset}-ema" if self.ema else self._dataset
+
+    @property
+    def _result_key(self) -> str:
+        """A result includes throughput, which also depends on the hardware and the mesh."""
+        trainer = self.evaluators[0].base_cfg
+        return short_hash([self.keys, provenance.hardware(), describe(trainer.mesh)])
+
+    def _folder(self, workdir: Workdir, step: int) -> epath.Path:
+        return workdir.result_folder(step, f"{self._label}-{self._result_key}")
+
+    def _event_homes(self, home: Workdir, name: str, step: int) -> Iterator[epath.Path]:
+        if not (self.file or self.ema):
+            yield home.path
+        yield (side := home.path / SIDE_EVENTS / f"{self._label}-{self.keys[name]}")
+        yield side.with_name(f"{side.name}-step_{step}")
+
+    def _with_writer(self, evaluator: AnyEvaluator, events: epath.Path | None) -> AnyEvaluator:
+        """Copies are kept, since each opens its own event file, and Kauldron's compile anew."""
+        if events == evaluator.writer.workdir:
+            return evaluator
+        if (key := (evaluator.name, events)) not in self._writing_to:
+            writer = (
+                dataclasses.replace(evaluator.writer, workdir=events) if events else NoopWriter()
+            )
+            self._writing_to[key] = evaluator.replace(writer=writer)
+        return self._writing_to[key]
 
 
-def figures_of(found: Any) -> dict[str, float]:
-    """The numbers in what an evaluator's `evaluate` returns."""
-    if isinstance(found, Outcome):
-        return found.metrics
+def _figures(found: object) -> dict[str, float]:
+    """Takes the numbers from what a Kauldron evaluator's `evaluate` returns."""
     if not isinstance(found, kd.train.AuxiliariesState):
         return {}
     computed = found.compute(flatten=True)
@@ -96,26 +190,33 @@ def figures_of(found: Any) -> dict[str, float]:
     return {name: float(x) for name, x in figures.items() if np.ndim(x) == 0}
 
 
-def _admit_batches(evaluator: kd.evals.Evaluator) -> None:
-    ds, name = evaluator.ds, f"evals.{evaluator.name}"
+def _settings_of(evaluator: AnyEvaluator) -> dict[str, str]:
+    apart = ("run", "writer", "base_cfg", "ds", "model")
+    names = (f.name for f in dataclasses.fields(evaluator) if f.repr and f.name not in apart)
+    trainer = evaluator.base_cfg
+    shared = {"seed": trainer.seed, "dtype": getattr(trainer.model.backbone, "dtype", None)}
+    return {n: describe(x) for n, x in (shared | {n: getattr(evaluator, n) for n in names}).items()}
+
+
+def _admit_batches(evaluator: AnyEvaluator) -> str:
+    """Checks the dataset of a Kauldron evaluator, and returns text that identifies its batches."""
+    ds, name = getattr(evaluator, "ds", None), f"evals.{evaluator.name}"
     if not isinstance(ds, CanvasDataset):
-        return
-    if (ds.training or evaluator.cache) and not evaluator.num_batches:
-        raise UserError(f"{name} needs num_batches, to read a training set or to cache.")
-    check_divides(ds.batch_size, "eval_ds.batch_size")
-    if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
-        raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
-    if not ds.training:  # A training set is admitted a batch at a time.
-        ds.request()
+        return _hash_arrays(jax.tree.leaves(ds)) if isinstance(ds, tuple) else describe(ds)
+    if isinstance(evaluator, kd.evals.Evaluator):
+        if (ds.training or evaluator.cache) and not evaluator.num_batches:
+            raise UserError(f"{name} needs num_batches, to read a training set or to cache.")
+        check_divides(ds.batch_size, "eval_ds.batch_size")
+        if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
+            raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
+        if not ds.training:  # A training set is admitted a batch at a time.
+            ds.request()
+    sizes = (ds.batch_size, ds.prompt_len, ds.canvas_size, ds.sliced)
+    return describe((ds.source.fingerprint, sizes, ds.prompt.template, ds.transforms, ds.seed))
 
 
-def _measure(evaluator: Any, state: kd.train.TrainState, step: int) -> Outcome:
-    """One of Kauldron's, which writes to TensorBoard by itself."""
-    with explaining_keys(), explaining_checks():
-        figures = figures_of(evaluator.evaluate(state, step))
-    names = ("name", "losses", "metrics", "num_batches", "ds", "init_transform")
-    return Outcome(
-        name=evaluator.name,
-        metrics=figures,
-        settings=describe([getattr(evaluator, name, None) for name in names]),
-    )
+def _hash_arrays(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()

@@ -11,6 +11,7 @@ import numpy as np
 import tqdm
 
 from ..common.errors import UserError
+from ..common.intervals import wilson
 from ..common.shapes import Int
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
@@ -18,8 +19,7 @@ from ..model.engine.engine import Clock, Completion, Engine
 from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .evaluator import Evaluator
-from .results import FORMAT_VERSION, hardware
-from .scorers.scores import wilson
+from .provenance import hardware
 from .throughput import Limits
 
 type Point = dict[str, Any]
@@ -87,7 +87,6 @@ class Sweep:
                 add(variant, engines[serving], rate=rate)
         bar.close()
         return {
-            "format_version": FORMAT_VERSION,
             "evaluator": evaluator.name,
             "hardware": hardware(),
             "layout": evaluator.decoder().backbone.layout is not None,

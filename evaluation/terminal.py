@@ -7,7 +7,7 @@ import rich.box
 import rich.console
 import rich.table
 
-from .results import Result
+from ..workdir.results import Result
 
 _ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
 _OVER_SAMPLES = ("pass_at_1", "pass_at_k", "majority_accuracy")
@@ -25,18 +25,18 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def headline(metrics: dict[str, float]) -> tuple[str, str]:
-    """The first metric and, if it is a rate, its interval."""
+    """Formats the first metric and, if it is a rate, its interval."""
     return _shown(metrics, next(iter(metrics)))
 
 
 def over_samples(metrics: dict[str, float]) -> dict[str, tuple[str, str]]:
-    """As `headline`, for the figures that several samples add."""
+    """Formats the figures that several samples add, each with its interval."""
     return {name: _shown(metrics, name) for name in _OVER_SAMPLES if name in metrics}
 
 
 def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
     value = metrics[name]
-    if f"{name}_low" not in metrics:
+    if f"{name}_low" not in metrics or f"{name}_high" not in metrics:
         return f"{value:.4g}", ""
     return f"{value:.1%}", f"{metrics[f'{name}_low']:.1%} to {metrics[f'{name}_high']:.1%}"
 
@@ -45,7 +45,7 @@ def print_result(result: Result) -> None:
     for name, metrics in result.metrics.items():
         if metrics and name not in result.sampled:
             row = [name, *(f"{value:.4g}" for value in metrics.values())]
-            print_table(f"Step {result.details['step']}", ["evaluator", *metrics], [row])
+            print_table(f"Step {result.step}", ["evaluator", *metrics], [row])
     if result.sampled:
         _print_sampled(result)
     if several := {name: m for name, m in result.sampled.items() if "pass_at_k" in m}:
@@ -66,7 +66,7 @@ def _print_sampled(result: Result) -> None:
     also = [name for name in list(first)[1:] if name in _ALSO_SHOWN]
     left_out = f" ({first['too_long']:,} more were too long)" if first.get("too_long") else ""
     print_table(
-        f"Step {result.details['step']}, {count:,} examples of "
+        f"Step {result.step}, {count:,} examples of "
         f"{result.label}{left_out}, {layout} a layout, "
         f"on {result.details['hardware']}",
         [
@@ -82,7 +82,7 @@ def _print_sampled(result: Result) -> None:
         ],
         [
             [
-                name + " (answer tokens)" * (m["answer_tokens_only"] > m["layout"]),
+                f"{name} (answer tokens)" if m["answer_tokens_only"] > m["layout"] else name,
                 *headline(m),
                 *(format(m[other], _ALSO_SHOWN[other]) if other in m else "" for other in also),
                 f"{m['denoising_steps']:.1f}",
@@ -94,6 +94,10 @@ def _print_sampled(result: Result) -> None:
             for name, m in result.sampled.items()
         ],
     )
+
+
+def _marked(change: str, may_be_noise: bool) -> str:
+    return f"~{change}" if may_be_noise else change
 
 
 def print_sweep(sweep: dict[str, Any]) -> None:
@@ -129,11 +133,11 @@ def print_sweep(sweep: dict[str, Any]) -> None:
             [
                 variant,
                 *(s[f"{name}_concurrency"] for name in ("saturation", "slo", "best_goodput")),
-                "~" * s["speed_overlaps_at_32"] + f"{s['speedup_at_32']:.2f}x"
+                _marked(f"{s['speedup_at_32']:.2f}x", s["speed_overlaps_at_32"])
                 if s["speedup_at_32"]
                 else "",
-                "~" * s["accuracy_overlaps"] + f"{s['accuracy_change']:+.1%}",
-                "~" * (s["overlapping_rates"] > 0) + f"{s['ttft_change_pct']:+.0f}%",
+                _marked(f"{s['accuracy_change']:+.1%}", s["accuracy_overlaps"]),
+                _marked(f"{s['ttft_change_pct']:+.0f}%", s["overlapping_rates"] > 0),
                 f"{s['bytes_saved']:,}",
             ]
             for variant, s in sweep["summary"].items()

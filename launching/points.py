@@ -10,8 +10,8 @@ from ..common.errors import UserError
 from ..common.files import is_remote
 from ..common.limits import PATIENCE_SECONDS
 from ..common.ranges import Count, check_value
-from ..training import configuration
-from ..training.settings import absolute
+from ..training.cfg import files
+from ..training.cfg.references import absolute
 
 # How long an evaluation job waits for its training job, which in a cloud may be queued.
 _PATIENCE = {False: PATIENCE_SECONDS, True: 6 * 3600}
@@ -28,7 +28,7 @@ class Point:
 def expand(
     config: str, overrides: Mapping[str, str], sweeps: Sequence[str], *, cloud: bool
 ) -> list[Point]:
-    """Every point's config is loaded here, so that a mistyped field starts no job."""
+    """Loads every point's config, so that a mistyped field starts no job."""
     axes: dict[str, list[str]] = {}
     for sweep in sweeps:
         field, _, text = sweep.removeprefix("cfg.").partition("=")
@@ -41,7 +41,7 @@ def expand(
     points = []
     for index, chosen in enumerate(itertools.product(*axes.values()), 1):
         swept = dict(zip(axes, chosen, strict=True))
-        cfg = configuration.load(config, {**overrides, **swept})
+        cfg = files.load(config, {**overrides, **swept})
         label = "_".join(f"{field.rpartition('.')[2]}-{value}" for field, value in swept.items())
         label = re.sub(r"[^\w.-]+", "-", label)[:80]
         workdir = f"{cfg.workdir.rstrip('/')}/{index}_{label}" if swept else cfg.workdir
@@ -57,9 +57,11 @@ def expand(
                 raise UserError(f"A cloud job cannot reach {path}. Put it in a gs:// bucket.")
         fields = {**overrides, **swept, "workdir": workdir}
         flags = [f"--cfg={config}", *(f"--cfg.{field}={value}" for field, value in fields.items())]
+        # The record still has the old length while a job that extends the run waits in a queue.
+        length = f"--cfg.num_train_steps={cfg.num_train_steps}"
         commands = {
             "train": ["train", *flags, "--cfg.evaluate_at_end=False"],
-            "eval": ["eval", *flags, "--follow", f"--patience={_PATIENCE[cloud]}"],
+            "eval": ["eval", *flags, length, "--follow", f"--patience={_PATIENCE[cloud]}"],
         }
         sizes = (cfg.train_ds.get("batch_size"), cfg.get("microbatches", 1))
         for name, size in zip(("train_ds.batch_size", "microbatches"), sizes, strict=True):

@@ -1,9 +1,9 @@
-"""What surrounds Kauldron's loop: the workdir, checkpoints, resuming and signals."""
+"""The trainer, its loop and step, optimizers and logging."""
 
 from .checkpointer import Checkpointer
 from .module import DiffusionModel
 from .number_features import NumberFeatures
-from .optimizers import cosine, lora_muon, muon, trapezoid
+from .optimizers import chain, cosine, lora_muon, muon, trapezoid
 from .trainer import Trainer
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "DiffusionModel",
     "NumberFeatures",
     "Trainer",
+    "chain",
     "cosine",
     "lora_muon",
     "muon",

@@ -1,50 +1,42 @@
-"""Saving and resuming: at the last step and on SIGTERM too, and never frozen or broken weights."""
+"""Saves checkpoints: at an interval, at the last step and on SIGTERM."""
 
-import contextlib
 import dataclasses
-import functools
 import signal
 import threading
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 from jax import Array
 from jax.experimental import multihost_utils
 from kauldron import kd
-from kauldron.utils import config_util
 from orbax.checkpoint import checkpoint_managers as policies
 
-from ..common import buckets, checksums
+from ..common import buckets
 from ..common.errors import UserError, first_line
-from ..common.files import is_remote, write_atomically
+from ..common.files import is_remote
 from ..common.ranges import Count, Whole, check_fields, check_value
 from ..common.shapes import Bool
-from . import migrations
-from .best import Ranking
-from .saved import folder_of, reading, saved_steps, stored_shapes, verify
-from .step import join_frozen, split_frozen
-
-
-class StoppedError(SystemExit):
-    """The run saved and stopped on request. Its exit status is the usual one for SIGTERM."""
+from ..workdir import checkpoints
+from ..workdir.best import Ranking
+from ..workdir.folder import Workdir
+from .step.train_step import split_frozen
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Checkpointer(kd.ckpts.Checkpointer):
-    """Kauldron's, with its fields. `last_step` is saved whatever the interval.
+    """Says which steps to save and to keep, with Kauldron's fields.
 
     Attributes:
       best_metric_path, best_mode: see `Ranking`. With a path, its evaluator scores every saved
-        step, and the best is kept beside the latest.
+        step, and the best step is kept beside the latest.
+      last_step: is saved whatever the interval.
     """
 
     best_mode: str | None = None  # type: ignore[assignment]
-    last_step: int = config_util.ROOT_CFG_REF.num_train_steps
+    last_step: int = kd.utils.config_util.ROOT_CFG_REF.num_train_steps
 
     def __post_init__(self) -> None:
         optional = Count | None
@@ -57,143 +49,98 @@ class Checkpointer(kd.ckpts.Checkpointer):
         if self.best_mode not in (None, "min", "max"):
             raise UserError(f"Checkpointer.best_mode must be min or max, not {self.best_mode!r}.")
 
-    @property
-    def ranking(self) -> Ranking:
+    def ranking(self, workdir: Workdir) -> Ranking:
         path = self.best_metric_path
-        return Ranking(self.workdir, str(path) if path else None, self.best_mode)
+        return Ranking(workdir, str(path) if path else None, self.best_mode)
 
     def is_due(self, step: int) -> bool:
         regular = step > 0 and step % self.save_interval_steps == 0
         return regular or step == self.last_step or step in (self.save_on_steps or ())
 
-    def should_save(self, step: int) -> bool:
-        if jax.process_count() > 1 and multihost_utils.reached_preemption_sync_point(step):
-            self._stop.set()  # JAX's runtime takes the signal, and all processes agree on a step.
-        return step != self.latest_step and (self.is_due(step) or self._stop.is_set())
-
-    def save(self, state: Any, *, step: int, force: bool = False, metrics: Any = None) -> bool:
-        """Returns when the checkpoint is whole, so that a failure stops the run at once."""
-        trained = split_frozen(state.train_state)[0]
-        with jax.transfer_guard("allow"):
-            if not _all_finite(trained.params):
-                raise not_finite("weights are", step, self.workdir)
-        try:
-            with buckets.explaining(self.workdir):
-                super().save(
-                    state._replace(train_state=trained), step=step, force=True, metrics=metrics
-                )
-                self.wait_until_finished()
-                if jax.process_index() == 0:
-                    for name, text in self._beside.items():
-                        write_atomically(folder_of(self.workdir, step) / name, text())
-                    checksums.write(folder_of(self.workdir, step))
-        except buckets.BucketError as error:
-            raise UserError(f"Saving step {step} failed. {error}") from None
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Saving step {step} failed: {first_line(error)}\n"
-                f"{_last_good(self.workdir)} Free some space, and run the same command again."
-            ) from None
-        while self._after_save:
-            self._after_save.pop()()
-        if self._stop.is_set():
-            print(f"\nStopped on request, with step {step} saved. The same command resumes.")
-            raise StoppedError(128 + signal.SIGTERM)
-        return True
-
-    def restore(self, state: Any, **options: Any) -> Any:
-        if isinstance(state, kd.train.TrainState):
-            raise UserError(
-                "Use `eval.py`, with --follow to follow a run, to evaluate checkpoints."
-            )
-        trained, frozen = split_frozen(state.train_state)
-        step = options.get("step", -1)
-        step = self.latest_step if step == -1 else step
-        if step is not None and step not in self._verified:
-            verify(self.workdir, step)
-        old = step is not None and migrations.lacks_prompt_lengths(
-            stored_shapes(self.workdir, step)
-        )
-        trained = migrations.without_prompt_lengths(trained) if old else trained
-        with reading(self.workdir, step):
-            state = super().restore(state._replace(train_state=trained), **options)
-        trained = migrations.with_prompt_lengths(state.train_state) if old else state.train_state
-        return state._replace(train_state=join_frozen(trained, frozen))
-
-    def last_good_step(self) -> tuple[int | None, dict[int, str]]:
-        """The step to resume from, and what is wrong with each later one. Process 0 decides."""
-        good, faults = -1, {}
-        for step in reversed(saved_steps(self.workdir)) if jax.process_index() == 0 else ():
-            try:
-                checksums.verify(folder_of(self.workdir, step))
-            except checksums.DamagedError as error:
-                faults[step] = str(error)
-            else:
-                good = step
-                break
-        if faults and good < 0:
-            raise UserError(
-                f"{faults[max(faults)]}\nThere is no good checkpoint before it. Restore a copy, or "
-                "start again in a new --cfg.workdir."
-            )
-        self._verified.add(good := int(multihost_utils.broadcast_one_to_all(np.int32(good))))
-        return None if good < 0 else good, faults
-
-    def after_next_save(self, action: Callable[[], None]) -> None:
-        self._after_save[:] = [action]
-
-    def save_beside(self, name: str, text: Callable[[], str]) -> None:
-        """Every later checkpoint gets a file of this name."""
-        self._beside[name] = text
-
-    @contextlib.contextmanager
-    def saving_on_sigterm(self) -> Iterator[None]:
-        if jax.process_count() > 1 or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-
-    @functools.cached_property
-    def _ckpt_mgr(self) -> Any:
-        unranked: dict[str, Any] = {"best_metric_path": None, "best_mode": "max"}
-        manager = kd.ckpts.Checkpointer._ckpt_mgr.func(dataclasses.replace(self, **unranked))
-        changes: dict[str, Any] = {}
-        if is_remote(self.workdir):  # Kauldron sets a permission mode, which their clients refuse.
-            changes["file_options"] = ocp.options.FileOptions()
+    def manager(self, workdir: Workdir) -> ocp.CheckpointManager:
+        kept: list[Any] = [self.preservation_policy or policies.LatestN(self.max_to_keep)]
         if self.best_metric_path:
-            changes |= dict.fromkeys(("max_to_keep", "keep_period", "keep_time_interval"))
-            changes["preservation_policy"] = policies.AnyPreservationPolicy(self._policies())
-        return dataclasses.replace(manager, options=dataclasses.replace(manager.options, **changes))
-
-    def _policies(self) -> list[Any]:
-        if self.preservation_policy:
-            return [self.ranking, self.preservation_policy]
-        kept = [self.ranking, policies.LatestN(self.max_to_keep)]
+            kept.append(self.ranking(workdir))
         if self.keep_period:
             kept.append(policies.EveryNSteps(self.keep_period))
         if self.keep_time_interval:
             kept.append(policies.EveryNSeconds(int(self.keep_time_interval.total_seconds())))
-        return kept
+        options = ocp.CheckpointManagerOptions(
+            step_prefix=checkpoints.PREFIX,
+            preservation_policy=policies.AnyPreservationPolicy(kept),
+            lightweight_initialize=self.lightweight_initialize,
+            multiprocessing_options=self.multiprocessing_options,
+            async_options=ocp.AsyncOptions(timeout_secs=30 * 60),
+            # As in Kauldron, other users cannot read them. A bucket's client refuses any mode.
+            file_options=ocp.options.FileOptions(
+                path_permission_mode=None if is_remote(workdir.path) else 0o770
+            ),
+        )
+        return ocp.CheckpointManager(workdir.checkpoints.folder, options=options)
 
-    @functools.cached_property
-    def _beside(self) -> dict[str, Callable[[], str]]:
-        return {}
 
-    @functools.cached_property
-    def _verified(self) -> set[int]:
-        return set()
+class Saver:
+    """Saves one job's checkpoints. Inside its `with` block, SIGTERM asks for a save and a stop.
 
-    @functools.cached_property
-    def _stop(self) -> threading.Event:
-        return threading.Event()
+    Args:
+      resumed: the step that the job starts from, which is already saved.
+      before_save: is called before each checkpoint is written.
+    """
 
-    @functools.cached_property
-    def _after_save(self) -> list[Callable[[], None]]:
-        return []
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        workdir: Workdir,
+        resumed: int | None,
+        before_save: Callable[[], None],
+    ) -> None:
+        self._checkpointer, self._workdir, self._resumed = checkpointer, workdir, resumed
+        self._before_save, self._stopping = before_save, False
+        # With several processes, JAX's runtime takes the signal.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._handles_signal = is_main and jax.process_count() == 1
+
+    def __enter__(self) -> Self:
+        self._manager = self._checkpointer.manager(self._workdir)
+        if self._handles_signal:
+            self._previous = signal.signal(signal.SIGTERM, self._ask_to_stop)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._handles_signal:
+            signal.signal(signal.SIGTERM, self._previous)
+
+    def should_save(self, step: int) -> bool:
+        if jax.process_count() > 1 and multihost_utils.reached_preemption_sync_point(step):
+            self._stopping = True  # All processes get here at the same step.
+        return step != self._resumed and (self._checkpointer.is_due(step) or self._stopping)
+
+    def save(self, state: kd.train.TrainState, step: int, sums: checkpoints.Sums) -> None:
+        """Returns when the checkpoint is whole, so that a failure stops the run at once."""
+        trained, stored = split_frozen(state)[0], self._workdir.checkpoints
+        if not _all_finite(trained.params):
+            raise not_finite("weights are", step, self._workdir)
+        try:
+            with buckets.explaining(self._workdir.path):
+                self._before_save()
+                items = {checkpoints.ITEM: ocp.args.StandardSave(trained)}
+                self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+                self._manager.wait_until_finished()
+                if jax.process_index() == 0:
+                    stored.seal(step, sums)
+        except UserError as error:
+            raise UserError(f"Saving step {step} failed. {error}") from None
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Saving step {step} failed: {first_line(error)}\n"
+                f"{stored.last_good()} Free some space, and run the same command again."
+            ) from None
+        if self._stopping:
+            print(f"\nStopped on request, with step {step} saved. The same command resumes.")
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _ask_to_stop(self, *_: object) -> None:
+        self._stopping = True
 
 
 @jax.jit
@@ -201,13 +148,8 @@ def _all_finite(tree: Any) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def not_finite(what: str, step: int, workdir: epath.PathLike) -> UserError:
+def not_finite(what: str, step: int, workdir: Workdir) -> UserError:
     return UserError(
-        f"The {what} not finite at step {step}, so training has stopped. {_last_good(workdir)} "
-        "Try a lower learning rate."
+        f"The {what} not finite at step {step}, so training has stopped. "
+        f"{workdir.checkpoints.last_good()} Try a lower learning rate."
     )
-
-
-def _last_good(workdir: epath.PathLike) -> str:
-    steps = saved_steps(workdir)
-    return f"The last good checkpoint is step {steps[-1]}." if steps else "Nothing was saved."

@@ -1,92 +1,180 @@
-"""Kauldron's loop, with means in its logs and our own schedule of evaluation."""
+"""The training loop. At each step it evaluates, saves, trains on a batch and logs, in that order.
 
-import copy
-from collections.abc import Mapping
+It takes the place of Kauldron's, which logs one batch's loss and not a mean, saves nothing at the
+last step or on SIGTERM, and scores a resumed step again.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import tqdm
 from kauldron import kd
 
+from ..common import lock
 from ..common.files import write_lines
-from ..evaluation.results import HELD_OUT, VALIDATION, read_held_out
-from ..evaluation.session import figures_of
-from . import means
-from .messages import say
-from .saved import folder_of
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.publishing import Outcome
+from ..evaluation.session import AnyEvaluator, Session
+from ..workdir import logs
+from ..workdir.folder import Workdir
+from .checkpointer import Saver, not_finite
+from .logs.means import IntervalMeans
+from .logs.messages import say
+from .logs.speed import Speed
+from .recipe import Recipe
 
 
-def run(trainer: Any, validation: kd.evals.Evaluator | None, resumed: int | None) -> Any:
-    """Returns the last state and figures. `resumed` is the saved step that it starts from."""
-    saved = folder_of(trainer.workdir, resumed) / means.NAME
-    averaged = means.IntervalMeans(trainer.trainstep, saved.read_text() if saved.exists() else None)
-    trainer.checkpointer.save_beside(means.NAME, averaged.dumps)
-    _keep(trainer.workdir, -1 if resumed is None else resumed)
-    stand_in = copy.copy(trainer)
-    schedule = _Schedule(trainer, averaged, validation, resumed)
-    vars(stand_in).update(trainstep=averaged, evals={"": schedule})
-    return kd.train.Trainer.train(stand_in)
+class Loop:
+    """Trains one job's steps.
 
-
-class _Schedule:
-    """Stands in for all evaluators, and has each score a step at most once."""
+    Args:
+      evaluators: each runs at the steps that its `run` chooses.
+      check_lock: is called before each write to the workdir.
+      before_save: is called before each checkpoint is written.
+    """
 
     def __init__(
-        self, trainer: Any, steps: means.IntervalMeans, validation: Any, resumed: int | None
+        self,
+        recipe: Recipe,
+        workdir: Workdir,
+        evaluators: Sequence[AnyEvaluator],
+        run_id: str,
+        check_lock: lock.Check,
+        *,
+        before_save: Callable[[], None],
     ) -> None:
-        self._trainer, self._steps = trainer, steps
-        self._validation, self._resumed = validation, resumed
+        self.recipe, self.workdir, self.evaluators = recipe, workdir, evaluators
+        self._run_id, self._check_lock, self._before_save = run_id, check_lock, before_save
+        self._ranking = recipe.checkpointer.ranking(workdir)
+        self._sessions: dict[str, Session] = {}
 
-    def maybe_eval(self, *, step: int, state: kd.train.TrainState) -> None:
-        trainer, checkpointer = self._trainer, self._trainer.checkpointer
-        # The closing evaluation waits until the last checkpoint is safe.
-        closing = step == trainer.num_train_steps and trainer.evaluate_at_end
-        evaluators = [self._validation] * bool(self._validation)
-        evaluators += [] if closing else trainer.evals.values()
-        ranked = checkpointer.ranking.path and checkpointer.ranking.evaluator
-        resumed, found = step == self._resumed, {}
-        for each in evaluators:
-            ranks = each is self._validation or each.name == ranked
-            if resumed:  # It was scored before it was saved, unless a signal asked for the save.
-                wanted = ranks and not _has_figures(trainer.workdir, step, each.name)
-                result = each.evaluate(state, step) if wanted else None
-            elif ranks and checkpointer.is_due(step):
-                result = each.evaluate(state, step)
-            else:
-                result = each.maybe_eval(step=step, state=state)
-            if figures := figures_of(result):
-                found[each.name] = figures
-        note(trainer, step, found)
-        # Steps that were still running when the clock stopped for a pause would seem to be free.
-        self._steps.wait = checkpointer.is_due(step + 1) or any(
-            each.run.should_eval_in_train(step + 1) for each in evaluators
+    def run(self, state: kd.train.TrainState, resumed: int | None) -> tuple[Any, Any]:
+        """Returns the last state and figures. `resumed` is the saved step that `state` is from."""
+        recipe, workdir, first = self.recipe, self.workdir, resumed or 0
+        recipe.setup.run(recipe)
+        if resumed is None:
+            recipe.writer.write_texts(0, {"config": f"```python\n{recipe.raw_cfg!r}\n```"})
+            spec = recipe.train_ds.element_spec
+            recipe.exporter.export(
+                model=recipe.model, state=state, element_spec=spec, is_training=True
+            )
+        curves = [row for row in workdir.curves() if row["step"] < first]
+        means = IntervalMeans({} if resumed is None else workdir.checkpoints.sums(resumed))
+        speed, aux = Speed(recipe.train_ds.batch_size, curves), None
+        with (
+            Saver(recipe.checkpointer, workdir, resumed, self._before_save) as saver,
+            contextlib.closing(recipe.train_ds.training_batches(first)) as batches,
+        ):
+            for step in self._steps(first):
+                due, saving = self._due(step, resumed), saver.should_save(step)
+                if due or saving:
+                    means.wait()  # The device finishes its steps before the clock stops.
+                if due:
+                    with speed.pause("evals_along_train"):
+                        self._evaluate(due, state, step)
+                if saving:
+                    with speed.pause("checkpoint"):
+                        saver.save(state, step, means.sums)
+
+                # The last step's update is not saved. It runs only to log the final weights' loss.
+                summaries = step % recipe.log_summaries_every == 0
+                logging = summaries or step % recipe.log_metrics_every == 0
+                if step == recipe.num_train_steps and not logging:
+                    break
+                began, batch = time.perf_counter(), next(batches)
+                speed.add_batch(batch, waited=time.perf_counter() - began)
+                state, aux = self._train(state, batch, summaries=summaries)
+                means.add(aux)
+                figures = means.take() if logging else None
+                speed.finish_step()
+                if figures is not None:
+                    with speed.pause():
+                        curves.append(self._log(step, figures | speed.take(), aux, summaries))
+                        if jax.process_index() == 0:
+                            write_lines(workdir.path / logs.CURVES, curves)
+                if jax.process_index() == 0:
+                    recipe.profiler(step)
+        return state, aux
+
+    def note(self, step: int, outcomes: Sequence[Outcome], keys: Mapping[str, str]) -> None:
+        """Adds what evaluators found to the run's held-out figures."""
+        figures = {f"{x.name}.{name}": value for x in outcomes for name, value in x.metrics.items()}
+        if not figures or jax.process_index() > 0:
+            return
+        self._check_lock()
+        self.workdir.add_held_out(step, figures, dict(keys))
+        if (loss := figures.get(f"{logs.VALIDATION}.losses/total")) is not None:
+            say(f"Step {step}: validation loss {loss:.4g}")
+        ranking = self._ranking
+        if ranking.path and ranking.evaluator in keys and not ranking.is_among(figures):
+            say(f"Warning: {logs.HELD_OUT} has no {ranking.path} for this step.")
+
+    def _steps(self, first: int) -> Iterator[int]:
+        last, stop = self.recipe.num_train_steps, self.recipe.stop_after_steps
+        quiet = jax.process_index() > 0
+        with tqdm.tqdm(desc="train", initial=first, total=last, disable=quiet) as bar:
+            for step in range(first, last + 1 if stop is None else min(last + 1, stop)):
+                yield step
+                bar.update(1 if step < last else 0)
+
+    def _train(self, state: kd.train.TrainState, batch: Any, *, summaries: bool) -> tuple[Any, Any]:
+        checks = self.recipe.checkify_error_categories
+        batch = kd.sharding.device_put(batch, self.recipe.sharding.batch)
+        state, aux = self.recipe.trainstep.step(
+            state, batch, return_summaries=summaries, checkify_error_categories=checks
         )
+        if checks:
+            jax.device_get(aux.error).throw()
+        return state, aux
 
+    def _log(self, step: int, figures: dict[str, float], aux: Any, summaries: bool) -> logs.Row:
+        if not all(math.isfinite(x) for name, x in figures.items() if name.startswith("losses/")):
+            raise not_finite("loss is", step, self.workdir)
+        self._check_lock()
+        writer, schedules = self.recipe.writer, self.recipe.schedules
+        figures |= {f"schedules/{name}": float(each(step)) for name, each in schedules.items()}
+        writer.write_scalars(step, figures)
+        if summaries:
+            only = aux.replace(loss_states={}, metric_states={})
+            writer.write_step_metrics(step=step, aux=only, schedules={}, log_summaries=True)
+        writer.flush()
+        return {"step": step, **figures}
 
-def _has_figures(workdir: Any, step: int, evaluator: str) -> bool:
-    rows = (row for row in read_held_out(workdir) if row["step"] == step)
-    return any(name.startswith(f"{evaluator}.") for row in rows for name in row)
+    def _due(self, step: int, resumed: int | None) -> list[AnyEvaluator]:
+        """Returns the evaluators that score a step. Each scores a step at most once."""
+        recipe, due = self.recipe, []
+        ranked = self._ranking.evaluator if self._ranking.path else None
+        # The closing evaluation waits until the last checkpoint is safe.
+        closing = step == recipe.num_train_steps and recipe.evaluate_at_end
+        for each in self.evaluators:
+            is_validation = each.name not in recipe.evals
+            ranks = is_validation or each.name == ranked
+            if step == resumed:  # It was scored before it was saved, unless a signal saved it.
+                wanted = ranks and not self._has_figures(step, each)
+            else:
+                saved = ranks and recipe.checkpointer.is_due(step)
+                wanted = saved or each.run.should_eval_in_train(step)
+            if wanted and (is_validation or not closing):
+                due.append(each)
+        return due
 
+    def _evaluate(self, evaluators: Sequence[AnyEvaluator], state: Any, step: int) -> None:
+        for each in evaluators:
+            self._check_lock()
+            session = self._session(each)
+            score = session.run if isinstance(each, Evaluator) else session.measure
+            self.note(step, score(state, step, self.workdir, redo=True), session.keys)
 
-def note(trainer: Any, step: int, found: Mapping[str, Mapping[str, float]]) -> None:
-    """Adds what evaluators found to the run's held-out figures."""
-    if not found or jax.process_index() > 0:
-        return
-    figures = {f"{name}.{key}": x for name, each in found.items() for key, x in each.items()}
-    _keep(trainer.workdir, step, figures)
-    if (loss := found.get(VALIDATION, {}).get("losses/total")) is not None:
-        say(f"Step {step}: validation loss {loss:.4g}")
-    ranking = trainer.checkpointer.ranking
-    if ranking.path and ranking.evaluator in found and not ranking.is_among(figures):
-        say(f"Warning: {HELD_OUT} has no {ranking.path} for this step.")
+    def _has_figures(self, step: int, evaluator: AnyEvaluator) -> bool:
+        rows = (row for row in self.workdir.held_out() if row["step"] == step)
+        key = self._session(evaluator).keys[evaluator.name]
+        return any(row.get(logs.KEYS, {}).get(evaluator.name) == key for row in rows)
 
-
-def _keep(workdir: Any, last: int, figures: Mapping[str, float] | None = None) -> None:
-    """Drops the rows after a step, which will happen again, and adds to that step's row."""
-    if jax.process_index() > 0:
-        return
-    before = read_held_out(workdir)
-    rows = {row["step"]: row for row in before if row["step"] <= last}
-    if figures:
-        rows[last] = {"step": last} | rows.get(last, {}) | dict(figures)
-    if figures or len(rows) < len(before):
-        write_lines(workdir / HELD_OUT, rows.values())
+    def _session(self, evaluator: AnyEvaluator) -> Session:
+        if evaluator.name not in self._sessions:
+            self._sessions[evaluator.name] = Session([evaluator], self._run_id)
+        return self._sessions[evaluator.name]

@@ -1,7 +1,7 @@
 """A backbone and an objective, as the Flax module that Kauldron trains."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ from kauldron import kontext
 from kauldron.utils.train_property import train_property
 
 from ..common.errors import UserError
-from ..common.trees import flatten
 from ..model.backbone import Backbone, Params
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.lora import LoRA, attach
@@ -23,7 +22,7 @@ CARRY = "kept"
 
 
 class DiffusionModel(nn.Module):
-    """Its `params` are the trained weights alone: with a LoRA, the rest is the `frozen` collection.
+    """Its `params` are the trained weights. With a LoRA, the others are the `frozen` collection.
 
     `preds.<name>` is one of the objective's losses, and `preds.tokens.<name>` its `PerToken`.
 
@@ -74,38 +73,5 @@ class DiffusionModel(nn.Module):
 
     @nn.nowrap
     def weights(self, params: Any, collections: Mapping[str, Any]) -> Params:
-        """What the backbone runs on."""
+        """Returns what the backbone runs on: `params`, attached to the frozen weights if any."""
         return attach(jax.lax.stop_gradient(collections[FROZEN]), params) if self.lora else params
-
-    @nn.nowrap
-    def identity(self) -> dict[str, str]:
-        """The settings that give saved weights their meaning."""
-        settings = {}
-        for name, part in self._parts().items():
-            settings[name] = type(part).__name__
-            fields = dataclasses.asdict(part) if dataclasses.is_dataclass(part) else {}  # type: ignore[arg-type]
-            for path, value in flatten(fields).items():
-                if path not in ("remat", "remat_matmuls", "dtype", "commit"):
-                    settings[f"{name}.{path.replace('/', '.')}"] = repr(value)
-        return settings
-
-    @nn.nowrap
-    def defaults(self) -> dict[str, str]:
-        """The default of each setting of `identity` that has one."""
-        return dict(pair for item in self._parts().items() for pair in _defaults(*item))
-
-    @nn.nowrap
-    def _parts(self) -> dict[str, Any]:
-        return {
-            "model.backbone": self.backbone,
-            "model.objective.noise": self.objective.noise,
-            "model.pretrained": self.pretrained,
-            "model.lora": self.lora,
-        }
-
-
-def _defaults(name: str, part: Any) -> Iterator[tuple[str, str]]:
-    for field in dataclasses.fields(part) if dataclasses.is_dataclass(part) else ():
-        yield from _defaults(f"{name}.{field.name}", getattr(part, field.name))
-        if field.default is not dataclasses.MISSING:
-            yield f"{name}.{field.name}", repr(field.default)

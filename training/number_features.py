@@ -1,4 +1,4 @@
-"""A start for the embeddings of numbers from which a small model learns arithmetic."""
+"""Initial embeddings for numbers, from which a small model can learn arithmetic."""
 
 import dataclasses
 from typing import Any
@@ -11,17 +11,17 @@ from ..common.errors import UserError
 from ..data.tokenizing.loading import load_tokenizer
 
 _PERIODS = (4, 10, 25, 64, 160, 400)
-_RATES_OF_THE_LOGARITHM = (0.5, 2, 6)  # With five, up to 30, Countdown was learnt worse.
-_LENGTH = 2.0  # Of the features. A random embedding's is 1.
-_KEPT = 0.3  # Of the random embedding, in the other dimensions.
+_RATES_OF_THE_LOGARITHM = (0.5, 2, 6)  # Higher ones make Countdown harder to learn.
+_LENGTH = 2.0  # The norm of the features. A random embedding's is 1.
+_KEPT = 0.3  # The scale of the random embedding in the other dimensions.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NumberFeatures(kd.ckpts.InitTransform):
-    """An `init_transform` for a Gemma: tokens that are numbers start as waves of their values.
+    """An `init_transform` that gives each number token of a Gemma Fourier features of its value.
 
-    A sum then turns one wave by another, and a product does so with the waves of the logarithms. It
-    gives the model no arithmetic, only embeddings in which it has a short form.
+    Adding two numbers then rotates one's features by the other's. Multiplying does the same to the
+    features of their logarithms. The model is given no arithmetic, only useful embeddings.
 
     Attributes:
       tokenizer: the dataset's.
@@ -38,14 +38,14 @@ class NumberFeatures(kd.ckpts.InitTransform):
         values = np.array([float(pieces[token]) for token in tokens])[:, None]
         logarithms = np.log(np.maximum(values, 0.5))
         angles = np.hstack([2 * np.pi * values / _PERIODS, logarithms * _RATES_OF_THE_LOGARITHM])
-        waves = np.hstack([np.cos(angles), np.sin(angles)]) * _LENGTH / angles.shape[1] ** 0.5
+        features = np.hstack([np.cos(angles), np.sin(angles)]) * _LENGTH / angles.shape[1] ** 0.5
 
-        def with_waves(table: jax.Array) -> jax.Array:
-            fitting = waves[:, : table.shape[1]]
+        def with_features(table: jax.Array) -> jax.Array:
+            fitting = features[:, : table.shape[1]]
             return table.at[tokens].multiply(_KEPT).at[tokens, : fitting.shape[1]].set(fitting)
 
         embedder = params["embedder"]
-        embedder["input_embedding"] = jax.jit(with_waves)(embedder["input_embedding"])
+        embedder["input_embedding"] = jax.jit(with_features)(embedder["input_embedding"])
         return state.replace(params=params)
 
 

@@ -38,8 +38,16 @@ def _check(peak: float, warm_up: int) -> None:
     check_value("The schedule's warm_up", warm_up, NonNegative)
 
 
+def chain(**parts: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Applies named parts in order, so that a flag can say `--cfg.optimizer.muon.beta=0.95`.
+
+    Unlike `optax.named_chain`, it keeps the names out of the state, and so out of checkpoints.
+    """
+    return optax.chain(*parts.values())
+
+
 def muon(rate: optax.Schedule, backbone: Backbone, **options: Any) -> optax.GradientTransformation:
-    """Orthogonalised updates for the projections, and Adam for every other weight."""
+    """Gives the projections orthogonalised updates, and every other weight Adam's."""
 
     def as_matrices(params: Any) -> Any:
         def axes(path: str, ndim: int) -> Any:
@@ -57,7 +65,7 @@ def muon(rate: optax.Schedule, backbone: Backbone, **options: Any) -> optax.Grad
 def lora_muon(
     rate: optax.Schedule, backbone: Backbone, **options: Any
 ) -> optax.GradientTransformation:
-    """Orthogonalised updates for a LoRA's factors, and Adam for the rest, at about one size."""
+    """Gives a LoRA's factors orthogonalised updates, scaled to the size of Adam's for the rest."""
 
     def as_matrices(stacks: dict[str, Any]) -> dict[str, Any]:
         def axes(name: str) -> Any:
@@ -73,7 +81,7 @@ def lora_muon(
 
 
 def _stacked(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`inner` sees one array for all layers' like weights. Hundreds would take long to compile."""
+    """Stacks the layers' like weights for `inner`. Hundreds of arrays would compile slowly."""
 
     def groups(weights: dict[str, Any]) -> dict[str, list[str]]:
         paths = collections.defaultdict(list)

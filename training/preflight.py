@@ -1,76 +1,104 @@
-"""What can refuse a job before it writes anything. `resuming` has the checks for a later job."""
+"""The checks that can refuse a job before it writes anything."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
-from jax.experimental import checkify
 from kauldron import kd
 
 from ..common.errors import UserError
-from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
+from ..common.trees import Json
 from ..data.batching.pipeline import CanvasDataset
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
+from ..evaluation.session import AnyEvaluator
 from ..model.networks.transformer import parameters
-from ..model.sharding import Mesh
-from .checkpointer import Checkpointer
-from .module import FROZEN, DiffusionModel
-from .step import Outputs, TrainStep
-from .wiring import datasets_of
+from ..workdir.folder import Workdir
+from ..workdir.record import Record
+from . import warm_start
+from .cfg import building, changes, references
+from .cfg.changes import Change
+from .compatibility import datasets_of
+from .module import FROZEN
+from .recipe import Recipe
+from .step.train_step import Outputs
 
 _CPU_WEIGHTS = 5e9
-# Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
-_OUR_PARTS = {
-    "model": DiffusionModel,
-    "train_ds": CanvasDataset,
-    "trainstep": TrainStep,
-    "checkpointer": Checkpointer,
+_STATE = {
+    "params": "the weights of another model",
+    "opt_state": "the state of another optimizer",
+    "collections": "the episodes of another batch size or prompt length",
 }
 
 
-def check_settings(trainer: kd.train.Trainer) -> None:
-    """Of the fields that Kauldron declares, and does not check."""
-    check_fields(
-        trainer,
-        seed=Seed,
-        num_train_steps=Whole,
-        stop_after_steps=Whole | None,
-        microbatches=Count,
-        log_metrics_every=Count,
-        log_summaries_every=Count,
-        validation_examples=Whole,
-        validate_every=Count | None,
-        ema_decay=Share | None,
-    )
-    if not isinstance(trainer.warm_start, str):
-        raise UserError(f"cfg.warm_start must be a workdir, as text, not {trainer.warm_start!r}.")
-    if not isinstance(trainer.allow_cpu, bool):
-        raise UserError(f"cfg.allow_cpu must be True or False, not {trainer.allow_cpu!r}.")
-    if not isinstance(trainer.mesh, Mesh):
-        raise UserError("cfg.mesh must be a diffcanvas.model.Mesh.")
-    if set(trainer.checkify_error_categories) & checkify.index_checks:
+def check_resumable(
+    recipe: Recipe, config: Json, workdir: Workdir, run: Record, step: int
+) -> list[Change]:
+    """Refuses a job that would not continue the run. Returns the changes that steer it."""
+    warm_start.check_resumable(recipe.warm_start, run, workdir)
+    found = changes.compare(workdir, run, config, recipe)
+    if defining := [*found.defining, *_changed_data(recipe, run)]:
+        raise changes.refusal(workdir, defining, offer_resume=True)
+    listed = "\n".join(map(str, found.steering))
+    if step >= recipe.num_train_steps:
+        if found.steering:
+            raise UserError(
+                f"{workdir} is already trained to step {step}, so these would have no effect:\n"
+                f"{listed}\nRaise --cfg.num_train_steps, or choose a new --cfg.workdir."
+            )
+        return []
+    if parts := workdir.checkpoints.mismatched(step, recipe.trainstep.saved_shapes):
+        held = " and ".join(text for part, text in _STATE.items() if part in parts)
+        raise changes.refusal(workdir, [*found.steering, f"  Step {step} holds {held}."])
+    for name, schedule in recipe.schedules.items():
+        rates = [float(schedule(at)) for at in (1, step, recipe.num_train_steps - 1)]
+        if "rate" in name and rates[0] and rates[1:] == [0, 0]:
+            raise UserError(
+                f"cfg.schedules.{name} is 0 from step {step} on, so more steps would change "
+                "nothing. Override its length too."
+            )
+    return found.steering
+
+
+def check_warm_start(recipe: Recipe, config: Json, origin: warm_start.Origin) -> Record:
+    """Refuses weights that belong to another network. Returns the record of their run."""
+    other = Workdir(origin.workdir)
+    run = building.require_run(other)
+    if found := changes.compare(other, run, config, recipe).of_network():
+        listed = "\n".join(map(str, found))
         raise UserError(
-            "checkify_error_categories has index_checks, which JAX cannot apply to this model's "
-            "gradient. Use float_checks or user_checks."
+            f"warm_start names a run of another model or tokenizer:\n{listed}\nGive this job the "
+            f"config and the model's overrides that {other} had."
         )
-    for name, evaluator in (trainer.evals or {}).items():
-        if isinstance(run := getattr(evaluator, "run", None), kd.evals.EveryNSteps):
-            check_value(f"evals.{name}.run.n", run.n, Count)
-        check_value(f"evals.{name}.num_batches", getattr(evaluator, "num_batches", 1), Count | None)
+    return run
 
 
-def check_parts(trainer: kd.train.Trainer) -> None:
-    for name, kind in _OUR_PARTS.items():
-        if not isinstance(getattr(trainer, name), kind):
-            raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
+def check_usable(recipe: Recipe, config: Json, workdir: Workdir) -> None:
+    """Refuses to use a run's weights with another model, tokenizer or prompt than its own."""
+    if workdir.run and (
+        found := changes.compare(workdir, workdir.run, config, recipe).of_answers()
+    ):
+        raise changes.refusal(workdir, found)
+    recipe.check_fit()
 
 
-def check_devices(trainer: Any) -> None:
+def _changed_data(recipe: Recipe, run: Record) -> list[Change]:
+    """If the record has no fingerprint, the data is compared with what lies at the run's place."""
+    source, trained = recipe.train_ds.source, run.config["train_ds"]
+    if not (expected := run.fingerprints.get("data")):
+        with contextlib.suppress(UserError):
+            expected = building.resolve(references.from_json(trained)).source.fingerprint
+    if expected in (None, source.fingerprint):
+        return []
+    old = f"#{expected:.8} at {trained.get('bagz_path') or 'its generated default'}"
+    return [Change("the training data", old, f"#{source.fingerprint:.8} at {source.name}")]
+
+
+def check_devices(recipe: Recipe) -> None:
     """A driver that JAX cannot load leaves it on the CPU, where such a job would take months."""
-    pretrained = trainer.model.pretrained
-    if trainer.allow_cpu or not pretrained or jax.default_backend() != "cpu":
+    pretrained = recipe.model.pretrained
+    if recipe.allow_cpu or not pretrained or jax.default_backend() != "cpu":
         return
     if (size := sum(map(math.prod, parameters.shapes(pretrained.config).values()))) > _CPU_WEIGHTS:
         raise UserError(
@@ -80,7 +108,7 @@ def check_devices(trainer: Any) -> None:
         )
 
 
-def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[str]:
+def data_warnings(train: CanvasDataset, evaluators: Sequence[AnyEvaluator]) -> Iterator[str]:
     """Opens every dataset, which refuses a missing or damaged one."""
     rows = train.sliced
     if train.prompt_template and train.system_prompt:
@@ -100,13 +128,13 @@ def data_warnings(train: CanvasDataset, evaluators: Sequence[Any]) -> Iterator[s
             yield f"{field} has no effect on the dataset of {readers[0].name}."
 
 
-def check_ranking(trainer: Any, validation: kd.evals.Evaluator | None) -> None:
-    """A misspelt metric would otherwise show only at the first save."""
-    ranking = trainer.checkpointer.ranking
+def check_ranking(recipe: Recipe, evaluators: Sequence[AnyEvaluator]) -> None:
+    """Refuses a misspelt `best_metric_path`, which would otherwise show only at the first save."""
+    ranking = recipe.checkpointer.ranking(Workdir(recipe.workdir))
     if not ranking.path:
         return
-    sources = {"train": trainer.trainstep.aux}
-    sources |= {each.name: each for each in (*trainer.evals.values(), validation) if each}
+    sources = {"train": recipe.trainstep.aux}
+    sources |= {each.name: each for each in evaluators}
     if ranking.evaluator not in sources:
         raise UserError(
             f"best_metric_path must be EVALUATOR.METRIC, and {ranking.evaluator!r} is no "
@@ -123,19 +151,19 @@ def check_ranking(trainer: Any, validation: kd.evals.Evaluator | None) -> None:
         return
     if not known:
         raise UserError(f"best_metric_path: {ranking.evaluator} has only {', '.join(names)}.")
-    unlogged = trainer.checkpointer.save_interval_steps % trainer.log_metrics_every
+    unlogged = recipe.checkpointer.save_interval_steps % recipe.log_metrics_every
     if ranking.evaluator == "train" and unlogged:
         raise UserError("To rank by a training figure, save at multiples of log_metrics_every.")
 
 
-def rehearse(trainer: kd.train.Trainer, step: int) -> None:
+def compile_first_step(recipe: Recipe, step: int) -> None:
     """Makes the first batch and compiles its step, which the loop then finds ready."""
-    trainstep, state = trainer.trainstep, trainer.trainstep.state_shapes
-    if trainer.model.pretrained:
-        trainer.model.pretrained.check(state.collections.get(FROZEN, state.params))
-    batch = kd.sharding.device_put(trainer.train_ds.training_batch(step), trainer.sharding.batch)
-    trainstep.executor(batch, Outputs(checks=trainer.checkify_error_categories))
-    for evaluator in trainer.evals.values():
+    trainstep, state = recipe.trainstep, recipe.trainstep.state_shapes
+    if recipe.model.pretrained:
+        recipe.model.pretrained.check(state.collections.get(FROZEN, state.params))
+    batch = kd.sharding.device_put(recipe.train_ds.training_batch(step), recipe.sharding.batch)
+    trainstep.executor(batch, Outputs(checks=recipe.checkify_error_categories))
+    for evaluator in recipe.evals.values():
         if isinstance(evaluator, kd.evals.Evaluator):
             first = next(iter(evaluator.ds_iter))
             with explaining_keys():

@@ -1,7 +1,7 @@
 """`report.html`: one offline page about one run, or several side by side.
 
-`runs` and `sets` read the folders. The other modules each turn them into one section's tables and
-charts, which the templates in `page/` lay out.
+`runs` and `sets` read the folders. Each module in `sections/` turns them into one section's tables
+and charts, which the templates in `page/` lay out.
 """
 
 import functools
@@ -12,23 +12,23 @@ import jinja2
 from etils import epath
 
 from ...common.files import write_atomically
+from ...workdir.folder import REPORT, Workdir
 from . import charts, terms
 from .runs import read_runs, split_step
 from .sections import accuracy, answers, comparison, curves, figures, load_sweep
 from .sets import group_by_set
 
-NAME = "report.html"
 _LIMIT = 9_000_000  # Bytes. Wrong answers get what the rest of the page leaves.
 _LEAST_FOR_ANSWERS = 500_000
 
 
 def default_place(folders: Sequence[str]) -> epath.Path:
-    """In the folder, if the page is about one folder as a whole, and otherwise here."""
+    """A page about one whole folder goes into that folder, and any other into the current one."""
     whole = len(folders) == 1 and split_step(folders[0])[1] is None
-    return epath.Path(folders[0] if whole else ".") / NAME
+    return epath.Path(folders[0] if whole else ".") / REPORT
 
 
-def write(folders: Sequence[epath.PathLike], out: epath.PathLike) -> None:
+def write(folders: Sequence[epath.PathLike | Workdir], out: epath.PathLike) -> None:
     runs = read_runs(folders)
     sets = group_by_set(runs)
     render = functools.partial(

@@ -167,7 +167,8 @@ class Chart:
             "mark": {"type": "point", "filled": True, "opacity": 1} | rim,
             "encoding": place | dots | {"tooltip": self._tooltip(points)},
         }
-        data = [*[bars] * any(p.low is not None for p in points), lines, symbols]
+        has_bars = any(p.low is not None for p in points)
+        data = [bars, lines, symbols] if has_bars else [lines, symbols]
         layers: list[Any] = [{"transform": [{"flatten": Point._fields}], "layer": data}]
         if self.limit:
             rule = {"type": "rule", "color": _GREY, "strokeDash": [3, 3]}
@@ -195,7 +196,8 @@ class Chart:
             return {"field": field, "title": title, "type": "quantitative", "format": form}
 
         lines = [{"field": "label", "title": "Line"}]
-        lines += [{"field": "note", "title": "Point"}] * any(p.note for p in points)
+        if any(p.note for p in points):
+            lines.append({"field": "note", "title": "Point"})
         lines += [figure("x", self.x.title, self.x), figure("y", self.y.title, self.y)]
         if any(p.low is not None for p in points):
             lines += [figure("low", "from", self.y), figure("high", "to", self.y)]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 
-from ..scorers.scores import Z_95
+from ...common.intervals import Z_95
 from . import terms
 from .runs import Evaluation
 from .tables import Cell, noise_mark
@@ -35,7 +35,7 @@ class Pairs:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the change, at 95%: Wald's, with one more example on each side (Bonett and Price)."""
+        """The change's 95% Wald interval, with one more example on each side (Bonett and Price)."""
         lost, won = ((n + 1) / (self.count + 2) for n in (self.only_first, self.only_second))
         spread = Z_95 * math.sqrt((lost + won - (won - lost) ** 2) / (self.count + 2))
         return max(won - lost - spread, -1), min(won - lost + spread, 1)
@@ -53,7 +53,7 @@ class Pairs:
 
 
 def pair(first: Evaluation, second: Evaluation) -> Pairs | None:
-    """None if they share no example, or if `correct` may mean another thing to each."""
+    """Returns None if the two share no example, or if `correct` may differ in meaning."""
     if first.headline != second.headline:
         return None
     ours, theirs = first.verdicts, second.verdicts

@@ -1,11 +1,8 @@
 """What a row of `predictions.jsonl` tells. Its keys are its scorer's choice."""
 
 import re
-from typing import Any
 
-from ..provenance import Example
-
-type Row = dict[str, Any]
+from ...workdir.logs import Row
 
 _GRID = re.compile(r"[0-9]{16}|[0-9]{81}")
 
@@ -16,12 +13,3 @@ def is_sudoku(row: Row) -> bool:
 
 def clues(row: Row) -> int:
     return len(row["puzzle"]) - row["puzzle"].count("0")
-
-
-def example_of(row: Row) -> Example | None:
-    """For a result that did not save its examples. Only the built-in scorers' names are certain."""
-    if is_sudoku(row):
-        return " ".join(row["puzzle"]), " ".join(row["solution"])
-    if "prompt" in row and "response" in row:
-        return str(row["prompt"]), str(row["response"])
-    return None

@@ -11,11 +11,13 @@ from etils import epath
 
 from ...common.errors import UserError
 from ...common.files import absolute, reach
-from .. import provenance, results
+from ...common.trees import Json
+from ...workdir import results
+from ...workdir.folder import Workdir
 from ..provenance import Provenance
-from .predictions import example_of
 
 _COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#e052a0", "#8a9a00")
+_NO_RECORD: Json = {"config": {}, "links": {}, "versions": {}, "too_long": {}}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Run:
 
     @functools.cached_property
     def evaluations(self) -> list["Evaluation"]:
-        """The config's evaluators in its order, then others from the latest; each by step."""
+        """The config's evaluators come first, in its order, and then the others, latest first."""
         places = {name: i for i, name in enumerate(self.record["config"].get("evals") or ())}
         found = [Evaluation(self, each, name) for each in self.results for name in each.sampled]
         last = {each.name: each.step for each in found}
@@ -47,7 +49,7 @@ class Run:
 
     @functools.cached_property
     def varied(self) -> set[tuple[str, str]]:
-        """The evaluators' names, and settings, that it has used with more than one value."""
+        """The pairs of an evaluator and a setting that this run has used with several values."""
         used = {(each.name, *pair) for each in self.evaluations for pair in each.settings.items()}
         counts = collections.Counter((name, key) for name, key, _ in used)
         return {pair for pair, count in counts.items() if count > 1}
@@ -71,34 +73,31 @@ class Evaluation:
 
     @property
     def step(self) -> int:
-        return self.result.details["step"]
+        return self.result.step
 
     @property
     def ema(self) -> bool:
-        return self.result.details.get("ema", False)
+        return self.result.details["ema"]
 
     @property
     def model(self) -> str:
-        """Whose weights answered."""
-        return self.run.name + " (averaged weights)" * self.ema
+        """The name of the weights that answered."""
+        return results.with_ema(self.run.name, self.ema)
 
     @functools.cached_property
     def label(self) -> str:
-        """Its name and, if the run has used that name with other settings too, those."""
+        """The evaluator's name, with the settings in which its results in this run differ."""
         varied = [key for key in self.settings if (self.name, key) in self.run.varied]
         settings = ", ".join(f"{key}={self.settings[key]}" for key in varied)
         return f"{self.name} ({settings})" if settings else self.name
 
     @property
     def sampler(self) -> str:
-        return re.sub(r" at 0x\w+", "", self.result.details["samplers"][self.name])
+        return self.result.details["samplers"][self.name]
 
-    @functools.cached_property
+    @property
     def settings(self) -> dict[str, str]:
-        """For a result of an earlier release, only what its sampler's description gives."""
-        kind, _, fields = self.sampler.partition("(")
-        described = {"sampler": kind} | dict(re.findall(r"(\w+)=([^,()]+)(?=[,)])", fields))
-        return self._setup.get("settings", described)
+        return self._setup["settings"]
 
     def differences(self, other: "Evaluation") -> list[str]:
         """The settings that both have, with different values."""
@@ -107,25 +106,22 @@ class Evaluation:
     @property
     def budget(self) -> int | None:
         """The most passes that its sampler may spend on a canvas."""
-        steps = self.settings.get("steps", "")
-        return self._setup.get("budget", int(steps) if steps.isdigit() else None)
+        return self._setup["budget"]
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """Read only when asked for. The first release kept just the first evaluator's."""
+        """The predictions. There are none if their file is missing."""
         return self.result.rows(self.name)
 
     @functools.cached_property
-    def examples(self) -> list[provenance.Example]:
-        """One for each row, or none if they are not known."""
-        if (saved := self.result.examples(self.name)) and len(saved) == len(self.rows):
-            return saved
-        found = [example for row in self.rows or self.result.rows() if (example := example_of(row))]
+    def examples(self) -> list[results.Example]:
+        """One example for each row, or none if they are not known."""
+        found = self.result.examples(self.name)
         return found if len(found) >= len(self.rows) else []
 
     @functools.cached_property
     def verdicts(self) -> dict[object, bool]:
-        """Whether it got each example right. One that is not known goes by its place in its set."""
+        """Whether each example was right. An unknown example is keyed by its place in the set."""
         keys: Iterable[object] = self.examples or (
             (self.data.fingerprint, index) for index in range(len(self.rows))
         )
@@ -141,29 +137,19 @@ class Evaluation:
 
     @functools.cached_property
     def data(self) -> Provenance:
-        if "data" in self._setup:
-            return Provenance(**self._setup["data"])
-        # Earlier releases recorded no provenance, so it comes from the rows.
-        count = len(self.rows or self.result.rows())
-        source, part = self.result.details["dataset"], ""
-        # Without its examples, a set is never taken for another run's or another file's.
-        mark = provenance.fingerprint(self.examples or [(str(self.run.folder), source, str(count))])
-        if source == "eval":
-            path = self.run.record["config"].get("eval_ds", {}).get("bagz_path")
-            source = path if path and isinstance(path, str) else "the config's own data"
-            part = "going by the run's config, since the result does not say"
-        return Provenance(source=source, part=part, count=count, fingerprint=mark)
+        return Provenance(**self._setup["data"])
 
     @property
-    def _setup(self) -> dict[str, Any]:
-        return self.result.details.get("setups", {}).get(self.name, {})
+    def _setup(self) -> Json:
+        return self.result.details["setups"][self.name]
 
 
-def read_runs(folders: Sequence[epath.PathLike]) -> list[Run]:
-    """A folder may be given as `DIR@STEP`, for just that step's results."""
-    paths = dict.fromkeys(str(reach(absolute(each))) for each in folders)
+def read_runs(folders: Sequence[epath.PathLike | Workdir]) -> list[Run]:
+    """A folder may be given as `DIR@STEP`, to take only that step's results."""
+    opened = {str(each): each for each in folders if isinstance(each, Workdir)}
+    paths = dict.fromkeys(str(reach(absolute(str(each)))) for each in folders)
     names = short_names(paths)
-    return [_read(path, names[path], _colour(i)) for i, path in enumerate(paths)]
+    return [_read(path, opened.get(path), names[path], _colour(i)) for i, path in enumerate(paths)]
 
 
 def split_step(path: str) -> tuple[epath.Path, int | None]:
@@ -174,7 +160,7 @@ def split_step(path: str) -> tuple[epath.Path, int | None]:
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """For each, as few of its last parts as tell it from the others."""
+    """Names each path by as few of its last parts as tell it from the others."""
 
     def endings(path: str) -> list[str]:
         parts = path.split("/")
@@ -192,29 +178,29 @@ def _colour(index: int) -> str:
     return f"hsl({index * 137.5 % 360:.1f}, 65%, {30 + 12 * (index % 3)}%)"
 
 
-def _read(path: str, name: str, colour: str) -> Run:
+def _read(path: str, workdir: Workdir | None, name: str, colour: str) -> Run:
     folder, step = split_step(path)
-    found = results.read_results(folder)
+    workdir = workdir or Workdir(folder)
+    found = workdir.results()
     if step is not None:
-        steps = sorted({each.details["step"] for each in found})
+        steps = sorted({each.step for each in found})
         if step not in steps:
             raise UserError(
                 f"{folder} has no results for step {step}; it has {steps or 'none'}. Run "
                 f"`diffcanvas eval --step={step}` on it first."
             )
-        found = [each for each in found if each.details["step"] == step]
+        found = [each for each in found if each.step == step]
+    record = workdir.record.for_report() if workdir.record else _NO_RECORD
     run = Run(
         name=name,
         colour=colour,
         folder=folder,
-        record=(found and found[-1].details.get("run")) or results.read_record(folder),
-        curves=results.read_curves(folder),
-        held_out=results.read_held_out(folder),
+        record=(found and found[-1].details["run"]) or record,
+        curves=workdir.curves(),
+        held_out=workdir.held_out(),
         results=found,
-        sweep=results.read_sweep(folder),
+        sweep=workdir.sweep(),
     )
     if not (run.curves or run.results or run.sweep):
-        raise UserError(
-            f"{folder} has no training figures, metrics.json or {results.SWEEP} to report."
-        )
+        raise UserError(f"{folder} has no training figures, metrics.json or sweep.json to report.")
     return run

@@ -55,7 +55,8 @@ def group_by_set(runs: Sequence[Run]) -> list[ExampleSet]:
 
 def label(data: Provenance, names: dict[str, str]) -> str:
     source = JOINT.join(names.get(path, path) for path in data.source.split(JOINT))
-    return f"{source} · {data.count:,} example{'s' * (data.count != 1)} · #{data.fingerprint}"
+    examples = "example" if data.count == 1 else "examples"
+    return f"{source} · {data.count:,} {examples} · #{data.fingerprint}"
 
 
 def in_full(data: Provenance) -> str:

@@ -33,7 +33,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """One that only some rows have stands after its neighbour in those."""
+        """A column that only some rows have comes after its neighbour in those rows."""
         columns: list[str] = []
         for row in self.rows:
             for before, column in itertools.pairwise([None, *row]):
@@ -52,12 +52,12 @@ def _cell(value: Cell | str) -> Cell:
 
 
 def number(value: float) -> str:
-    """Three digits, or all of those before the point."""
+    """Shows three significant digits, or all digits before the point if there are more."""
     return f"{value:,.0f}" if math.isfinite(value) and abs(value) >= 99.95 else f"{value:.3g}"
 
 
 def percent(rate: float) -> str:
-    """With as many decimals as keep it from looking like all or none."""
+    """Shows enough decimals that a rate near 0 or 1 does not look like exactly that."""
     distance = min(rate, 1 - rate)
     decimals = max(1, math.ceil(-math.log10(200 * distance))) if distance > 0 else 1
     return f"{rate:.{decimals}%}"
@@ -68,7 +68,7 @@ def interval(low: float, high: float) -> str:
 
 
 def ends_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
-    """Of a metric's interval, if it has one."""
+    """Returns the ends of a metric's interval, if it has one."""
     low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
     return None if low is None or high is None else (low, high)
 

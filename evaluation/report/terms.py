@@ -77,6 +77,6 @@ def split_level(metric: str) -> tuple[str, str]:
 
 
 def found_in(headings: Iterable[str]) -> dict[str, str]:
-    """The terms that these use, with their meanings."""
+    """Returns the terms that some texts use, with their meanings."""
     text = "\n".join(headings).replace("_", " ")
     return {term: _MEANINGS[term] for term, pattern in _PATTERNS.items() if pattern.search(text)}

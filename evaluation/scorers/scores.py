@@ -2,17 +2,16 @@
 
 import abc
 import dataclasses
-import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...common.intervals import wilson
 from ...common.shapes import Bool, Float, Int
 from ...data.examples import Examples
 
-Z_95 = 1.959964  # Standard deviations to each side of a 95% interval.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -76,11 +75,3 @@ def mean_with_interval(
     trials = per_trial / spread * (count + 1) / count if per_trial > 0 else count
     low, high = wilson(rate * trials, trials)
     return {name: rate, f"{name}_low": low, f"{name}_high": high}
-
-
-def wilson(hits: float, count: float) -> tuple[float, float]:
-    """The 95% interval of a rate."""
-    z = Z_95
-    centre = (hits + z * z / 2) / (count + z * z)
-    spread = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
-    return (0.0 if hits == 0 else centre - spread), (1.0 if hits == count else centre + spread)

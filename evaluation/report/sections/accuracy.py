@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ...scorers.scores import wilson
+from ....common.intervals import wilson
 from .. import predictions, terms
 from ..charts import Axis, Chart, Point, Series, chart
 from ..runs import Evaluation
@@ -98,7 +98,7 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
             y,
             _lines(groups, lambda e: e.metrics["output_tokens_per_second"], "steps|threshold"),
             caption=f"Each was timed once, on {' or '.join(machines)}"
-            + ", so their speeds do not compare" * (len(machines) > 1)
+            + (", so their speeds do not compare" if len(machines) > 1 else "")
             + f". {joined}",
         ),
     ]
@@ -165,7 +165,7 @@ def _by_clues(groups: Sequence[Group]) -> list[Chart]:
 
 
 def clue_ranges(puzzles: Mapping[int, int]) -> list[tuple[int, int]]:
-    """From how many puzzles have each clue count: the fewest and most clues of each range."""
+    """Groups clue counts into ranges, and returns the fewest and most clues of each."""
     left, ranges, filled = sum(puzzles.values()), list[tuple[int, int]](), 0
     wanted = 0.0
     for clues, count in sorted(puzzles.items()):

@@ -49,7 +49,8 @@ def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) 
         if (size := len(html.encode())) <= room:
             room -= size
             listing.drawn.append(html)
-            waiting.extend([listing] * (len(listing.drawn) < len(listing.wrong)))
+            if len(listing.drawn) < len(listing.wrong):
+                waiting.append(listing)
 
 
 def answer(evaluation: Evaluation, index: int) -> Answer:
@@ -83,14 +84,14 @@ def _repeats(key: str, value: object, example: tuple[str, ...]) -> bool:
 
 
 def _text(value: object) -> str:
-    """With escapes for the characters that a browser would hide, or obey."""
+    """Escapes the characters that a browser would hide, or obey."""
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     return "\n".join(map(printable, text.split("\n"))).encode(errors="backslashreplace").decode()
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """`side` is a grid's, if the canvases are Sudoku grids. The first release kept only text."""
+    """One answer's passes. If its canvases are Sudoku grids, `side` is their size."""
 
     evaluation: Evaluation
     answer: Answer
@@ -119,9 +120,9 @@ def trace_of(group: Group) -> Trace | None:
             "text": _text(step["text"]),
             "positions": list(
                 zip(
-                    map(_text, step.get("tokens", ())),
-                    step.get("states", ()),
-                    step.get("confidence", ()),
+                    map(_text, step["tokens"]),
+                    step["states"],
+                    step["confidence"],
                     strict=True,
                 )
             ),
@@ -137,7 +138,7 @@ def trace_of(group: Group) -> Trace | None:
         side=round(cells**0.5)
         if predictions.is_sudoku(row) and cells == len(row["puzzle"])
         else None,
-        charts=_course(trace.get("course", ()), evaluation.run.colour),
+        charts=_course(trace["course"], evaluation.run.colour),
     )
 
 

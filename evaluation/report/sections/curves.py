@@ -4,9 +4,8 @@ import dataclasses
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ...results import STEP_SECONDS
 from ..charts import Axis, Chart, Point, Series, chart
 from ..runs import Run
 
@@ -14,7 +13,7 @@ type Rows = Sequence[Mapping[str, float]]
 
 _MOST_POINTS = 400
 _LOSS, _SPEED = "losses/total", "perf_stats/tokens_per_second"
-_WAIT, _HOURS = "perf_stats/input_wait_share", "perf_stats/total_training_time_hours"
+_WAIT = "perf_stats/input_wait_share"
 _HELD_OUT = re.compile(r"(.+?)\.((?:losses|metrics)/.+)")  # An evaluator, and its figure.
 
 
@@ -25,13 +24,12 @@ class Training:
 
 
 def charts(runs: Sequence[Run]) -> Training:
-    rows = {run: list(_on_the_steps_own_time(run.curves)) for run in runs}
     held_out = {run: _held_out(run) for run in runs}
 
     def curve(name: str, title: str, y: Axis, caption: str = "") -> list[Chart]:
         lines = []
         for run in runs:
-            lines.append(Series(run.name, run.colour, _points(rows[run], name)))
+            lines.append(Series(run.name, run.colour, _points(run.curves, name)))
             lines += [
                 Series(f"{run.name}, {found[1]}", run.colour, _points(run.held_out, found[0]))
                 for found in held_out[run]
@@ -40,7 +38,7 @@ def charts(runs: Sequence[Run]) -> Training:
         return over_time(title, Axis("Training step"), y, lines, caption)
 
     objectives = [run.record["config"].get("model", {}).get("objective", {}) for run in runs]
-    loss = "Dashed lines are on held-out records." * any(held_out.values())
+    loss = "Dashed lines are on held-out records." if any(held_out.values()) else ""
     if loss and any(str(each.get("__qualname__")).endswith("Rollout") for each in objectives):
         loss += " Under Rollout, those are of first passes alone, and so lie higher."
     names = [name for run in runs for name in _names(run.curves)]
@@ -98,14 +96,3 @@ def _names(rows: Rows) -> list[str]:
 
 def _held_out(run: Run) -> list[re.Match[str]]:
     return list(filter(None, map(_HELD_OUT.fullmatch, _names(run.held_out))))
-
-
-def _on_the_steps_own_time(rows: Rows) -> Iterator[Mapping[str, float]]:
-    """Earlier releases, which logged no tokens a step, divided by the time on the wall."""
-    yield from rows[:1]
-    for before, row in itertools.pairwise(rows):
-        if _SPEED in row and _HOURS in before and "perf_stats/tokens_per_step" not in row:
-            wall = 3600 * (row[_HOURS] - before[_HOURS])
-            own = (row["step"] - before["step"]) * row[STEP_SECONDS]
-            row = {**row, **{name: row[name] * wall / own for name in (_SPEED, _WAIT)}}
-        yield row

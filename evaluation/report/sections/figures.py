@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from ....workdir.results import with_ema
 from .. import paired, terms
 from ..runs import Evaluation, Run
 from ..sets import ExampleSet, Group
@@ -106,8 +107,8 @@ def _over_samples(each: Evaluation) -> dict[str, Cell | str]:
 
 
 def _every_figure(group: Group) -> Table:
-    """Under the names that `metrics.json` has."""
-    # The same label twice is an evaluation of an earlier release, with settings it did not record.
+    """Lists every metric under its name in `metrics.json`, and every setting."""
+    # Numbered, since two evaluations may differ only in something that their labels do not show.
     columns = {f"{i}. {each.label}": each for i, each in enumerate(group.evaluations, 1)}
     rows = collections.defaultdict[str, dict[str, Cell | str]](lambda: dict.fromkeys(columns, ""))
     for column, each in columns.items():
@@ -125,11 +126,11 @@ def _every_figure(group: Group) -> Table:
 
 
 def other_evaluators(runs: Sequence[Run]) -> list[Table]:
-    """Those that sample nothing, such as Kauldron's."""
+    """Returns a table for each evaluator that samples nothing, such as Kauldron's."""
     rows = collections.defaultdict[str, list[dict[str, Cell | str]]](list)
     for run in runs:
         for result in run.results:
-            model = run.name + " (averaged weights)" * result.details.get("ema", False)
+            model = with_ema(run.name, result.details["ema"])
             row: dict[str, Cell | str] = {"Run": Cell(model, colour=run.colour)}
             row["Step"] = number(result.details["step"])
             for name, m in result.metrics.items():

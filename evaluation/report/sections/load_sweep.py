@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from ....workdir.results import with_ema
 from ... import throughput
 from ...provenance import Provenance
 from .. import sets
@@ -44,7 +45,7 @@ class _Sweep:
         self.limit = self.settings["limits"]["ttft_ms"]
 
     def at(self, variant: str, kind: str) -> dict[float, Measured]:
-        """By concurrency, or by rate."""
+        """Returns a variant's points by their `concurrency` or by their `rate`."""
         own = (p for p in self.sweep["points"] if p["variant"] == variant and kind in p)
         return {p[kind]: p for p in sorted(own, key=lambda p: p[kind])}
 
@@ -57,24 +58,22 @@ class _Sweep:
 
     def notes(self) -> list[str]:
         sweep, seeds = self.sweep, len(self.settings["seeds"])
-        setup = [f"Evaluator {sweep['evaluator']}"]
-        if "step" in sweep:
-            setup[0] += f" at step {sweep['step']:,}" + " (averaged weights)" * sweep.get(
-                "ema", False
-            )
-        if "layout" in sweep:
-            setup.append("with a layout" if sweep["layout"] else "without a layout")
-        if sweep.get("answer_tokens_only"):
+        setup = [
+            with_ema(f"Evaluator {sweep['evaluator']} at step {sweep['step']:,}", sweep["ema"]),
+            "with a layout" if sweep["layout"] else "without a layout",
+        ]
+        if sweep["answer_tokens_only"]:
             setup.append("with logits for answer tokens only")
         setup.append(f"on {sweep['hardware']}")
-        if "data" in sweep:
+        if sweep["data"]:
             setup.append(f"with requests from {sets.label(Provenance(**sweep['data']), {})}")
         fewest, most = (pick(map(self.requests, sweep["points"])) for pick in (min, max))
-        requests = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
+        requests = f"{fewest:,} to {most:,}" if most > fewest else f"{fewest:,}"
         return [
             ", ".join(setup) + ".",
-            f"Each point is the median of {seeds} seed{'s' * (seeds > 1)}, with {requests} "
-            f"requests for each. The latency limits are {self.limit:,g} ms to the first token "
+            f"Each point is the median of {seeds} {'seeds' if seeds > 1 else 'seed'}, with "
+            f"{requests} requests for each. "
+            f"The latency limits are {self.limit:,g} ms to the first token "
             f"and {self.settings['limits']['time_per_token_ms']:,g} ms for each token. Bars in "
             "charts are ranges over the seeds.",
         ]
@@ -89,7 +88,7 @@ class _Sweep:
             explained=[
                 *rows[0],
                 "concurrency",
-                "layout" * self.sweep.get("layout", 0),
+                "layout" if self.sweep["layout"] else "",
                 *self.variants,
             ],
         )
@@ -120,7 +119,7 @@ class _Sweep:
         }
 
     def mark(self, *, is_noise: bool) -> str:
-        """Of a change in a timing. One seed has no range to judge it by."""
+        """Marks a change in a timing. One seed gives no range to judge it by."""
         return noise_mark(is_noise=is_noise) if len(self.settings["seeds"]) > 1 else "untested"
 
     def changes(self) -> Table:
@@ -220,7 +219,9 @@ class _Sweep:
             row["Against the default"] = self.change(point, default, _SPEED)
         return row | {
             "TTFT p50 (ms)": spread("ttft_p50_ms"),
-            "TTFT p99 (ms)": dataclasses.replace(spread("ttft_p99_ms"), mark="over limit" * late),
+            "TTFT p99 (ms)": dataclasses.replace(
+                spread("ttft_p99_ms"), mark="over limit" if late else ""
+            ),
             "Time a token p99 (ms)": spread("time_per_token_p99_ms"),
             "Goodput": spread("goodput"),
             "Right goodput": spread("correct_goodput"),

@@ -15,7 +15,7 @@ _WEIGHTIEST = ("aux", "schedules", "seed", "num_train_steps", "warm_start", "mod
 
 
 def differences(runs: Sequence[Run]) -> tuple[list[Table], list[str]]:
-    """Tables, and notes."""
+    """Returns the section's tables and its notes."""
     unknown = [run for run in runs if not run.record["config"]] if len(runs) > 1 else []
     notes = [f"{run.name} has no record of its settings." for run in unknown]
     if len(runs := [run for run in runs if run not in unknown]) < 2:
@@ -55,9 +55,9 @@ def _rank(name: str) -> int:
 
 
 def _copies(record: Mapping[str, Any]) -> Iterator[str]:
-    """The fields that only repeat another: a field of `aux`, or an object that stands twice."""
-    for name, followers in record["links"].items():
-        yield from (field for field in followers if field != f"aux.{name}")
+    """Yields the fields that only follow another, or that hold an object for the second time."""
+    for followers in record["links"].values():
+        yield from followers
     seen = set()
 
     def visit(node: dict[str, Any], path: str) -> Iterator[str]:

@@ -1,0 +1,78 @@
+"""Finds the run that a command's flags name, and the config to build it from."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+from ..common.errors import UserError
+from ..common.trees import Json, by_name, differing, is_under
+from ..training.cfg import building, files, overrides, references
+from ..workdir.folder import Workdir
+
+_MAIN_WORKDIR = "runs/sudoku"
+_TRAINING_ONLY = ("schedules", "optimizer", "checkpointer")
+_ALWAYS_USED = ("workdir", "sharding", "mesh", "model.backbone", "model.pretrained")
+
+
+class Source:
+    """A workdir and the flags. Once the workdir holds a run, a config file only says where it is.
+
+    Args:
+      name: the value of `--cfg`. Without a run, that config describes the untuned model.
+    """
+
+    def __init__(self, name: str | None, flags: building.Flags) -> None:
+        self.name, self.flags, self._file, self._fault = name, flags, None, None
+        if name:
+            self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
+            try:
+                overrides.apply_all(self._file, flags)
+            except UserError as error:  # The flag may name a field that only the record has.
+                self._fault = error
+        self.workdir = Workdir(
+            self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
+        )
+        if not (name or "workdir" in flags or self.workdir.checkpoints.steps()):
+            raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
+
+    @functools.cached_property
+    def config(self) -> Json:
+        if self._file is None or self.workdir.checkpoints.steps():
+            return references.to_json(
+                building.from_record(self.workdir, self.flags, _TRAINING_ONLY)
+            )
+        if self._fault:
+            raise self._fault
+        return references.to_json(self._file)
+
+    def without_effect(self, used: Sequence[str], unused: Sequence[str] = ()) -> Iterator[str]:
+        """Yields a warning for each flag that changes only fields which the caller does not read.
+
+        It is no error, so that a script can give every command the flags that it trained with.
+
+        Args:
+          used, unused: the fields that the caller reads, and those among them that it does not.
+        """
+        if not (run := self.workdir.run):
+            return
+        used, changed = (*used, *_ALWAYS_USED), differing(by_name(run.config), by_name(self.config))
+        for field in self.flags:
+            reached = [n for n in changed if is_under(n, [field, *run.links.get(field, ())])]
+            if reached and not any(is_under(n, used) and not is_under(n, unused) for n in reached):
+                yield f"cfg.{field} has no effect here, since this command does not use it."
+        with contextlib.suppress(UserError):
+            if self._file and _evaluators(references.to_json(self._file)) != _evaluators(
+                self.config
+            ):
+                yield (
+                    f"cfg={self.name} only names the workdir. The evaluators are those in the "
+                    "run's record, and flags can change them."
+                )
+
+
+def _is_for_file(field: str) -> bool:
+    return field == "workdir" or field.startswith(overrides.ARGS)
+
+
+def _evaluators(config: Json) -> Json:
+    return by_name({"evals": config.get("evals") or {}})

@@ -1,0 +1,151 @@
+"""Checks that a config's model, objective, losses and datasets fit together."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..common.errors import UserError
+from ..common.special_tokens import BUILT_IN_MASK
+from ..data.batching.pipeline import CanvasDataset
+from ..layout import Layout
+from ..model.networks.transformer.positions import LearnedPositions
+from ..model.objectives.objective import Objective
+from .module import DiffusionModel
+
+
+def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
+    """Gives masking noise its token, unless the config chose one."""
+    objective: Any = model.objective
+    if not hasattr(getattr(objective, "noise", None), "visible"):
+        raise UserError("cfg.model.objective must be an objective, and its noise a kind of noise.")
+    is_unset = getattr(objective.noise, "mask_token", ...) is None
+    if not is_unset or "noise" not in getattr(objective, "__dataclass_fields__", ()):
+        return model
+    noise = dataclasses.replace(objective.noise, mask_token=_mask_token(model, ds))
+    return model.clone(objective=dataclasses.replace(objective, noise=noise))
+
+
+def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
+    """Returns the backbone's mask, the tokenizer's, or else the first row that no text uses."""
+    if (own := getattr(model.backbone, "mask_token", None)) is not None:
+        return own
+    tokenizer = ds.loaded_tokenizer
+    if tokenizer.mask is not None:
+        return tokenizer.mask
+    return len(tokenizer.pieces) if len(tokenizer.pieces) < model.backbone.vocab_size else None
+
+
+def datasets_of(evaluators: Iterable[Any]) -> list[CanvasDataset]:
+    """Lists each dataset once, however many evaluators share it."""
+    found = (getattr(evaluator, "ds", None) for evaluator in evaluators)
+    return list(dict.fromkeys(ds for ds in found if isinstance(ds, CanvasDataset)))
+
+
+def check(
+    model: DiffusionModel, ds: CanvasDataset, evaluators: Iterable[Any], losses: Mapping[str, Any]
+) -> None:
+    """`ds` is the training data."""
+    others = datasets_of(evaluators)
+    backbone, tokenizer = model.backbone, ds.loaded_tokenizer
+    beyond = range(backbone.vocab_size, len(tokenizer.pieces))
+    if beyond and not _unused_controls(ds).issuperset(beyond):
+        raise UserError(
+            f"The tokenizer has {len(tokenizer.pieces)} tokens and the model only "
+            f"{backbone.vocab_size}."
+        )
+    for other in (each.loaded_tokenizer for each in others):
+        if (other.special_ids, other.fingerprint) != (tokenizer.special_ids, tokenizer.fingerprint):
+            raise UserError(
+                "Training and evaluation differ in their tokenizer or special_tokens. Give "
+                "cfg.train_ds and cfg.eval_ds the same."
+            )
+    _check_canvases(model.objective, ds)
+    _check_mask(model, ds)
+    _check_recurrence(model, losses)
+    if isinstance(positions := getattr(backbone, "positions", None), LearnedPositions):
+        reads_answers = getattr(model.objective, "encoder_weight", 0) > 0
+        for each in (ds, *others):
+            _check_positions(positions, each, reads_answers=reads_answers)
+    if layout := backbone.layout:
+        for each in (ds, *others):
+            _check_layout(layout, each)
+
+
+def _check_layout(layout: Layout, ds: CanvasDataset) -> None:
+    empty = len(ds.admission.prompt_template.encode(""))
+    answer_tokens = set(ds.answer_tokens()) - set(ds.loaded_tokenizer.stop_tokens)
+    fits = (ds.num_canvases, ds.canvas_size, empty) == (1, layout.size, layout.prompt_start)
+    if not fits or not answer_tokens <= set(layout.answer_tokens):
+        raise UserError(
+            f"The model's layout needs one canvas of {layout.size} tokens, the tokenizer that it "
+            "was made for, and no text in the prompt template. Undo the change, or set "
+            "--cfg.model.backbone.layout=None."
+        )
+    if (needed := layout.prompt_start + layout.size) > ds.prompt_len:
+        raise UserError(
+            f"In the model's layout the prompt has {needed} tokens, and the dataset's prompt_len "
+            f"is {ds.prompt_len}."
+        )
+
+
+def _check_recurrence(model: DiffusionModel, losses: Mapping[str, Any]) -> None:
+    """A sampler must not be given a carried state or a doubt that nothing has trained."""
+    recurrence, name = getattr(model.backbone, "recurrence", None), type(model.objective).__name__
+    trains = getattr(model.objective, "trains_recurrence", False)
+    if recurrence and (recurrence.carry or recurrence.doubt) and not trains:
+        raise UserError(
+            f"{name} trains neither the Recurrence's carried state nor its doubt. To keep only its "
+            "loop, pass --cfg.model.backbone.recurrence.carry=False and "
+            "--cfg.model.backbone.recurrence.doubt=False."
+        )
+    has_doubt = recurrence.doubt if recurrence else False
+    if has_doubt and "doubt" in model.objective.loss_names and "preds.doubt" not in repr(losses):
+        raise UserError(
+            "No loss in cfg.train_losses reads preds.doubt, so the Recurrence's doubt would stay "
+            f"untrained. Pass --cfg.train_losses={{}} to minimise all of {name}'s losses."
+        )
+
+
+def _unused_controls(ds: CanvasDataset) -> set[int]:
+    """Returns the control tokens that a model may lack, as Gemma 3 1B lacks its image token."""
+    special, template = ds.loaded_tokenizer.special_ids, ds.admission.prompt_template.encode("")
+    used = {special.bos, special.pad, special.mask, *special.stop_tokens, *template.tolist()}
+    return set(ds.loaded_tokenizer.controls.values()) - used
+
+
+def _check_canvases(objective: Objective, ds: CanvasDataset) -> None:
+    """An objective with a `canvas_size` takes any number of canvases."""
+    name = type(objective).__name__
+    field = "canvas_size" if hasattr(objective, "canvas_size") else "num_canvases"
+    if (own := getattr(objective, field, 1)) != getattr(ds, field):
+        raise UserError(
+            f"The objective and the dataset disagree on {field}: {name} has {own}, and the "
+            f"dataset {getattr(ds, field)}."
+        )
+    if ds.batch_by_length and field == "num_canvases" and own > 1:
+        raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
+
+
+def _check_positions(
+    positions: LearnedPositions, ds: CanvasDataset, *, reads_answers: bool
+) -> None:
+    context = ds.prompt_len + (ds.num_canvases - (not reads_answers)) * ds.canvas_size
+    if positions.context < context or positions.canvas_size != ds.canvas_size:
+        raise UserError(
+            f"The model has learned positions for a context of {positions.context} and a canvas of "
+            f"{positions.canvas_size} tokens, and the data needs {context} and {ds.canvas_size}. "
+            "Train with those as --cfg.model.backbone.positions.context and .canvas_size."
+        )
+
+
+def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:
+    token, rows = getattr(model.objective.noise, "mask_token", None), model.backbone.vocab_size
+    is_unset = getattr(model.objective.noise, "mask_token", ...) is None
+    if is_unset and _mask_token(model, ds) != BUILT_IN_MASK:
+        raise UserError(
+            "Masking noise has no mask token from this tokenizer. Set the noise's mask_token, name "
+            "one in the datasets' special_tokens, or give the model a row more than the "
+            f"tokenizer's {len(ds.loaded_tokenizer.pieces)}."
+        )
+    if token not in (None, getattr(model.backbone, "mask_token", None)) and token >= rows:
+        raise UserError(f"mask_token is {token}, and the model has only {rows} tokens.")

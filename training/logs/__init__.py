@@ -1,0 +1,1 @@
+"""What a training job reports: to its user, its logs, TensorBoard and a tracker."""

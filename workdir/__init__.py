@@ -1,0 +1,1 @@
+"""Everything that a run stores: its record, checkpoints, logs and results."""

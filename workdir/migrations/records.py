@@ -1,0 +1,167 @@
+"""Migrations of `run.json`. Each takes its fields, and returns those of the next version."""
+
+from collections.abc import Callable
+
+from ...common.trees import Json, by_name, callable_name, is_under, map_nodes
+
+_RENAMED = {
+    "coached": "teacher_forcing",
+    "spoiled": "near_miss_rate",
+    "eased": "partial_start_rate",
+}
+_PART_NAMES = {"clip_by_global_norm": "clip", "masked": "relative_scale", "chain": "update"}
+
+
+def record_from_1(fields: Json, read_beside: Callable[[str], Json]) -> Json:
+    """Version 1 always added a BOS, masked with token 4, and sampled with seed 0."""
+    special: Json = {}
+    if fields["tokenizer"] == "tokenizer.model":
+        special = {"pad": 0, "eos": 1, "bos": 2, "mask": 4}
+    elif fields["tokenizer"] == "tokenizer.json":
+        names = read_beside("tokenizer_config.json")
+        special = {"pad": 0, "eos": names["eos_token"], "bos": names["bos_token"], "mask": 4}
+
+    def with_seed(node: Json) -> Json:
+        samples = callable_name(node) == "Evaluator" and "sampler" in node
+        return {"seed": 0} | node if samples and fields["config"].get("seed") else node
+
+    return fields | {"special_tokens": special, "config": map_nodes(with_seed, fields["config"])}
+
+
+def record_from_2(fields: Json) -> Json:
+    """Version 2 left some settings to the trainer, and kept only the references to `aux`."""
+    identity, config = fields["identity"], fields["config"]
+    if identity.get("model.backbone.recurrence.carry") == "False":  # The objective trained none.
+
+        def untrained(node: Json) -> Json:
+            off = {name: identity[f"model.backbone.recurrence.{name}"] == "True" for name in names}
+            return node | off if callable_name(node) == "Recurrence" else node
+
+        names = ("carry", "doubt")
+        config = map_nodes(untrained, config)
+
+    template = config["train_ds"].get("prompt_template")
+    prefix = "model.backbone.config."
+    from_base = callable_name(config["model"]["backbone"].get("config")) == "pretrained_config"
+    fingerprints = {"tokenizer": identity["tokenizer"], "base": fields.get("base_fingerprint")}
+    return settings_from_2(config, fields["links"]) | {
+        "tokenizer": fields["tokenizer"],
+        "special_tokens": fields["special_tokens"],
+        "prompt": fields.get("prompt", {"template": template} if template else None),
+        "revision": fields.get("revision"),
+        "base_config": {
+            name.removeprefix(prefix): value
+            for name, value in identity.items()
+            if from_base and name.startswith(prefix)
+        },
+        "fingerprints": {name: value for name, value in fingerprints.items() if value},
+        "too_long": fields.get("too_long", {}),
+        "warm_start": fields.get("warm_start"),
+        "changes": [],
+        "run_id": fields.get("run_id", ""),
+        "versions": fields["versions"],
+    }
+
+
+def settings_from_2(config: Json, aux_links: dict[str, list[str]]) -> Json:
+    """Returns the fields of `Settings`."""
+    config = map_nodes(_renamed, config)
+    config.pop("edition", None)
+    config["train_losses"] = _losses(config["model"]["objective"], config.get("train_losses") or {})
+    config["optimizer"], moved = _with_named_parts(config["optimizer"])
+    aux, flat = config.get("aux", {}), by_name(config)
+    followers = {
+        name: [_moved(field, moved) for field in fields if field != f"aux.{name}"]
+        for name, fields in aux_links.items()
+    }
+    if "learning_rate" in aux and not followers.get("learning_rate"):  # Some were multiples of it.
+        followers["learning_rate"] = [
+            name for name in flat if name.endswith(".0") and _is_our_schedule(flat, name)
+        ]
+    if aux.get("learning_rate") == 0 and followers["learning_rate"]:  # It meant "the default".
+        aux["learning_rate"] = flat[followers["learning_rate"][0]]
+
+    links: dict[str, list[str]] = {}
+    derived: dict[str, list[str]] = {}
+    for name, value in aux.items():
+        fields = followers.get(name, ["other fields"])
+        linked = name == "learning_rate" or all(flat.get(field) == value for field in fields)
+        (links if linked else derived)[f"aux.{name}"] = fields
+    links["num_train_steps"] = [
+        name
+        for name, value in flat.items()
+        if is_under(name, ("schedules", "optimizer"))
+        and type(value) is int
+        and value == config["num_train_steps"]
+        and "warm" not in name.rpartition(".")[2]
+    ]
+    for name, schedule in config.get("schedules", {}).items():
+        links[f"schedules.{name}"] = _copies(config["optimizer"], schedule, "optimizer")
+    return {"config": config, "links": links, "derived": derived}
+
+
+def _renamed(node: Json) -> Json:
+    match callable_name(node) if node.get("__qualname__", "").startswith("diffcanvas.") else "":
+        case "Rollout":
+            return {_RENAMED.get(name, name): value for name, value in node.items()}
+        case "Evaluator":
+            return {name: value for name, value in node.items() if name != "optional"}
+        case "GemmaConfig":  # A 0 meant "not set".
+            sizes = ("num_kv_heads", "num_global_kv_heads", "global_key_size")
+            return node | {name: None for name in sizes if node.get(name) == 0}
+    if node.get("__qualname__", "").endswith(":Trainer") and node.get("evals"):
+        # The trainer left out an optional search when the model had no masks.
+        noise = callable_name(node["model"]["objective"].get("noise"))
+        default = "UniformNoise" if callable_name(node["model"]["objective"]) == "Denoising" else ""
+        if (noise or default) == "UniformNoise":
+            evals = node["evals"].items()
+            node["evals"] = {n: e for n, e in evals if callable_name(e.get("sampler")) != "Search"}
+    return node
+
+
+def _losses(objective: Json, given: Json) -> Json:
+    """The trainer replaced a standard set of losses by the objective's own."""
+
+    def plain(*names: str) -> Json:
+        value = {"__qualname__": "kauldron.kd:losses.Value"}
+        return {name: value | {"values": f"preds.{name}"} for name in names}
+
+    own: tuple[str, ...] = ()  # For a user's objective. No losses means all of the objective's.
+    if (kind := callable_name(objective)) in ("Denoising", "BlockDiffusion"):
+        own = ("canvas", "encoder")
+    elif kind == "Rollout":
+        reads = objective.get("encoder_weight") is not None
+        own = ("canvas", "doubt", "encoder") if reads else ("canvas", "doubt")
+    standard = [(), ("canvas", "encoder"), ("canvas", "doubt"), ("canvas", "encoder", "doubt")]
+    if any(given == plain(*names) for names in standard):
+        return plain(*own)
+    idle = kind != "Rollout" and given.get("doubt") == plain("doubt")["doubt"]
+    return {name: loss for name, loss in given.items() if not (idle and name == "doubt")}
+
+
+def _with_named_parts(optimizer: Json) -> tuple[Json, dict[str, str]]:
+    """Returns the optimizer, which keeps the layout of its state, and where its parts moved."""
+    parts = {key: part for key, part in optimizer.items() if key.isdigit()}
+    names = [_PART_NAMES.get(kind, kind) for kind in map(callable_name, parts.values())]
+    if optimizer.get("__qualname__") != "optax:chain" or len(set(names) - {""}) < len(parts):
+        return optimizer, {}
+    named = dict(zip(names, parts.values(), strict=True))
+    moved = {f"optimizer.{key}.": f"optimizer.{n}." for key, n in zip(parts, names, strict=True)}
+    return {"__qualname__": "diffcanvas.training:chain"} | named, moved
+
+
+def _moved(field: str, moved: dict[str, str]) -> str:
+    old = next((prefix for prefix in moved if field.startswith(prefix)), None)
+    return moved[old] + field.removeprefix(old) if old else field
+
+
+def _is_our_schedule(flat: Json, argument: str) -> bool:
+    qualname = flat.get(f"{argument.rpartition('.')[0]}.__qualname__")
+    return qualname in ("diffcanvas.training:trapezoid", "diffcanvas.training:cosine")
+
+
+def _copies(node: object, original: Json, path: str) -> list[str]:
+    if node == original:
+        return [path]
+    children = node.items() if isinstance(node, dict) else ()
+    return [found for key, child in children for found in _copies(child, original, f"{path}.{key}")]
