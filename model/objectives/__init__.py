@@ -1,1 +1,1 @@
-"""What training minimises: the protocol, and one file an objective."""
+"""The training objectives. `objective.py` defines their protocol."""

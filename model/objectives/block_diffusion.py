@@ -1,4 +1,4 @@
-"""The objective that makes an autoregressive model a diffusion model, and keeps it both."""
+"""The objective that adapts an autoregressive model to diffusion, and keeps it able to do both."""
 
 import dataclasses
 import functools
@@ -19,26 +19,27 @@ from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt
 
 class Corrupted(NamedTuple):
     noisy: Int[Array, "batch answer"]
-    weight: Float[Array, "batch answer"]  # Of each position in the loss.
+    weight: Float[Array, "batch answer"]  # Each position's weight in the loss.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockDiffusion(Objective):
-    """Denoises all of an answer's canvases in one pass, each after the clean text before it.
+    """Denoises all of an answer's canvases in one pass, each given the clean text before it.
 
-    Each canvas has its own noise. Samplers finish a canvas roughly from the left, so its first
-    tokens are clean more often than its last.
+    Each canvas draws its own noise. Samplers finish a canvas roughly from left to right, so the
+    noise leaves early tokens clean more often than late ones.
 
     Attributes:
       noise: how tokens are corrupted, in training and in sampling.
-      canvas_size: the dataset's. A batch may hold any number of canvases.
-      encoder_weight: of the next-token loss, which keeps the model autoregressive.
-      score_prompt: whether that loss covers the prompt too.
-      fill_weight: of each EOS after an answer's first, beside 1 for every other token.
-      falloff: a token's weight is multiplied by this for each corrupted one right before it. Those
-        far from clean text are guesses, whose gradient is mostly noise.
-      max_clean_start: the first `max_clean_start * u**2` of a canvas is clean, for uniform `u`.
-      max_clean: half of the canvases also keep a uniform share of the rest clean, up to this.
+      canvas_size: the dataset's canvas size. A batch may hold any number of canvases.
+      encoder_weight: the weight of the next-token loss, which keeps the model autoregressive.
+      score_prompt: whether the next-token loss also covers the prompt.
+      fill_weight: the loss weight of the EOS tokens that fill the canvas after an answer's first
+        EOS. Every other token has weight 1.
+      falloff: a token's weight is multiplied by `falloff**n`, where `n` counts the corrupted tokens
+        directly before it. Tokens far from clean text are guesses, whose gradient is mostly noise.
+      max_clean_start: a canvas's clean prefix is the fraction `max_clean_start * U(0, 1)**2` of it.
+      max_clean: in half of the canvases, a fraction `U(0, max_clean)` of the rest is also clean.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -67,11 +68,11 @@ class BlockDiffusion(Objective):
         rows, width = clean.shape
 
         def draw(index: Int[Array, ""]) -> tuple[jax.Array, ...]:
-            """A key for each canvas, so that its noise does not depend on how many follow."""
+            """Each canvas has its own key, so its noise does not depend on how many follow."""
             level_key, flip_key, noise_key = jax.random.split(jax.random.fold_in(key, index), 3)
             shape = (rows, self.canvas_size)
-            opening, level = jax.random.uniform(level_key, (2, rows, 1))
-            first = jnp.floor(self.max_clean_start * opening**2 * self.canvas_size)
+            prefix_draw, level = jax.random.uniform(level_key, (2, rows, 1))
+            first = jnp.floor(self.max_clean_start * prefix_draw**2 * self.canvas_size)
             flipped = jax.random.uniform(flip_key, shape) >= self.max_clean * (2 * level - 1)
             places = jnp.arange(self.canvas_size)
             corrupted = (places == first) | ((places > first) & flipped)
@@ -122,9 +123,9 @@ class BlockDiffusion(Objective):
     def _read(
         self, backbone: Any, params: Params, batch: Batch, noisy: Int[Array, "batch answer"]
     ) -> tuple[Float[Array, "batch targets embed"], Float[Array, "batch answer embed"]]:
-        """The states that predict each target: the encoder's, and the denoiser's."""
+        """Returns the encoder's and the denoiser's hidden states, aligned with their targets."""
         prompt, answer = jnp.asarray(batch["prompt"]), batch["canvas"][..., 0]
-        # What every prompt opens with, such as a system turn, is read once for all of them.
+        # A prefix that all prompts share, such as a system turn, is encoded only once.
         sharing = "shared_prompt" in batch and not self.score_prompt
         shared = batch["shared_prompt"].shape[1] if sharing else 0
         packing = Packing(prompt_lengths(batch) - shared, prompt.shape[1] - shared)
@@ -135,11 +136,11 @@ class BlockDiffusion(Objective):
         )
         places = jnp.maximum(packing.lengths[:, None] - 1 + jnp.arange(answer.shape[1]), 0)
         before_answer = jnp.take_along_axis(encoded, places[..., None], 1)
-        in_prompt = encoded[:, : (prompt.shape[1] - 1) * self.score_prompt]
+        in_prompt = encoded[:, : prompt.shape[1] - 1 if self.score_prompt else 0]
         return jnp.hstack([in_prompt, before_answer]), denoised
 
 
 def _up_to_eos(batch: Batch) -> Bool[Array, "batch answer"]:
-    """The answer and its first EOS, without the fill."""
+    """Marks the answer and its first EOS, but not the EOS tokens that fill the canvas."""
     places = jnp.arange(batch["canvas"].shape[1])
     return batch["canvas_mask"] & (places <= batch["answer_length"][:, None])

@@ -27,15 +27,16 @@ class Corrupted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Denoising(Objective):
-    """See `Objective`.
+    """The standard diffusion loss on one random canvas per example, plus a next-token loss.
 
     Attributes:
       noise: how tokens are corrupted, in training and in sampling.
-      num_canvases: how many canvases a batch's `canvas` holds.
-      self_conditioning: the share of examples that see a first, gradient-free prediction.
-      encoder_weight: of the next-token loss over prompt and canvases.
-      max_clean, skew: the share of tokens left clean is `max_clean * u**skew`, for uniform `u`.
-      score_prompt: if False, the next-token loss covers the canvases alone.
+      num_canvases: the number of canvases in each example of a batch.
+      self_conditioning: the fraction of examples whose denoiser sees its own prediction from a
+        first pass. That pass has no gradient.
+      encoder_weight: the weight of the encoder's next-token loss over the prompt and the canvases.
+      max_clean, skew: the fraction of tokens left clean is `max_clean * U(0, 1)**skew`.
+      score_prompt: if False, the next-token loss covers only the canvases.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -76,9 +77,10 @@ class Denoising(Objective):
         index, clean, noisy, scored = part.take(corrupted)
         size, readout = clean.shape[1], backbone.readout(params)
 
-        # The encoder reads the canvases right after the last real prompt token. Only its own loss
-        # needs the last of them.
-        sequence, packing = packed(batch, (self.num_canvases - (not self.encoder_weight)) * size)
+        # The encoder reads the canvases right after the last real prompt token. The last canvas is
+        # needed only for the next-token loss.
+        encoded_canvases = self.num_canvases if self.encoder_weight else self.num_canvases - 1
+        sequence, packing = packed(batch, encoded_canvases * size)
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
         encoded, cache = backbone.encode(params, sequence, packing.lengths + index * size)
 
@@ -108,7 +110,7 @@ class Denoising(Objective):
     def encoder_loss(
         self, readout: Readout, encoded: Float[Array, "batch length embed"], part: Part
     ) -> tuple[Float[Array, ""], PerToken]:
-        """From the states of all of `packed`. Its tokens are in the order of `encoder_target`."""
+        """Scores the hidden states of a `packed` batch, in the order of `encoder_target`."""
         packing = Packing(prompt_lengths(part), part["prompt"].shape[1])
         target, counted = jnp.asarray(part["encoder_target"]), self._predicted(readout, part.whole)
         loss = packing.unpack(cross_entropy(readout, encoded, packing.pack(target)))
@@ -128,24 +130,24 @@ class Denoising(Objective):
         cache: Cache,
         shown: Bool[Array, "batch"],
     ) -> State:
-        """Self-conditioning: some examples start from the model's own earlier prediction."""
+        """Returns the initial state. Rows in `shown` are self-conditioned on a first pass."""
         size = len(noisy)
         state = backbone.start(*noisy.shape)
         if not self.self_conditioning:
             return state
         params, cache = jax.lax.stop_gradient((params, cache))
         hidden = backbone.denoise(params, noisy, cache, state).hidden
-        keys = jax.random.split(jax.random.key(0), size)  # For a sample, which is not used.
+        keys = jax.random.split(jax.random.key(0), size)  # They seed a sample that goes unused.
         expected = summarize(backbone.readout(params), hidden, jnp.ones(size), keys).expected
         return backbone.feed_back(state, jnp.where(shown[:, None, None], expected, 0))
 
     def _among_all_canvases(self, x: Any, index: Int[Array, "batch"]) -> Any:
-        """`[batch, canvas]` at its place in the batch's `canvas`, with zeros in the others."""
+        """Scatters `[batch, canvas]` into canvas `index` of each row, with zeros in the others."""
         chosen = (index[:, None] == jnp.arange(self.num_canvases))[..., None]
         return jnp.where(chosen, x[:, None], jnp.zeros((), x.dtype)).reshape(len(x), -1)
 
     def _predicted(self, readout: Readout, batch: Batch) -> Bool[Array, "batch length"]:
-        """With a layout, the readout has no logit for a prompt's other tokens, such as a blank."""
+        """Marks the targets to score. A layout's readout has no logit for tokens like a blank."""
         target = jnp.asarray(batch["encoder_target"])
         counted = jnp.logical_and(batch["encoder_target_mask"], readout.covers(target))
         if self.score_prompt:
@@ -154,6 +156,6 @@ class Denoising(Objective):
 
 
 def packed(batch: Batch, count: int) -> tuple[Int[Array, "batch length"], Packing]:
-    """Each prompt, with the first `count` tokens of its canvases right after its last real one."""
+    """Appends the first `count` canvas tokens to each prompt, with no padding in between."""
     packing = Packing(prompt_lengths(batch), batch["prompt"].shape[1])
     return packing.pack(jnp.hstack([batch["prompt"], batch["canvas"][:, :count, 0]])), packing

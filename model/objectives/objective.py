@@ -18,11 +18,11 @@ type Batch = Mapping[str, jax.Array]
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part(Mapping[str, jax.Array]):
-    """Every `count`-th row of a step's batch, from row `index` on. It reads as a `Batch`.
+    """A microbatch: the rows `index::count` of a step's batch. It can be used as a `Batch`.
 
-    With microbatches an objective is called on each part, and its losses are averaged. To give
-    exactly the unsplit step, it draws its noise for the `whole` batch with this `key`, `take`s its
-    own rows of that, and divides by the whole batch's number of tokens, as `mean` does.
+    The trainer calls an objective on each part, and averages the losses. To match the unsplit step
+    exactly, an objective draws noise for the `whole` batch from `key`, and selects its own rows
+    with `take`. It then normalises by the whole batch's number of tokens, as `mean` does.
     """
 
     whole: Batch
@@ -32,17 +32,17 @@ class Part(Mapping[str, jax.Array]):
 
     @classmethod
     def of(cls, batch: Batch, key: Key[Array, ""]) -> "Part":
-        """From an objective's arguments. A batch that was not split is its own one part."""
+        """Wraps an objective's arguments. A batch that was not split becomes a single part."""
         return batch if isinstance(batch, Part) else cls(batch, key=key)
 
     def take(self, tree: Any) -> Any:
-        """Rows that lie `count` apart stay on their devices; neighbouring ones would not."""
+        """Selects this part's rows. They are strided so that they stay on their devices."""
         if self.count == 1:
             return tree
         return jax.tree.map(lambda x: x.reshape(-1, self.count, *x.shape[1:])[:, self.index], tree)
 
     def mean(self, values: Float[Array, "part *shape"], mask: Any) -> Float[Array, ""]:
-        """`mask` is the whole batch's, and may hold weights in place of booleans."""
+        """Averages `values` under the whole batch's `mask`, which holds booleans or weights."""
         total = jnp.where(own := self.take(mask), values * own, 0).sum()
         return self.count * total / jnp.maximum(mask.sum(), 1)
 
@@ -55,7 +55,7 @@ class Part(Mapping[str, jax.Array]):
     def __len__(self) -> int:
         return len(self.whole)
 
-    # To JAX it is its own rows, so that an objective can map over it as over any batch.
+    # As a pytree, a part is only its own rows, so an objective can map over it like any batch.
     def tree_flatten(self) -> tuple[tuple, tuple[str, ...]]:
         return tuple(self.values()), tuple(self)
 
@@ -65,7 +65,7 @@ class Part(Mapping[str, jax.Array]):
 
 
 class PerToken(NamedTuple):
-    """One loss, position by position. Kauldron's metrics expect the last axis."""
+    """One loss at every position. Kauldron's metrics expect the trailing axis of size 1."""
 
     loss: Float[Array, "batch length 1"]  # The cross-entropy, unweighted.
     prediction: Int[Array, "batch length 1"]  # The likeliest token.
@@ -74,24 +74,24 @@ class PerToken(NamedTuple):
 
     @classmethod
     def of(cls, **fields: Any) -> "PerToken":
-        """From arrays without the last axis."""
+        """Adds the trailing axis to each array."""
         return cls(**{name: jnp.asarray(x)[..., None] for name, x in fields.items()})
 
 
 @jax.tree_util.register_pytree_node_class
 class Losses(dict[str, Float[Array, ""]]):
-    """Weighted scalars by name, whose sum is minimised. A plain `dict` will do as well.
+    """The weighted scalar losses by name. Their sum is minimised. A plain `dict` also works.
 
     Attributes:
-      tokens: by the same names, for those that are means over tokens. What nothing reads of it is
-        compiled away.
+      tokens: the per-token values of the losses that are means over tokens, under the same names.
+        XLA removes whatever no metric reads.
     """
 
     def __init__(self, scalars: Any, tokens: Mapping[str, PerToken] | None = None) -> None:
         super().__init__(scalars)
         self.tokens = dict(tokens or {})
 
-    # To JAX it is the scalars alone, so that a jitted objective computes no more than those.
+    # As a pytree, this is only the scalars, so a jitted objective computes nothing else.
     def tree_flatten(self) -> tuple[tuple, tuple[str, ...]]:
         return tuple(self.values()), tuple(self)
 
@@ -107,7 +107,7 @@ class Objective(Protocol):
     """The keys of the losses that it returns."""
 
     trains_recurrence: ClassVar[bool] = False
-    """If not, a backbone's `Recurrence` is only a loop: it carries no state, and has no doubt."""
+    """If False, a backbone's `Recurrence` is only a loop, with no carried state and no doubt."""
 
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 
@@ -115,20 +115,20 @@ class Objective(Protocol):
         def noise(self) -> Noise: ...
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
-        """What is carried from one optimizer step to the next: a pytree, batch axis first."""
+        """Returns the first carry: a batch-first pytree that is passed between optimizer steps."""
         return ()
 
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Mapping[str, Float[Array, ""]], Any]:
-        """The losses, and the next carry."""
+        """Returns the losses and the next carry."""
 
 
 class Packing(NamedTuple):
     """Moves each row's prompt padding from before its canvases to the end of the row, and back."""
 
     lengths: Int[Array, "batch"]
-    width: int  # Of the padded prompts.
+    width: int  # The length that the prompts are padded to.
 
     def pack(self, x: Any) -> Any:
         places = jnp.arange(x.shape[1])
@@ -141,17 +141,17 @@ class Packing(NamedTuple):
         return self._take(x, jnp.where(places < self.width, places, places - gap))
 
     def _take(self, x: Any, places: Int[Array, "batch length"]) -> Any:
-        """Places past the end repeat the last. Nothing real attends to them, or scores them."""
+        """Indices past the end repeat the last token. Those copies are never attended or scored."""
         return jnp.take_along_axis(x, jnp.minimum(places, x.shape[1] - 1), 1)
 
 
 def prompt_lengths(batch: Batch) -> Int[Array, "batch"]:
-    """The pipeline always gives them. A batch made by hand may pad with zeros instead."""
+    """Reads `prompt_length`, which the pipeline always sets. Without it, zeros count as padding."""
     if "prompt_length" in batch:
         return jnp.asarray(batch["prompt_length"])
     return length_before_padding(batch["prompt"], 0)
 
 
 def length_before_padding(tokens: Int[Array, "batch length"], pad: int) -> Int[Array, "batch"]:
-    """For callers that give no lengths. It miscounts a row that really ends in `pad`."""
+    """Infers lengths from trailing padding. It miscounts a row that really ends in `pad`."""
     return ((tokens != pad) * jnp.arange(1, tokens.shape[1] + 1)).max(1)

@@ -17,13 +17,13 @@ from ..samplers.search import Search
 from .denoising import Denoising, packed
 from .objective import Batch, Losses, Objective, Part, PerToken
 
-_NOTICED = 0.98  # A doubt this high has seen the wrong guess, and leaves no more to learn there.
+_DETECTED = 0.98  # At this doubt the model has detected a wrong guess, and has no more to learn.
 
 
 class Episode(TypedDict):
-    """One attempt at one example, in each row. The keys are names in checkpoints."""
+    """Each row is one attempt at one example. Checkpoints store these keys."""
 
-    prompt: Int[Array, "batch prompt"]  # With any canvases before this one.
+    prompt: Int[Array, "batch prompt"]  # Includes any canvases before this one.
     prompt_length: Int[Array, "batch"]
     clean: Int[Array, "batch canvas"]
     canvas: Int[Array, "batch canvas"]  # The known tokens and the guesses so far; masks elsewhere.
@@ -35,36 +35,42 @@ class Episode(TypedDict):
 class Carry(TypedDict):
     episode: Episode
     ended: Bool[Array, "batch"]
-    seen: Int[Array, "batch"]  # Optimizer steps, in every row: a carry is sharded like a batch.
+    seen: Int[Array, "batch"]  # The optimizer step, repeated since a carry is sharded by row.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rollout(Objective):
-    """See `Objective`. Each row of the batch is an episode on one canvas.
+    """Trains on the states that `Search` visits. Each row of the batch is an episode on one canvas.
 
-    A step runs one pass with gradients, and may then write a guess where the search would. The
-    state goes on to the next optimizer step, which trains long chains of passes at the cost of one.
-    The canvas loss counts while every guess is right; the doubt loss teaches the model to say when
-    one is not. An episode that ends takes its row's example from the current batch.
+    An optimizer step runs one pass with gradients, and may then write a guess where the search
+    would. The canvas and the state are carried to the next step. This trains long chains of passes
+    at the cost of one, like truncated backpropagation through time. When an episode ends, its row
+    starts on the example that the current batch has in that row.
+
+    A canvas with a wrong guess is a dead end. The `canvas` loss applies until then, and the `doubt`
+    loss trains the model to recognise dead ends.
 
     Attributes:
-      noise: `Search` needs masking. Under other noise all guesses are teacher-forced, since a wrong one
-        would look like noise; the state is trained, and the doubt is not.
+      noise: `Search` needs masking noise. Under other noise a wrong guess would look like noise, so
+        all guesses are teacher-forced. That trains the state, but not the doubt.
       search: chooses where to guess.
-      guess_rate: the chance of a guess after each step.
-      teacher_forcing: the share of guesses that take the true token, not one drawn by the search's weights.
-      warm_up: optimizer steps during which all guesses are teacher-forced. The share then falls over as
-        many steps again. Without this, nearly every episode of a young model is a dead end.
-      max_steps, max_dead_steps: the length of an episode, and of its part after a wrong guess.
-      doubt_weight: of the doubt loss, which is zero for a backbone that does not model doubt.
-      partial_start_rate, max_reveal: the share of episodes that start with some of their blanks revealed, and
-        the most that is revealed.
-      near_miss_rate: the share of canvases that get a runner-up among their last tokens. A search must
-        refuse such near misses, and a good model makes too few of them to learn from.
-      max_clean, skew, self_conditioning, num_canvases: an episode starts from the canvas and the
-        state that `Denoising` would draw with these.
-      encoder_weight, score_prompt: of `Denoising`'s next-token loss, on each step's new examples.
-        With a weight, even of 0, there is a third loss, `encoder`.
+      guess_rate: the probability of a guess after each step.
+      teacher_forcing: the fraction of guesses that write the true token. The others are sampled by
+        the search's weights.
+      warm_up: all guesses are teacher-forced for this many optimizer steps. The fraction then falls
+        linearly to `teacher_forcing` over as many steps again. Without a warm-up, nearly every
+        early episode is a dead end.
+      max_steps, max_dead_steps: the most steps in an episode, and the most after a wrong guess.
+      doubt_weight: the weight of the doubt loss, which is 0 if the backbone does not model doubt.
+      partial_start_rate: the fraction of episodes that start with some of their blanks revealed.
+      max_reveal: those episodes reveal the fraction `max_reveal * U(0, 1)**2` of their blanks.
+      near_miss_rate: the probability that a correctly finished canvas has one of its last-written
+        tokens replaced by the model's second choice. A search must reject such near misses, and a
+        good model makes too few of them to learn from.
+      max_clean, skew, self_conditioning, num_canvases: as in `Denoising`, which draws an episode's
+        first canvas and state.
+      encoder_weight, score_prompt: as in `Denoising`, whose next-token loss is applied to each
+        step's batch. Any weight other than None, even 0, adds a third loss named `encoder`.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "doubt")
@@ -93,7 +99,7 @@ class Rollout(Objective):
             object.__setattr__(self, "loss_names", (*Rollout.loss_names, "encoder"))
 
     def start(self, backbone: Backbone, batch: Batch) -> Carry:
-        """Every episode has ended, so the first step takes all of its batch."""
+        """Marks every episode as ended, so that the first step starts one in every row."""
         episode = self._begin(backbone, Part(batch), jax.random.key(0), jnp.zeros(1))
         size = len(episode["age"])
         return Carry(episode=episode, ended=jnp.ones(size, bool), seen=jnp.zeros(size, jnp.int32))
@@ -109,18 +115,16 @@ class Rollout(Objective):
         keys = part.take(jax.random.split(position_key, size))
         gumbel = part.take(jax.random.gumbel(token_key, (size, self.search.ranks)))
 
-        share = (
-            (start_draw < self.partial_start_rate) * share_draw**2 * self.max_reveal
-        )  # Mostly small.
+        share = (start_draw < self.partial_start_rate) * share_draw**2 * self.max_reveal
         episode = _replace_ended(carry, self._begin(backbone, part, begin_key, share))
         canvas, clean = episode["canvas"], episode["clean"]
-        masked = canvas != clean  # Noise that looks like text is known only by being wrong.
+        masked = canvas != clean  # Without a mask token, the wrong tokens count as the noise.
         if self.noise.visible:
             masked = canvas == self.noise.sample(begin_key, canvas.shape, backbone)
         wrong = (~masked & (canvas != clean)).sum(1)
-        dead = wrong > 0  # No answer extends this canvas.
-        # Mending a near miss shows the model where it is, which the doubt's one bit cannot.
-        mended = (wrong == 1) & ~masked.any(1) & bool(self.near_miss_rate)
+        dead_end = wrong > 0  # No answer extends this canvas.
+        # A near miss keeps its canvas loss. That locates the error, which the doubt cannot do.
+        near_miss = (wrong == 1) & ~masked.any(1) & bool(self.near_miss_rate)
 
         cache = backbone.encode(params, episode["prompt"], episode["prompt_length"])[1]
         state = self._state(backbone, params, episode, cache, part)
@@ -133,12 +137,12 @@ class Rollout(Objective):
             loss=cross_entropy(readout, hidden, clean),
             prediction=belief.top_tokens[..., 0],
             target=clean,
-            mask=part.take(real) & (mended | ~dead)[:, None],
+            mask=part.take(real) & (near_miss | ~dead_end)[:, None],
         )
         scalars = {
-            # Dead rows count as zeros, so that the last live row does not take the whole gradient.
+            # Dead ends count as zeros, so that the last live row does not take all the gradient.
             "canvas": part.mean(tokens.loss * tokens.mask, real[..., None]),
-            "doubt": self.doubt_weight * part.mean(_doubt_loss(doubt, dead), real.any(1)),
+            "doubt": self.doubt_weight * part.mean(_doubt_loss(doubt, dead_end), real.any(1)),
         }
         losses = Losses(
             dict.fromkeys(self.loss_names, jnp.float32(0)) | scalars, {"canvas": tokens}
@@ -149,10 +153,9 @@ class Rollout(Objective):
             encoder = denoising.encoder_loss(readout, encoded, part)
             losses["encoder"], losses.tokens["encoder"] = encoder
 
-        # The rest has no gradient. It moves each episode on, as the search would.
-        on_policy = (1 - self.teacher_forcing) * jnp.clip(
-            carry["seen"] / (self.warm_up or 1) - 1, 0, 1
-        )
+        # The rest has no gradient. It advances each episode as the search would.
+        ramp = jnp.clip(carry["seen"] / (self.warm_up or 1) - 1, 0, 1)
+        on_policy = (1 - self.teacher_forcing) * ramp
         forced = forcing_draw >= on_policy * self.noise.visible
         guessed = self._guess(episode, belief, masked, forced, keys, gumbel)
         guessed = jnp.where((guess_draw < self.guess_rate)[:, None], guessed, canvas)
@@ -161,8 +164,8 @@ class Rollout(Objective):
             episode["canvas"] = self._near_miss(episode, belief, masked, keys)
         episode["state"] = backbone.feed_back(state, belief.expected)
         episode["age"] += 1
-        episode["dead_for"] += dead
-        ended = self._ended(episode, belief, masked, dead, doubt)
+        episode["dead_for"] += dead_end
+        ended = self._ended(episode, belief, masked, dead_end, doubt)
         return losses, Carry(episode=episode, ended=ended, seen=carry["seen"] + 1)
 
     @property
@@ -175,7 +178,7 @@ class Rollout(Objective):
     def _begin(
         self, backbone: Backbone, part: Part, key: Key[Array, ""], share: Float[Array, "#batch"]
     ) -> Episode:
-        """`share` is the share of each canvas that is revealed, beside what the noise spares."""
+        """Starts episodes from `Denoising`'s canvases, with a further fraction `share` revealed."""
         corrupted = self._denoising.corrupt(backbone, part.whole, jax.random.fold_in(key, 1))
         index, clean, noisy, _ = part.take(corrupted)
         revealed = part.take(jax.random.uniform(key, corrupted.clean.shape)) < share[:, None]
@@ -194,7 +197,7 @@ class Rollout(Objective):
     def _state(
         self, backbone: Backbone, params: Params, episode: Episode, cache: Cache, part: Part
     ) -> State:
-        """The carried one. A new episode's may be self-conditioned."""
+        """Returns the carried state, or a self-conditioned one for some new episodes."""
         if not self.self_conditioning:
             return episode["state"]
         draw = jax.random.uniform(jax.random.fold_in(part.key, 4), part.whole["canvas"].shape[:1])
@@ -211,7 +214,7 @@ class Rollout(Objective):
         position_keys: Key[Array, "batch"],
         gumbel: Float[Array, "batch ranks"],
     ) -> Int[Array, "batch canvas"]:
-        """Each canvas with one more token, at the position where the search would branch."""
+        """Writes one more token on each canvas, at the position where the search would branch."""
         rows = jnp.arange(len(masked))
         position, log_weights = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
         drawn = belief.top_tokens[rows, position, (log_weights + gumbel).argmax(-1)]
@@ -225,7 +228,7 @@ class Rollout(Objective):
         belief: Belief,
         masked: Bool[Array, "batch canvas"],
     ) -> Int[Array, "batch canvas"]:
-        """Each canvas with the tokens that the search would reveal or, failing those, the guess."""
+        """Writes the tokens that the search would reveal or, if there are none, the guess."""
         revealed = self.search.revealed(belief.top_probs, masked)
         stuck = ~self.search.settled(belief.top_probs, masked) & ~revealed.any(1)
         sure = jnp.where(revealed, belief.top_tokens[..., 0], canvas)
@@ -236,16 +239,16 @@ class Rollout(Objective):
         episode: Episode,
         belief: Belief,
         masked: Bool[Array, "batch canvas"],
-        dead: Bool[Array, "batch"],
+        dead_end: Bool[Array, "batch"],
         doubt: Float[Array, "batch"],
     ) -> Bool[Array, "batch"]:
         settled = self.search.settled(belief.top_probs, masked)
-        solved = settled & ~dead & (belief.top_tokens[..., 0] == episode["clean"]).all(1)
-        noticed = dead & (jax.nn.sigmoid(doubt) > _NOTICED)
+        solved = settled & ~dead_end & (belief.top_tokens[..., 0] == episode["clean"]).all(1)
+        detected = dead_end & (jax.nn.sigmoid(doubt) > _DETECTED)
         if self.search.reveal is not None:
-            noticed |= settled  # A full canvas has no next step.
+            detected |= settled  # A full canvas has no next step.
         spent = (episode["age"] >= self.max_steps) | (episode["dead_for"] >= self.max_dead_steps)
-        return solved | noticed | spent
+        return solved | detected | spent
 
     def _near_miss(
         self,
@@ -254,7 +257,7 @@ class Rollout(Objective):
         written: Bool[Array, "batch canvas"],
         keys: Key[Array, "batch"],
     ) -> Int[Array, "batch canvas"]:
-        """Some canvases that this step has finished, with one of its tokens replaced."""
+        """In some canvases that were just solved, swaps one new token for its runner-up."""
         canvas, clean = episode["canvas"], episode["clean"]
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
         draws = jax.vmap(lambda key: jax.random.uniform(key, (canvas.shape[1] + 1,)))(keys)
@@ -274,8 +277,8 @@ def _by_row[T](condition: Bool[Array, "batch"], then: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(condition, a, b), then, otherwise)
 
 
-def _doubt_loss(doubt: Float[Array, "batch"], dead: Bool[Array, "batch"]) -> Float[Array, "batch"]:
-    """Binary cross-entropy. Where doubt is not modelled, a dead row's would be infinite."""
+def _doubt_loss(doubt: Float[Array, "batch"], label: Bool[Array, "batch"]) -> Float[Array, "batch"]:
+    """Binary cross-entropy. It is 0 where doubt is not modelled, or a dead end's would be inf."""
     modelled = ~jnp.isneginf(doubt)
     doubt = jnp.where(modelled, doubt, 0)  # Masking the loss alone would leave NaN in the gradient.
-    return jnp.where(modelled, jax.nn.softplus(jnp.where(dead, -doubt, doubt)), 0)
+    return jnp.where(modelled, jax.nn.softplus(jnp.where(label, -doubt, doubt)), 0)

@@ -1,4 +1,4 @@
-"""Rules for turning a model's predictions into a canvas: the protocol, and one file a rule."""
+"""Samplers turn a model's predictions into a canvas. `sampler.py` defines their protocol."""
 
 from ..ops.softmax import Belief
 from .causal import Autoregressive, Speculative

@@ -1,4 +1,4 @@
-"""The two rules in which the causal encoder has the last word. `engine/causal.py` runs them."""
+"""Samplers whose output is the causal encoder's greedy text. `engine/causal_slots.py` runs them."""
 
 import dataclasses
 
@@ -7,19 +7,21 @@ from ...common.ranges import Share, check_fields
 
 @dataclasses.dataclass(frozen=True)
 class Autoregressive:
-    """The encoder's likeliest token, one a pass."""
+    """Greedy decoding: each pass appends the encoder's likeliest token."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Speculative(Autoregressive):
-    """The same text: the denoiser drafts a canvas, and the encoder keeps what it agrees with.
+    """Self-speculative decoding, which gives the same text as `Autoregressive`.
 
-    An adapted decoder checks one draft and makes the next in the same pass, from the masks that
-    are left in the canvas. Other models take two passes.
+    The denoiser drafts a canvas, and the encoder keeps the longest prefix that it agrees with. An
+    adapted decoder verifies one draft and makes the next in a single pass: the masks after the
+    draft predict the next one. Other models need one pass to draft and one to verify.
 
     Attributes:
-      threshold: an adapted decoder's draft ends where the chance that all of it is right falls to
-        this. A wrong token also spoils the next draft, and a long draft leaves it no room.
+      threshold: an adapted decoder extends its draft while the product of the tokens' probabilities
+        is above this. Longer is not always better: a wrong token also invalidates the next draft,
+        and a long draft leaves few masks to make the next one from.
     """
 
     threshold: Share = 0.3

@@ -1,4 +1,4 @@
-"""Unmasking whatever the model is sure of."""
+"""Confidence-based unmasking."""
 
 import dataclasses
 from typing import ClassVar
@@ -13,17 +13,19 @@ from .sampler import Move, Sampler, View
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Confidence(Sampler):
-    """Reveals each masked position whose best token passes a threshold, and at least one.
+    """Reveals every masked position whose likeliest token has a probability above a threshold.
 
-    A canvas is finished once all that stands before a stop token is revealed.
+    Each pass reveals at least one position. A canvas is done when no mask precedes a stop token.
 
     Attributes:
-      threshold: a probability. A lower one takes fewer passes, and makes more mistakes.
-      from_the_left: the one position is the first that is masked. If False, it is the surest.
-      trial: only for an adapted decoder, whose every pass predicts the tokens before the first mask
-        afresh. The next tokens are also revealed on trial, while the chance that all are right is
-        above this. If a pass no longer chooses a token, it replaces it and masks all that follow.
-      steps: the most passes over one canvas.
+      threshold: the probability to exceed. A lower one takes fewer passes, and makes more mistakes.
+      from_the_left: whether the position that is always revealed is the first masked one. If False,
+        it is the most confident one.
+      trial: if another pass is needed in any case, the sampler also reveals the next masked tokens
+        while the product of their probabilities is above this. The next pass checks them. It
+        replaces the first one that it would not have chosen, and masks all that follow. This needs
+        an adapted decoder, which predicts the tokens before the first mask afresh in every pass.
+      steps: the maximum number of passes over one canvas.
     """
 
     ranks: ClassVar[int] = 1
@@ -52,7 +54,7 @@ class Confidence(Sampler):
 
 
 def _with_trials(view: View, canvas: Int[Array, "canvas"], least: float) -> Int[Array, "canvas"]:
-    """A mask must stay after them, so that another pass comes and checks them."""
+    """Reveals tokens on trial. It leaves a mask after them, so that another pass checks them."""
     best, probability = view.belief.top_tokens[:, 0], view.belief.top_probs[:, 0]
     unsure = view._replace(canvas=canvas).masked & ~view.after_stop(canvas)
     stays = (jnp.cumsum(unsure) == unsure.sum()) | jnp.isin(best, jnp.asarray(view.stop_tokens))
@@ -61,7 +63,7 @@ def _with_trials(view: View, canvas: Int[Array, "canvas"], least: float) -> Int[
 
 
 def _revised(view: View, canvas: Int[Array, "canvas"]) -> Int[Array, "canvas"]:
-    """`canvas`, unless this pass disagrees with a token that stood before the first mask."""
+    """Returns `canvas`, or rolls back to the first rejected token before the first mask."""
     best = view.belief.top_tokens[:, 0]
     wrong = (jnp.cumsum(view.masked) == 0) & view.free & (best != view.canvas)
     revised = jnp.where(jnp.cumsum(wrong) > wrong, view.noise, jnp.where(wrong, best, view.canvas))

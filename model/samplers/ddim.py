@@ -14,12 +14,12 @@ from .sampler import Move, Sampler, View, is_confident
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DDIM(Sampler):
-    """`hackable_diffusion`'s discrete DDIM step, which there needs all the logits at once.
+    """The discrete DDIM step of `hackable_diffusion`, without holding all logits at once.
 
     Attributes:
-      steps: the passes from pure noise to a clean canvas.
-      temperature: of the sampled clean canvas.
-      stop_entropy: commit the argmax early, once the mean entropy is this or less.
+      steps: the number of passes from pure noise to a clean canvas.
+      temperature: the temperature at which the clean canvas is sampled.
+      stop_entropy: the sampler commits the argmax early once the mean entropy is at most this.
     """
 
     ranks: ClassVar[int] = 1

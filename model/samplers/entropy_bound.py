@@ -14,13 +14,13 @@ from .sampler import Move, Sampler, View, is_confident
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EntropyBound(Sampler):
-    """Accepts the surest samples, and noises the rest again.
+    """Accepts the sampled tokens with the lowest entropy, and noises the other positions again.
 
     Attributes:
-      steps: the most passes over one canvas.
-      bound: samples are accepted, surest first, while the earlier entropies sum to this or less.
-      first_temperature, last_temperature: it cools linearly from one towards the other.
-      stop_entropy: done when the argmax is stable and the mean entropy is this or less.
+      steps: the maximum number of passes over one canvas.
+      bound: in order of rising entropy, sample `i` is accepted if `sum(entropy[:i]) <= bound`.
+      first_temperature, last_temperature: the ends of a linear temperature schedule over `steps`.
+      stop_entropy: a canvas is done when its argmax is stable and its mean entropy is at most this.
     """
 
     ranks: ClassVar[int] = 1

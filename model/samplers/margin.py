@@ -16,9 +16,9 @@ class Margin(Sampler):
     """Reveals the masked positions with the widest gap between their top two probabilities.
 
     Attributes:
-      steps: each pass reveals enough positions to end within this many.
-      sure: a position whose best token is likelier than this is revealed at once.
-      temperature: above 0, it writes tokens that are drawn at this temperature, not the best ones.
+      steps: each pass reveals enough positions to finish within this many passes.
+      sure: a position whose top probability is above this is revealed at once.
+      temperature: 0 writes the likeliest tokens. Above 0, tokens are sampled at this temperature.
     """
 
     ranks: ClassVar[int] = 2

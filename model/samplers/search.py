@@ -1,4 +1,4 @@
-"""A sampler that can think longer: it guesses, and backs up when the model doubts the canvas."""
+"""A sampler that scales test-time compute: it guesses, and backtracks when the model has doubts."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,52 +23,56 @@ class Node(NamedTuple):
     state: State
     position: Int[Array, "*width"]
     tokens: Int[Array, "*width ranks"]
-    path_scores: Float[Array, "*width ranks"]  # The summed log-weights down to each child.
-    priorities: Float[Array, "*width ranks"]  # Those less the doubt; -inf once a child is tried.
+    path_scores: Float[Array, "*width ranks"]  # The summed log-weights from the root to each child.
+    priorities: Float[Array, "*width ranks"]  # The score with the doubt's penalty; -inf once tried.
 
 
 class Frontier(NamedTuple):
     """The search's memory: a priority queue of fixed size, since XLA's arrays cannot grow."""
 
     nodes: Node
-    path_score: Float[Array, ""]  # Of the canvas now being denoised.
-    evicted: Float[Array, ""]  # The best priority that there was no room for.
-    caution: Float[Array, ""]  # What this try adds to the log-odds of `reveal`.
+    path_score: Float[Array, ""]  # The score of the canvas being denoised.
+    evicted: Float[Array, ""]  # The highest priority that was dropped from the full queue.
+    caution: Float[Array, ""]  # What this attempt adds to `logit(reveal)`.
     root: tuple[Int[Array, "canvas"], State]
-    best: tuple[Float[Array, ""], Int[Array, "canvas"]]  # An answer, after its log-probability.
+    best: tuple[Float[Array, ""], Int[Array, "canvas"]]  # The best log-probability and answer.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search(Sampler):
-    """Best-first search in which every judgement is the model's own.
+    """Best-first tree search, guided by the model's own probabilities and doubt.
 
-    Each pass expands one node, and the next starts from the best untried child of any node. Without
-    `reveal`, only guesses are written, and what follows from them lives in the state. Doubt
-    postpones a node but never rules it out, because the model also doubts some right paths.
-    On most puzzles this order needs fewer passes than depth-first.
+    Each pass expands one node: it picks a masked position, whose likeliest tokens are the children.
+    The next pass starts from the untried child, of any node, with the highest priority:
+
+        trust * sum(log p(guess) along the path) + log(1 - sigmoid(doubt))
+
+    Doubt postpones a node but never prunes it, because the model also doubts some correct paths. On
+    most puzzles this order needs fewer passes than depth-first search. Without `reveal`, only
+    guesses are written to the canvas, and the model keeps its deductions in its state.
 
     Attributes:
       steps: the budget of forward passes.
-      width: the nodes in the frontier, each with a copy of the model's state, without which it
-        is of little use. When an evicted one would be next, the search starts again, and chance
-        picks other positions.
-      sure: done when every position's best token, and the canvas being sound, are this likely.
-        From 1 on, it spends its whole budget.
-      trust: a guess weighs its probability to this power, which gives long shots an earlier turn.
-      jitter: the part that chance has in the choice of a position.
-      verifier: whether a full canvas obeys the task's rules. With one, it alone decides when the
-        search is done, and the evaluator's name must say so.
-      aim: it branches where the best token is about this likely. At 1 it takes the surest position,
-        which suits a model that is seldom quite sure of what it has deduced.
-      reveal: tokens that are likelier than this are written together, as one guess at the least
-        sure of them, and it is done only with a full canvas. That suits a model which deduces
-        little in one pass.
-      keep_best: when the budget is spent, give the answer that the model trusted most, and not the
-        last.
-      inherit: the share of a node's doubt that counts against all of its descendants. Without it, a
-        search stays below a wrong guess for as long as the model is sure of what follows from it.
-      caution: each restart adds a random amount, up to this, to the log-odds that `reveal` asks
-        for. Otherwise every try would write the same sure and wrong token.
+      width: the number of nodes in the frontier. Each holds a copy of the model's state, without
+        which it is of little use. When an evicted node would be next, the search restarts from the
+        root, and `jitter` leads it to other positions.
+      sure: the search is done when every masked position's top probability, and
+        `1 - sigmoid(doubt)`, are above this. At 1 or more, it spends its whole budget.
+      trust: the exponent on a guess's probability. Below 1, unlikely guesses are tried earlier.
+      jitter: the scale of the uniform noise on the scores that choose the position to branch on.
+      verifier: returns whether a full canvas obeys the task's rules. If given, it alone decides
+        when the search is done, and the evaluator's name must say so.
+      aim: the search branches where the top probability is near this. At 1 it takes the most
+        confident position, which suits a model that is seldom quite sure of its deductions.
+      reveal: all tokens with a probability above this are written at once, and count as one guess
+        at the least confident of them. The search is then done only when the canvas is full. This
+        suits a model that deduces little in one pass.
+      keep_best: if the budget runs out, return the answer that the model rated highest instead of
+        the last one.
+      inherit: the fraction of a node's doubt penalty that all of its descendants also pay. At 0,
+        the search stays below a wrong guess for as long as the model is sure of what follows.
+      caution: after a restart, the threshold is `sigmoid(logit(reveal) + U(0, caution))`. Otherwise
+        every attempt would write the same confident but wrong token.
     """
 
     ranks: ClassVar[int] = 4
@@ -102,9 +106,9 @@ class Search(Sampler):
         masked: Bool[Array, "canvas"],
         key: Key[Array, ""],
     ) -> tuple[Int[Array, ""], Float[Array, "ranks"]]:
-        """The position to branch on, and the log-weights of its tokens."""
-        # Best is a position whose top two tokens hold all of the probability, about evenly: one of
-        # just two children is then right. That beats a guess in a nearly sure position.
+        """Returns the position to branch on, and the log-weights of its likeliest tokens."""
+        # The ideal position splits all of its probability about evenly between two tokens, so one
+        # of just two children is right. That gains more than a guess at a nearly certain position.
         first, second = top_probs[:, 0], top_probs[:, 1]
         score = 2 * (first + second) - abs(first - self.aim)
         score += self.jitter * jax.random.uniform(key, score.shape)
@@ -125,7 +129,7 @@ class Search(Sampler):
         masked: Bool[Array, "*batch canvas"],
         caution: Float[Array, ""] | float = 0.0,
     ) -> Bool[Array, "*batch canvas"]:
-        """The positions whose best tokens are written without a guess."""
+        """Returns the positions whose likeliest tokens pass the `reveal` threshold."""
         if self.reveal is None:
             return jnp.zeros_like(masked)
         return masked & (top_probs[..., 0] > jax.nn.sigmoid(logit(self.reveal) + caution))
@@ -171,7 +175,7 @@ def _better(
 
 
 def _push(frontier: Frontier, node: Node) -> Frontier:
-    """Puts a node in the place of the one whose best child is worst. An empty row's is -inf."""
+    """Overwrites the node whose best child has the lowest priority. Empty rows have -inf."""
     best_child = frontier.nodes.priorities.max(1)
     nodes = jax.tree.map(lambda rows, x: rows.at[best_child.argmin()].set(x), frontier.nodes, node)
     return frontier._replace(nodes=nodes, evicted=jnp.maximum(frontier.evicted, best_child.min()))
@@ -180,12 +184,12 @@ def _push(frontier: Frontier, node: Node) -> Frontier:
 def _pop(
     frontier: Frontier, caution: Float[Array, ""]
 ) -> tuple[Int[Array, "canvas"], State, Frontier]:
-    """The canvas and state of the best untried child, or else of the root."""
+    """Returns the canvas and state of the best untried child, or of the root on a restart."""
     nodes = frontier.nodes
     row, rank = jnp.divmod(nodes.priorities.argmax(), nodes.priorities.shape[1])
     parent = jax.tree.map(lambda rows: rows[row], nodes)
-    # To go on past an evicted node would leave a likelier branch unsearched for good. An empty
-    # frontier restarts too, as both sides are then -inf.
+    # Continuing past an evicted node would leave a likelier branch unsearched for good. An empty
+    # frontier also restarts, because both sides are then -inf.
     restart = parent.priorities[rank] <= frontier.evicted
 
     def choose(anew: Any, onward: Any) -> Any:
