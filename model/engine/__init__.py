@@ -1,5 +1,5 @@
 """Runs a sampler on many requests at once.
 
-`slots` has the pure functions for the device, `prepared` compiles them by way of `programs`, and
-`loop` calls them from the host.
+`slots.py` has the pure functions that run on the device. `prepared.py` compiles them with the help
+of `programs.py`, and `engine.py` calls them from the host.
 """

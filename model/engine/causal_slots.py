@@ -1,4 +1,4 @@
-"""Slots in which the encoder writes the answer, alone or from the denoiser's drafts."""
+"""The device side of autoregressive and speculative decoding."""
 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple, cast
@@ -15,17 +15,17 @@ from ..samplers.causal import Speculative
 from .slots import Decoder, Reader, Seen, Slots
 
 
-class _Ahead(NamedTuple):
-    """The `layers` of a cache, with the token that the encoder expects after them."""
+class _WithNextToken(NamedTuple):
+    """A cache's `layers`, with the encoder's predicted next token and its probability."""
 
     layers: Any
     token: Int[Array, "batch 1"]
-    sure: Float[Array, "batch 1"]
+    prob: Float[Array, "batch 1"]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Predicting(Reader):
-    """A prompt's pass also gives the first token of its answer."""
+class _PredictingReader(Reader):
+    """A `Reader` whose prefill also predicts the first token of the answer."""
 
     def prefill(
         self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
@@ -48,15 +48,16 @@ class _Predicting(Reader):
         cache: Cache,
     ) -> Cache:
         last = hidden[:, jnp.maximum(count - 1, 0)]
-        return cache._replace(layers=_Ahead(cache.layers, *likeliest(self.readout(params), last)))
+        token, prob = likeliest(self.readout(params), last)
+        return cache._replace(layers=_WithNextToken(cache.layers, token, prob))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CausalDecoder(Decoder):
-    """A slot's `answer` is the whole answer, and its `memory` the number of tokens in it.
+    """Decodes token by token. A slot's `answer` is the whole answer, and `memory` its length.
 
-    The last of those is not in the cache yet, and the next pass reads it first. If passes are
-    joint, `canvas` is what that pass reads next: a draft, and then masks.
+    The answer's last token is not in the cache yet, so the next pass reads it first. With joint
+    passes, `canvas` holds the rest of that pass's input: a draft, followed by masks.
     """
 
     token_by_token: ClassVar[bool] = True
@@ -70,7 +71,7 @@ class CausalDecoder(Decoder):
 
     @property
     def reader(self) -> Reader:
-        return _Predicting(self.backbone, self.answer_tokens)
+        return _PredictingReader(self.backbone, self.answer_tokens)
 
     @property
     def commits(self) -> int:
@@ -78,7 +79,7 @@ class CausalDecoder(Decoder):
 
     @property
     def room(self) -> int:
-        """A draft is written whole, even if it starts at the answer's last token."""
+        """The cache needs an extra canvas, since a draft is written whole even at the very end."""
         return (self.num_canvases + 1) * self.canvas_size
 
     @property
@@ -103,12 +104,13 @@ class CausalDecoder(Decoder):
             cache=cache,
             state=(),
             memory=jnp.ones(1, jnp.int32),
-            seen=seen._replace(probs=seen.probs.at[:, :1, 0].set(cache.layers.sure)),
+            seen=seen._replace(probs=seen.probs.at[:, :1, 0].set(cache.layers.prob)),
         )
 
     def step(self, params: Params, slots: Slots) -> Slots:
-        """One pass of the encoder, after one of the denoiser if a draft needs its own."""
-        written, apart = slots.memory, isinstance(self.sampler, Speculative) and not self._joint
+        """Runs one encoder pass. Without joint passes, a draft takes a denoiser pass before it."""
+        written = slots.memory
+        separate_draft = isinstance(self.sampler, Speculative) and not self._joint
         length = jnp.where(slots.active, slots.cache.length, IDLE)
         cache = Cache(length, slots.cache.layers.layers)
         tokens = jnp.take_along_axis(slots.answer, jnp.maximum(written - 1, 0)[:, None], 1)
@@ -116,11 +118,11 @@ class CausalDecoder(Decoder):
             tokens = jnp.hstack([tokens, slots.canvas])
             hidden, cache = cast(Any, self.backbone).check_and_draft(params, tokens, cache)
         else:
-            tokens = self._draft(params, slots, cache, tokens) if apart else tokens
+            tokens = self._draft(params, slots, cache, tokens) if separate_draft else tokens
             hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(written), cache)
-        expected, sure = likeliest(self.reader.readout(params), hidden, slots.active)
+        expected, prob = likeliest(self.reader.readout(params), hidden, slots.active)
 
-        # The encoder's own token stands after each drafted one that it agrees with, and the first.
+        # Accept the longest prefix of the draft that the encoder agrees with, plus its next token.
         agreed = jnp.cumprod(tokens[:, 1:] == expected[:, :-1], 1).sum(1)
         gained = jnp.where(slots.active, agreed + 1, 0)
         offsets = jnp.arange(slots.answer.shape[1]) - written[:, None]
@@ -130,13 +132,13 @@ class CausalDecoder(Decoder):
             moved = jnp.take_along_axis(new, offsets, 1, mode="clip")
             return jnp.where((offsets >= 0) & real, moved, old)
 
-        answer, probs = placed(expected, slots.answer), placed(sure, slots.seen.probs[..., 0])
+        answer, probs = placed(expected, slots.answer), placed(prob, slots.seen.probs[..., 0])
         stopped = (real & jnp.isin(answer, jnp.array(self.stop_tokens, jnp.int32))).any(1)
         layers = slots.cache.layers._replace(layers=cache.layers)
         return slots._replace(
             active=slots.active & ~stopped & ~real[:, -1],
-            step=slots.step + slots.active * (1 + apart),
-            canvas=self._next_draft(slots, agreed, expected, sure) if self._joint else slots.canvas,
+            step=slots.step + slots.active * (2 if separate_draft else 1),
+            canvas=self._next_draft(slots, agreed, expected, prob) if self._joint else slots.canvas,
             answer=answer,
             cache=Cache(slots.cache.length + gained, layers),
             memory=written + gained,
@@ -146,7 +148,7 @@ class CausalDecoder(Decoder):
     def _draft(
         self, params: Params, slots: Slots, cache: Cache, first: Int[Array, "slots 1"]
     ) -> Int[Array, "slots canvas"]:
-        """The denoiser's first guess at a canvas that opens with the last token."""
+        """Drafts a canvas in one denoiser pass. The canvas starts with the answer's last token."""
         backbone: Backbone = self.backbone
         noise = jax.vmap(self._noise)(jax.vmap(jax.random.fold_in)(slots.key, slots.step))
         canvas = noise.at[:, :1].set(first)
@@ -158,12 +160,12 @@ class CausalDecoder(Decoder):
         slots: Slots,
         agreed: Int[Array, "slots"],
         expected: Int[Array, "slots canvas"],
-        sure: Float[Array, "slots canvas"],
+        prob: Float[Array, "slots canvas"],
     ) -> Int[Array, "slots canvas-1"]:
-        """What the masks foretold after the encoder's own token, unless they saw a wrong draft."""
+        """Drafts from the predictions at the masks, unless they followed a rejected token."""
         masks = self._masks(len(agreed))
         places = agreed[:, None] + 1 + jnp.arange(masks.shape[1])
-        chance = jnp.take_along_axis(sure, places, 1, mode="fill", fill_value=0).cumprod(1)
+        chance = jnp.take_along_axis(prob, places, 1, mode="fill", fill_value=0).cumprod(1)
         all_agreed = agreed == (slots.canvas != masks).sum(1)
         kept = all_agreed[:, None] & (chance > cast(Speculative, self.sampler).threshold)
         return jnp.where(kept, jnp.take_along_axis(expected, places, 1, mode="clip"), masks)

@@ -1,4 +1,4 @@
-"""What a program computes and what it moves between devices, read from the program itself."""
+"""Counts a program's FLOPs and its communication between devices, without running it."""
 
 import collections
 import functools
@@ -11,11 +11,11 @@ from jax.interpreters import partial_eval
 
 
 def matmul_flops(jaxpr: Any) -> int:
-    """On all devices, so that work which each of them repeats counts as often.
+    """Counts matmul FLOPs over all devices, so replicated work counts once per device.
 
-    It counts every turn of a scan, which XLA's own estimate does not, one turn of a while loop, and
-    the largest branch of a condition. A loop or product can state its work by a named scope,
-    `flops=N`. That is how a grouped matmul counts each of its rows once, without any padding.
+    Unlike XLA's estimate, this counts every iteration of a scan. It counts one iteration of a while
+    loop, and the largest branch of a `cond`. A loop or matmul can declare its cost with the named
+    scope `flops=N`. A grouped matmul does so to count each row once, without padding.
     """
     return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
@@ -52,10 +52,10 @@ _CALLED = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[
 
 
 def collective_bytes(hlo: str) -> int:
-    """The bytes that go through collectives on one device, in an optimised program's text.
+    """Counts the bytes that go through collectives on one device, from optimised HLO text.
 
-    Each counts as its whole array: what an all-gather gives, or a reduce-scatter takes. A loop
-    counts as often as XLA knows it to turn, or else once.
+    A collective counts as its whole array: an all-gather's output, or a reduce-scatter's input. A
+    loop's body is multiplied by its trip count if XLA knows that, and otherwise counts once.
     """
     own: dict[str, int] = collections.Counter()
     calls: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)

@@ -51,15 +51,15 @@ class Completion:
     steps: int = 0
     first_canvas: float = 0.0
     end: float = 0.0
-    turns: int = 0  # Steps in which the encoder also read a finished canvas.
+    turns: int = 0  # Steps that also encoded a finished canvas; see `Decoder.turn`.
 
     @property
     def passes(self) -> int:
-        """All after the prompt's: one encodes each canvas but the last, unless a step does."""
+        """The passes after prefill: the steps, plus any separate ones that encode a canvas."""
         return self.steps + max(0, self.canvases - 1) - self.turns
 
     def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
-        """Takes a finished canvas up to its first stop token, and says whether it has one."""
+        """Appends a finished canvas up to its first stop token, and returns whether it has one."""
         stops = [canvas.index(stop) for stop in stop_tokens if stop in canvas]
         self.tokens += canvas[: min(stops, default=None)]
         self.canvases += 1
@@ -67,17 +67,19 @@ class Completion:
 
 
 class Engine:
-    """Samples answers with programs that are all compiled when it is made.
+    """Samples answers by continuous batching. The constructor compiles every program.
 
-    An answer depends on its prompt, its draw and the seed, and not on its slot or its neighbours.
-    With several processes, each must make the same calls, and each gets every answer.
+    An answer depends only on its prompt, its draw and the seed, not on its slot or its neighbours.
+    With several processes, each must make the same calls, and each receives every answer.
 
     Args:
-      slots: how many canvases are denoised at once.
+      slots: the number of canvases that are denoised at once.
       buckets: the lengths that prompts are padded to.
-      prefill_chunk: encode prompts this many tokens at a time, and denoise in between.
-      mesh: how weights that are split over several devices lie on them.
-      shared_prefix: tokens that begin every prompt, such as a system turn. They are encoded only once.
+      prefill_chunk: if given, prompts are encoded this many tokens at a time, and the running
+        requests take a denoising pass between chunks.
+      mesh: the placement of weights that are sharded over several devices.
+      shared_prefix: tokens that begin every prompt, such as a system turn. They are encoded only
+        once. This is ignored with `prefill_chunk`.
     """
 
     def __init__(
@@ -100,18 +102,17 @@ class Engine:
         sizes = (self.buckets, prefill_chunk, shared := len(self.shared_prefix))
         self.programs = Prepared(Programs(decoder, weights, arrangement, slots, *sizes))
         if shared:
-            self.opened = self.programs.prefill[shared](
-                self.params, *_padded(self.shared_prefix, shared)
-            )
+            prefix = _padded(self.shared_prefix, shared)
+            self.prefix_cache = self.programs.prefill[shared](self.params, *prefix)
         self.plan = self.programs.run.plan
-        # A program's first run pays for loading it.
+        # Warm up, because a program's first run also has to load it.
         jax.block_until_ready(self.programs.run(self.params, self.programs.idle(), np.int32(1)))
         self.compile_seconds = time.perf_counter() - began
 
     def generate(
         self, prompts: Sequence[Int[np.ndarray, "length"]], **options: Any
     ) -> list[Completion]:
-        """Every answer, in the order of the prompts. Takes the options of `stream`."""
+        """Returns every answer, in the order of the prompts. It takes the options of `stream`."""
         return sorted(self.stream(prompts, **options), key=lambda done: done.index)
 
     def stream(
@@ -129,12 +130,12 @@ class Engine:
 
         Args:
           prompts: unpadded tokens.
-          draws: a number for each prompt, by default 0. Each gives another sample of one prompt.
-          arrivals: ascending seconds at which the requests arrive. Without them, each arrives
-            when a slot falls free.
-          reuse_slots: if False, a batch waits for its slowest member.
-          watch: called with every slot's best answer after each pass. Once the batch has shrunk,
-            the running requests come first.
+          draws: a sample number for each prompt, by default 0. Another number gives another sample.
+          arrivals: the requests' arrival times in seconds, in ascending order. Without them, a
+            request arrives when a slot becomes free.
+          reuse_slots: if False, batching is static: a batch waits for its slowest member.
+          watch: a callback that gets every slot's current answer after each pass. Once the batch
+            has shrunk, the running requests come first.
         """
         self._check(prompts)
         batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock, watch)
@@ -147,9 +148,9 @@ class Engine:
             if arrivals is not None and not batch.running:
                 clock.sleep(max(0.0, arrivals[waiting[0]] - batch.now()))
 
-            # Counted first: slots that fall free during a chunked prefill wait for the next turn.
-            openings = len(batch.free) if reuse_slots or not batch.running else 0
-            for _ in range(openings):
+            # Slots that become free during a chunked prefill wait for the next iteration.
+            free_slots = len(batch.free) if reuse_slots or not batch.running else 0
+            for _ in range(free_slots):
                 if not next_has_arrived():
                     break
                 index = waiting.popleft()
@@ -164,7 +165,7 @@ class Engine:
                 yield from batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES)
 
     def trace(self, prompt: Int[np.ndarray, "length"], *, seed: int = 0) -> list[Pass]:
-        """Every pass towards the answer that `generate` gives."""
+        """Records every pass on the way to the answer that `generate` would give."""
         self._check([prompt])
         passes: list[Pass] = []
         before = np.zeros(0, int)
@@ -190,9 +191,7 @@ class Engine:
         if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
         if len(self.shared_prefix) and not all(begins_with(p, self.shared_prefix) for p in prompts):
-            raise UserError(
-                "A prompt does not go on from the shared_prefix that this engine has cached."
-            )
+            raise UserError("A prompt does not continue the prefix that this engine has cached.")
 
 
 class _Batch:
@@ -213,7 +212,8 @@ class _Batch:
         self._runner, self._narrower = self._programs.run, dict(self._programs.narrower)
         self._slots = self._programs.idle()  # Donated to each program that changes it.
         self._start = clock.monotonic()
-        self.free = collections.deque((slot, 0.0) for slot in range(engine.slots))  # Since when.
+        # Each free slot, with the time at which it became free.
+        self.free = collections.deque((slot, 0.0) for slot in range(engine.slots))
         self._turning: dict[int, np.ndarray] = {}  # Slots between two canvases, with the next key.
         self.running: dict[int, Completion] = {}
 
@@ -225,12 +225,12 @@ class _Batch:
         slot, freed = self.free.popleft()
         (tokens, count), *later = self._chunks(self._prompts[index])
         if len(self._engine.shared_prefix):
-            cache = _copy(self._engine.opened)  # `extend` overwrites its argument.
+            cache = _copy(self._engine.prefix_cache)  # `extend` overwrites its argument.
             cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
         else:
             cache = self._programs.prefill[tokens.shape[1]](self._params, tokens, count)
         for tokens, count in later:
-            if self.running:  # The point of chunks: a long prompt does not hold up the others.
+            if self.running:  # Denoise between chunks, so that a long prompt stalls no one.
                 yield from self.denoise(1)
             cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
         request = Completion(index, freed if arrival is None else arrival)
@@ -240,8 +240,8 @@ class _Batch:
         self._begin_canvas(slot, request, cache)
 
     def denoise(self, passes: int) -> Iterator[Completion]:
-        """Runs until a canvas is finished, or for `passes`. Yields the answers that are whole."""
-        status = np.asarray(self._turn() if self._turning else self._run(passes))  # It waits.
+        """Runs until a canvas finishes, for at most `passes`, and yields the complete answers."""
+        status = np.asarray(self._turn() if self._turning else self._run(passes))  # Blocks.
         active, steps, canvases = status[:, 0], status[:, 1], status[:, 2:]
         if self._watch:
             self._watch(canvases)
@@ -261,7 +261,7 @@ class _Batch:
                 self._begin_canvas(slot, request, cache)
 
     def narrow(self) -> None:
-        """Keeps the fewest slots that hold the running requests. None can be admitted after it."""
+        """Shrinks to the smallest batch that holds the running requests. No more can then join."""
         for size in [size for size in self._narrower if size >= len(self.running)]:
             narrow, self._runner = self._narrower.pop(size)
             kept = [*self.running, *(slot for slot, _ in self.free)][:size]
@@ -270,7 +270,7 @@ class _Batch:
             self.running = dict(enumerate(self.running.values()))
 
     def first_slot(self) -> Slots:
-        """On the host, without its cache, its state or a sampler's memory."""
+        """Copies slot 0 to the host, without its cache, its state or a sampler's memory."""
         memory = self._slots.memory if self._engine.decoder.token_by_token else ()
         small = self._slots._replace(cache=(), state=(), memory=memory)  # type: ignore[arg-type]
         return jax.tree.map(lambda x: x[0], multihost_utils.process_allgather(small, tiled=True))
@@ -294,7 +294,7 @@ class _Batch:
         self.running[slot] = request
 
     def _key(self, request: Completion) -> Int[np.ndarray, "2"]:
-        """From the prompt, the draw and the canvas's number, never from the slot or the order."""
+        """Derives a key from the seed, prompt, draw and canvas index, but never from the slot."""
         prompt = np.asarray(self._prompts[request.index], np.int32)
         draw = str(self._draws[request.index] or "").encode()
         salt = zlib.crc32(prompt.tobytes() + draw, request.canvases)
@@ -313,7 +313,7 @@ class _Batch:
     def _chunks(
         self, prompt: Int[np.ndarray, "length"]
     ) -> list[tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]]:
-        """Without chunked prefill there is one, of the smallest bucket that holds the prompt."""
+        """Splits a prompt for prefill. Without chunking, it is padded to the smallest bucket."""
         fitting = next(size for size in self._engine.buckets if size >= len(prompt))
         shared = len(self._engine.shared_prefix)
         size, prompt = self._engine.prefill_chunk or fitting - shared, prompt[shared:]
@@ -321,9 +321,8 @@ class _Batch:
 
 
 def begins_with(prompt: Int[np.ndarray, "length"], shared_prefix: Any) -> bool:
-    return len(prompt) > len(shared_prefix) and np.array_equal(
-        prompt[: len(shared_prefix)], shared_prefix
-    )
+    size = len(shared_prefix)
+    return len(prompt) > size and np.array_equal(prompt[:size], shared_prefix)
 
 
 @jax.jit
@@ -334,7 +333,7 @@ def _copy(cache: Cache) -> Cache:
 def _padded(
     tokens: Int[np.ndarray, "length"], size: int
 ) -> tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]:
-    """A batch of one row, and its length. Nothing attends past that, so any token may fill it."""
+    """Returns a padded batch of one row, and its length. Nothing attends to the padding."""
     row = np.zeros((1, size), np.int32)
     row[0, : len(tokens)] = tokens
     return row, np.array([len(tokens)], np.int32)

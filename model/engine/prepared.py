@@ -1,4 +1,4 @@
-"""A decoder's functions, compiled for every shape that a request can need before any arrives."""
+"""Compiles a decoder's functions ahead of time, for every shape that a request can need."""
 
 import functools
 from collections.abc import Sequence
@@ -13,20 +13,20 @@ from ..sharding import Arrangement
 from .programs import Executor, Program, Specialization, prepare, require
 from .slots import Decoder, Reader, Slots
 
-_LONG_TAILED = 256  # Passes. A smaller budget idles slots for less time than compiling takes.
+_LONG_TAILED = 256  # With a budget of fewer passes, shrinking saves less than it takes to compile.
 
 
 class Programs:
-    """Each attribute is the `Decoder` or `Reader` method of its name, with its shapes, uncompiled.
+    """The uncompiled programs. Each attribute is the `Decoder` or `Reader` method of that name.
 
-    `prefill` and `extend` have one program for each length of token array. `narrower` has, for ever
-    fewer slots, the `narrow` that goes down to so many, and their `run`.
+    `prefill` and `extend` map each input length to a program. `narrower` maps each smaller batch
+    size to a pair: the `narrow` that shrinks the batch to that size, and the `run` for that size.
 
     Args:
-      weights: their shapes, as `placement.for_sampling` gives them with the `arrangement`.
-      buckets: the ascending lengths that prompts are padded to.
+      weights: the weights' shapes, which `placement.for_sampling` returns with the `arrangement`.
+      buckets: the lengths that prompts are padded to, in ascending order.
       chunk: if given, prompts are encoded in chunks of this length instead.
-      shared_prefix: if given, so many tokens are encoded once, and each prompt extends a copy of that.
+      shared_prefix: the length of a prefix that is encoded once. Prompts extend a copy of it.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Programs:
         between = decoder.commits > 1 and not decoder.turns
         self.extend = {
             size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)
-            for size in filter(None, {*rests, canvas * between})
+            for size in filter(None, {*rests, canvas if between else None})
         }
         self.idle = build("idle", (slots, tree, rows), (), state)
         self.insert = build("insert", (), (state, array(), *request), state, donate=0)
@@ -98,7 +98,7 @@ class Programs:
 
         self.narrower: dict[int, tuple[Program, Program]] = {}
         tailed = getattr(decoder.sampler, "steps", 0) > _LONG_TAILED and decoder.commits == 1
-        # Slots that lie on several devices cost no time while each device has one that works.
+        # On several devices the slots run in parallel, so idle ones cost little time.
         while tailed and arrangement.mesh.size == 1 and (slots := slots // 4):
             wide, state = state, _slot_shapes(arrangement, state, slots)
             self.narrower[slots] = (
@@ -108,7 +108,7 @@ class Programs:
 
 
 class Prepared:
-    """The executor of each of the `Programs` that a request can need."""
+    """Holds a compiled `Executor` for each of the `Programs`."""
 
     def __init__(self, programs: Programs) -> None:
         def ready(program: Program) -> Executor:
@@ -132,7 +132,7 @@ def _placed(arrangement: Arrangement, x: Any, spec: PartitionSpec) -> jax.ShapeD
 
 
 def _cache_shapes(arrangement: Arrangement, cache: Cache) -> Cache:
-    """Keys and values stay with their heads."""
+    """Shards keys and values by head if the weights are, and everything else by example."""
 
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         by_head = arrangement.in_place and x.ndim == 4
@@ -143,7 +143,7 @@ def _cache_shapes(arrangement: Arrangement, cache: Cache) -> Cache:
 
 
 def _slot_shapes(arrangement: Arrangement, one: Slots, count: int) -> Slots:
-    """Devices that do not share out the weights share out the slots."""
+    """Shards `count` slots over the mesh axes that do not shard the weights."""
     slots = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
     slots = jax.tree.map(lambda x: _placed(arrangement, x, arrangement.examples(count)), slots)
     return slots._replace(cache=_cache_shapes(arrangement, slots.cache))

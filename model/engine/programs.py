@@ -1,4 +1,4 @@
-"""Preparing a program from shapes alone, apart from running it."""
+"""Compiles a program from shapes alone, as a separate step from running it."""
 
 import contextlib
 import dataclasses
@@ -41,13 +41,13 @@ class Specialization:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Plain data. Bytes are per device, and FLOPs are as `matmul_flops` counts them."""
+    """A compiled program's cost. Bytes are per device, and FLOPs are those of `matmul_flops`."""
 
     binding: Binding
     specialization: Specialization
     flops: int
     argument_bytes: int
-    output_bytes: int  # Beyond the arguments that they overwrite.
+    output_bytes: int  # Excludes outputs that reuse a donated argument.
     temporary_bytes: int
 
 
@@ -87,7 +87,7 @@ class Program:
         return lowered.compile(dict(self.compiler_options or {}))
 
     def flops(self) -> int:
-        """From a trace with the CPU's kernels, since the others do not show their matmuls."""
+        """Counts FLOPs on a trace with the CPU's kernels, since the others hide their matmuls."""
         if self.arrangement and self.arrangement.kind is not Kind.CPU:
             portable = dataclasses.replace(self.arrangement, kernels=Kind.CPU)
             return dataclasses.replace(self, arrangement=portable).flops()

@@ -57,7 +57,7 @@ class Slots(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """The encoder's part. It knows no sampler, so several share what is compiled of it."""
+    """The encoder's programs. They do not depend on the sampler, so samplers can share them."""
 
     backbone: Backbone
     answer_tokens: tuple[int, ...] | None
@@ -65,7 +65,7 @@ class Reader:
     def prefill(
         self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
     ) -> Cache:
-        """A new cache with room for `capacity` tokens."""
+        """Encodes a prompt into a new cache with room for `capacity` tokens."""
         return self.read(capacity, params, tokens, count)[1]
 
     def extend(
@@ -118,12 +118,12 @@ class Decoder:
 
     @property
     def mask_token(self) -> int:
-        """Under masking noise."""
+        """The mask's id. It has a meaning only under masking noise."""
         return int(self._noise(jax.random.key(0))[0])
 
     @property
     def commits(self) -> int:
-        """In how many pieces, at most, the host takes an answer."""
+        """The most pieces in which the host collects one answer."""
         return self.num_canvases
 
     @property
@@ -133,13 +133,13 @@ class Decoder:
 
     @property
     def room(self) -> int:
-        """What a cache must hold after the prompt. Only `turn` writes beside the last canvas."""
+        """The cache space needed after the prompt. `turn` needs room for one more canvas."""
         return (self.num_canvases - 1 + self.turns) * self.canvas_size
 
     def fresh(
         self, cache: Cache, prompt: Int[Array, "slots prompt"], seeds: Int[Array, "slots 2"]
     ) -> Slots:
-        """At the start of a canvas."""
+        """Returns slots at the start of a canvas."""
         known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
         canvas = pin(jax.vmap(self._noise)(seeds), known)
         state = self.backbone.start(len(canvas), self.canvas_size)
@@ -157,7 +157,7 @@ class Decoder:
         )
 
     def idle(self, count: int, tree: Any, rows: tuple[tuple[tuple[int, ...], Any], ...]) -> Slots:
-        """`count` empty slots, from the structure of one and each array's row shape and dtype."""
+        """Returns `count` empty slots, given their treedef and each leaf's row shape and dtype."""
         return tree.unflatten([jnp.zeros((count, *shape), dtype) for shape, dtype in rows])
 
     def insert(
@@ -187,7 +187,7 @@ class Decoder:
         turning: Bool[Array, "slots"],
         seeds: Int[Array, "slots 2"],
     ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
-        """One pass, in which some slots encode their finished canvas and begin the next.
+        """Runs one pass in which the `turning` slots encode a finished canvas and begin the next.
 
         The other slots take an ordinary step, so all share one read of the weights. See `run`.
         """
@@ -210,8 +210,8 @@ class Decoder:
     ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
         """Denoises until a slot finishes its canvas, for at most `limit` passes.
 
-        Also returns all that the host needs as one array, for one transfer: each slot's active
-        flag, steps and answer.
+        It also returns each slot's active flag, step count and answer. They form one array, so that
+        the host needs only one transfer.
         """
 
         def unfinished(carry: tuple[Int[Array, ""], Slots]) -> Bool[Array, ""]:
@@ -231,7 +231,7 @@ class Decoder:
 
     def _move(self, params: Params, slots: Slots, denoised: Denoised) -> Slots:
         readout = self.reader.readout(params)
-        # Three for each slot and pass: for the model's sample, fresh noise, and the sampler.
+        # Each slot gets three keys per pass: for the model's sample, fresh noise and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
             slots.key, slots.step
         )
@@ -276,7 +276,7 @@ def _status(slots: Slots) -> Int[Array, "slots 2+canvas"]:
 
 
 def _certain_where_known(belief: Belief, known: Int[Array, "slots canvas"]) -> Belief:
-    """The model is not trained on known positions, so its doubts there must not reach a sampler."""
+    """Makes known positions certain, since the model is not trained to predict them."""
     free = known == UNKNOWN
     certain = jnp.arange(belief.top_probs.shape[-1]) == 0
     return belief._replace(

@@ -28,7 +28,7 @@ class Pass(NamedTuple):
 
 
 def written(decoder: Decoder, slot: Slots) -> Int[np.ndarray, "positions"]:
-    """The tokens that stand after a pass, and `_HIDDEN` where there is noise."""
+    """Returns the tokens on the canvas after a pass, with `_HIDDEN` where there is noise."""
     if decoder.token_by_token:
         return np.asarray(slot.answer[: slot.memory])
     if not slot.active:
@@ -43,7 +43,7 @@ def written(decoder: Decoder, slot: Slots) -> Int[np.ndarray, "positions"]:
 def describe(
     before: Int[np.ndarray, "earlier"], after: Int[np.ndarray, "positions"], slot: Slots
 ) -> tuple[Int[np.ndarray, "positions"], list[str], Float[np.ndarray, "positions"]]:
-    """Tokens, states and confidence, from what was `written` before and after a pass."""
+    """Returns tokens, states and confidences, given what was `written` before and after a pass."""
     size, hidden = len(after), after == _HIDDEN
     before = np.pad(before, (0, size - len(before)), constant_values=_HIDDEN)
     ranked, probs = slot.seen.tokens[:size], slot.seen.probs[:size]
