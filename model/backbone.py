@@ -31,9 +31,7 @@ class Cache(NamedTuple):
 class Denoised(NamedTuple):
     hidden: Float[Array, "batch canvas embed"]  # For the readout.
     state: State
-    doubt: Float[
-        Array, "batch"
-    ]  # The logit that the canvas is beyond repair; -inf if not modelled.
+    doubt: Float[Array, "batch"]  # The logit that the canvas is a dead end; -inf if not modelled.
 
 
 class Backbone(Protocol):
@@ -83,7 +81,7 @@ class Backbone(Protocol):
 
 
 def widened(cache: Cache, capacity: int) -> Cache:
-    """With room for so many tokens in all."""
+    """Pads the cache to hold `capacity` tokens in all."""
 
     def pad(x: Any) -> Any:
         return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))

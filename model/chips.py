@@ -6,7 +6,7 @@ import re
 
 
 class Kind(enum.Enum):
-    """As much as an op needs to know to pick its kernel."""
+    """The class of a device, which is all that an op needs to pick its kernel."""
 
     CPU = "cpu"
     GPU = "gpu"
@@ -26,9 +26,9 @@ class Chip:
 
     Attributes:
       device_kind: JAX's name for it.
-      memory_bytes: all of it. A runtime keeps a little for itself.
-      flops: a second, of dense bfloat16 matmuls.
-      bandwidth: bytes a second, from its memory.
+      memory_bytes: the total memory, of which the runtime reserves a little.
+      flops: the peak FLOPs per second in dense bfloat16 matmuls.
+      bandwidth: the memory bandwidth, in bytes per second.
     """
 
     device_kind: str
@@ -37,7 +37,7 @@ class Chip:
     bandwidth: float
 
     def seconds_at_roofline(self, flops: float, bytes_read: float) -> float:
-        """The least time for that much work on one device."""
+        """Returns the roofline bound on the time that one device needs for this work."""
         return max(flops / self.flops, bytes_read / self.bandwidth)
 
 

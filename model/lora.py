@@ -33,17 +33,18 @@ _USUAL = ("attention", "mlp", "self_conditioner", "router")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoRA:
-    """Trains `a @ b`, unscaled, beside each frozen weight. Every expert gets its own pair.
+    """Low-rank adaptation: each targeted weight becomes `w + a @ b`, and `w` stays frozen.
 
-    An autoregressive model's embedding of the mask is new, and so are the weights of a
-    `Recurrence`. Those are trained too.
+    The product has no `alpha / rank` scale, and every expert gets its own `a` and `b`. Weights that
+    the base checkpoint lacks are trained in full: an autoregressive model's mask embedding, and the
+    weights of a `Recurrence`.
 
     Attributes:
-      rank: the inner size of `a @ b`.
-      targets: names from `TARGETS`, or regular expressions for whole weight paths. Of the
-        default ones, a model need not have all.
-      base_dtype: "int8" keeps the frozen projections and experts in 8 bits, with a scale for each
-        output. None keeps them as they are stored.
+      rank: the inner dimension of `a @ b`.
+      targets: names from `TARGETS`, or regular expressions that match whole weight paths. With the
+        default targets, those that the model lacks are skipped.
+      base_dtype: "int8" quantizes the frozen projections and experts, with one scale per output
+        channel. None keeps their stored dtype.
     """
 
     rank: Count = 8
@@ -67,7 +68,7 @@ class LoRA:
             factors[f"{path}/a"] = a * math.prod(inputs) ** -0.5
             factors[f"{path}/b"] = jnp.zeros((*experts, self.rank, *outputs))
         for path in filter(_is_trained_whole, weights):
-            factors[path] = jnp.zeros(weights[path].shape)  # What is added to it.
+            factors[path] = jnp.zeros(weights[path].shape)  # An offset from the frozen value.
         return nest(factors)
 
     def _matches(self, paths: list[str]) -> list[str]:
@@ -90,7 +91,7 @@ def _is_trained_whole(path: str) -> bool:
 def factor_axes(
     backbone: Backbone, path: str, ndim: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """A factor's input and output axes, from the end, or None for a weight that is no factor."""
+    """Returns a LoRA factor's input and output axes as negative indices; None for other weights."""
     weight, _, factor = path.rpartition("/")
     if factor not in ("a", "b") or not backbone.input_axes(weight):
         return None
@@ -108,16 +109,15 @@ def attach(frozen: Params, factors: Params) -> Params:
 
 
 def fuse(weight: LowRank, axes: tuple[int, ...]) -> Float[np.ndarray, "*weight"]:
-    """The one float32 weight that computes the same, on the host."""
+    """Merges the LoRA factors into their base weight, in float32 on the host."""
     return _fused(np, weight, axes)
 
 
 def fuse_all(params: Params, backbone: Backbone) -> Params:
-    """For sampling: plain weights in the type of the arithmetic, each where its base lies.
+    """Merges every LoRA for sampling, in the compute dtype and with its base weight's sharding.
 
-    A pass then casts nothing and has a third of the matmuls. An 8-bit base stays as it is.
+    A pass then needs no casts and a third of the matmuls. An 8-bit base is left unmerged.
     """
-
     one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
 
     def convert(path: str, weight: Any) -> Any:

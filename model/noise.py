@@ -24,7 +24,7 @@ class Noise(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class UniformNoise:
-    """Any token of the vocabulary or, with a layout, any answer token."""
+    """Draws uniformly from the vocabulary or, with a layout, from its answer tokens."""
 
     visible: ClassVar[bool] = False
 
@@ -41,8 +41,8 @@ class MaskingNoise:
     """Replaces each corrupted token by a mask token.
 
     Attributes:
-      mask_token: if it is None, a trainer sets it to the model's or the tokenizer's. Outside a
-        trainer, None means the mask of the built-in tokenizers.
+      mask_token: the id of the mask. A trainer replaces None by the model's or the tokenizer's
+        mask. Outside a trainer, None means the mask of the built-in tokenizers.
     """
 
     visible: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""Placing a tree of weights for sampling, by the logical axes that its backbone gives them."""
+"""Shards weights for sampling, according to the logical axes that their backbone names."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from .sharding import Arrangement, LogicalAxes, Mesh
 
 
 def logical_axes(backbone: Backbone, path: str, ndim: int) -> LogicalAxes:
-    """A backbone need not name any."""
+    """Returns a weight's logical axes, which are all None if the backbone names none."""
     named = getattr(backbone, "logical_axes", None)
     return named(path, ndim) if named else (None,) * ndim
 
 
 def weight_specs(arrangement: Arrangement, backbone: Backbone, params: Params) -> Params:
-    """A `PartitionSpec` for each array of `params`, which may be one block's."""
+    """Returns a `PartitionSpec` for each array of a whole model's or one block's `params`."""
 
     def specs(path: str, weight: Any) -> Any:
         shape = shape_of(weight)
@@ -35,9 +35,9 @@ def weight_shardings(arrangement: Arrangement, backbone: Backbone, params: Param
 
 
 def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrangement, Params]:
-    """The arrangement that leaves the weights where they are, and their shapes in it.
+    """Chooses an arrangement for sampling, and returns it with the weights' sharded shapes.
 
-    If no weight is split, the model is small, and the devices share out the examples instead.
+    Sharded weights stay sharded. If none is sharded, the model is small, so the batch is sharded.
     """
 
     def is_split(x: Any) -> bool:
@@ -64,7 +64,7 @@ def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrang
 
 
 def is_wide_expert(backbone: Backbone, path: str, weight: Any) -> bool:
-    """Whether a plain array of experts is stored in more bytes than it is multiplied in."""
+    """Whether `weight` is a plain array of experts, stored wider than the compute dtype."""
     return (
         hasattr(weight, "dtype")
         and "experts" in logical_axes(backbone, path, weight.ndim)
@@ -73,7 +73,7 @@ def is_wide_expert(backbone: Backbone, path: str, weight: Any) -> bool:
 
 
 def place(params: Params, shapes: Params) -> Params:
-    """Moves nothing that already lies as `shapes` says."""
+    """Casts and shards `params` to match `shapes`. An array that already matches is not moved."""
     return jax.tree.map(
         lambda x, to: jax.device_put(x.astype(to.dtype), to.sharding), params, shapes
     )

@@ -1,9 +1,9 @@
-"""How weights and examples lie on the devices, and the context in which a program is traced.
+"""How weights and examples are sharded, and the context in which a program is traced.
 
-There are two arrangements. In training, each device takes its own examples, and gathers each
-block's weights for as long as it needs them. A sampler's pass has too few tokens to pay for that,
-so there the weights stay in place: each device runs its own heads and experts on every token, and
-the results are summed.
+There are two arrangements. Training is fully sharded data parallelism (FSDP): each device takes its
+own examples, and gathers a block's weights only while it needs them. A sampler's pass has too few
+tokens to pay for those gathers, so sampling uses tensor and expert parallelism. The weights stay in
+place, each device runs its own heads and experts on every token, and the results are summed.
 """
 
 import contextlib
@@ -37,14 +37,15 @@ def replicated() -> NamedSharding:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """The devices as a grid of `data` by `model`, and the side that splits each logical axis.
+    """A `data` by `model` grid of devices, and the mesh axis that shards each logical axis.
 
-    Sampling keeps one copy of the weights in each of the `data` rows, split as far as `heads`,
-    `hidden`, `experts` and `vocab` map to "model". Training splits them over both sides.
+    Training shards the weights over both mesh axes. Sampling keeps one replica in each of the
+    `data` rows, and shards it along those of `heads`, `hidden`, `experts` and `vocab` that map to
+    "model".
 
     Attributes:
-      data: the number of rows. `model` has the rest of the devices.
-      embed, heads, hidden, experts, vocab: "data", "model" or "none".
+      data: the size of the `data` axis. The `model` axis has size `device_count / data`.
+      embed, heads, hidden, experts, vocab: the mesh axis to shard over: "data", "model" or "none".
     """
 
     data: Count = 1
@@ -70,7 +71,7 @@ class Mesh:
         return jax.sharding.Mesh(np.reshape(devices, (self.data, -1)), (DATA, MODEL))
 
     def in_training(self, axes: LogicalAxes, shape: tuple[int, ...]) -> NamedSharding | None:
-        """A weight's placement, or None if its axes do not spread it over all devices."""
+        """Returns a weight's sharding, or None if its axes cannot spread it over all devices."""
         grid = self.grid()
         unused = {side: count for side, count in grid.shape.items() if count > 1}
         spec = []
@@ -88,13 +89,14 @@ class Mesh:
 
 @dataclasses.dataclass(frozen=True)
 class Arrangement:
-    """What a program is traced for. Ops ask `current()`, and never the local backend.
+    """The devices and sharding to trace for. Ops consult `current()`, never the local backend.
 
     Attributes:
-      mesh: it may describe devices that this machine does not have.
-      in_place: the logical axes that stay split along `model`.
-      sampling: no gradient is taken, and rows of the batch may be idle.
-      kernels: whose to use, if not those of the mesh's devices: to count FLOPs, or to interpret.
+      mesh: the devices, which this machine need not have.
+      in_place: the logical axes that stay sharded along `model`.
+      sampling: if True, no gradient is taken, and rows of the batch may be idle.
+      kernels: overrides the kernels that the devices would use, to count FLOPs or to interpret
+        them.
     """
 
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -109,7 +111,7 @@ class Arrangement:
 
     @property
     def absent_device(self) -> Any:
-        """The mesh's first device, if it is only a description that a compiler was given."""
+        """The first device if the mesh is only a compilation target, and otherwise None."""
         if isinstance(self.mesh, jax.sharding.Mesh):
             first = self.mesh.devices.flat[0]
             return None if first in jax.devices() else first
@@ -137,20 +139,20 @@ class Arrangement:
 
     @property
     def example_ways(self) -> int:
-        """Into how many parts a batch is cut."""
+        """The number of shards that a batch is split into."""
         return self.mesh.shape[DATA] if self.in_place else max(1, self.mesh.size)
 
     def examples(self, count: int) -> PartitionSpec:
-        """For arrays with the batch first. If it does not divide, every device has all of it."""
+        """Returns the spec of a batch-first array. A batch that does not divide is replicated."""
         sides = DATA if self.in_place else self.mesh.axis_names
         return PartitionSpec(None if count % self.example_ways else sides)
 
     def keys(self, count: int, heads: int) -> PartitionSpec:
-        """For a cache's `[batch, length, heads, size]`."""
+        """Returns the spec of a KV cache of shape `[batch, length, heads, size]`."""
         return PartitionSpec(*self.examples(count), None, *self.spec(("heads",), (heads,)))
 
     def on_each_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        """`fn` sees one device's part of each array. A kernel cannot be partitioned otherwise."""
+        """Wraps `fn` in `shard_map`, since XLA cannot partition a custom kernel by itself."""
         if self.mesh.size <= 1:
             return fn
         return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -173,7 +175,7 @@ def _mesh_on(mesh: Any, devices: Sequence[Any]) -> jax.sharding.Mesh:
 
 
 def moved_to(devices: Sequence[Any], tree: Any) -> Any:
-    """Shardings, or shapes that have them, with each of this process's devices swapped for one."""
+    """Moves a tree of shardings or sharded shapes from `jax.devices()` onto `devices`."""
 
     def move(x: Any) -> Any:
         if isinstance(x, NamedSharding):
@@ -186,7 +188,7 @@ def moved_to(devices: Sequence[Any], tree: Any) -> Any:
 def check_divides(batch_size: int, setting: str, microbatches: int = 1) -> None:
     devices = jax.device_count()
     if batch_size % (devices * microbatches):
-        parts = f"{microbatches} microbatches on each of " * (microbatches > 1)
+        parts = f"{microbatches} microbatches on each of " if microbatches > 1 else ""
         raise UserError(
             f"The batch size {batch_size} is global and does not divide over {parts}{devices} "
             f"devices. Set --cfg.{setting} to a multiple of {devices * microbatches}."
@@ -194,7 +196,7 @@ def check_divides(batch_size: int, setting: str, microbatches: int = 1) -> None:
 
 
 def by_example(fn: Callable[..., Any], weights: Any, *batched: Any) -> Any:
-    """`fn(weights, *batched)`, where each device gathers the weights and takes its own examples.
+    """Computes `fn(weights, *batched)` with the weights gathered and the batch sharded.
 
     Left to itself, the compiler would gather every device's tokens to sort them by expert.
     """

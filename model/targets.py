@@ -1,4 +1,4 @@
-"""Accelerators that this machine does not have, described to their compilers."""
+"""Describes accelerators that this machine lacks, so that programs can be compiled for them."""
 
 import dataclasses
 import importlib.util
@@ -31,7 +31,7 @@ _GPUS_ON_A_HOST = 8
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Such as `h100:8`, or the slice `v6e:2x4`."""
+    """The hardware to compile for, such as `h100:8` or the TPU slice `v6e:2x4`."""
 
     name: str
     chip: Chip
@@ -74,7 +74,7 @@ class Target:
             )
 
     def devices(self) -> list[Any]:
-        """They can be compiled for, and can run nothing."""
+        """Returns stand-in devices, which a program can be compiled for but cannot run on."""
         from jax.experimental import topologies
 
         if self.is_tpu:

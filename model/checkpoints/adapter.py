@@ -16,7 +16,7 @@ from .pretrained import Pretrained
 
 
 def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
-    """Projections that we keep stacked, such as keys and values, share their `lora_A`."""
+    """Writes a PEFT adapter. Stacked projections, such as keys and values, share their `lora_A`."""
     if not base.config.autoregressive:
         raise UserError(
             "--adapter needs an autoregressive base. In transformers, DiffusionGemma's encoder and "

@@ -35,10 +35,10 @@ def write_hub_folder(
     dtype: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """Fuses any LoRA. What `params` lacks, such as the vision tower, is copied from `base`.
+    """Writes the weights with any LoRA merged. Without a `base`, the folder is a DiffusionGemma.
 
-    Tensors keep the type that `base` stores them in, unless `dtype` is given. Without a base,
-    the folder is a DiffusionGemma. An 8-bit weight is written as the numbers that it stands for.
+    Tensors that `params` lacks, such as the vision tower, are copied from `base`. All tensors keep
+    their dtype in `base`, unless `dtype` is given. Quantized weights are written dequantized.
 
     Args:
       settings: further fields of `config.json`.

@@ -1,7 +1,7 @@
 """A fingerprint of every bit of a checkpoint's weights, taken on the devices as they are loaded.
 
-It reads nothing twice, and is the same for any file format, sharding or chip. It tells checkpoints
-apart that differ by accident or by training, and is no defence against a forger.
+It needs no second read, and does not depend on the file format, sharding or chip. It detects
+differences that come from accidents or training, but is not secure against forgery.
 """
 
 import hashlib
@@ -27,12 +27,12 @@ class Fingerprint:
 
 @jax.jit
 def _sum(weight: Array) -> Int[Array, ""]:
-    """Of each value's bits, mixed with its place. Whole numbers add up the same in any order."""
+    """Sums a hash of each value's bits and index. An integer sum is the same in any order."""
     bits = jax.lax.bitcast_convert_type(weight, jnp.dtype(f"uint{8 * weight.dtype.itemsize}"))
     mixed = bits.astype(jnp.uint32)
     for axis in range(weight.ndim):  # A flat index would need a reshape across the shards.
         stride = math.prod(weight.shape[axis + 1 :]) * 0x9E3779B9 % 2**32
         mixed += jax.lax.broadcasted_iota(jnp.uint32, weight.shape, axis) * jnp.uint32(stride)
-    for shift, odd in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # Each step can be undone.
+    for shift, odd in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # Each step is invertible.
         mixed = (mixed ^ (mixed >> shift)) * jnp.uint32(odd)
     return mixed.sum(dtype=jnp.uint32)

@@ -40,7 +40,7 @@ class Model:
         *,
         prompt_length: Int[Any, "batch"] | None = None,
     ) -> Float[Array, "batch canvas vocab"]:
-        """The logits of a noisy canvas after each right-padded prompt.
+        """Returns the logits of a noisy canvas after each right-padded prompt.
 
         Args:
           prompt_length: without it, a prompt ends at its last token that is not the model's pad.
@@ -58,7 +58,7 @@ class Model:
     def next_token_logits(
         self, tokens: Int[Any, "batch length"], *, prompt_length: Int[Any, "batch"] | None = None
     ) -> Float[Array, "batch length vocab"]:
-        """The causal encoder's, after each token. Padding on the right changes none before it."""
+        """Returns the causal encoder's logits after each token. Right padding has no effect."""
         if (tokens := np.asarray(tokens)).ndim != 2:
             raise UserError(f"Expected [B, P] tokens, got {tokens.shape}.")
         count = self._admit("next_token_logits", tokens, prompt_length)
@@ -116,7 +116,7 @@ def _arrangement() -> Arrangement:
 
 
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
-    """Weights keep their stored type, bit for bit; `dtype` is that of the arithmetic."""
+    """Loads a checkpoint. Weights keep their stored dtype, and `dtype` is the compute dtype."""
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
     backbone, arrangement = Gemma(config=checkpoint.config, dtype=dtype), Mesh().in_sampling()
     shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))

@@ -17,12 +17,12 @@ from .tensors import Tensor, Tensors, as_path, in_parallel, read_json
 if TYPE_CHECKING:
     from etils import epath
 
-# For the tree that lists every array's chunks, which each read would otherwise fetch again.
+# Caches the index of every array's chunks, which each read would otherwise fetch again.
 _CACHE = {"cache_pool": {"total_bytes_limit": 64 * 2**20}}
 
 
 class Orbax(Tensors):
-    """Names are paths without `transformer/` in front or `/w` behind: releases differ in both."""
+    """Reads an Orbax checkpoint. Names drop `transformer/` and `/w`, in which releases differ."""
 
     def __init__(self, folder: "epath.PathLike") -> None:
         import tensorstore
@@ -33,7 +33,7 @@ class Orbax(Tensors):
         spec: Any = f"{url}/"
         if metadata.get("use_ocdbt", (self.folder / "manifest.ocdbt").exists()):
             spec = {"driver": "ocdbt", "base": spec, **_CACHE}
-        root, opening = self._wait("its index", tensorstore.KvStore.open(spec)), {}
+        root, futures = self._wait("its index", tensorstore.KvStore.open(spec)), {}
         array = {
             "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
             "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
@@ -43,8 +43,8 @@ class Orbax(Tensors):
                 continue
             keys = [str(part["key"]) for part in entry["key_metadata"]]
             name = "/".join(keys).removeprefix("transformer/").removesuffix("/w")
-            opening[name] = tensorstore.open(array, kvstore=root / f"{'.'.join(keys)}/", read=True)
-        self._stores = {name: self._wait(name, future) for name, future in opening.items()}
+            futures[name] = tensorstore.open(array, kvstore=root / f"{'.'.join(keys)}/", read=True)
+        self._stores = {name: self._wait(name, future) for name, future in futures.items()}
         self.index = {
             name: Tensor(tuple(store.shape), store.dtype.numpy_dtype)
             for name, store in self._stores.items()
@@ -77,7 +77,7 @@ class Orbax(Tensors):
             target[...] = self._wait(name, whole.read()).reshape(target.shape)
 
     def _copy_by_chunk(self, name: str, rows: Any, target: np.ndarray) -> None:
-        """In one read, TensorStore would hold all the chunks that these rows cross."""
+        """Reads chunk by chunk. A single read would hold every chunk that these rows cross."""
         store, chunk = self._stores[name], self._chunk(name)
         spans = [
             [slice(first, min(first + step, size)) for first in range(0, size, step)]

@@ -30,19 +30,19 @@ from .tensors import Safetensors, Tensors, as_path, read_json
 if TYPE_CHECKING:
     from etils import epath
 
-MASK_FILE = "diffcanvas_mask.json"  # Apart from the tensors, where other loaders would trip on it.
+MASK_FILE = "diffcanvas_mask.json"  # A separate file, since other loaders reject extra tensors.
 
 type Watch = Callable[[str, jax.Array], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A checkpoint. Nothing is opened until it is needed, and a release's shapes need no download.
+    """A lazily opened checkpoint. The shapes of a known release are available without a download.
 
     Attributes:
-      source: a Hub id, which may end in `@revision`, or a folder. An Orbax folder says nothing of
-        its model, and is taken for DiffusionGemma 26B unless it holds a Hub-format `config.json`.
-      commit: of a Hub id. A run that is opened again sets the one that it began with.
+      source: a folder, or a Hub id that may end in `@revision`. An Orbax folder does not name its
+        model, so it is read as DiffusionGemma 26B unless it holds a Hub-format `config.json`.
+      commit: the Hub commit to read. A resumed run sets this to the commit that it began with.
     """
 
     source: str
@@ -67,7 +67,7 @@ class Pretrained:
 
     @property
     def special_tokens(self) -> SpecialTokens | None:
-        """For a model that is used without its tokenizer."""
+        """The special token ids, for a model that is used without its tokenizer."""
         if self.family.special_tokens:
             return self.family.special_tokens
         fields = read_json(self._config_folder / "config.json")
@@ -100,10 +100,10 @@ class Pretrained:
         return self.family.orbax_storage(path, ndim)
 
     def describe(self, shapes: Params) -> Params:
-        """The stored dtype and the placement of each weight, with no weight read.
+        """Returns each weight's shape with its stored dtype and a sharding. It reads no weights.
 
-        A weight that `shapes` shards stays sharded, but along the stored rows if they divide, so
-        that a device reads only its own bytes.
+        A weight that is sharded in `shapes` stays sharded. The shards follow the stored rows if
+        those divide evenly, so that each device reads only its own bytes.
         """
         described, mesh = {}, device_mesh()
         for path, leaf in flatten(shapes).items():
@@ -124,7 +124,7 @@ class Pretrained:
         return nest(described)
 
     def check(self, described: Params) -> None:
-        """Refuses a missing or misshapen weight, and reads none."""
+        """Raises if a weight is missing or has the wrong shape. It reads no weights."""
         for path, leaf in _stored(described).items():
             storage = self.storage(path, len(shape := shape_of(leaf)))
             for name in storage.names:
@@ -135,7 +135,7 @@ class Pretrained:
                     )
 
     def verify(self) -> None:
-        """Refuses an export whose weights are no longer those that it was written with."""
+        """Raises if an export's weights do not match their checksums."""
         from ...common import checksums
 
         try:
@@ -150,7 +150,7 @@ class Pretrained:
         """Reads the weights that `describe` lists, after checking every one of them.
 
         Args:
-          watch: sees each stored weight's path and values, before they are quantized.
+          watch: a callback that gets each stored weight's path and values, before quantization.
         """
         self.check(described)
         self.verify()
@@ -163,7 +163,7 @@ class Pretrained:
         return nest(weights)
 
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
-        """An export has the embedding that it learnt. It starts as the mean of all the others."""
+        """Loads an export's learned mask embedding. Other checkpoints get the mean embedding."""
         if not (path := self.folder / MASK_FILE).exists():
             if "diffcanvas" in read_json(self.folder / "config.json"):
                 raise CheckpointError(
@@ -195,7 +195,7 @@ class Pretrained:
     def read_slice(
         self, path: str, shape: tuple[int, ...], dtype: Any, index: tuple[slice, ...]
     ) -> np.ndarray:
-        """One device's part of a weight, in our layout, read a few MiB at a time."""
+        """Reads one device's shard of a weight into our layout, a few MiB at a time."""
         return self._cut(functools.partial(self._read_rows, path, shape, dtype), path, shape, index)
 
     def _cut(
@@ -209,7 +209,7 @@ class Pretrained:
         return read_rows(range(shape[axis])[index[axis]])[*index[:axis], :, *index[axis + 1 :]]
 
     def _read_rows(self, path: str, shape: tuple[int, ...], dtype: Any, rows: range) -> np.ndarray:
-        """A weight in our layout, but only `rows` of the axis along which it is stored."""
+        """Reads a range of a weight's stored rows into our layout."""
         storage = self.storage(path, len(shape))
         axis, split = storage.row_axis, storage.split_shape(shape)
         out = _aligned_empty([*shape[:axis], len(rows), *shape[axis + 1 :]], dtype)
@@ -258,7 +258,7 @@ class Pretrained:
 
 @dataclasses.dataclass(frozen=True)
 class Unfetched(Pretrained):
-    """For a plan: its weights are taken to have the type that `config.json` states."""
+    """A checkpoint for planning a job. It takes the dtype from `config.json`, not the weights."""
 
     @functools.cached_property
     def _release(self) -> Release:
@@ -279,7 +279,7 @@ def _stored(described: Params) -> dict[str, Any]:
 
 
 def in_8_bits(described: Params) -> Params:
-    """The same weights, described so that `load` keeps each projection and expert as int8."""
+    """Changes the output of `describe` so that `load` quantizes projections and experts to int8."""
 
     def narrow(path: str, leaf: jax.ShapeDtypeStruct) -> Any:
         if not (axes := quantized_axes(path, parameters.input_axes)):
@@ -295,7 +295,7 @@ def in_8_bits(described: Params) -> Params:
 
 
 def _aligned_empty(shape: list[int], dtype: Any) -> np.ndarray:
-    """On a CPU, JAX adopts a buffer on a 64-byte boundary and copies any other."""
+    """Allocates on a 64-byte boundary, so that JAX on a CPU adopts the buffer without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

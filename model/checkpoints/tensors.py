@@ -41,7 +41,7 @@ class Tensor:
 
 
 class Tensors(abc.ABC):
-    """Opening one checks its files against its index, and reads no weights."""
+    """A set of stored tensors. Opening it checks the files against the index, and reads no data."""
 
     folder: epath.Path
     index: dict[str, Tensor]
@@ -52,7 +52,7 @@ class Tensors(abc.ABC):
         return self.index[name]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Rows `start` to `stop`, bit for bit. All of a tensor over 8 MiB is refused."""
+        """Reads rows `start:stop` exactly. It refuses to read all of a tensor over 8 MiB."""
         tensor = self.info(name)
         stop = tensor.rows if stop is None else stop
         self._check_rows(name, start, stop)
@@ -62,11 +62,11 @@ class Tensors(abc.ABC):
         return self._read(name, start, stop)
 
     def read_rows(self, name: str, rows: Sequence[int]) -> np.ndarray:
-        """Any rows, such as the embeddings of the tokens that a task uses."""
+        """Reads arbitrary rows, such as the embeddings of the tokens that a task uses."""
         return np.concatenate([self.read(name, 0, 0)] + [self.read(name, r, r + 1) for r in rows])
 
     def blocks(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Rows `start` to `stop`, in the pieces that `fill` reads."""
+        """Yields rows `start:stop`, in the pieces that `fill` reads."""
         for first, last in self._pieces(name, start, stop):
             yield self._read(name, first, last)
 
@@ -74,7 +74,7 @@ class Tensors(abc.ABC):
         """Copies the rows from `start` on into `target`, a few pieces at a time.
 
         Args:
-          target: it may be a transposed view, and have another type or a stored axis split in two.
+          target: may be a transposed view, have another dtype, or split a stored axis in two.
         """
 
         def copy(span: tuple[int, int]) -> None:
@@ -101,16 +101,16 @@ class Tensors(abc.ABC):
             )
 
     def _rows_in_a_piece(self, name: str) -> int:
-        """As many as 8 MiB hold, unless the format cannot give so few."""
+        """Returns the number of rows that fit in 8 MiB. A format may need larger pieces."""
         return max(1, WHOLE_READ_LIMIT // max(1, self.info(name).row_bytes))
 
     @abc.abstractmethod
     def _copy(self, name: str, start: int, target: np.ndarray) -> None:
-        """Of one piece."""
+        """Copies one piece, from row `start` on, into `target`."""
 
 
 def in_parallel[T](action: Callable[[T], None], pieces: Sequence[T], piece_bytes: int) -> None:
-    """One request at a time would use a fraction of a bucket's bandwidth."""
+    """Runs `action` in threads, since serial requests use a fraction of a bucket's bandwidth."""
     workers = min(len(pieces), 8, _IN_FLIGHT // max(1, piece_bytes))
     if workers < 2:
         for piece in pieces:

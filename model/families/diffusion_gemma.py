@@ -41,7 +41,7 @@ def storage(path: str, ndim: int) -> Storage:
 
 
 def orbax_storage(path: str, ndim: int) -> Storage:
-    """The `gemma` package has our names and shapes, but one scale for both roles."""
+    """The `gemma` package uses our names and shapes, but has one skip scale for both roles."""
     name = path.removesuffix("/w").replace("encoder_skip_scale", "skip_scale")
     return Storage((name,), tuple(range(ndim)))
 
@@ -57,7 +57,7 @@ def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
 
 
 def format_config(config: GemmaConfig) -> dict[str, Any]:
-    """A `config.json` for a model that came without one."""
+    """Builds a `config.json` for a model that came without one."""
     sizes = SIZES | gemma4.EXPERT_SIZES | {"sliding_window_size": "sliding_window"}
     kv_heads = config.num_kv_heads or config.num_heads
     text = {theirs: getattr(config, ours) for ours, theirs in sizes.items()} | {

@@ -14,13 +14,12 @@ from ..networks.transformer.config import GemmaConfig
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """How one of our weights lies in a checkpoint.
+    """How one of our weights is stored in a checkpoint.
 
     Attributes:
-      names: the stored tensors. Several are stacked along a first axis of ours.
-      axes: which stored axis each of our other axes is.
-      joined: the first of two neighbouring stored axes that the file has as one, such as heads and
-        their size.
+      names: the stored tensors. If there are several, our weight stacks them along its first axis.
+      axes: the stored axis that corresponds to each of our other axes.
+      joined: the first of two adjacent axes that the file merges into one, such as heads and size.
     """
 
     names: tuple[str, ...]
@@ -57,7 +56,7 @@ class Storage:
 
 
 type Naming = Callable[[str, int], Storage]
-"""From a weight's path in `transformer/parameters.py`, and its number of axes."""
+"""Maps a weight's path in `transformer/parameters.py`, and its rank, to its storage."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,20 +70,20 @@ class Release:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """A module in this folder that sets `FAMILY` to one of these is found without more ado.
+    """A kind of checkpoint. Any module in this folder registers one by defining `FAMILY`.
 
     Attributes:
-      model_type: as in the checkpoint's `config.json`.
-      parse_config: from that file's fields, and its name for messages. It refuses what would change
-        the arithmetic and is not built here.
-      storage: for safetensors in the Hub's format.
-      special_tokens: those of the family's own tokenizer, for a model that is used without it.
-        If its checkpoints differ in them, they are read from `config.json`.
-      adjust_storage: if the names depend on the config.
-      module_of: from a stored name to that of its module in `transformers`, if they differ.
-      multimodal: the storage of other model types, which hold this one as their `text_config`.
-      orbax_storage: for Orbax checkpoints, if the family is published as those.
-      releases: by Hub id or address.
+      model_type: the `model_type` in the checkpoint's `config.json`.
+      parse_config: builds a config from that file's fields, and takes its name for error messages.
+        It refuses unsupported settings that would change the model's output.
+      storage: the tensor names in Hub-format safetensors.
+      special_tokens: the ids in the family's tokenizer, for a model that is used without it. None
+        reads them from `config.json`, for families whose checkpoints differ in them.
+      adjust_storage: adapts `storage` to a config, if the names depend on it.
+      module_of: maps a stored name to its module's name in `transformers`, if they differ.
+      multimodal: the storage of other model types that hold this one as their `text_config`.
+      orbax_storage: the tensor names in Orbax checkpoints, if the family is published as those.
+      releases: the known checkpoints, by Hub id or URL.
     """
 
     model_type: str

@@ -41,11 +41,14 @@ WITH_EXPERTS = {
 
 
 def attention(fields: Fields, k_eq_v: bool) -> dict[str, Any]:
-    """Our fields for it, and the sizes that every family has."""
+    """Returns the `GemmaConfig` fields for attention, and the sizes that every family has."""
     fields.only(attention_bias=False)
     if fields.get("use_bidirectional_attention") == "all":
         raise fields.refusal("an encoder that is not causal")
-    found, types = fields.sizes(), fields.attention_types("LLLLLG")[:-1] + "G"  # Always the last.
+    found, types = (
+        fields.sizes(),
+        fields.attention_types("LLLLLG")[:-1] + "G",
+    )  # The last is global.
     sizes: dict[str, set[tuple[int, int]]] = {kind: set() for kind in types}
     overrides = {int(i): layer for i, layer in fields.get("per_layer_config", {}).items()}
     for index, kind in enumerate(types):

@@ -32,7 +32,7 @@ class Fields(dict[str, Any]):
         super().__init__({"rms_norm_eps": 1e-6} | defaults)
         self.update({name: value for name, value in given.items() if value is not None})
         self.source, self.given = source, given
-        self._prefix = "text_config." * ("text_config" in hub)
+        self._prefix = "text_config." if "text_config" in hub else ""
         if hub.get("quantization_config"):
             raise self.refusal("a quantization_config")
 
@@ -59,7 +59,7 @@ class Fields(dict[str, Any]):
         return _ACTIVATIONS[self[name]]
 
     def attention_types(self, default: str) -> str:
-        """A letter for each layer. Without `layer_types`, `default` is repeated."""
+        """Returns L or G for each layer. Without `layer_types`, it repeats `default`."""
         count, letters = self["num_hidden_layers"], {v: k for k, v in LAYER_TYPES.items()}
         if not (listed := self.get("layer_types")):
             return (default * count)[:count]
@@ -68,7 +68,7 @@ class Fields(dict[str, Any]):
         return "".join(letters[kind] for kind in listed)
 
     def rope(self, kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Our fields for the rotary positions of `local` or `global` layers."""
+        """Returns our config fields for the rotary positions of `local` or `global` layers."""
         rope = Fields(dict(settings), f"The rotary settings in {self.source}")
         rule = rope.get("rope_type", rope.get("type", "default"))
         proportion, factor = rope.get("partial_rotary_factor", 1.0), rope.get("factor", 1)
@@ -116,12 +116,12 @@ def gated_mlp(ours: str, theirs: str) -> dict[str, Storage]:
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """A `Naming`.
+    """A `Naming` for the decoders of `transformers`.
 
     Attributes:
-      own: beyond those that all families share, by our path below the layer. A bare name stands for
-        a tensor of our shape.
-      prefix, head: of the decoder's tensors, and the name of an untied readout.
+      own: the family's additions to the common names, keyed by our path within a layer. A plain
+        string names a tensor that has our shape.
+      prefix, head: the prefix of the decoder's tensors, and the name of an untied readout.
     """
 
     own: Mapping[str, str | Storage]

@@ -10,7 +10,7 @@ NAMES = Names({"pre_ffw_norm/scale": "post_attention_layernorm.weight"})
 
 
 def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
-    """Qwen is Llama with a few `differences`."""
+    """Builds a Llama config. The Qwen families override a few fields through `differences`."""
     fields.only(attention_bias=False, mlp_bias=False, rope_interleaved=False, is_causal=True)
     # `transformers` 4 wrote these apart, and 5 writes `rope_parameters`.
     rope = {

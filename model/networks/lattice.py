@@ -29,18 +29,20 @@ _unfused = jax.lax.optimization_barrier
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lattice:
-    """See `Backbone`. All candidates share all weights, so relabelling digits changes nothing.
+    """A recurrent message-passing backbone over Sudoku's 729 (cell, digit) candidates.
+
+    A candidate's rivals are the eight that it excludes in each of its row, column, box and cell.
+    All candidates share all weights, so the network is equivariant to relabelling the digits.
 
     Attributes:
-      layout: Sudoku's.
-      vocab_size: the tokenizer's, of which only the digits are ever written.
+      layout: the task's layout, which must be Sudoku's.
+      vocab_size: the tokenizer's vocabulary size. Only the nine digits are ever written.
       channels: the size of a candidate's state.
-      messages: how many pooled features a candidate gets from its rivals in each of its row,
-        column, box and cell. What those features mean is learnt.
+      messages: the number of learned features that a candidate pools from each group of rivals.
       hidden: the width of a layer's MLP.
-      layers, rounds: a pass goes through the same `layers` layers `rounds` times. Shared layers
-        learn better than as many separate ones, and four rounds between guesses take less work in
-        all than two or six.
+      layers, rounds: a pass applies the same `layers` layers `rounds` times. Shared layers learn
+        better than as many separate ones. Four rounds between guesses take less compute in total
+        than two or six.
     """
 
     layout: Layout
@@ -65,7 +67,7 @@ class Lattice:
 
     def init(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 2 + 4 * self.layers))
-        channels, heard = self.channels, len(_POOLS) * self.messages
+        channels, pooled = self.channels, len(_POOLS) * self.messages
 
         def normal(outputs: int, inputs: int, gain: float = 1.0) -> Float[Array, "outputs inputs"]:
             return jax.random.normal(next(keys), (outputs, inputs)) * (gain * inputs**-0.5)
@@ -75,9 +77,9 @@ class Lattice:
             "outputs": normal(2, channels, 0.3),
             **{
                 f"layer_{i}": {
-                    "send": normal(heard, channels),
+                    "send": normal(pooled, channels),
                     "own": normal(self.hidden, channels),
-                    "heard": normal(self.hidden, heard, 0.5),
+                    "heard": normal(self.hidden, pooled, 0.5),
                     "bias": jnp.zeros(self.hidden),
                     "update": normal(channels, self.hidden, 0.5),
                 }
@@ -95,7 +97,7 @@ class Lattice:
         count: Int[Array, "batch"],
         cache: Cache | None = None,
     ) -> tuple[Float[Array, "batch length 9"], Cache]:
-        """The clues are on the canvas, so there is nothing to remember."""
+        """Caches nothing, because the clues are already on the canvas."""
         length = count if cache is None else cache.length + count
         return jnp.zeros((*tokens.shape, 9)), Cache(length, ())
 
@@ -127,8 +129,8 @@ class Lattice:
             for index in range(self.layers):
                 x += _layer(params[f"layer_{index}"], x)
             state = _unfused(_normalise(x))
-        logits, alarms = _mix(params["outputs"], x).reshape(2, 9, 81, -1)
-        doubt = jax.nn.logsumexp(alarms, (0, 1), b=1 / 729)  # One candidate can raise it alone.
+        logits, doubts = _mix(params["outputs"], x).reshape(2, 9, 81, -1)
+        doubt = jax.nn.logsumexp(doubts, (0, 1), b=1 / 729)  # One candidate can raise it alone.
         state = state.reshape(self.channels, 9, 81, -1).transpose(3, 1, 0, 2).reshape(shape)
         return Denoised(logits.T, state, doubt)
 
@@ -138,15 +140,16 @@ def _layer(
 ) -> Float[Array, "channels candidates"]:
     own = _normalise(x)
     sent = jnp.exp(jnp.minimum(_mix(params["send"], own), 20))
-    # A soft maximum over the eight rivals. Leaving a trace of its own keeps rounding above zero.
-    heard = jnp.log((_pool_totals(sent) - 0.9999 * sent) / 8 + 1e-6)
-    hidden = _mix(params["own"], own) + _mix(params["heard"], heard)
+    # This is a log-mean-exp over the eight rivals. It leaves in a trace of the candidate's own
+    # message, so that rounding cannot make the difference negative.
+    received = jnp.log((_pool_totals(sent) - 0.9999 * sent) / 8 + 1e-6)
+    hidden = _mix(params["own"], own) + _mix(params["heard"], received)
     return _mix(params["update"], jax.nn.relu(hidden + params["bias"][:, None]))
 
 
 @jax.custom_vjp
 def _pool_totals(sent: Float[Array, "messages candidates"]) -> Float[Array, "messages candidates"]:
-    """For each quarter of the messages, their sum over the candidate's row, column, box or cell."""
+    """Sums one quarter of the messages over each of a candidate's row, column, box and cell."""
     parts = _unfused(sent).reshape(len(_POOLS), len(sent) // len(_POOLS), *_AXES)
     totals = [
         functools.reduce(_sum, [axis + 1 for axis in axes], part)
@@ -156,7 +159,7 @@ def _pool_totals(sent: Float[Array, "messages candidates"]) -> Float[Array, "mes
     return _unfused(jnp.concatenate(spread)).reshape(sent.shape)
 
 
-# It is a symmetric linear map, and so its own transpose.
+# The pooling is a symmetric linear map, so it is its own transpose.
 _pool_totals.defvjp(lambda sent: (_pool_totals(sent), None), lambda _, g: (_pool_totals(g),))
 
 
@@ -165,9 +168,9 @@ def _normalise(x: Float[Array, "channels candidates"]) -> Float[Array, "channels
 
 
 def _sum(x: Float[Array, "*shape"], axis: int) -> Float[Array, "*kept"]:
-    """Over a short axis, which stays. As additions of slices it is faster than XLA's reduction."""
+    """Sums a short axis with `keepdims`. Adding slices is faster than XLA's reduction."""
     return functools.reduce(jnp.add, jnp.split(x, x.shape[axis], axis))
 
 
 def _mix(w: Weight, x: Float[Array, "inputs candidates"]) -> Float[Array, "outputs candidates"]:
-    return project(jnp.eye(len(x)), w, (-1,)).T @ x  # Whatever form the weight has.
+    return project(jnp.eye(len(x)), w, (-1,)).T @ x  # `project` accepts any form of weight.

@@ -1,4 +1,4 @@
-"""What lets any stack of layers think on: a state carried from pass to pass, and a doubt."""
+"""Recurrence for any stack of layers: a state carried between passes, and a doubt head."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ...common.shapes import Float
 from ..backbone import Denoised, Params
 from ..ops.layers import rms_norm
 
-NAME = "recurrence"  # Of its weights, among a backbone's.
+NAME = "recurrence"  # The key of its weights in a backbone's params.
 
 type Stream = Float[Array, "batch canvas embed"]
 
@@ -23,15 +23,18 @@ def owns(path: str) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """A backbone's `denoise` calls this with its layers. `Rollout` trains it, and `Search` uses it.
+    """Makes a denoiser recurrent. `Rollout` trains it, and `Search` uses it.
 
-    The layers' last output is added to their next input, so a pass goes on with what the one before
-    had worked out. A canvas alone could keep only finished tokens.
+    A backbone's `denoise` calls this with its layers. Each round computes
+
+        hidden = layers(inputs + gate * rms_norm(previous hidden))
+
+    so a pass continues from the deductions of the last one. A canvas can keep only finished tokens.
 
     Attributes:
-      rounds: how often one pass goes through the layers.
-      carry: if False, each pass starts afresh.
-      doubt: whether to say how likely the canvas is to hold a wrong token.
+      rounds: the number of times that one pass applies the layers.
+      carry: whether the state is kept between passes. If False, each pass starts from zeros.
+      doubt: whether to predict the logit that the canvas holds a wrong token.
     """
 
     rounds: Count = 1
@@ -42,7 +45,7 @@ class Recurrence:
         check_fields(self)
 
     def init(self, width: int) -> Params:
-        """Beside pretrained weights all start at zero, which leaves the model as it was."""
+        """On a pretrained model these are loaded as zeros instead, so the state has no effect."""
         return {"gate": jnp.ones(width), "doubt": jnp.zeros(width)}
 
     def __call__(
@@ -53,8 +56,8 @@ class Recurrence:
         for _ in range(self.rounds):
             hidden = layers(inputs + params["gate"].astype(inputs.dtype) * carried)
             carried = rms_norm(hidden, 1e-6)
-        alarms = hidden.astype(jnp.float32) @ params["doubt"]
-        doubt = jax.nn.logsumexp(alarms, 1, b=1 / alarms.shape[1])  # One position can raise it.
+        doubts = hidden.astype(jnp.float32) @ params["doubt"]
+        doubt = jax.nn.logsumexp(doubts, 1, b=1 / doubts.shape[1])  # One position can raise it.
         return Denoised(
             hidden,
             carried if self.carry else state,

@@ -1,4 +1,4 @@
-"""Attention over several runs of keys, so that a cache is read where it lies."""
+"""Attention over several runs of keys, so that a KV cache is read in place and never copied."""
 
 import functools
 import importlib.util
@@ -28,7 +28,7 @@ class Keys(NamedTuple):
 def attend(
     q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
-    """One softmax over all runs. The scores are not scaled: the queries already are."""
+    """Attends with one softmax over all runs. The caller must already have scaled the queries."""
     devices, size = current(), q.shape[-1]
     if any(run.bias is not None for run in runs):
         return attend_plain(q, runs)
@@ -41,7 +41,7 @@ def attend(
     )
     if devices.kind is Kind.HOPPER and regular and importlib.util.find_spec("tokamax"):
         return attend_mosaic(q, runs)
-    # cuDNN compiles nothing without a GPU's driver, so a plan has the plain form in its place.
+    # cuDNN cannot compile without a GPU driver, so a plan for absent devices uses the plain form.
     if not devices.absent_device and _cudnn_accepts(q, runs):
         return attend_fused("cudnn", q, runs)
     return attend_plain(q, runs)
@@ -82,9 +82,9 @@ def attend_plain(
 def _attend_as_one_head(
     q: Float[Array, "batch 1 heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch 1 heads size"]:
-    """For one token, sorting the cache by head would take longer than all the arithmetic.
+    """Attends from a single token, for which transposing the cache would cost more than the math.
 
-    So the key heads count as one wide head, and a query is zero in all parts but its own.
+    The key heads are treated as one wide head. Each query is zero outside its own head's slice.
     """
     heads, kv_heads = q.shape[2], runs[0].k.shape[2]
     own = jnp.eye(kv_heads, dtype=q.dtype).repeat(heads // kv_heads, 0)[..., None]
@@ -99,7 +99,7 @@ def _attend_as_one_head(
 def attend_mosaic(
     q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
-    """tokamax's flash attention, forward and backward. It takes one run, so they are joined."""
+    """Calls tokamax's flash attention. It takes one run of keys, so the runs are concatenated."""
     import tokamax
 
     k, v = jnp.concatenate([run.k for run in runs], 1), jnp.concatenate([run.v for run in runs], 1)
@@ -113,10 +113,10 @@ def attend_fused(
     q: Float[Array, "batch queries heads size"],
     runs: Sequence[Keys],
 ) -> Float[Array, "batch queries heads size"]:
-    """A fused kernel on each run, with the results weighted by their softmax totals.
+    """Runs a fused kernel on each run of keys, and weights the results by their softmax totals.
 
-    The weights are exponentials of the totals' logarithms. Those reach 30 and more, where bfloat16
-    has steps of an eighth, so they must stay in float32. "xla" stands in for cuDNN in tests.
+    The kernel returns log-totals, which reach 30 and more. There bfloat16 has a spacing of 1/8, so
+    they must stay in float32. The kernel "xla" stands in for cuDNN in tests.
     """
     attend_to = {"xla": _by_xla, "cudnn": _by_cudnn}[kernel]
     outputs, log_totals = zip(*(attend_to(q, run) for run in runs), strict=True)

@@ -16,7 +16,7 @@ from . import grouped
 from .layers import gated, rms_norm
 from .projection import Quantized, Weight, project, shape_of
 
-_HEADROOM = 1.5  # How much busier than the average a device's experts can be, and take one turn.
+_HEADROOM = 1.5  # A device handles up to this multiple of the mean load in one loop iteration.
 
 
 @jax.named_scope("experts")
@@ -70,19 +70,19 @@ def mixture(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """Every choice of an expert by a token, sorted by expert."""
+    """The (token, expert) pairs that the router chose, sorted by expert."""
 
     token: Int[Array, "pairs"]
     expert: Int[Array, "pairs"]
     counts: Int[Array, "experts"]
-    place: Int[Array, "tokens top_k"]  # Where each choice went in the sorting.
+    place: Int[Array, "tokens top_k"]  # Each pair's index in the sorted order.
     shares: Float[Array, "tokens top_k"]
 
     @classmethod
     def sort(
         cls, chosen: Int[Array, "tokens top_k"], shares: Float[Array, "tokens top_k"], experts: int
     ) -> "Pairs":
-        """A choice of `experts` itself stands for none. Those come last, and are not counted."""
+        """Sorts the pairs. The index `experts` means none: it sorts last, and is not counted."""
         flat = chosen.ravel()
         order = jnp.argsort(flat)
         place = jnp.zeros_like(order).at[order].set(jnp.arange(flat.size), unique_indices=True)
@@ -100,7 +100,7 @@ def run_experts(
     first: Int[Array, ""] | int,
     size: int,
 ) -> Float[Array, "tokens embed"]:
-    """What `size` of the sorted pairs, from `first` on, add to their tokens."""
+    """Runs the sorted pairs `first : first + size`, and sums their weighted outputs by token."""
     rows = jnp.minimum(first + jnp.arange(size), len(pairs.token) - 1)
     counts = jnp.diff(jnp.clip(jnp.cumsum(pairs.counts) - first, 0, size), prepend=0)
 

@@ -48,9 +48,9 @@ class RopeScaling:
     """Slows the rotation, so that a model reads texts longer than it was first trained on.
 
     Attributes:
-      factor: by how much.
-      wavelengths: as in Llama 3, pairs that turn in fewer tokens than the first keep their rate,
-        those that take more than the second are slowed in full, and the rest in part.
+      factor: the rotation frequencies are divided by this.
+      wavelengths: Llama 3's `(short, long)` limits, in tokens. Wavelengths below `short` are not
+        scaled, those above `long` are scaled in full, and those in between are interpolated.
     """
 
     factor: float
@@ -70,7 +70,7 @@ def rotate(
     proportion: float,
     scaling: RopeScaling | None = None,
 ) -> Float[Array, "batch length heads size"]:
-    """Turns the fastest `proportion` of each head's pairs, which lie half a head apart."""
+    """Applies RoPE to the fastest `proportion` of the pairs `(i, i + size / 2)` in each head."""
     half = x.shape[-1] // 2
     rates = base ** (-np.arange(half) / half)
     rates = (scaling(rates) if scaling else rates).astype(np.float32)

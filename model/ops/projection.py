@@ -18,7 +18,7 @@ from ...common.trees import flatten, nest
 from ..chips import Kind
 from ..sharding import MODEL, current
 
-PROJECTED = "projected"  # Names each result, for a policy of rematerialisation.
+PROJECTED = "projected"  # The `checkpoint_name` of every projection's output, for remat policies.
 FORMATS = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
 
@@ -28,10 +28,10 @@ class Quantized:
     """A weight in 8 bits, with a scale for each output.
 
     Attributes:
-      values: of the weight's shape.
-      scale: of the weight's shape without its input axes.
-      inputs_too: round the inputs to 8 bits as well, on a chip that multiplies those. It is faster
-        and less exact, and has no gradient.
+      values: the 8-bit values, in the weight's shape.
+      scale: the scales, in the weight's shape without its input axes.
+      inputs_too: whether to quantize the activations as well, on a chip with 8-bit matmuls. That is
+        faster and less exact, and has no gradient.
     """
 
     values: jax.Array
@@ -60,10 +60,10 @@ def accumulator(dtype: Any) -> Any:
 
 
 def product(multiply: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
-    """`multiply(x, y)`, summed in 32 bits.
+    """Computes `multiply(x, y)` with 32-bit accumulation.
 
-    Its gradient then arrives in float32, and a CPU multiplies that three times slower than
-    bfloat16. So there, the derivative is taken in the operands' type.
+    The cotangent is then float32, which a CPU multiplies three times slower than bfloat16. So on a
+    CPU, the derivative is computed in the operands' dtype.
     """
     wide = functools.partial(multiply, preferred_element_type=accumulator(x.dtype))
     if x.dtype != jnp.bfloat16 or current().kind is not Kind.CPU or current().sampling:
@@ -150,7 +150,7 @@ def _chip_multiplies(dtype: Any) -> bool:
 def _round(
     x: Float[Array, "*shape"], axes: tuple[int, ...], dtype: Any, split: bool = False
 ) -> tuple[jax.Array, Float[Array, "*rest"]]:
-    """`x` in 8 bits, and the scales at which the largest number along `axes` just fits."""
+    """Quantizes `x` to 8 bits by its absolute maximum along `axes`, and also returns the scales."""
     largest = 127.0 if dtype == jnp.int8 else float(jnp.finfo(dtype).max)
     top = abs(x).max(axes, keepdims=True).astype(jnp.float32)
     scale = jnp.maximum(jax.lax.pmax(top, MODEL) if split else top, 1e-30) / largest
@@ -165,14 +165,14 @@ def quantize_weight(
 
 
 def quantized_axes(path: str, input_axes: Callable[[str], tuple[int, ...]]) -> tuple[int, ...]:
-    """Empty for a weight that stays as it is. A router is tiny, and its errors swap experts."""
+    """Returns no axes for a weight to leave as it is. Routers are tiny, and errors swap experts."""
     return () if "router" in path else input_axes(path)
 
 
 def quantize(
     params: dict[str, Any], input_axes: Callable[[str], tuple[int, ...]], format_name: str
 ) -> dict[str, Any]:
-    """For sampling: every projection becomes a product of 8-bit operands."""
+    """Quantizes every projection for sampling, so that both of its operands have 8 bits."""
 
     def convert(w: Any, axes: tuple[int, ...]) -> Weight:
         if isinstance(w, LowRank):
@@ -188,7 +188,7 @@ def quantize(
 
 
 def widen(w: Any, axes: tuple[int, ...]) -> Any:
-    """The plain array that a `Quantized` stands for. Any other weight stays as it is."""
+    """Dequantizes a `Quantized` weight to float32, and returns any other weight unchanged."""
     if not isinstance(w, Quantized):
         return w
     rest = [1 if axis in axes else w.values.shape[axis] for axis in range(-w.values.ndim, 0)]
@@ -200,7 +200,7 @@ def shape_of(w: Weight) -> tuple[int, ...]:
 
 
 def part_specs(w: Weight, spec: PartitionSpec, axes: tuple[int, ...]) -> Any:
-    """How the arrays of `w` are split, if the plain weight is split as `spec`."""
+    """Returns a spec for each array in `w`, given the `spec` of the plain weight."""
     sides = (*spec, *[None] * (len(shape_of(w)) - len(spec)))
     outputs = [sides[axis] for axis in range(-len(sides), 0) if axis not in axes]
     match w:

@@ -20,7 +20,7 @@ from ..sharding import by_example, current
 from .projection import product, tensordot
 
 PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
-_KEPT_LOGITS = 2**26  # 256 MiB, which a CPU rather keeps for the gradient than computes again.
+_KEPT_LOGITS = 2**26  # Up to 256 MiB of logits, a CPU saves them instead of recomputing them.
 NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
 
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -37,9 +37,7 @@ class Readout:
     """The output embedding: a logit is a hidden state's dot product with a row of `table`."""
 
     table: Float[Array, "rows embed"]
-    tokens: (
-        Int[Array, "rows"] | None
-    )  # The ascending token of each row, if not the whole vocabulary.
+    tokens: Int[Array, "rows"] | None  # Each row's token, ascending; None for the whole vocabulary.
     softcap: float | None = dataclasses.field(metadata={"static": True})
 
     def only(self, tokens: Sequence[int]) -> "Readout":
@@ -47,7 +45,7 @@ class Readout:
         return Readout(self.table[self.row_of(listed)], listed, self.softcap)
 
     def covers(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-        """Whether each token has a row. `row_of` gives any other token a neighbour's."""
+        """Whether each token has a row. `row_of` maps a token without one to a neighbour's row."""
         return self.token_of(self.row_of(tokens)) == tokens
 
     def row_of(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
@@ -93,7 +91,7 @@ def cross_entropy(
     hidden: Float[Array, "batch length embed"],
     targets: Int[Array, "batch length"],
 ) -> Float[Array, "batch length"]:
-    """Each target's loss. Neither it nor its gradient holds more than a few pieces' logits."""
+    """Returns each target's loss. Both passes hold only a few pieces of the logits at a time."""
     return by_example(_cross_entropy, readout, hidden, targets)
 
 

@@ -1,4 +1,4 @@
-"""What a sampler needs of the softmax over the vocabulary, computed without holding it."""
+"""The softmax statistics that a sampler needs, computed without holding all of the logits."""
 
 import functools
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from .readout import NEVER, PIECE, Piece, Readout, einsum
 
 _BLOCK = VOCAB_BLOCK  # Rows that share one maximum and one mass.
 _FEW_LOGITS = 2**23  # 32 MiB of them.
-_TOKENS = 256  # About as many as it takes to pay for reading the table once.
+_TOKENS = 256  # About this many tokens amortise one read of the table.
 
 
 class Belief(NamedTuple):
@@ -39,12 +39,12 @@ def summarize(
     *,
     greedy: bool = False,
 ) -> Belief:
-    """The softmax at each example's temperature. Fields that go unused are compiled away.
+    """Summarises the softmax at each example's temperature. XLA removes the unused fields.
 
     Args:
-      live: the examples that matter. With a large vocabulary, the others are skipped.
-      greedy: the sample goes unused. It would differ between the two ways to compute the rest, and
-        for a few tokens on a CPU it is faster to hold all of their logits.
+      live: the examples whose results are needed. With a large vocabulary, the others are skipped.
+      greedy: a promise not to read `sample`. For a few tokens on a CPU, this allows a faster path
+        that holds all of their logits, and that would draw a different sample.
     """
     examples = (hidden, temperature, keys)
     few = hidden[..., 0].size * len(readout.table) <= _FEW_LOGITS and not current().in_place
@@ -56,7 +56,7 @@ def summarize(
         table: Any = PartitionSpec(MODEL if split else None)
         specs = (Readout(table, PartitionSpec(), readout.softcap), rows, rows)  # type: ignore[arg-type]
         each = functools.partial(
-            _of_the_live, functools.partial(_summarize_in_pieces, ranks, split)
+            _summarize_live, functools.partial(_summarize_in_pieces, ranks, split)
         )
         belief = devices.on_each_device(each, specs, rows)(readout, examples, live)
     return belief._replace(
@@ -69,16 +69,16 @@ def likeliest(
     hidden: Float[Array, "batch canvas embed"],
     live: Bool[Array, "batch"] | None = None,
 ) -> tuple[Int[Array, "batch canvas"], Float[Array, "batch canvas"]]:
-    """Each position's best token and its probability. A table split over devices stays in place."""
+    """Returns each position's argmax and its probability, without gathering a sharded table."""
     keys = jnp.zeros((len(hidden), 2), jnp.uint32)
     belief = summarize(readout, hidden, jnp.ones(len(hidden)), keys, 1, live, greedy=True)
     return belief.top_tokens[..., 0], belief.top_probs[..., 0]
 
 
-def _of_the_live(
+def _summarize_live(
     summary: Any, readout: Readout, examples: tuple, live: Bool[Array, "batch"] | None
 ) -> Belief:
-    """Takes the live examples first, a few at a time, and gives zeros for the rest."""
+    """Summarises the live examples, a few at a time. Groups with no live example get zeros."""
     batch, length = examples[0].shape[:2]
     if live is None or batch == 1:
         return summary(readout, *examples)
@@ -97,7 +97,7 @@ def _of_the_live(
 def _top_k(
     x: Float[Array, "*shape n"], k: int
 ) -> tuple[Float[Array, "*shape k"], Int[Array, "*shape k"]]:
-    """As `lax.top_k`, which sorts every row on a CPU."""
+    """Computes `lax.top_k` by repeated maxima, because `lax.top_k` sorts every row on a CPU."""
     places = jnp.arange(x.shape[-1])
     values, indices = [], []
     for _ in range(k):
@@ -130,9 +130,9 @@ class _Sums(NamedTuple):
     """An online softmax, as in flash attention. Its weights are w = exp(logit - max)."""
 
     max: Float[Array, "*n 1"]
-    total: Float[Array, "*n 1"]  # Of w.
-    surprisal: Float[Array, "*n 1"]  # Of -w log w.
-    expected: Float[Array, "*n embed"]  # Of w times the row.
+    total: Float[Array, "*n 1"]  # sum(w)
+    surprisal: Float[Array, "*n 1"]  # sum(-w * log(w))
+    expected: Float[Array, "*n embed"]  # sum(w * table row)
 
 
 class _Blocks(NamedTuple):
@@ -171,7 +171,7 @@ def _add_piece(
 
 
 def _join_devices(sums: _Sums, blocks: _Blocks, rows: int) -> tuple[_Sums, _Blocks]:
-    """From those of each device's `rows` of the table, what one device would have found."""
+    """Merges the statistics of all devices, each of which holds `rows` rows of the table."""
     top = jax.lax.pmax(sums.max, MODEL)
     sums = _Sums(top, *jax.lax.psum(_raise_max(sums, top)[1:], MODEL))
 
@@ -224,7 +224,7 @@ def _summarize_in_pieces(
         stage_keys = jax.vmap(lambda key: jax.random.fold_in(key, stage))(keys)
         return jax.vmap(jax.random.categorical)(stage_keys, logits)[..., None]
 
-    # A piece, a block in it, then a token in that: a few hundred random numbers, not 262,144.
+    # Sampling a piece, then a block, then a token takes a few hundred random numbers, not 262,144.
     log_masses = blocks.log_mass.reshape(batch, length, -1, PIECE // _BLOCK)
     piece = draw(jax.nn.logsumexp(log_masses, -1), 0)
     block = draw(jnp.take_along_axis(log_masses, piece[..., None], 2)[:, :, 0], 1)

@@ -1,4 +1,4 @@
-"""One layer's arithmetic, on one device: which may hold only some heads, units and experts."""
+"""One transformer layer on one device, which may hold only some heads, MLP units and experts."""
 
 import dataclasses
 import functools
@@ -23,16 +23,16 @@ from .shifted import Joined, Shifted
 class Context(NamedTuple):
     """What a layer reads beside the residual stream."""
 
-    past: KV | None  # The cache's.
-    shared: KV | None  # An earlier layer's, of the tokens being read, in place of its own.
-    embedding: Float[Array, "batch length width"] | None  # Its own, of those tokens.
-    shifted: Shifted | Joined | None = None  # Where they lie, if not simply after the cache.
+    past: KV | None  # This layer's KV cache.
+    shared: KV | None  # An earlier layer's keys and values, if this layer shares them.
+    embedding: Float[Array, "batch length width"] | None  # The tokens' per-layer embeddings.
+    shifted: Shifted | Joined | None = None  # Custom positions and attention mask.
 
 
 def norm(
     config: GemmaConfig, params: Params, name: str, x: Float[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
-    """A config without this norm has no weights for it."""
+    """Applies the RMS norm called `name`, or returns `x` if the model has no such norm."""
     if name not in params:
         return x
     scale, offset = params[name]["scale"], config.norm_offset
@@ -47,7 +47,7 @@ def dense_mlp(
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """All that distinguishes one use of a layer from another, apart from its weights."""
+    """The static description of one call of a layer. It holds no weights."""
 
     config: GemmaConfig
     heads: Heads
@@ -104,7 +104,7 @@ class Block:
         kv = context.shared or self._keys(params, x, positions)
         own, past, split = kv, context.past, current().splits("heads", config.num_heads)
         if split and not current().splits("heads", self.heads.kv_heads):
-            # Too few key heads to share out: every device has them all, and picks its queries' own.
+            # The key heads are too few to shard. Each device has all, and picks those it needs.
             held, group = q.shape[2], config.num_heads // self.heads.kv_heads
             queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
             own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))

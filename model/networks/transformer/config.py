@@ -9,7 +9,7 @@ from ...ops.layers import ACTIVATIONS, RopeScaling
 
 
 class Heads(NamedTuple):
-    """One layer's attention."""
+    """The attention settings of one layer."""
 
     kv_heads: int
     size: int
@@ -31,28 +31,28 @@ class GemmaConfig:
       num_heads, num_kv_heads, head_dim: query heads, the key heads that they share, and their size.
         If `num_kv_heads` is None, each query head has a key head of its own.
       attention_types: a letter for each layer: L for local (sliding), G for global.
-      final_logit_softcap: logits are squashed by `tanh` to lie within this.
+      final_logit_softcap: the logits become `cap * tanh(logits / cap)`.
       use_post_attn_norm, use_post_ffw_norm: normalise a branch before it joins the residual stream.
       sliding_window_size: how many tokens a local layer sees.
       num_global_kv_heads, global_key_size: for global layers, if they differ from local ones.
       k_eq_v_global: global layers take their keys and values from one projection.
       local_base_frequency, global_base_frequency: the bases of the rotary positions.
-      local_rope_proportion, global_rope_proportion: the share of a head that is rotated.
-      num_experts, expert_dim, top_k_experts: a mixture beside the dense MLP, if there are experts.
-      autoregressive: it was trained on next tokens, and has no weights made for denoising.
-      activation: of the dense MLP: gelu, in its tanh form, or silu.
+      local_rope_proportion, global_rope_proportion: the fraction of a head that is rotated.
+      num_experts, expert_dim, top_k_experts: an optional mixture of experts beside the dense MLP.
+      autoregressive: the model was trained on next tokens, and has no weights made for denoising.
+      activation: the dense MLP's activation: gelu, in its tanh form, or silu.
       use_query_key_norm, use_value_norm: normalise each head's queries and keys, and its values.
-      norm_offset: is added to the scale of every norm.
-      query_scale: multiplies the attention scores.
-      use_qkv_bias: the projections to queries, keys and values have one.
-      use_skip_scale: each block multiplies its output by a learned number.
-      scale_embeddings: multiply them by the square root of their width.
-      tie_embeddings: the readout's table is the embedder's.
-      global_rope_scaling: of the global layers' rotary positions.
-      layer_embed_dim: if not 0, each layer has an embedding of its own of every token, this wide.
-      num_kv_shared_layers: so many last layers take the keys and values of the last earlier layer
-        of their type.
-      kv_shared_hidden_dim: the width of those layers' MLP, if it differs.
+      norm_offset: a constant that is added to the learned scale of every norm.
+      query_scale: a constant that multiplies the attention scores.
+      use_qkv_bias: the query, key and value projections have biases.
+      use_skip_scale: each block multiplies its output by a learned scalar.
+      scale_embeddings: the token embeddings are multiplied by `sqrt(embed_dim)`.
+      tie_embeddings: the readout uses the input embedding table.
+      global_rope_scaling: stretches the global layers' rotary positions for long contexts.
+      layer_embed_dim: the width of the per-layer token embeddings, or 0 for none.
+      num_kv_shared_layers: this many final layers compute no keys and values. Each reuses those of
+        the last layer of its type that does.
+      kv_shared_hidden_dim: the MLP width in those final layers, if it differs.
     """
 
     num_embed: Count
@@ -124,7 +124,7 @@ class GemmaConfig:
         return self.attention_types[: -self.num_kv_shared_layers or None]
 
     def kv_source(self, layer: int) -> int:
-        """The layer whose keys and values this one attends to: usually itself."""
+        """Returns the layer whose keys and values `layer` attends to, which is usually itself."""
         own = self._types_with_keys
         return layer if layer < len(own) else own.rindex(self.attention_types[layer])
 
@@ -156,7 +156,7 @@ class GemmaConfig:
 
     @classmethod
     def from_gemma(cls, preset: Any) -> "GemmaConfig":
-        """From a `TransformerConfig`, such as `gm.nn.Gemma4_26B_A4B.config`."""
+        """Converts a `TransformerConfig`, such as `gm.nn.Gemma4_26B_A4B.config`."""
         fields = {f.name: getattr(preset, f.name, f.default) for f in dataclasses.fields(cls)}
         fields["attention_types"] = "".join(kind.name[0] for kind in preset.attention_types)
         return cls(**fields)  # type: ignore[arg-type]

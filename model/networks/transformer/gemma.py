@@ -26,8 +26,8 @@ from .config import GemmaConfig
 from .positions import KV, AxesByHead, LayoutPositions, LearnedPositions, Positions
 
 
-class _Read(NamedTuple):
-    """The `layers` of an autoregressive model's cache. Its denoiser needs the last token again."""
+class _KVAndTokens(NamedTuple):
+    """An autoregressive model's `Cache.layers`. The shifted denoiser re-reads the last token."""
 
     kv: list[KV | None]
     tokens: Int[Array, "batch capacity"]
@@ -36,8 +36,8 @@ class _Read(NamedTuple):
 def _extended(
     cache: Cache, layers: Any, count: Int[Array, "batch"], hidden: Float[Array, "batch _ embed"]
 ) -> Cache:
-    # XLA copies the whole cache twice, unless it can tell that the write comes after every read.
-    # So the place depends on the pass's result, in a way that changes nothing for a sound one.
+    # XLA copies the whole cache twice, unless it can tell that the write comes after every read. So
+    # the write offset depends on the pass's output. The extra term is 0 unless that is NaN.
     start = cache.length - jnp.isnan(hidden[:, 0, 0])
     write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
     layers = jax.tree.map(lambda old, new: write(old, new, start), cache.layers, layers)
@@ -46,24 +46,24 @@ def _extended(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gemma:
-    """See `Backbone`. Its config makes it Gemma 4, or any other family's decoder.
+    """A transformer backbone. Its config makes it Gemma 4 or any other supported decoder.
 
-    An `autoregressive` model has a denoiser of its own kind; see `shifted.py`.
+    An `autoregressive` model denoises with its inputs shifted by one; see `shifted.py`.
 
     Attributes:
-      config: the sizes.
-      layout: a task's structure, in place of rotary positions. See `positions.py`.
-      self_conditioning: whether the denoiser sees its previous prediction. That of an
-        autoregressive model never does.
-      dtype: of activations and matmuls, whatever the weights are stored in.
-      remat: recompute each block in the backward pass, and keep only its input. A deep model
-        then also trains as a loop over its layers; see `repeats.py`.
-      remat_matmuls: if False, `remat` keeps the projections' results. That takes more memory, and
-        hardly any time.
-      recurrence: gives the denoiser a state that it carries from pass to pass, and a doubt.
-      positions: learned ones, in place of rotary positions.
-      axes_by_head: with a layout, each of the denoiser's heads attends along one axis, and only on
-        the canvas. Otherwise each layer does, on the canvas and in the prompt.
+      config: the architecture and its sizes.
+      layout: a task's structure, which replaces rotary positions. See `positions.py`.
+      self_conditioning: whether the denoiser sees its previous prediction. An autoregressive model
+        ignores this, and never does.
+      dtype: the dtype of activations and matmuls. The weights may be stored in another.
+      remat: whether to save only each block's input, and recompute the block in the backward pass.
+        A deep model then also trains as a scan over its layers; see `repeats.py`.
+      remat_matmuls: if False, `remat` also saves the projections' outputs. That needs more memory,
+        but the recomputation then takes hardly any time.
+      recurrence: gives the denoiser a state that it carries between passes, and a doubt head.
+      positions: learned positions, which replace rotary ones.
+      axes_by_head: with a layout, each denoiser head attends along one axis, and only to the
+        canvas. If False, each layer attends along one axis, to both the canvas and the prompt.
     """
 
     config: GemmaConfig
@@ -101,12 +101,12 @@ class Gemma:
 
     @property
     def mask_token(self) -> int | None:
-        """An autoregressive model has an embedding for it, beyond those of its vocabulary."""
+        """An autoregressive model's mask id, which is the first id past its vocabulary."""
         return self.vocab_size if self.config.autoregressive else None
 
     @property
     def joint_passes(self) -> bool:
-        """Whether one pass can both encode and denoise, as in the three methods after `denoise`."""
+        """Whether `denoise_next`, `check_and_draft` and `denoise_all` can be used."""
         return self.config.autoregressive and not self.recurrence
 
     def init(self, key: Key[Array, ""]) -> Params:
@@ -140,7 +140,9 @@ class Gemma:
         x = self._embed(params, tokens, start)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=True)
         layers = (
-            _Read(found, jnp.asarray(tokens, jnp.int32)) if self.config.autoregressive else found
+            _KVAndTokens(found, jnp.asarray(tokens, jnp.int32))
+            if self.config.autoregressive
+            else found
         )
         if cache is None:
             return hidden, Cache(count, layers)
@@ -148,7 +150,7 @@ class Gemma:
 
     def start(self, batch: int, canvas_size: int) -> State:
         zeros = jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
-        expected = zeros if self._conditions else ()
+        expected = zeros if self._self_conditioned else ()
         return {"expected": expected, "carried": zeros} if self.recurrence else expected
 
     @jax.named_scope("denoiser")
@@ -161,7 +163,7 @@ class Gemma:
             row = self._shifted(*nothing, canvas, cache)
             tokens = row.tokens
         x = self._embed(params, tokens, None)
-        if self._conditions:
+        if self._self_conditioned:
             expected = state["expected"] if self.recurrence else state
             x += self._condition(params["self_conditioner"], expected)
         x = x if row else rms_norm(x, self.config.norm_eps)
@@ -182,19 +184,19 @@ class Gemma:
         canvas: Int[Array, "batch canvas"],
         cache: Cache,
     ) -> tuple[Denoised, Cache]:
-        """`encode` of `count` tokens of a canvas and `denoise` of the next, in one pass."""
+        """Encodes `count` tokens of a `finished` canvas and denoises the next one, in one pass."""
         width, start = finished.shape[1], cache.length
         row = self._shifted(finished, count, canvas, cache)
         x = self._embed(params, row.tokens, None)
         hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
-        layers = _Read(jax.tree.map(lambda x: x[:, :width], found), finished)
+        layers = _KVAndTokens(jax.tree.map(lambda x: x[:, :width], found), finished)
         denoised = Denoised(hidden[:, width:], (), jnp.full(len(canvas), -jnp.inf))
         return denoised, _extended(cache, layers, count, hidden)
 
     def check_and_draft(
         self, params: Params, tokens: Int[Array, "batch length"], cache: Cache
     ) -> tuple[Float[Array, "batch length embed"], Cache]:
-        """As `encode` with a count of 0, but the masks that end `tokens` are denoised."""
+        """Encodes `tokens` and denoises their trailing masks. The cache keeps its `length`."""
         start, mask, none = cache.length, self.vocab_size, jnp.zeros_like(cache.length)
         canvas = jnp.pad(tokens[:, None, 1:], ((0, 0), (0, 0), (0, 1)), constant_values=mask)
         row = shifted.arrange(
@@ -202,7 +204,7 @@ class Gemma:
         )
         x = self._embed(params, tokens, None)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=False, row=row)
-        return hidden, _extended(cache, _Read(found, tokens), none, hidden)
+        return hidden, _extended(cache, _KVAndTokens(found, tokens), none, hidden)
 
     def denoise_all(
         self,
@@ -212,11 +214,14 @@ class Gemma:
         count: Int[Array, "batch"],
         canvases: Int[Array, "batch canvases canvas"],
     ) -> list[Float[Array, "batch _ embed"]]:
-        """The encoder's and the denoiser's states, for each canvas as if those before were clean.
+        """Encodes `tokens` and denoises every canvas, each given the clean text before it.
 
         Args:
-          shared_prefix: what every prompt begins with, if anything.
-          tokens: the other `count` of each prompt, and then the clean answer.
+          shared_prefix: the tokens that begin every prompt. It may be empty.
+          tokens: the remaining `count` tokens of each prompt, followed by the clean answer.
+
+        Returns:
+          The encoder's hidden states, and the denoiser's.
         """
         start, mask = jnp.full(len(tokens), len(shared_prefix)), self.vocab_size
         last = jnp.full((len(tokens), 1), shared_prefix[-1] if len(shared_prefix) else mask)
@@ -226,20 +231,18 @@ class Gemma:
             row = shifted.Joined.of(shared_prefix, row, 1 if len(tokens) % ways else ways)
         x = self._embed(params, row.tokens, None)
         hidden = self._blocks(params, row.tokens, x, start[: len(x)], None, False, row)[0]
-        return jnp.split(
-            row.split(hidden)[1] if len(shared_prefix) else hidden, [tokens.shape[1]], 1
-        )
+        hidden = row.split(hidden)[1] if len(shared_prefix) else hidden
+        return jnp.split(hidden, [tokens.shape[1]], 1)
 
     def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
-        if not self._conditions:
+        if not self._self_conditioned:
             return state
         expected = (expected * self.config.embed_dim**0.5).astype(self.dtype)
         return state | {"expected": expected} if self.recurrence else expected
 
     def readout(self, params: Params) -> Readout:
-        table = params["embedder"][
-            f"{'input' if self.config.tie_embeddings else 'output'}_embedding"
-        ]
+        side = "input" if self.config.tie_embeddings else "output"
+        table = params["embedder"][f"{side}_embedding"]
         readout = Readout(table, None, self.config.final_logit_softcap)
         return readout.only(self.layout.answer_tokens) if self.layout else readout
 
@@ -250,7 +253,7 @@ class Gemma:
         return self.positions or Positions()
 
     @property
-    def _conditions(self) -> bool:
+    def _self_conditioned(self) -> bool:
         return self.self_conditioning and not self.config.autoregressive
 
     def _shifted(
@@ -280,7 +283,7 @@ class Gemma:
     def _look_up(
         self, table: Float[Array, "vocab width"], tokens: Int[Array, "batch length"]
     ) -> Float[Array, "batch length width"]:
-        """The mask token, which lies beyond the table, gets zeros."""
+        """Looks up embeddings. The mask token lies beyond the table, and gets zeros."""
         if not self.config.autoregressive:
             return table[tokens].astype(self.dtype)
         return jnp.take(table, tokens, 0, fill_value=0).astype(self.dtype)
@@ -291,7 +294,7 @@ class Gemma:
         tokens: Int[Array, "batch length"],
         x: Float[Array, "batch length embed"],
     ) -> list[Any]:
-        """Each layer's own embedding of a token, mixed with a projection of the usual one."""
+        """Mixes each layer's own token embedding with a projection of the input embedding."""
         config, layers = self.config, len(self.config.attention_types)
         if not config.layer_embed_dim:
             return [None] * layers
@@ -323,7 +326,7 @@ class Gemma:
         blocks = [Block.of(config, i, self._positions, encoder) for i in layers]
         weights = [params[f"layer_{i}"] for i in layers]
         pasts: Any = [None] * len(layers) if cache is None else cache.layers
-        pasts = pasts.kv if isinstance(pasts, _Read) else pasts
+        pasts = pasts.kv if isinstance(pasts, _KVAndTokens) else pasts
         embedded = self._layer_embeddings(params, tokens, x)
         contexts = [Context(pasts[config.kv_source(i)], None, embedded[i]) for i in layers]
         found: list[KV | None] = []
@@ -345,7 +348,7 @@ class Gemma:
     ) -> tuple[Float[Array, "batch length embed"], KV | None]:
         def run(params: Any, x: Float[Array, "batch length embed"], *others: object) -> Any:
             params = params.pick() if isinstance(params, repeats.Choice) else params
-            if self.remat:  # Or XLA gathers a block's weights early, and keeps them for all passes.
+            if self.remat:  # The barrier stops XLA from gathering weights early and keeping them.
                 params, x = jax.lax.optimization_barrier((params, x))
             devices = current()
             params = self._narrow_experts(params) if devices.mesh.size > 1 else params
@@ -359,7 +362,7 @@ class Gemma:
         return (recomputed if self.remat else run)(*args)
 
     def _narrow_experts(self, params: Params) -> Params:
-        """Trained weights are float32. Cast before they are gathered, half as many bytes travel."""
+        """Casts float32 experts to the compute dtype before the all-gather, to halve its bytes."""
         weights = flatten(params)
         narrow = {p: w.astype(self.dtype) for p, w in weights.items() if is_wide_expert(self, p, w)}
         # Without the barrier, XLA moves a cast back behind the gather.

@@ -1,4 +1,4 @@
-"""The weights, under the names and shapes that the `gemma` package gives those that it has."""
+"""The transformer's weights. Those that the `gemma` package also has keep its names and shapes."""
 
 import math
 
@@ -66,7 +66,9 @@ def _attention(config: GemmaConfig, index: int) -> Shapes:
         "attn_vec_einsum/w": (config.num_heads, heads.size, width),
     }
     if config.use_query_key_norm:
-        shapes |= {f"{name}_norm/scale": (heads.size,) for name in ["query"] + ["key"] * own_keys}
+        shapes["query_norm/scale"] = (heads.size,)
+        if own_keys:
+            shapes["key_norm/scale"] = (heads.size,)
     if own_keys and heads.k_eq_v:
         shapes["k_einsum/w"] = (heads.kv_heads, width, heads.size)
     elif own_keys:
@@ -79,14 +81,21 @@ def _attention(config: GemmaConfig, index: int) -> Shapes:
 
 def _layer(config: GemmaConfig, index: int) -> Shapes:
     width = config.embed_dim
-    scales = ["skip_scale"] + ["encoder_skip_scale"] * (not config.autoregressive)
-    shapes: Shapes = dict.fromkeys(scales * config.use_skip_scale, (1,))
+    shapes: Shapes = {}
+    if config.use_skip_scale:
+        shapes["skip_scale"] = (1,)
+        if not config.autoregressive:
+            shapes["encoder_skip_scale"] = (1,)
     shapes |= _attention(config, index)
     norms = ["pre_attention", "pre_ffw"]
-    norms += ["post_attention"] * config.use_post_attn_norm
-    norms += ["post_ffw"] * config.use_post_ffw_norm
+    if config.use_post_attn_norm:
+        norms.append("post_attention")
+    if config.use_post_ffw_norm:
+        norms.append("post_ffw")
     if experts := config.num_experts:
-        norms += ["pre_ffw2"] + ["post_ffw1", "post_ffw2"] * config.use_post_ffw_norm
+        norms.append("pre_ffw2")
+        if config.use_post_ffw_norm:
+            norms += ["post_ffw1", "post_ffw2"]
         shapes |= {
             "mlp/gating_einsum/w": (experts, 2, config.expert_dim, width),
             "mlp/linear/w": (experts, config.expert_dim, width),
@@ -124,11 +133,11 @@ def shapes(config: GemmaConfig, *, self_conditioning: bool = True) -> Shapes:
 def initial_value(
     config: GemmaConfig, key: Key[Array, ""], path: str, shape: tuple[int, ...]
 ) -> Float[Array, "*shape"]:
-    """Unit-variance activations, and half of that where a block writes to the residual stream."""
+    """Uses fan-in scaling, with a gain of 0.5 where a block writes to the residual stream."""
     if path.endswith("_bias"):
         return jnp.zeros(shape)
     if len(shape) == 1 and path != MASK:
-        # Together with `query_scale`, the query's norm divides the scores by the root of the size.
+        # The query norm's scale times `query_scale` gives the usual `1 / sqrt(head_dim)`.
         value = shape[0] ** -0.5 / config.query_scale if "query_norm" in path else 1.0
         return jnp.full(shape, value - config.norm_offset * ("norm/" in path), jnp.float32)
     fan_in = math.prod(shape[axis] for axis in input_axes(path) or (-1,))

@@ -1,4 +1,4 @@
-"""Where a token is, and which others it sees: in a sequence, or in the structure of a layout."""
+"""Position encodings and attention masks, for plain sequences and for a task's layout."""
 
 import dataclasses
 from typing import Any
@@ -30,7 +30,7 @@ class Positions:
     """A sequence, with rotary positions. A canvas continues from the tokens before it."""
 
     def shapes(self, config: GemmaConfig) -> Shapes:
-        """The weights that it adds to the model."""
+        """Returns the shapes of the weights that this encoding adds to the model."""
         return {}
 
     def for_layer(self, index: int) -> "Positions":
@@ -42,7 +42,7 @@ class Positions:
         x: Float[Array, "batch length embed"],
         start: Int[Array, "batch"] | None,
     ) -> Float[Array, "batch length embed"]:
-        """Adds positions to the embeddings of tokens from `start` on or, with None, of a canvas."""
+        """Adds position embeddings from `start` on. A `start` of None means a canvas."""
         return x
 
     def rotate(
@@ -56,7 +56,7 @@ class Positions:
     def mask(
         self, heads: Heads, queries: Int[Array, "batch queries"], keys: Int[Array, "#batch keys"]
     ) -> Bool[Array, "batch queries keys"]:
-        """Which key positions each query position sees, causally."""
+        """Returns the causal mask, limited to the layer's sliding window."""
         queries, keys = queries[:, :, None], keys[:, None, :]
         mask = keys <= queries
         return mask & (keys > queries - heads.window) if heads.window else mask
@@ -84,7 +84,7 @@ class Positions:
         past: KV,
         positions: Int[Array, "batch canvas"],
     ) -> Float[Array, "batch canvas heads size"]:
-        """The denoiser's: the canvas sees all of itself, and shares its first position's window."""
+        """Attends to the whole canvas, and to the cache within the first position's window."""
         first = positions[:, :1]
         return attend(q, [Keys(*own), self._cached(heads, past, first, first)])
 
@@ -95,20 +95,20 @@ class Positions:
         queries: Int[Array, "batch queries"],
         end: Int[Array, "batch 1"],
     ) -> Keys:
-        """What lies in the cache from `end` on is padding, or the answer."""
+        """Masks the cache from `end` on, where it holds padding or the clean answer."""
         entries = jnp.arange(past[0].shape[1])[None]
         return Keys(*past, self.mask(heads, queries, entries) & (entries < end[..., None]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LearnedPositions(Positions):
-    """For tasks of a fixed shape: the model finds out for itself which places belong together.
+    """Learned absolute positions, with which a model discovers a fixed-shape task's structure.
 
-    Each place has an embedding, and each of the denoiser's heads a bias for every pair of places.
+    Each position has an embedding. Each denoiser head also has a bias for every pair of positions.
 
     Attributes:
-      context: the most tokens that the encoder reads: a prompt's and its answer's.
-      canvas_size: the dataset's.
+      context: the most tokens that the encoder reads, counting the prompt and the answer.
+      canvas_size: the dataset's canvas size.
     """
 
     context: Count
@@ -162,10 +162,10 @@ class LearnedPositions(Positions):
 
 @dataclasses.dataclass(frozen=True)
 class LayoutPositions(Positions):
-    """A layout. Each coordinate has an embedding, and layers attend along the axes in turn."""
+    """Axial attention on a layout. Each coordinate has an embedding, and each layer one axis."""
 
     layout: Layout
-    axis: int = 0  # The one along which this layer attends.
+    axis: int = 0  # The axis along which this layer attends.
 
     def shapes(self, config: GemmaConfig) -> Shapes:
         sizes = enumerate(max(values) + 1 for values in self.layout.coordinates)
@@ -230,16 +230,16 @@ class LayoutPositions(Positions):
         return attend(grouped(q), runs).reshape(q.shape)[:, np.argsort(order)]
 
     def _coordinate(self, axis: int, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        """Of positions in the prompt; -1 for those outside the part that the canvas mirrors."""
+        """Returns prompt positions' coordinates, or -1 outside the part that the canvas mirrors."""
         table = jnp.array([-1, *self.layout.coordinates[axis], -1])
         return table[jnp.clip(positions - self.layout.prompt_start + 1, 0, len(table) - 1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class AxesByHead(LayoutPositions):
-    """The denoiser's heads take the axes in turn, so one layer hears all of a position's groups.
+    """Gives each denoiser head its own axis, so that one layer sees all of a position's groups.
 
-    It does not attend to the prompt, whose known tokens are on the canvas.
+    The denoiser does not attend to the prompt, because the known tokens are also on the canvas.
     """
 
     def attend_canvas(
@@ -252,7 +252,7 @@ class AxesByHead(LayoutPositions):
         positions: Int[Array, "batch canvas"],
     ) -> Float[Array, "batch canvas heads size"]:
         axes, count = np.array(self.layout.coordinates), q.shape[2]
-        first: Any = self.axis  # Of this device's first head.
+        first: Any = self.axis  # Counts on to this device's first head.
         if current().splits("heads", heads.queries):
             first += count * jax.lax.axis_index(MODEL)
         orders = np.argsort(axes, 1, kind="stable")

@@ -1,8 +1,8 @@
-"""A deep stack as a loop over its layers, so that each kind of layer is compiled only once.
+"""Runs a deep stack as a scan over its layers, so that each kind of layer is compiled only once.
 
-The usual way is to store the layers' weights stacked, and scan over them. Ours stay apart, under
-the names that checkpoints have and where a sampler can read them in place. Stacking them inside the
-program holds a second copy of all of them, so in a large model each turn picks out its own.
+The usual way is to store the layers' weights stacked. Ours are stored separately, under their
+checkpoint names, so that a sampler can read them in place. Stacking them inside the program would
+hold a second copy of them all, so in a large model each iteration selects its own weights instead.
 """
 
 import functools
@@ -18,13 +18,13 @@ from jax import Array
 from ....common.shapes import Int
 from ...ops.projection import size_in_bytes
 
-_LEAST = 3  # Fewer turns would save too little compiling to pay for copying the weights.
-_STACKED_BYTES = 2**29  # Up to here a second copy does no harm, and compiles much faster.
+_MIN_REPEATS = 3  # Fewer would save too little compile time to pay for copying the weights.
+_STACKED_BYTES = 2**29  # Up to this size, a stacked copy is harmless and compiles much faster.
 
 
 def period(kinds: Sequence[Hashable]) -> int | None:
-    """The length of the shortest group that repeats often enough. The last may be cut short."""
-    sizes = range(1, len(kinds) // _LEAST + 1)
+    """Returns the shortest period that repeats often enough. The last repeat may be partial."""
+    sizes = range(1, len(kinds) // _MIN_REPEATS + 1)
     return next((n for n in sizes if all(k == kinds[i % n] for i, k in enumerate(kinds))), None)
 
 
@@ -35,7 +35,7 @@ def loop(
     x: Any,
     inputs: Sequence[Any],
 ) -> tuple[Any, list[Any]]:
-    """`x, outputs[i] = block(kind, weights[i], x, inputs[i])`, for the layers of all whole groups.
+    """Runs `x, outputs[i] = block(kind, weights[i], x, inputs[i])` over all complete groups.
 
     An outer scan goes over the groups, and an inner one over each run of equal kinds in a group.
     """
@@ -75,13 +75,13 @@ def loop(
 
 
 class Choice(NamedTuple):
-    """One turn's weights, not yet copied. A rematerialised block saves this, and not the copy.
+    """A lazy selection of one iteration's weights, which `remat` saves in place of a copy.
 
     Attributes:
-      options: every turn's weights.
-      scanned: this turn's slice of the stacked options. The picked weights send their gradient to
-        it, and its value is never read, so the stack is compiled away. Sent through `options`
-        instead, each turn would add zeros to the gradients of all other turns.
+      options: the weights of every iteration.
+      scanned: this iteration's slice of the stacked options. It only receives the gradient of the
+        selected weights. Its value is never read, so XLA removes the stack. If the gradient went
+        through `options`, each iteration would add zeros to the gradients of all the others.
     """
 
     options: Sequence[Any]

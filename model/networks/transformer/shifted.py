@@ -1,12 +1,12 @@
-"""The denoiser of an autoregressive model: what one pass reads, and which tokens see each other.
+"""The denoiser of an autoregressive model: the inputs of one pass, and their attention mask.
 
-Such a model has learnt to predict each token at the position before. So a canvas is read shifted by
-one, after the last clean token. Its tokens before the first mask attend causally, as they would in
-the encoder, and the others see the whole canvas. The first masked token is therefore predicted
-exactly as the encoder would predict it, and diffusion differs from greedy decoding only where it
-reveals more.
+Such a model predicts each token from the position before it. A canvas is therefore shifted right by
+one, and starts with the last clean token. Tokens before the first mask attend causally, as in the
+encoder, and the others attend to the whole canvas. So the first masked token is predicted exactly
+as the encoder would predict it. Diffusion differs from greedy decoding only where a pass reveals
+more than that token.
 
-The two roles share every weight, so the same pass can also encode clean tokens.
+The encoder and the denoiser share every weight, so the same pass can also encode clean tokens.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from .positions import KV, Positions
 
 
 class Shifted(NamedTuple):
-    """The clean tokens of one pass, and then its canvases."""
+    """The input of one pass: clean tokens, followed by shifted canvases."""
 
     tokens: Int[Array, "batch length"]
     positions: Int[Array, "batch length"]
@@ -44,14 +44,14 @@ class Shifted(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Examples that share an shared_prefix, end to end after one copy of it, in one row for each device.
+    """Examples with a shared prefix, packed after one copy of it into one row per device.
 
-    The shared_prefix so needs no pass of its own, and only attention takes the examples apart again.
+    The prefix then needs no pass of its own. Only attention separates the examples again.
     """
 
     tokens: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
-    examples: Shifted  # As if the shared_prefix were their cache.
+    examples: Shifted  # They treat the prefix as their cache.
 
     @classmethod
     def of(cls, shared_prefix: Int[Array, "shared"], examples: Shifted, rows: int) -> "Joined":
@@ -62,7 +62,7 @@ class Joined(NamedTuple):
         return cls(join(shared_prefix, examples.tokens), positions, examples)
 
     def split(self, x: Array) -> tuple[Array, Array]:
-        """The shared_prefix's part of each row, and the part of each example."""
+        """Splits packed rows into the prefix's part and each example's part."""
         shape = self.examples.tokens.shape
         shared, own = jnp.split(x, [x.shape[1] - shape[0] // len(x) * shape[1]], 1)
         return shared, own.reshape(*shape, *x.shape[2:])
@@ -87,12 +87,12 @@ def arrange(
     last: Int[Array, "batch 1"],
     mask: int,
 ) -> Shifted:
-    """Each canvas sees the clean text before it, and no other canvas.
+    """Lays out one pass, in which each canvas sees the clean text before it and no other canvas.
 
     Args:
-      clean: these follow the `start` tokens of the cache, of which `last` is the last, or `mask`
-        if there is none.
-      count: how many of them stand before the first canvas. The others are the clean canvases.
+      clean: the clean tokens that follow the `start` tokens in the cache.
+      count: how many of `clean` precede the first canvas. The rest are the clean canvases.
+      last: the last token in the cache, or `mask` if the cache is empty.
     """
     (batch, number, size), width = canvases.shape, clean.shape[1]
     offsets = count[:, None] + size * jnp.arange(number)
@@ -100,7 +100,7 @@ def arrange(
     shifted = jnp.concatenate([before[..., None], canvases[..., :-1]], -1)
     begins = jnp.maximum(start[:, None] + offsets - 1, 0)[..., None]
 
-    # Other noise than masks leaves no token that is known to be clean.
+    # Without masking noise, no token is known to be clean, so none attends causally.
     masked, places = canvases == mask, jnp.arange(size)
     causal = masked.any(-1, keepdims=True) & (places <= masked.argmax(-1, keepdims=True))
 
@@ -110,7 +110,7 @@ def arrange(
 
     in_order = start[:, None] + jnp.arange(width)
     positions = joined(in_order, begins + places)
-    first = joined(start[:, None], begins)[..., None]  # Of the run of tokens that each belongs to.
+    first = joined(start[:, None], begins)[..., None]  # Where each token's segment starts.
     reach = joined(in_order, begins + jnp.where(causal, places, size))[..., None]
     run, keys = np.repeat(np.arange(number + 1), [width] + [size] * number), positions[:, None]
     sees = jnp.where(run[:, None] == run, keys <= reach, (run == 0) & (keys < first))

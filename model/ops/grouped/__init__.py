@@ -22,7 +22,7 @@ from . import hopper, tiles, tpu
 
 
 def kernel_for(dtype: Any, w: Any) -> Any:
-    """The tiles take what the libraries' kernels cannot: 8 bits, and narrow matrices."""
+    """Picks a kernel. `tiles` handles what the libraries cannot: 8 bits, and narrow matrices."""
     regular = w.dtype.itemsize > 1 and w.shape[-1] % 64 == w.shape[-2] % 64 == 0
     if regular and current().kind is Kind.HOPPER and dtype in (jnp.bfloat16, jnp.float16):
         return hopper if importlib.util.find_spec("absl") else tiles  # JAX alone lacks it.
@@ -38,10 +38,10 @@ def matmul(
     counts: Int[Array, "groups"],
     transposed: bool = False,
 ) -> Float[Array, "rows outputs"]:
-    """The first `counts[0]` rows times `w[0]`, and so on. Rows left over hold anything at all.
+    """Multiplies the first `counts[0]` rows by `w[0]`, and so on. Leftover rows are undefined.
 
     Args:
-      transposed: `w` is `[groups, outputs, inputs]`. No kernel copies it to turn it round.
+      transposed: `w` is `[groups, outputs, inputs]`. No kernel makes a transposed copy of it.
     """
     return _matmul(kernel_for(x.dtype, w), transposed, x, w, counts)
 

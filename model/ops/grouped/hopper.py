@@ -18,7 +18,7 @@ def matmul(
     counts: Int[Array, "groups"],
     transposed: bool,
 ) -> Float[Array, "rows outputs"]:
-    """By JAX's own kernel. tokamax's takes one orientation, and would copy 1 GB a layer for it."""
+    """Uses JAX's kernel. tokamax's takes one orientation only, and would copy 1 GB per layer."""
     from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
     outputs = w.shape[1 if transposed else 2]
@@ -38,7 +38,7 @@ def matmul(
 def outer(
     x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
 ) -> Float[Array, "groups inputs outputs"]:
-    """By tokamax, from the `cuda` extra. JAX's own kernel asks the local machine for its GPU."""
+    """Uses tokamax, from the `cuda` extra, because JAX's kernel queries the local GPU."""
     if not importlib.util.find_spec("tokamax"):
         return tiles.outer(x, y, counts)
     import tokamax

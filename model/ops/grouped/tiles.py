@@ -13,21 +13,21 @@ from ..projection import accumulator
 
 
 def whole(x: Float[Array, "rows width"], size: int) -> Float[Array, "padded width"]:
-    """With rows of zeros, up to a whole number of tiles."""
+    """Pads `x` with rows of zeros to a multiple of `size` rows."""
     return jnp.pad(x, ((0, -len(x) % size), (0, 0)))
 
 
 class _Tiles(NamedTuple):
-    """In the order of their rows. Only the first `used` are real."""
+    """The tiles, in row order. Only the first `used` are real."""
 
     group: Int[Array, "tiles"]
     start: Int[Array, "tiles"]
-    end: Int[Array, "tiles"]  # Of the group. A group's last tile reaches past it.
+    end: Int[Array, "tiles"]  # The group's end, which its last tile may reach past.
     used: Int[Array, ""]
 
 
 def _cut(counts: Int[Array, "groups"], rows: int, size: int, skip: int = 0) -> _Tiles:
-    """Tiles of `size` rows over each group, but for its first `skip` rows."""
+    """Covers each group, after its first `skip` rows, with tiles of `size` rows."""
     ends = jnp.cumsum(counts)
     each = (jnp.maximum(counts - skip, 0) + size - 1) // size
     tile_ends, tiles = jnp.cumsum(each), jnp.arange(rows // size + len(counts))
@@ -44,13 +44,15 @@ def _tile_size(rows: int, groups: int) -> int:
 
 
 def _first_rows(x: jax.Array, w: jax.Array) -> int:
-    """How many of each group's rows go into one batched product. The rest go tile by tile.
+    """Returns how many rows of each group go into one batched matmul. The rest go tile by tile.
 
-    That product reads the weights where they lie, and has work for every core. But it also runs
-    for rows that are not there, and a CPU would cast all of the weights before it.
+    That matmul reads the weights in place, and keeps every core busy. But it also computes padding
+    rows, and if the dtypes differ, a CPU would first cast all of the weights.
     """
     size = _tile_size(len(x), len(w))
-    return size if current().kind is not Kind.CPU else min(size, 48) * (w.dtype == x.dtype)
+    if current().kind is not Kind.CPU:
+        return size
+    return min(size, 48) if w.dtype == x.dtype else 0
 
 
 def matmul(
@@ -71,7 +73,7 @@ def matmul(
 
     if skip:
         starts = jnp.cumsum(counts) - counts
-        with jax.named_scope("flops=0"):  # The loop below states those of all rows.
+        with jax.named_scope("flops=0"):  # The loop below declares the FLOPs of all rows.
             firsts = product(x[starts[:, None] + jnp.arange(skip)], w)
         group = (jnp.arange(len(x))[:, None] >= starts[1:]).sum(1)
         y = firsts[group, jnp.minimum(jnp.arange(len(x)) - starts[group], skip - 1)]
