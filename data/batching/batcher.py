@@ -21,7 +21,7 @@ from .canvases import Batch, Collator
 _SORTED_BATCHES = 64
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True, eq=False)
 class TrainingBatcher:
     """`parts` has the records to use of each dataset of a mixture, or of the only one."""
 
@@ -35,6 +35,14 @@ class TrainingBatcher:
     seed: int
     augment: bool
     transform: Callable[[Batch, Sequence[int]], Batch] | None  # Takes a seed too.
+
+    # These caches never change a result. With `init=False`, `dataclasses.replace` resets them.
+    _epoch_orders: dict[int, tuple[int, Int[np.ndarray, "count"]]] = dataclasses.field(
+        default_factory=dict, init=False, repr=False
+    )  # For each dataset: its current epoch, and that epoch's permutation.
+    _window: tuple[int, list[list[int]]] | None = dataclasses.field(
+        default=None, init=False, repr=False
+    )  # The first step of the latest window of length-sorted batches, and their record indices.
 
     def __call__(self, step: int) -> Batch | UserError:
         """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
@@ -56,24 +64,23 @@ class TrainingBatcher:
             return self._shuffled(step, 1)
         count = max(1, min(_SORTED_BATCHES, sum(map(len, self.parts)) // self.batch_size))
         first = step - step % count
-        if first not in self._sorted:
-            self._sorted.clear()
-            self._sorted[first] = self._by_length(first, count)
-        return self._sorted[first][step % count]
+        if (window := self._window) is None or window[0] != first:
+            window = self._window = first, self._by_length(first, count)
+        return window[1][step % count]
 
     def _shuffled(self, step: int, batches: int) -> list[int]:
-        places = range(step * self.batch_size, (step + batches) * self.batch_size)
+        positions = range(step * self.batch_size, (step + batches) * self.batch_size)
         if len(self.parts) == 1:
-            return [self._record(0, place) for place in places]
-        return [self._record(*self._turns[place]) for place in places]
+            return [self._record(0, position) for position in positions]
+        return [self._record(*self._mixture_schedule[position]) for position in positions]
 
-    def _record(self, part: int, place: int) -> int:
+    def _record(self, part: int, position: int) -> int:
         """Each part goes through epochs of its own."""
         rows = self.parts[part]
-        epoch, place = divmod(place, len(rows))
-        if self._orders.get(part, (None,))[0] != epoch:
-            self._orders[part] = epoch, epoch_order(len(rows), self.seed, epoch, part)
-        return int(rows[self._orders[part][1].item(place)])
+        epoch, offset = divmod(position, len(rows))
+        if part not in self._epoch_orders or self._epoch_orders[part][0] != epoch:
+            self._epoch_orders[part] = epoch, epoch_order(len(rows), self.seed, epoch, part)
+        return int(rows[self._epoch_orders[part][1].item(offset)])
 
     def _by_length(self, step: int, batches: int) -> list[list[int]]:
         """Those batches' records, regrouped into batches of like size, which come in any order."""
@@ -86,22 +93,14 @@ class TrainingBatcher:
         return np.random.default_rng([self.seed, step, 2]).permutation(grouped).tolist()
 
     @functools.cached_property
-    def _sorted(self) -> dict[int, list[list[int]]]:
-        return {}
-
-    @functools.cached_property
-    def _orders(self) -> dict[int, tuple[int, Int[np.ndarray, "count"]]]:
-        return {}
-
-    @functools.cached_property
-    def _turns(self) -> Sequence[tuple[int, int]]:
+    def _mixture_schedule(self) -> Sequence[tuple[int, int]]:
         return interleave(self.weights)
 
 
 def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndarray, "count"]:
     """Grain's own shuffle takes half as long for each record as all the rest of this module."""
-    words = [seed, epoch, count, part] if part else [seed, epoch, count]
-    return np.random.default_rng(words).permutation(count)
+    entropy = [seed, epoch, count, part] if part else [seed, epoch, count]
+    return np.random.default_rng(entropy).permutation(count)
 
 
 def follow_parent(worker: int, workers: int) -> None:
