@@ -16,7 +16,7 @@ from ...data.sudoku.task import grids_of
 from ...layout import Layout
 from .scores import Scorer, Scores, mean_with_interval, rate_with_interval
 
-_CLASSES = {"": (0, 81), "_easy": (40, 81), "_medium": (30, 39), "_hard": (0, 29)}
+_CLUES_BY_DIFFICULTY = {"": (0, 81), "_easy": (40, 81), "_medium": (30, 39), "_hard": (0, 29)}
 _MARKER = re.compile("the answer is", re.IGNORECASE)
 
 
@@ -41,8 +41,7 @@ class SudokuScorer(Scorer):
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         cells = len(examples.inputs[0].split())
         puzzles, solutions = grids_of(examples.inputs, cells), grids_of(examples.answers, cells)
-        # A subclass's `extract` need not take a size.
-        answers = [self.extract(text, *[cells] * (cells != 81)) for text in texts]
+        answers = [self.extract(text, cells) for text in texts]
         parsed = np.array([answer is not None for answer in answers])
         guesses = grid.from_digits([answer or "0" * cells for answer in answers], cells)
         correct = valid = grid.solves(guesses, puzzles)
@@ -58,7 +57,8 @@ class SudokuScorer(Scorer):
             "valid": (valid, each),
         }
         metrics: dict[str, float] = {}
-        for suffix, (fewest, most) in (_CLASSES if cells == 81 else {"": (0, cells)}).items():
+        clue_ranges = _CLUES_BY_DIFFICULTY if cells == 81 else {"": (0, cells)}
+        for suffix, (fewest, most) in clue_ranges.items():
             if count := int((pick := (fewest <= clues) & (clues <= most)).sum()):
                 metrics |= rate_with_interval(f"sudoku_accuracy{suffix}", correct[pick])
                 for name, (parts, wholes) in shares.items():
