@@ -32,7 +32,7 @@ type Turns = tuple[Turn, ...]
 
 def transcript(turns: Turns) -> str:
     """For a model with no chat template, and for people. A user's turn alone is just its text."""
-    return "\n\n".join(f"{role}: " * (len(turns) > 1) + content for role, content in turns)
+    return "\n\n".join(f"{role}: {text}" if len(turns) > 1 else text for role, text in turns)
 
 
 def holds_turns(value: Any) -> bool:

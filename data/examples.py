@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from .conversations import Turn, Turns
 from .importing.formats.rows import Usage
 
-_POOLED = 50  # Scoring compares an answer with each, so more would make it quadratic.
+_MAX_REFERENCES = 50  # Scoring compares an answer with each, so more would make it quadratic.
 PART_CHARS = 2**20  # So much text takes a fraction of a second to tokenize.
 
 
@@ -47,7 +47,7 @@ class Examples:
         for prompt, answers in zip(prompts, own, strict=True):
             pools[prompt] |= dict.fromkeys(answers)
         return [
-            tuple(dict.fromkeys((*answers, *itertools.islice(pools[prompt], _POOLED))))
+            tuple(dict.fromkeys((*answers, *itertools.islice(pools[prompt], _MAX_REFERENCES))))
             for prompt, answers in zip(prompts, own, strict=True)
         ]
 

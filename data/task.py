@@ -75,7 +75,8 @@ class Task:
         if wrong := [i for i, answer in enumerate(answers) if not isinstance(answer, str)]:
             raise UserError(f"{in_list(wrong[0])}: the answer must be text.")
         inputs, earlier = [each[-1].content for each in turns], [each[:-1] for each in turns]
-        return Examples(inputs, answers or [""] * len(inputs), in_list, earlier * any(earlier))
+        answers = answers or [""] * len(inputs)
+        return Examples(inputs, answers, in_list, earlier if any(earlier) else [])
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True

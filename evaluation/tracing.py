@@ -72,7 +72,7 @@ def lines(steps: Sequence[Step]) -> Iterator[str]:
         words += [
             f"{n} {figures[n]:.0%}" for n in ("confidence", "doubt") if figures[n] is not None
         ]
-        canvas = f" (canvas {step['canvas'] + 1})" * bool(steps[-1]["canvas"])
+        canvas = f" (canvas {step['canvas'] + 1})" if steps[-1]["canvas"] else ""
         yield f"pass {step['step']}{canvas}: {', '.join(words)}"
         yield "  " + " ".join(map(_marked, step["tokens"], step["states"], step["confidence"]))
 

@@ -111,7 +111,7 @@ class Launch:
 
     def _args(self, point: Point, job: str) -> list[str]:
         several_hosts = (cloud := self._cloud(job)) and cloud.machine.hosts > 1
-        return point.commands[job] + ["--distributed"] * bool(several_hosts)
+        return point.commands[job] + (["--distributed"] if several_hosts else [])
 
     def _cloud(self, job: str) -> clouds.Cloud | None:
         if self.executor == "local":

@@ -11,7 +11,7 @@ from .clouds import Cloud
 
 _LABELS = {"spot": "cloud.google.com/gke-spot", "flex_start": "cloud.google.com/gke-flex-start"}
 # A pod that lost its node, or saved and stopped on request, is replaced however often.
-_NO_FAILURES = [
+_IGNORED_FAILURES = [
     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
     {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [128 + signal.SIGTERM]}},
 ]
@@ -32,7 +32,7 @@ class Kubernetes(Cloud):
         pod = self._pod(image, args)
         spec = {
             "backoffLimit": 3 * hosts,  # One fault ends the pods of all hosts.
-            "podFailurePolicy": {"rules": _NO_FAILURES},
+            "podFailurePolicy": {"rules": _IGNORED_FAILURES},
             "template": {"spec": pod},
         }
         job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}

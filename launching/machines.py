@@ -9,7 +9,7 @@ _TOPOLOGIES = {
     **{1: "1x1", 4: "2x2", 8: "2x4"},
     **{16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
 }
-_CHIPS_ON_A_SLICE_S_HOST = 4
+_CHIPS_PER_SLICE_HOST = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,7 @@ def parse(accelerator: str | None) -> Machine:
             chips=count,
             scarce=count in kind.scarce,
         )
-    each = count if count in kind.machines else _CHIPS_ON_A_SLICE_S_HOST
+    each = count if count in kind.machines else _CHIPS_PER_SLICE_HOST
     return Machine(
         "tpu",
         {"machine_type": kind.machines[each], "tpu_topology": _TOPOLOGIES[count]},

@@ -28,7 +28,7 @@ from . import transforms as transforms_lib
 from .batcher import TrainingBatcher, follow_parent
 from .canvases import Batch, Collator, pad
 
-_LEAST_SHARED = 16
+_MIN_SHARED_PREFIX = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,7 @@ class CanvasDataset(kd.data.Pipeline):
     def shared_prefix(self) -> tuple[int, ...]:
         """The template's tokens before the input, if they are worth a pass of their own."""
         tokens = self.admission.prompt_template.shared_prefix
-        return tokens if len(tokens) >= _LEAST_SHARED else ()
+        return tokens if len(tokens) >= _MIN_SHARED_PREFIX else ()
 
     @functools.cached_property
     def source(self) -> BagzSource | MixedSource:
@@ -189,7 +189,7 @@ class CanvasDataset(kd.data.Pipeline):
 
     def training_batch(self, step: int) -> Batch:
         """One batch, made in this process."""
-        return self._own_rows(self._batcher(step))
+        return self._host_shard(self._batcher(step))
 
     def batches_from(self, other: "CanvasDataset", examples: int, size: int) -> list[Batch]:
         """A fixed draw of another dataset's records, made into batches as this one's are."""
@@ -200,7 +200,7 @@ class CanvasDataset(kd.data.Pipeline):
             raise UserError(f"{other.source.name} has no records")
         draw = {"batch_size": size, "seed": 0, "augment": False, **other._records(rows)}
         batcher = dataclasses.replace(self._batcher, **draw)
-        return [self._own_rows(batcher(i)) for i in range(-(-min(examples, len(rows)) // size))]
+        return [self._host_shard(batcher(i)) for i in range(-(-min(examples, len(rows)) // size))]
 
     def training_batches(self, first_step: int) -> Generator[Batch]:
         batches = grain.MapDataset.range(first_step, 2**62).map(self._batcher)
@@ -213,7 +213,7 @@ class CanvasDataset(kd.data.Pipeline):
             stream = grain.experimental.WithOptionsIterDataset(stream, by_pipe)
         iterator = iter(stream)
         try:
-            yield from map(self._own_rows, iterator)
+            yield from map(self._host_shard, iterator)
         finally:
             iterator.close()
 
@@ -251,9 +251,8 @@ class CanvasDataset(kd.data.Pipeline):
             pad=special.pad,
             bucket_prompts=self.bucket_prompts,
             tight=tight,
-            shared_prefix=self.shared_prefix
-            if tight and not self.transforms
-            else (),  # They may change it.
+            # A transform may change the prompts, so they may no longer share the prefix.
+            shared_prefix=self.shared_prefix if tight and not self.transforms else (),
         )
 
     @functools.cached_property
@@ -277,7 +276,7 @@ class CanvasDataset(kd.data.Pipeline):
     def _transformed(self, batch: Batch, seed: Sequence[int]) -> Batch:
         return transforms_lib.apply(self.transforms, batch, seed) if self.transforms else batch
 
-    def _own_rows(self, batch: Batch | UserError) -> Batch:
+    def _host_shard(self, batch: Batch | UserError) -> Batch:
         if isinstance(batch, UserError):
             raise batch
         size = len(jax.tree.leaves(batch)[0]) // jax.process_count()
@@ -296,9 +295,9 @@ class CanvasDataset(kd.data.Pipeline):
                 batch[f"{name}_tokens_length"] = real.sum(1, dtype=np.int32)
             batch["example_mask"] = np.ones(len(part.examples), bool)
             batch = self._transformed(batch, [self.seed, start])
-            yield self._own_rows(jax.tree.map(self._filled, batch))
+            yield self._host_shard(jax.tree.map(self._pad_to_batch_size, batch))
 
-    def _filled(self, rows: np.ndarray) -> np.ndarray:
+    def _pad_to_batch_size(self, rows: np.ndarray) -> np.ndarray:
         """To a whole batch, with zeros: each mask and length then says that a row is empty."""
         return np.pad(rows, [(0, self.batch_size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 

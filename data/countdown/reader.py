@@ -22,8 +22,8 @@ from .solver import Answers, solve
 _PROBLEMS = ("nums", "numbers", "input", "problem", "prompt", "question")
 _WITHOUT_TARGET = _PROBLEMS[:2]
 _OUTPUTS = ("target", "output", "solution", "response", "answer")
-_LOOKED_AT = 20
-_LEAST_TO_TELL = 5
+_SAMPLE_ROWS = 20
+_MIN_ROWS_TO_DETECT = 5
 _CHUNK = 4096
 _BARE = re.compile(r'[\s,;"]*[0-9][\s,;".0-9]*')
 _ARITHMETIC = re.compile(r"[0-9)]\s*[-+*/×x÷\u2212]")
@@ -63,7 +63,7 @@ def holds_problems(path: str, prompt: str, response: str) -> bool:
     """Whether a file's first rows could hardly be any other task's."""
     faults, usage, entries = list[str](), Usage(), list[_Entry]()
     with contextlib.suppress(UserError):
-        found = _entries(formats.read(path), prompt, response, usage, faults.append, _LOOKED_AT)
+        found = _entries(formats.read(path), prompt, response, usage, faults.append, _SAMPLE_ROWS)
         entries.extend(found)
     if len(entries) <= len(faults) or len(usage.used) < 2:
         return False
@@ -72,7 +72,7 @@ def holds_problems(path: str, prompt: str, response: str) -> bool:
     # Numbers and a result may also be sums, say. One way to combine them then solves every row.
     size = min(len(entry.problem.numbers) for entry in entries)
     alike = [entry.problem for entry in entries if len(entry.problem.numbers) == size]
-    if size > 4 or len(alike) < _LEAST_TO_TELL:  # Many numbers reach nearly any target.
+    if size > 4 or len(alike) < _MIN_ROWS_TO_DETECT:  # Many numbers reach nearly any target.
         return False
     numbers, targets = map(np.array, zip(*alike, strict=True))
     reaches = Answers(numbers).values == targets[:, None]
@@ -92,7 +92,7 @@ def _entries(
         (column_key(response),) if response else _OUTPUTS,
     ]
     rows = itertools.islice(_rows(content, choices, usage), most)
-    head = list(itertools.islice(rows, _LOOKED_AT))
+    head = list(itertools.islice(rows, _SAMPLE_ROWS))
     keys = list(dict.fromkeys(key for row in head for key in row.keys))
     if not keys:
         fault = f"{content.place(head[0].number)}: {head[0].fault}" if head else None
@@ -114,7 +114,7 @@ def _entries(
 
 def _rows(content: formats.Content, choices: list[tuple[str, ...]], usage: Usage) -> Iterator[Row]:
     """A file of text without a header has a problem on each line."""
-    top = list(itertools.islice(content.lines, _LOOKED_AT))
+    top = list(itertools.islice(content.lines, _SAMPLE_ROWS))
     lines = itertools.chain(top, content.lines)
     title = list(itertools.takewhile(functools.partial(_is_title, choices), top))
     if len(title) == len(top) or not _BARE.fullmatch(top[len(title)]):

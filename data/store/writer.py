@@ -82,7 +82,9 @@ def _write_shards(
             for split in names
         }
         for chunk, fraction in ((chunk, share) for chunks, share in parts for chunk in chunks):
-            held_out = (task.split_keys(_openings(chunk)) >> np.uint64(11)) < fraction * 2**53
+            held_out = (
+                task.split_keys(_first_user_turns(chunk)) >> np.uint64(11)
+            ) < fraction * 2**53
             for i, split in enumerate(np.where(held_out, "eval", "train").tolist()):
                 features = dict(
                     zip(task.features, (chunk.inputs[i], chunk.answers[i]), strict=True)
@@ -98,7 +100,7 @@ def _write_shards(
     return {split: np.frombuffer(digests[split], np.uint64) for split in names}, sorted(lists)
 
 
-def _openings(chunk: Examples) -> Sequence[str]:
+def _first_user_turns(chunk: Examples) -> Sequence[str]:
     """The user's first turn, which all of a conversation's examples share."""
     if not chunk.earlier:
         return chunk.inputs
@@ -134,8 +136,8 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
         stack.enter_context(files.folder_if_used(out))
         stack.enter_context(lock.exclusive(out))
         _check_is_ours(out / manifest.STAGING)
-        _settle(out)
-        stack.callback(_settle, out)
+        _commit_or_discard(out)
+        stack.callback(_commit_or_discard, out)
         remote = files.is_remote(out) and stack.enter_context(tempfile.TemporaryDirectory())
         scratch = pathlib.Path(remote or out / manifest.STAGING)
         scratch.mkdir(exist_ok=True)
@@ -143,7 +145,7 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
 
 
 def _check_is_ours(staged: epath.Path) -> None:
-    """A killed job leaves only shards and a manifest there, which `_settle` may delete."""
+    """A killed job leaves only shards and a manifest there, which `_commit_or_discard` may delete."""
     linked = not files.is_remote(staged) and pathlib.Path(staged).is_symlink()
     if linked or (
         staged.exists()
@@ -152,7 +154,7 @@ def _check_is_ours(staged: epath.Path) -> None:
         raise UserError(f"{staged} is not one that diffcanvas made. Move it, or use another --out.")
 
 
-def _settle(out: epath.Path) -> None:
+def _commit_or_discard(out: epath.Path) -> None:
     """Moves a complete staged dataset into place, and drops an incomplete one."""
     staged = out / manifest.STAGING
     if (staged / manifest.NAME).exists():

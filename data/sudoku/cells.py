@@ -36,7 +36,7 @@ def digits_of(value: Any, what: str, count: int) -> str:
         raise UserError(f"the {what} has the character {stray[0]!r}, which is no digit or blank")
     if len(cells) != count:
         short = count - 11 < len(cells) < count
-        hint = " (a spreadsheet may have dropped leading zeros)" * short
+        hint = " (a spreadsheet may have dropped leading zeros)" if short else ""
         raise UserError(f"the {what} has {len(cells)} cells, not {count}{hint}")
     return cells.translate(BLANKS)
 

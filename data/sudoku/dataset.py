@@ -25,9 +25,8 @@ def make_sudoku_ds(
     **options: Any,
 ) -> "CanvasDataset":
     """See `CanvasDataset`, whose other fields may be given as `options`."""
-    from ..batching.pipeline import (
-        CanvasDataset,  # Imports Kauldron, which reading puzzles does not need.
-    )
+    # This imports Kauldron, which is slow, and which reading puzzles does not need.
+    from ..batching.pipeline import CanvasDataset
 
     return CanvasDataset(
         bagz_path=bagz_path,

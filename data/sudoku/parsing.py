@@ -93,7 +93,7 @@ class Parser:
     def _choose(self, keys: list[str]) -> None:
         puzzle, solution = find_column(keys, self._puzzles), find_column(keys, self._solutions)
         if puzzle is None or (solution is None and self._named[1]):
-            missing = (self._solutions, self._puzzles)[puzzle is None][0]
+            missing = self._puzzles[0] if puzzle is None else self._solutions[0]
             raise UserError(
                 f"there is no column {missing!r}. The columns are {listed(keys)}. "
                 "Choose with --prompt_column and --response_column"

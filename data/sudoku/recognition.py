@@ -12,7 +12,7 @@ from ..importing.pairs import usual_columns
 from . import grid
 from .parsing import Parser
 
-_LOOKED_AT = 20
+_SAMPLE_ROWS = 20
 _TOP_CHARS = 2**16
 _WORD = re.compile(r"[^\W\d_xX]{2}")
 _DAMAGED = re.compile(r"(?<![0-9.])[0-9.]{70,90}(?![0-9.])|\dE\+(79|80)\b")
@@ -27,7 +27,7 @@ def holds_puzzles(path: str, parser: Parser) -> bool:
             top.extend(_top_lines(content.lines))
         entries, side = parser.entries(content._replace(lines=iter(top))), parser.side
         read_columns = functools.cache(usual_columns)  # It opens the file again, so once at most.
-        for entry in (entry for entry in itertools.islice(entries, _LOOKED_AT) if entry.puzzle):
+        for entry in (entry for entry in itertools.islice(entries, _SAMPLE_ROWS) if entry.puzzle):
             columns, obeys = read_columns(path), _obeys_the_rules(entry.puzzle, side)
             if parser.usage.used:  # Its column has a puzzle's name.
                 found = obeys and columns[:1] != ("prompt",)
@@ -61,7 +61,7 @@ def side_of_damaged_puzzles(path: str) -> int | None:
     with contextlib.suppress(UserError):
         content = formats.read(path)
         rows = content.lines if content.rows is None else (repr(r.values) for r in content.rows)
-        top = [row for row in itertools.islice(rows, _LOOKED_AT) if not row.isspace()]
+        top = [row for row in itertools.islice(rows, _SAMPLE_ROWS) if not row.isspace()]
         damaged = sum(bool(_DAMAGED.search(row)) for row in top)
         if 0 < len(top) <= 2 * damaged and usual_columns(path)[:1] in ((), ("question",)):
             return 9

@@ -37,7 +37,7 @@ def _checked_grids(
         return grids
     pattern = f"[0-9]( [0-9]){{{cells - 1}}}"
     bad = next(i for i, text in enumerate(texts) if not re.fullmatch(pattern, text))
-    other = _OTHER_SIZE.get(len(texts[bad]), "") * (len(texts[bad]) != 2 * cells - 1)
+    other = _OTHER_SIZE.get(len(texts[bad]), "") if len(texts[bad]) != 2 * cells - 1 else ""
     raise UserError(
         f"{examples.where(bad)}: the {what} is not {cells} digits joined by single spaces.{other}"
     )

@@ -37,9 +37,9 @@ def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
         raise UserError("A system_prompt cannot hold {text}. " + _REMEDY)
     chat_prompt = functools.partial(Prompt, from_chat=True, system=system)
     if not tokenizer.chat_template:
-        plain = f"{system}\n\n" * bool(system) + "{text}\n"  # For a model that knows no turns.
         if "<|turn>" in tokenizer.controls:
             return chat_prompt(gemma_turns(system), trim=True)
+        plain = system + "\n\n{text}\n" if system else "{text}\n"  # The model has no chat format.
         return Prompt(plain, trim=True)
     marked, probed = (render(tokenizer, system, text) for text in (_MARKER, _PROBE))
     for trim in (False, True, "end") if marked.count(_MARKER) == 1 else ():

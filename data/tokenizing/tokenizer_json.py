@@ -46,7 +46,7 @@ class JsonTokenizer(Tokenizer):
             raise UserError(f"{path} has no <eos>, and no tokenizer_config.json names one.")
         self.eos = unnamed[0] if eos is None else eos
         self.pad = self.eos if (pad := self._named("pad")) is None else pad
-        self.bos, self.mask = self._opening_token(), self._named("mask")
+        self.bos, self.mask = self._bos_in_use(), self._named("mask")
 
     @functools.cached_property
     def pieces(self) -> Sequence[str]:
@@ -92,7 +92,7 @@ class JsonTokenizer(Tokenizer):
         found = map(self._inner.token_to_id, [name] if name else _USUAL[role])
         return next((token for token in found if token is not None), None)
 
-    def _opening_token(self) -> int | None:
+    def _bos_in_use(self) -> int | None:
         """Naming a BOS is not using one: SmolLM2 names one, and was trained without it."""
         asked = "bos_token" in (self.chat_template or "") or self._settings.get("add_bos_token")
         named = self._named("bos")

@@ -59,7 +59,7 @@ class Usage:
 
 
 def listed(keys: list[str], separator: str = ", ") -> str:
-    more = ["…"] * (len(keys) > _LISTED)
+    more = ["…"] if len(keys) > _LISTED else []
     return separator.join([repr(key[:60]) for key in keys[:_LISTED]] + more)
 
 
