@@ -15,14 +15,14 @@ _DENIED = re.compile(r"Forbidden|PERMISSION_DENIED|UNAUTHENTICATED|, 40[13]$|^40
 
 
 class BucketError(UserError):
-    """A bucket that is missing, refuses us or does not answer. Its files may well be sound."""
+    """A bucket is missing, forbidden or unreachable. This does not mean its files are damaged."""
 
 
 def choose_client() -> None:
-    """Has `epath` read `gs://` through gcsfs, unless the user has chosen otherwise.
+    """Makes `epath` read `gs://` through gcsfs, unless the user has chosen otherwise.
 
-    Its other client, TensorFlow's, fetches 64 MiB at each open. gcsfs by default remembers every
-    listing, and would never see what TensorStore or another job writes.
+    The alternative, TensorFlow's client, fetches 64 MiB at each open. This also turns off gcsfs's
+    listing cache, which would hide the files that TensorStore or another job writes.
     """
     os.environ.setdefault("EPATH_USE_TF", "0")
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
@@ -35,7 +35,7 @@ def require(place: epath.PathLike) -> None:
     bucket, _, prefix = str(place).removeprefix("gs://").partition("/")
     with explaining(place):
         try:
-            # Not the bucket's own record, which an account that may use its objects cannot read.
+            # List objects, since an account with object access may not read the bucket's metadata.
             fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
         except FileNotFoundError:
             raise BucketError(
@@ -46,7 +46,7 @@ def require(place: epath.PathLike) -> None:
 
 @contextlib.contextmanager
 def explaining(place: epath.PathLike = "the bucket") -> Iterator[None]:
-    """Turns what a client raises after its own retries into a `BucketError`. The rest passes."""
+    """Converts a storage client's error into a `BucketError`. Other errors pass through."""
     try:
         yield
     except Exception as error:
@@ -64,7 +64,7 @@ def explaining(place: epath.PathLike = "the bucket") -> Iterator[None]:
 
 
 def _is_from_a_client(error: BaseException) -> bool:
-    """gcsfs raises a bare `OSError` for status 403, and TensorStore a `ValueError` for all."""
+    """Checks messages too: gcsfs raises a bare `OSError` for 403, and TensorStore `ValueError`."""
     text = str(error)
     return (
         type(error).__module__.startswith(_CLIENTS)

@@ -1,7 +1,7 @@
-"""A folder's list of its files' checksums, which Orbax and safetensors do not keep.
+"""Writes and verifies checksums of a folder's files, which Orbax and safetensors do not keep.
 
-They are CRC-32C, which finds every flipped bit, and which a bucket keeps of each object. There,
-neither making the list nor checking it downloads anything.
+The checksum is CRC-32C, which detects any single flipped bit. Cloud Storage already keeps it for
+each object, so neither writing nor verifying the list downloads the files.
 """
 
 import base64
@@ -26,7 +26,7 @@ class DamagedError(UserError):
 
 
 def write(folder: epath.Path, suffixes: tuple[str, ...] = ("",)) -> None:
-    """Lists the files at any depth whose names end in one of `suffixes`."""
+    """Saves the checksums of the files, at any depth, whose names end in one of `suffixes`."""
     stored = _listing(folder)
     names = [name for name in stored if name.endswith(suffixes) and name != NAME]
     fields = {"format_version": FORMAT_VERSION, "crc32c": _checksums(folder, stored, names)}
@@ -34,7 +34,7 @@ def write(folder: epath.Path, suffixes: tuple[str, ...] = ("",)) -> None:
 
 
 def verify(folder: epath.Path) -> None:
-    """A folder with no list passes, and so does a file that was added since."""
+    """Raises if a listed file is missing or has changed. A folder without a list passes."""
     if not (folder / NAME).exists():
         return
     listed = read_versioned(
@@ -49,7 +49,7 @@ def verify(folder: epath.Path) -> None:
 
 
 def _listing(folder: epath.Path) -> dict[str, str | None]:
-    """Each file's name below the folder, with its checksum if the file system keeps one."""
+    """Maps each file's relative path to its stored checksum, or to None if there is none."""
     if not is_remote(folder):
         paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
         return {os.path.relpath(path, folder): None for path in paths}

@@ -1,4 +1,4 @@
-"""The errors for a mistake that the user can mend."""
+"""Errors for mistakes that the user can fix."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,13 @@ class CheckpointError(UserError):
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, then the one that it was raised from, and so on."""
+    """Yields an error and then its chain of `__cause__`s."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, without the locations that TensorStore adds in brackets."""
+    """Returns the first line of an error's message, without TensorStore's source locations."""
     line = str(error).strip().partition("\n")[0].partition(" [source locations")[0]
     return line[:300] or type(error).__name__

@@ -22,18 +22,18 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def absolute(path: epath.PathLike) -> str:
-    """A path in a bucket stays as it is."""
+    """Makes a local path absolute, and leaves a remote path unchanged."""
     return str(path) if is_remote(path) else os.path.abspath(path)
 
 
 def reach(place: epath.PathLike) -> epath.Path:
-    """A path that a user gave. Its bucket, if it has one, is there and may be read."""
+    """Converts a user's path to a `Path`, after checking that any bucket in it is readable."""
     buckets.require(place)
     return epath.Path(place)
 
 
 def read_range(path: epath.Path, start: int, size: int) -> bytes:
-    """Fetches no more than that. An open file in a bucket would read ahead by megabytes."""
+    """Reads only the given bytes. Opening a file in a bucket would read ahead by megabytes."""
     if is_remote(path):
         system, name = fsspec.url_to_fs(str(path))
         return system.cat_file(name, start, start + size)
@@ -43,14 +43,14 @@ def read_range(path: epath.Path, start: int, size: int) -> bytes:
 
 
 def cache_folder() -> pathlib.Path:
-    """For generated puzzles and local copies of remote data. It is safe to delete."""
+    """Returns the folder for generated data and copies of remote data. It is safe to delete."""
     root = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
     return pathlib.Path(root) / "diffcanvas"
 
 
 @contextlib.contextmanager
 def folder_if_used(folder: epath.Path) -> Iterator[None]:
-    """Makes a folder and its parents, and removes again those of them that stay empty."""
+    """Creates a folder and its parents. On exit, it removes the new ones that are still empty."""
     if is_remote(folder):  # A bucket has no folders to make.
         yield
         return
@@ -67,7 +67,7 @@ def folder_if_used(folder: epath.Path) -> Iterator[None]:
 
 def write_atomically(path: epath.PathLike, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
-    if is_remote(path):  # An object appears whole in any case.
+    if is_remote(path):  # Writing an object to a bucket is already atomic.
         system, name = fsspec.url_to_fs(str(path))
         with buckets.explaining(path):
             system.pipe_file(name, data)
@@ -77,7 +77,7 @@ def write_atomically(path: epath.PathLike, content: str | bytes) -> None:
 
 
 def write_lines(path: epath.PathLike, rows: Iterable[Any]) -> None:
-    """As JSON Lines."""
+    """Writes rows atomically as JSON Lines."""
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -90,7 +90,7 @@ def copy(source: epath.PathLike, target: epath.PathLike) -> None:
             partial.open("wb") as writer,
         ):
             shutil.copyfileobj(reader, writer)  # type: ignore[misc]
-    elif is_remote(source):  # Only a tokenizer goes this way.
+    elif is_remote(source):  # Only tokenizers are copied between buckets, and they fit in memory.
         write_atomically(target, epath.Path(source).read_bytes())
     else:
         system, name = fsspec.url_to_fs(str(target))
@@ -99,7 +99,7 @@ def copy(source: epath.PathLike, target: epath.PathLike) -> None:
 
 
 def move(source: epath.Path, target: epath.Path) -> None:
-    """Within one file system. In a bucket, both names exist for a moment."""
+    """Moves a file within one file system. In a bucket, both names exist for a moment."""
     if not is_remote(source):
         source.replace(target)
         return

@@ -6,7 +6,7 @@ import re
 from .errors import UserError, causes, first_line
 
 _GATED = "Accept its licence on the Hub, and run `hf auth login` or set HF_TOKEN."
-# By the name of an error's class, since the client's HTTP library differs between its versions.
+# The keys are class names, because the Hub client's HTTP library differs between its versions.
 _REMEDIES = {
     "ProxyError": "The proxy refused the connection. Check HTTPS_PROXY and NO_PROXY.",
     "GatedRepoError": f"It is gated. {_GATED}",
@@ -20,7 +20,7 @@ _OTHERWISE = "Check the connection and the free disk space, and run the same com
 
 
 def is_hub_id(source: str) -> bool:
-    """One whose owner is a folder here would be a mistyped path."""
+    """Whether `source` is a Hub id. If `owner` is a local folder, it counts as a path instead."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", source)) and not os.path.isdir(
         source.partition("/")[0]
     )
@@ -31,7 +31,7 @@ def at_revision(hub_id: str, revision: str | None) -> str:
 
 
 def download(hub_id: str, patterns: list[str], kind: str = "model") -> str:
-    """The local folder that holds the matching files. Its name is their commit."""
+    """Downloads the matching files and returns their local folder, named after their commit."""
     import huggingface_hub
 
     name, _, revision = hub_id.partition("@")

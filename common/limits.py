@@ -1,15 +1,13 @@
-"""The limits on input and on waiting. Nothing is ever cut to meet one."""
+"""Limits on input size and on waiting. Input over a limit is refused, never truncated."""
 
 from .errors import UserError
 
 MAX_INPUT_TOKENS = 1024
-MAX_RECORD_BYTES = 2**20  # Also of one line in a file. A longer one is never read whole.
+MAX_RECORD_BYTES = 2**20  # It also limits a line of a file. A longer line is never read whole.
 MAX_NESTING = 32  # Levels of lists and objects in a row, the row's own included.
 MAX_COLUMNS = 10_000
-MAX_TURNS = (
-    MAX_INPUT_TOKENS  # Each takes a token at least, so a later answer has no prompt that fits.
-)
-MAX_EXPANSION = 500  # Of compressed data. Text shrinks 3 to 50 times.
+MAX_TURNS = MAX_INPUT_TOKENS  # Each turn takes at least one token, so more could not fit a prompt.
+MAX_EXPANSION = 500  # The largest compression ratio allowed. Real text has 3 to 50.
 _ALWAYS_UNPACKED = 2**24
 PATIENCE_SECONDS = 60  # An evaluation job waits this long while no training job holds the workdir.
 

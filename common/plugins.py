@@ -1,4 +1,4 @@
-"""Parts that are found by name: in a folder of ours, or in a user's module."""
+"""Finds components by name, in one of our packages or in a user's module."""
 
 import importlib
 import pkgutil
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def look_in_current_folder() -> None:
-    """An installed command, unlike a script, would not import a user's module from there."""
+    """Adds the current folder to `sys.path`, so an installed command finds a user's modules."""
     if "." not in sys.path:
         sys.path.append(".")
 

@@ -1,4 +1,4 @@
-"""The numbers that a setting may take, written as its type: `steps: Count`."""
+"""Type annotations that give a setting's allowed range, as in `steps: Count`."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ NonNegative = Annotated[float, _Range("a number, at least 0", numbers.Real, lamb
 
 
 def check_value(name: str, value: Any, annotation: Any) -> None:
-    """`annotation` is one of the types above, or its union with None. Any other passes."""
+    """Checks a value against a range type above, which may be optional. Other types pass."""
     options = (annotation, *typing.get_args(annotation))
     if value is None and type(None) in options:
         return
@@ -42,7 +42,7 @@ def check_value(name: str, value: Any, annotation: Any) -> None:
 
 
 def check_fields(settings: Any, **inherited: Any) -> None:
-    """Checks a dataclass's fields. `inherited` has the ranges of those that a library declares."""
+    """Checks a dataclass's fields. `inherited` gives ranges for a library base class's fields."""
     types = {field.name: field.type for field in dataclasses.fields(settings)} | inherited
     for name, annotation in types.items():
         check_value(f"{type(settings).__name__}.{name}", getattr(settings, name), annotation)

@@ -1,4 +1,4 @@
-"""The tokens that are not text. They come with a tokenizer, and no other code assumes their ids."""
+"""The special token ids. They come from the tokenizer, and no other code assumes their values."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ class SpecialTokens:
     """The ids of one vocabulary.
 
     Attributes:
-      bos: opens every prompt. None if the model expects no such token.
+      bos: starts every prompt. None if the model expects no such token.
       eos: ends an answer, and fills the rest of its last canvas.
       pad: fills arrays past their length. It may equal `eos`, so lengths are never read from it.
       mask: stands for a hidden token under masking noise. None if the vocabulary has none.

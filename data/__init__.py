@@ -1,4 +1,4 @@
-"""Records, tokenizers, admission and batches."""
+"""The input pipeline: stored records, tokenizers, length checks and batches."""
 
 import typing
 
@@ -24,7 +24,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> typing.Any:
-    """Kauldron takes seconds to import, which `convert` and worker processes should not pay."""
+    """Imports `CanvasDataset` lazily, to spare `convert` and workers Kauldron's slow import."""
     if name != "CanvasDataset":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .batching.pipeline import CanvasDataset

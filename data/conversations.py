@@ -1,4 +1,4 @@
-"""The turns of a conversation, from the ways in which people store them."""
+"""Parses conversations in the common chat formats, such as OpenAI's and ShareGPT's."""
 
 import json
 import re
@@ -31,17 +31,17 @@ type Turns = tuple[Turn, ...]
 
 
 def transcript(turns: Turns) -> str:
-    """For a model with no chat template, and for people. A user's turn alone is just its text."""
+    """Formats turns as `role: text` paragraphs. A single turn gives just its text."""
     return "\n\n".join(f"{role}: {text}" if len(turns) > 1 else text for role, text in turns)
 
 
 def holds_turns(value: Any) -> bool:
-    """Whether it may be a conversation. A table's cell can hold one only as JSON."""
+    """Whether a value could be a conversation: a list, or a JSON array in a table's cell."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_ARRAY.match(value)))
 
 
 def is_turns(value: Any) -> bool:
-    """Whether it can be nothing else."""
+    """Whether a value is clearly a conversation: a list whose first item names a role."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
@@ -57,7 +57,7 @@ def parse_cell(text: str, column: str) -> Any:
 
 
 def read_turns(value: Any, column: str, usage: Usage) -> list[tuple[Turn, bool]]:
-    """Each turn, and whether it is to be learnt: OpenAI's format can give one a `weight` of 0."""
+    """Returns each turn and whether to train on it. OpenAI's `weight: 0` excludes a turn."""
     value = parse_cell(value, column) if isinstance(value, str) else value
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):  # As in LIMA.
         value = [{"role": ROLES[1 + i % 2], "content": text} for i, text in enumerate(value)]

@@ -1,4 +1,4 @@
-"""Examples as text, on their way from a file to records, or from records to tokens."""
+"""Examples as text: the form in which they pass between files, records and the tokenizer."""
 
 import collections
 import dataclasses
@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from .conversations import Turn, Turns
 from .importing.formats.rows import Usage
 
-_MAX_REFERENCES = 50  # Scoring compares an answer with each, so more would make it quadratic.
-PART_CHARS = 2**20  # So much text takes a fraction of a second to tokenize.
+_MAX_REFERENCES = 50  # Pooled per prompt. Without a cap, scoring would take quadratic time.
+PART_CHARS = 2**20  # This much text takes a fraction of a second to tokenize.
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Parallel sequences. The optional ones are empty if no example has any.
+    """A chunk of examples, stored as one sequence per field. An unused optional field is empty.
 
     Attributes:
-      inputs: of a conversation, the user's last turn.
-      where: names an example's file, and its line or record.
+      inputs: the input texts. In a conversation, the input is the user's last turn.
+      answers: the target texts, which the model is trained on.
+      where: maps an index to a location for error messages, such as "a.csv, line 7".
       earlier: the turns before each input, such as a system turn.
-      other_answers: further right answers. They count in scoring, and are not learnt.
-      usage: what became of the columns of the file that these come from.
+      other_answers: more correct answers for each example. Only scoring uses them.
+      usage: which columns of the source file were used, and which were left out.
     """
 
     inputs: Sequence[str]
@@ -35,11 +36,11 @@ class Examples:
         return len(self.inputs)
 
     def turns(self, index: int) -> Turns:
-        """The whole prompt."""
+        """Returns an example's whole prompt: its earlier turns, and then its input."""
         return (*(self.earlier[index] if self.earlier else ()), Turn("user", self.inputs[index]))
 
     def references(self) -> list[tuple[str, ...]]:
-        """Each example's right answers: its own, and those of others with the same prompt."""
+        """Returns each example's correct answers, pooled over examples with the same prompt."""
         others = self.other_answers or [()] * len(self)
         own = [(answer, *more) for answer, more in zip(self.answers, others, strict=True)]
         prompts = list(map(self.turns, range(len(self))))
@@ -64,7 +65,7 @@ class Examples:
         )
 
     def in_parts(self) -> Iterator["Examples"]:
-        """Of about `PART_CHARS` each, so that a refusal need not wait for all the rest."""
+        """Yields parts of about `PART_CHARS` characters, so that errors are found early."""
         sizes = [
             len(text) + len(answer) for text, answer in zip(self.inputs, self.answers, strict=True)
         ]

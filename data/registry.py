@@ -12,18 +12,18 @@ from .importing import formats
 from .importing.formats.streams import peek_at_input
 from .task import Task
 
-# A file without a `--task` goes to the first that recognises it, so the most general comes last.
+# Without `--task`, the first task that recognises a file reads it, so the most general is last.
 TASKS = {
     "sudoku": "diffcanvas.data.sudoku:Sudoku",
     "sudoku_4x4": "diffcanvas.data.sudoku:Sudoku4x4",
     "countdown": "diffcanvas.data.countdown:Countdown",
     "text": "diffcanvas.data.text:Text",
 }
-DEFAULT = "sudoku"  # For `generate`.
+DEFAULT = "sudoku"  # The task of `generate` when none is given.
 
 
 def find(name: str) -> Task:
-    """A built-in task, or a user's `MODULE:CLASS`, which may lie in the current folder."""
+    """Returns a built-in task, or a user's `MODULE:CLASS`, which may be in the current folder."""
     if name not in TASKS:
         look_in_current_folder()
     try:
@@ -46,13 +46,13 @@ def with_columns(task: Task, prompt: str | None, response: str | None) -> Task:
 
 
 def detect(path: str, prompt: str | None = None, response: str | None = None) -> Task:
-    """`prompt` and `response` are the user's choice of columns."""
-    if path == "-":  # It can be read only once.
+    """Finds the task that recognises a file. `prompt` and `response` may name its columns."""
+    if path == "-":  # Standard input can be read only once, so the tasks see a copy of its start.
         with tempfile.TemporaryDirectory() as folder:
             (sample := pathlib.Path(folder, "sample")).write_bytes(peek_at_input(2**16))
             return detect(str(sample), prompt, response)
     if pathlib.Path(path).is_fifo():
         raise UserError(f"{path} is a pipe, which can be read only once. Pass --task, or use -.")
-    formats.read(path)  # A file that cannot be opened is refused once, and not by each task.
+    formats.read(path)  # If the file cannot be opened, fail here rather than in each task.
     tasks = (with_columns(find(name), prompt, response) for name in TASKS)
     return next(task for task in tasks if task.recognizes(path))

@@ -17,10 +17,10 @@ from .importing.formats.rows import Usage
 from .importing.pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
-"""Gets a message that names a row's file, line and fault. If it returns, the row is skipped."""
+"""Receives a bad row's error, with its file and line. It raises, or returns to skip the row."""
 
 type Prompt = str | list[Any]
-"""Text, a conversation's turns, or whatever list a task's `examples_of` takes."""
+"""A prompt is text, a list of chat turns, or any list that the task's `examples_of` accepts."""
 
 _CHUNK = 4096
 
@@ -31,11 +31,15 @@ def refuse(message: str) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    """Prompts and responses as plain text. A task with more structure overrides these methods.
+    """Defines how a task's examples are read, generated, checked, augmented and judged.
+
+    The base class treats prompts and responses as plain text. A task with more structure, such as
+    `Sudoku`, overrides the methods that it needs.
 
     Attributes:
-      features: the record features that hold the input and the answer.
-      prompt_column, response_column: those of a file, if they do not have a usual name.
+      features: the names of the two record features that hold the input and the answer.
+      prompt_column, response_column: the file's columns to read. By default, the reader looks for
+        the names in `features` and for common ones, such as "question" and "answer".
     """
 
     features: tuple[str, str] = ("prompt", "response")
@@ -47,30 +51,30 @@ class Task:
         return False
 
     def generate(self, count: int, seed: int) -> Iterator[Examples]:
-        """Seeded examples, in chunks. A subclass's further arguments become flags of `generate`."""
+        """Yields seeded examples in chunks. A subclass's extra arguments become CLI flags."""
         raise UserError(f"The {type(self).__name__} task has no generator. Convert a file instead.")
 
     def is_correct(self, prompt: str, answer: str, reference: str) -> bool:
-        """Judges a model's answer. A task with many right answers checks it against the prompt."""
+        """Judges a model's answer. Override it if a prompt can have many correct answers."""
         return answer.strip() == reference.strip()
 
     def answer_samples(self) -> list[str]:
-        """Texts that between them have every token an answer can contain, if there are few."""
+        """Returns texts that cover every possible answer token, or [] if there are too many."""
         return []
 
     def check(self, examples: Examples) -> None:
-        """Raises `UserError` for a record that cannot be right."""
+        """Raises `UserError` if an example is invalid. It runs whenever records are read."""
 
     def augment(self, examples: Examples, rng: np.random.Generator) -> Examples:
         return examples
 
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
-        """Stable, uniform `uint64`s. Inputs with the same key land in the same split."""
+        """Hashes each input to a stable, uniform `uint64`, which decides its train/eval split."""
         digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in inputs]
         return np.frombuffer(b"".join(digests), "<u8")
 
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
-        """From a program's own values. A task whose `read` tidies a file's does the same here."""
+        """Builds examples from Python values. It should normalise them just as `read` does."""
         turns = [_turns_of(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
         if wrong := [i for i, answer in enumerate(answers) if not isinstance(answer, str)]:
             raise UserError(f"{in_list(wrong[0])}: the answer must be text.")

@@ -1,4 +1,4 @@
-"""Figures from several answers to each example."""
+"""Metrics over several samples per example, such as pass@k and majority-vote accuracy."""
 
 import collections
 import math
@@ -19,7 +19,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 
 def combine(draws: Sequence[Scores], scorer: Scorer) -> Scores:
-    """The first draw's scores, which are those of `samples=1`, with figures over all draws."""
+    """Adds metrics over all draws to the first draw's scores, which match a `samples=1` run."""
     samples, examples = len(draws), list(zip(*(draw.rows for draw in draws), strict=True))
     right = [sum(row["correct"] for row in rows) for rows in examples]
     winners = [_majority(rows, scorer) for rows in examples]
@@ -41,7 +41,7 @@ def combine(draws: Sequence[Scores], scorer: Scorer) -> Scores:
 
 
 def _majority(rows: Sequence[dict[str, Any]], scorer: Scorer) -> dict[str, Any]:
-    """The first row with the commonest vote. A tie goes to the earlier, never to the right one."""
+    """Returns the first row with the most votes. A tie goes to the earlier, correct or not."""
     votes = [scorer.vote(row) for row in rows]
     counts = collections.Counter(vote for vote in votes if vote is not None)
     return rows[votes.index(counts.most_common(1)[0][0]) if counts else 0]

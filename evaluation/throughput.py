@@ -1,4 +1,4 @@
-"""The arithmetic of throughput and load. Nothing here changes its inputs or reads a clock."""
+"""Pure functions that compute throughput, latency and goodput. None of them reads a clock."""
 
 import dataclasses
 import itertools
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a request must meet to count towards goodput."""
+    """The latency limits that a request must meet to count towards goodput."""
 
     ttft_ms: float = 1000.0
     time_per_token_ms: float = 100.0
 
 
 def measure(done: Sequence["Completion"]) -> dict[str, float]:
-    """Figures of one call of the engine, from its start to its last answer."""
+    """Returns the throughput and latency of one engine call, timed up to its last answer."""
     seconds = max(request.end for request in done)
     tokens = sum(len(request.tokens) for request in done)
     figures = {
@@ -61,12 +61,12 @@ def _times_ms(done: Sequence["Completion"]) -> dict[str, np.ndarray]:
 
 
 def gains(ys: Sequence[float]) -> list[float]:
-    """Each value over the one before, minus 1."""
+    """Returns the relative gain of each value over the previous one: `y[i] / y[i - 1] - 1`."""
     return [_ratio(after, before) - 1 for before, after in itertools.pairwise(ys)]
 
 
 def saturation_point(xs: Sequence[float], ys: Sequence[float], min_gain: float = 0.05) -> float:
-    """The last level before the first step that gains less than `min_gain`."""
+    """Returns the first `x` after which `y` grows by less than `min_gain`, or else the last."""
     if len(xs) != len(ys) or not len(xs):
         raise ValueError(f"Expected a value for each level, got {len(ys)} for {len(xs)}.")
     for level, gain in zip(xs, gains(ys), strict=False):
@@ -80,7 +80,7 @@ def largest_within(xs: Sequence[float], ys: Sequence[float], limit: float) -> fl
 
 
 def best_level(xs: Sequence[float], ys: Sequence[float]) -> float:
-    """The level with the highest value; a tie goes to the lower."""
+    """Returns the `x` with the highest `y`. A tie goes to the lower `x`."""
     return max(zip(xs, ys, strict=True), key=lambda pair: (pair[1], -pair[0]))[0]
 
 
@@ -93,7 +93,7 @@ def ranges_overlap(a: Mapping[str, float], b: Mapping[str, float]) -> bool:
 
 
 def accuracies_overlap(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    """Of two points' 95% intervals. Seeds would not show this noise: they may share examples."""
+    """Whether two points' 95% intervals overlap. Seeds may share examples, so they vary less."""
     ends = [
         {"min": p["accuracy_low"]["median"], "max": p["accuracy_high"]["median"]} for p in (a, b)
     ]
@@ -101,7 +101,7 @@ def accuracies_overlap(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
 
 
 def requests_at(concurrency: int | None, least: int) -> int:
-    """How many a point of the sweep sends for each seed. One at a rate has no concurrency."""
+    """Returns a sweep point's requests per seed. `concurrency` is None for a fixed-rate point."""
     return max(least, 3 * (concurrency or 0) // 2)
 
 

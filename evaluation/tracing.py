@@ -1,4 +1,4 @@
-"""One answer's passes, as plain data and as lines for a terminal."""
+"""Formats the denoising passes of one answer, as plain data or as lines for a terminal."""
 
 import collections
 import math
@@ -21,7 +21,7 @@ type Step = dict[str, Any]
 
 def as_data(passes: Iterable[Pass], tokenizer: Tokenizer) -> list[Step]:
     def spell(token: int) -> str:
-        """A control token has no text, and a model may have rows beyond its tokenizer's."""
+        """Names any token, even a control token or an id beyond the tokenizer's vocabulary."""
         pieces = tokenizer.pieces
         return (tokenizer.decode([token]) or pieces[token]) if token < len(pieces) else f"<{token}>"
 
@@ -42,12 +42,12 @@ def as_data(passes: Iterable[Pass], tokenizer: Tokenizer) -> list[Step]:
 
 
 def some_of(steps: Sequence[Step]) -> list[Step]:
-    """A few, evenly spread from the first to the last."""
+    """Returns up to `_SHOWN` steps, evenly spaced from the first to the last."""
     return [steps[i] for i in np.unique(np.linspace(0, len(steps) - 1, _SHOWN).round().astype(int))]
 
 
 def summary(step: Step) -> dict[str, Any]:
-    """How many positions are in each state, and the mean confidence in the masked and new ones."""
+    """Counts positions by state, and averages the confidence of masked and new tokens."""
     counts = collections.Counter[str](step["states"])
     sure = [
         p
@@ -65,7 +65,7 @@ def summary(step: Step) -> dict[str, Any]:
 
 
 def lines(steps: Sequence[Step]) -> Iterator[str]:
-    """Two for each pass: its figures, and its canvas with the confidence of each new token."""
+    """Yields two lines per pass: its statistics, and its canvas with new tokens' confidence."""
     for step in steps:
         figures = summary(step)
         words = [f"{figures[name]} {name}" for name in ("masked", "revealed", "changed")]

@@ -1,1 +1,1 @@
-"""XManager launches."""
+"""Launches jobs with XManager."""

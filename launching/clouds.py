@@ -1,8 +1,8 @@
-"""What the XManager executors for Vertex AI and Kubernetes share. They write their own job specs.
+"""The base class of our Vertex AI and Kubernetes executors, which write their own job specs.
 
-XManager's put an H100 on an `n1` machine, know no TPU after v3, give a Kubernetes TPU job no limit
-or node selector, and make a group's jobs the worker pools of one Vertex job, which ends with its
-first.
+XManager's own executors put an H100 on an `n1` machine, and know no TPU after v3. They give a
+Kubernetes TPU job no resource limit or node selector. They also turn a job group into the worker
+pools of a single Vertex job, which ends when its first pool does.
 """
 
 import abc
@@ -21,7 +21,7 @@ NEEDS_CAPACITY = "--capacity=spot, --capacity=flex_start or --reservation=NAME"
 
 @attr.s(auto_attribs=True)
 class Cloud(xm.Executor):
-    """Making one refuses what its cloud would.
+    """An executor for one cloud. Its constructor refuses settings that the cloud would reject.
 
     Attributes:
       capacity: `on_demand`, `spot`, `flex_start`, or None for whatever the cloud's executor picks.
@@ -66,11 +66,11 @@ class Cloud(xm.Executor):
 
     @abc.abstractmethod
     def note_on_capacity(self) -> str:
-        """What becomes of a job that `lacks_capacity`."""
+        """Says what will happen to a job for which `lacks_capacity` is true."""
 
     @abc.abstractmethod
     def specs(self, name: str, image: str, args: list[str]) -> list[dict[str, Any]]:
-        """The objects that make up one job, in the order in which to submit them."""
+        """Returns the API objects that make up one job, in the order in which to submit them."""
 
     @abc.abstractmethod
     def submit(self, spec: dict[str, Any]) -> None: ...

@@ -1,4 +1,4 @@
-"""An XManager experiment: for each point, a work unit that trains and one job that follows it."""
+"""An XManager experiment. Each sweep point is a work unit with its training and eval jobs."""
 
 import asyncio
 import dataclasses
@@ -56,7 +56,7 @@ class Launch:
         return "\n".join(lines)
 
     def notes(self) -> Iterator[str]:
-        """Making the executors also refuses a bad machine, before anything starts."""
+        """Yields warnings about capacity. It also refuses a bad machine before any job starts."""
         for job in self.points[0].commands:
             if (cloud := self._cloud(job)) and cloud.lacks_capacity:
                 yield (
@@ -65,7 +65,7 @@ class Launch:
                 )
 
     def fault(self) -> str | None:
-        """Why a training job would refuse to start, after waiting in a cloud's queue."""
+        """Returns why training would fail to start, so that no such job waits in a queue."""
         chips = cloud.machine.chips if (cloud := self._cloud("train")) else 0
         for point in self.points if chips else ():
             if (point.batch_size or 0) % (parts := chips * point.microbatches):
@@ -76,7 +76,7 @@ class Launch:
         return None
 
     def start(self) -> None:
-        """Local points run one after another, to the end. Cloud jobs are submitted and left."""
+        """Runs local points to completion, one at a time. Cloud jobs are only submitted."""
         if fault := self.fault():
             raise UserError(fault)
         if not flags.FLAGS.is_parsed():
@@ -122,7 +122,7 @@ class Launch:
 
     def _package(self, experiment: Any, job: str) -> xm.Executable:
         if (cloud := self._cloud(job)) is None:
-            # XManager starts a shell, and stops only that. With `exec`, the shell is the job.
+            # XManager starts a shell and stops only that shell. `exec` replaces it with the job.
             args = xm.SequentialArgs.from_collection([sys.executable, "-m", "diffcanvas.cli"])
             return executables.LocalBinary(name=job, command="exec", args=args, env_vars=_LOCAL_ENV)
         if self.image:

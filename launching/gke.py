@@ -10,7 +10,7 @@ from ..common.errors import UserError
 from .clouds import Cloud
 
 _LABELS = {"spot": "cloud.google.com/gke-spot", "flex_start": "cloud.google.com/gke-flex-start"}
-# A pod that lost its node, or saved and stopped on request, is replaced however often.
+# A pod that lost its node, or saved and exited on SIGTERM, does not count towards `backoffLimit`.
 _IGNORED_FAILURES = [
     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
     {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [128 + signal.SIGTERM]}},
@@ -62,7 +62,7 @@ class Kubernetes(Cloud):
         container = {
             "name": "diffcanvas",
             "image": image,
-            "args": [arg.replace("$", "$$") for arg in args],  # Or $(NAME) would be expanded.
+            "args": [arg.replace("$", "$$") for arg in args],  # Kubernetes would expand $(NAME).
             "env": [{"name": k, "value": v} for k, v in self.machine.environment.items()],
             "resources": {"limits": dict(self.machine.limits)},
             "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
@@ -78,6 +78,6 @@ class Kubernetes(Cloud):
             "tolerations": [{"key": label, "operator": "Exists"} for label in capacity],
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 600,  # Time to save on SIGTERM.
-            # A container's own 64 MB are too few for NCCL and for Grain's workers.
+            # The default 64 MB of shared memory is too little for NCCL and for Grain's workers.
             "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
         }

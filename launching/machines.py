@@ -14,9 +14,9 @@ _CHIPS_PER_SLICE_HOST = 4
 
 @dataclasses.dataclass(frozen=True)
 class _Kind:
-    vertex_type: str | None  # A TPU is named by its machine alone.
+    vertex_type: str | None  # None for a TPU, which its machine type alone identifies.
     gke_label: str
-    machines: Mapping[int, str]  # By the count on one host.
+    machines: Mapping[int, str]  # Maps the number of chips on one host to the machine type.
     scarce: tuple[int, ...] = ()  # The counts that are not sold on demand.
 
 
@@ -42,12 +42,12 @@ KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """One host, as each cloud is told of it, and how many of them a job takes.
+    """Describes one host to Vertex AI and to Kubernetes, and says how many hosts a job needs.
 
     Attributes:
-      extra: of this package, and the name of its Dockerfile.
-      chips: on all hosts together.
-      scarce: it is sold only as Spot, Flex-start or a reservation.
+      extra: the package extra to install, "cuda" or "tpu". It also names the Dockerfile.
+      chips: the number of accelerators on all hosts together.
+      scarce: whether the machine is sold only as Spot, Flex-start or a reservation.
     """
 
     extra: str
@@ -60,7 +60,7 @@ class Machine:
 
     @property
     def environment(self) -> dict[str, str]:
-        """Asked for a platform by name, JAX fails where it would have fallen back to the CPU."""
+        """Names the platform, so that JAX fails instead of silently falling back to the CPU."""
         return {"JAX_PLATFORMS": f"{self.extra},cpu"} if self.chips else {}
 
 

@@ -50,7 +50,7 @@ class Vertex(Cloud):
         }
         scheduling = {
             "strategy": _STRATEGIES["flex_start" if self.lacks_capacity else self.capacity],
-            "restart_job_on_worker_restart": True,  # The same command resumes.
+            "restart_job_on_worker_restart": True,  # Rerunning the command resumes the run.
         }
         job = {"worker_pool_specs": [pool], "scheduling": scheduling}
         return [{"display_name": name, "job_spec": job}]

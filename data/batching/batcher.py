@@ -1,4 +1,7 @@
-"""Records to batches. A worker process runs only this, and imports Kauldron only for transforms."""
+"""Builds training batches from records.
+
+Data workers run only this module. They import Kauldron only if there are transforms.
+"""
 
 import dataclasses
 import functools
@@ -23,7 +26,10 @@ _SORTED_BATCHES = 64
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class TrainingBatcher:
-    """`parts` has the records to use of each dataset of a mixture, or of the only one."""
+    """Maps a training step to its global batch.
+
+    `parts` holds the record indices to draw from, with one sequence for each dataset of a mixture.
+    """
 
     source: Source
     task: Task
@@ -34,7 +40,7 @@ class TrainingBatcher:
     batch_size: int
     seed: int
     augment: bool
-    transform: Callable[[Batch, Sequence[int]], Batch] | None  # Takes a seed too.
+    transform: Callable[[Batch, Sequence[int]], Batch] | None  # Takes a batch and a seed.
 
     # These caches never change a result. With `init=False`, `dataclasses.replace` resets them.
     _epoch_orders: dict[int, tuple[int, Int[np.ndarray, "count"]]] = dataclasses.field(
@@ -45,13 +51,13 @@ class TrainingBatcher:
     )  # The first step of the latest window of length-sorted batches, and their record indices.
 
     def __call__(self, step: int) -> Batch | UserError:
-        """Returns a refusal: raised in a worker, it would arrive wrapped in a traceback."""
+        """Returns a `UserError` rather than raising it, as Grain would wrap it in a traceback."""
         try:
             examples = read_examples(self.source, self.task, self._indices(step))
             if self.augment:
                 rng = np.random.default_rng([self.seed, step])
                 earlier, examples = examples.earlier, self.task.augment(examples, rng)
-                if earlier and not examples.earlier:  # A task need not know of conversations.
+                if earlier and not examples.earlier:  # The task may ignore earlier turns.
                     examples = dataclasses.replace(examples, earlier=earlier)
             admitted = self.admission.admit(examples)
             batch = self.collator(admitted.prompts, admitted.answers)
@@ -75,7 +81,7 @@ class TrainingBatcher:
         return [self._record(*self._mixture_schedule[position]) for position in positions]
 
     def _record(self, part: int, position: int) -> int:
-        """Each part goes through epochs of its own."""
+        """Returns the record at a position in one dataset's stream. Each has its own epochs."""
         rows = self.parts[part]
         epoch, offset = divmod(position, len(rows))
         if part not in self._epoch_orders or self._epoch_orders[part][0] != epoch:
@@ -83,7 +89,7 @@ class TrainingBatcher:
         return int(rows[self._epoch_orders[part][1].item(offset)])
 
     def _by_length(self, step: int, batches: int) -> list[list[int]]:
-        """Those batches' records, regrouped into batches of like size, which come in any order."""
+        """Regroups the records of several batches by length, and shuffles the new batches."""
         indices = self._shuffled(step, batches)
         encoded = self.admission.admit(read_examples(self.source, self.task, indices))
         pairs = zip(encoded.prompts, encoded.answers, strict=True)
@@ -98,13 +104,13 @@ class TrainingBatcher:
 
 
 def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndarray, "count"]:
-    """Grain's own shuffle takes half as long for each record as all the rest of this module."""
+    """Returns an epoch's permutation. Grain's shuffle would add about 50% to a record's cost."""
     entropy = [seed, epoch, count, part] if part else [seed, epoch, count]
     return np.random.default_rng(entropy).permutation(count)
 
 
 def follow_parent(worker: int, workers: int) -> None:
-    """A worker ends when its job does, however that ends, and leaves stopping to the job."""
+    """Makes a worker exit when its parent does. It ignores SIGTERM, which the parent handles."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

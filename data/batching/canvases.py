@@ -1,4 +1,4 @@
-"""From admitted tokens to the arrays of a batch."""
+"""Pads tokenized examples into the arrays of a batch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ type Batch = dict[str, np.ndarray]
 def pad(
     rows: Sequence[Int[np.ndarray, "length"]], width: int, token: int
 ) -> tuple[Int[np.ndarray, "rows width"], Bool[np.ndarray, "rows width"]]:
-    """Right-padded rows, and where they are real."""
+    """Returns the right-padded rows, and a mask that is True at their real tokens."""
     real = np.arange(width) < np.array([len(row) for row in rows], np.int32)[:, None]
     padded = np.full(real.shape, token, np.int32)
     padded[real] = np.concatenate([np.zeros(0, np.int32), *rows])
@@ -21,18 +21,18 @@ def pad(
 
 
 def length_bucket(length: int, limit: int) -> int:
-    """The power of two from 64 that holds a prompt, or `limit` if that is less."""
+    """Rounds a length up to a power of two, which is at least 64, and caps it at `limit`."""
     return min(limit, max(64, 1 << (length - 1).bit_length()))
 
 
 def rounded_up(count: int) -> int:
-    """To 1, 2, 3, 4, 6, 8, 12, 16, …: each size is a program to compile, so there are few."""
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, …. Sizes are few because each needs a compilation."""
     step = 1 << max(0, count.bit_length() - 2)
     return max(1, -(-count // step) * step)
 
 
 def tight_width(length: int, shared: int, limit: int) -> int:
-    """As `length_bucket`, but in finer steps, which begin after the `shared` tokens."""
+    """Rounds up like `length_bucket`, but in finer steps that start after the `shared` tokens."""
     return min(limit, shared + 8 * rounded_up(max(2, -(-(length - shared) // 8))))
 
 
@@ -41,8 +41,9 @@ class Collator:
     """Pads examples into a batch. The sizes are those of `CanvasDataset`.
 
     Attributes:
-      tight: pad prompts and answers only a little beyond the longest.
-      shared_prefix: tokens that every prompt should begin with. If so, they are the `shared_prompt`.
+      tight: pad prompts and answers only a little beyond the batch's longest.
+      shared_prefix: the tokens that prompts are expected to start with. If every prompt of a batch
+        does, the batch also holds them as `shared_prompt`.
     """
 
     prompt_len: int
@@ -55,7 +56,7 @@ class Collator:
     shared_prefix: tuple[int, ...] = ()
 
     def sizes(self, prompt: int, answer: int) -> tuple[int, int]:
-        """The number of canvases and the width of the prompts, for the longest of each."""
+        """Returns (number of canvases, prompt width) for the longest prompt and answer given."""
         if not self.tight:
             bucket = length_bucket(prompt, self.prompt_len)
             return self.num_canvases, bucket if self.bucket_prompts else self.prompt_len
@@ -73,7 +74,7 @@ class Collator:
         prompt, in_prompt = pad(prompts, width, self.pad)
         canvas, in_answer = pad(answers, num_canvases * self.canvas_size, self.pad)
 
-        # An answer that ends with its canvas takes one more for its EOS, if there is one.
+        # An answer that exactly fills a canvas puts its EOS in the next canvas, if there is one.
         canvas_id = np.arange(num_canvases, dtype=np.int32).repeat(self.canvas_size)
         canvas_mask = canvas_id <= in_answer.sum(1, keepdims=True) // self.canvas_size
         canvas[canvas_mask & ~in_answer] = self.eos

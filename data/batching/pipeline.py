@@ -1,4 +1,4 @@
-"""The Kauldron dataset of every task."""
+"""The Kauldron data pipeline that every task uses."""
 
 import dataclasses
 import functools
@@ -33,33 +33,34 @@ _MIN_SHARED_PREFIX = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CanvasDataset(kd.data.Pipeline):
-    """Bagz records as padded canvases. Nothing is opened until it is needed.
+    """Reads Bagz records and yields batches of padded prompts and canvases. Files open lazily.
 
-    Training batch `i` depends on the seed and `i` alone, and each process takes its rows of it. So
-    a run sees the same global batches with any number of workers or processes.
+    Training batch `i` depends only on the seed and `i`, and each process takes its own rows of it.
+    A run therefore sees the same global batches with any number of workers or processes.
 
     Attributes:
-      bagz_path: see `BagzSource`. A folder gives its `train` or `eval` split, by `training`.
-        `PATH:WEIGHT,PATH:WEIGHT` is a mixture.
-      training: shuffle and repeat. Otherwise, one pass in order, whose last batch is padded.
-      batch_size: of all processes together. For a sampler, it is the number of slots.
-      prompt_len: the longest prompt, in tokens. Above 1,024 it only adds padding.
-      num_canvases, canvas_size: an answer may have their product in tokens.
-      slice_start, slice_stop: the records to use, as in a Python slice; of a mixture, of each part.
+      bagz_path: a path that `BagzSource` accepts, or a mixture, `PATH:WEIGHT,PATH:WEIGHT`. For a
+        folder, `training` selects the `train` or the `eval` split.
+      training: if True, shuffle and repeat. If False, make one ordered pass and pad the last batch.
+      batch_size: the global batch size. When sampling, it is the engine's number of slots.
+      prompt_len: the longest prompt, in tokens. Prompts over 1,024 are refused in any case, so a
+        larger value only adds padding.
+      num_canvases, canvas_size: an answer may have up to `num_canvases * canvas_size` tokens.
+      slice_start, slice_stop: use only `records[start:stop]`. A mixture slices each dataset.
       prompt_template: the prompt, with `{text}` where a record's input goes. If it is None, the
         input is the user's turn in the tokenizer's chat template.
       system_prompt: the chat template's system turn, if any.
-      num_workers: processes that make training batches; with 0, this one does.
-      tokenizer: see `load_tokenizer`.
-      special_tokens: in place of the tokenizer's own, as in `{"bos": None, "mask": "<unused0>"}`.
-      task: names the records' features, and checks and augments them.
-      transforms: `kd.data` or Grain maps, for each example of a batch once it is padded.
-      skip_long: leave out records that are too long, and list them, rather than stop.
+      num_workers: the number of processes that build training batches. With 0, this process does.
+      tokenizer: anything that `load_tokenizer` accepts.
+      special_tokens: overrides the tokenizer's own, as in `{"bos": None, "mask": "<unused0>"}`.
+      task: the `Task` that names the records' features, and checks and augments the examples.
+      transforms: `kd.data` or Grain map transforms, applied to each example after padding.
+      skip_long: skip and list the records that are too long. By default they raise an error.
       augment: apply the task's augmentation in training.
       bucket_prompts: pad a batch's prompts to a length bucket, not to `prompt_len`.
-      batch_by_length: in training, put examples of like length together, and give a batch only the
-        prompt width and the canvases that it needs.
-      default_data: has a `make()` that returns a folder, for when there is no `bagz_path`.
+      batch_by_length: in training, batch examples of similar length together. Each batch gets only
+        the prompt width and the number of canvases that it needs.
+      default_data: used when there is no `bagz_path`. Its `make()` returns a dataset folder.
     """
 
     bagz_path: epath.PathLike | None
@@ -95,7 +96,7 @@ class CanvasDataset(kd.data.Pipeline):
         transforms_lib.check(self.transforms)
 
     def __hash__(self) -> int:
-        """Equal datasets share their admitted examples. Some fields may be lists or dicts."""
+        """Lets equal datasets share tokenized examples. It omits fields that may be unhashable."""
         return hash((self.training, self.batch_size))
 
     @functools.cached_property
@@ -119,7 +120,7 @@ class CanvasDataset(kd.data.Pipeline):
 
     @property
     def shared_prefix(self) -> tuple[int, ...]:
-        """The template's tokens before the input, if they are worth a pass of their own."""
+        """The template's tokens before the input, or () if they are too few to encode only once."""
         tokens = self.admission.prompt_template.shared_prefix
         return tokens if len(tokens) >= _MIN_SHARED_PREFIX else ()
 
@@ -144,17 +145,17 @@ class CanvasDataset(kd.data.Pipeline):
 
     @property
     def too_long(self) -> int:
-        """The records that `skip_long` leaves out."""
+        """The number of records that `skip_long` leaves out."""
         if not self.skip_long:
             return 0
         return len(self.sliced) - len(self._rows) if self.training else self._admitted.too_long
 
     def scan(self) -> Iterator[Examples]:
-        """Every record of the slice, in order and in chunks."""
+        """Yields every record of the slice in order, as chunks of examples."""
         return scan(self.source, self.task, self.sliced)
 
     def request(self, examples: Examples | Iterable[Examples] | None = None) -> Admitted:
-        """Admits all of `examples`, or of this dataset, before any of it can run."""
+        """Tokenizes and length-checks all of `examples` up front. The default is this dataset."""
         if examples is None:
             return self._admitted
         admitted = self.admission.admit(examples, _report_skip if self.skip_long else None)
@@ -162,14 +163,14 @@ class CanvasDataset(kd.data.Pipeline):
         return admitted
 
     def answer_tokens(self) -> tuple[int, ...]:
-        """Those that an answer can contain, with the stop tokens, if the task lists them."""
+        """Returns the tokens that an answer can contain, with stop tokens, or () if unknown."""
         encoded = map(self.admission.plain_template.encode, self.task.answer_samples())
         tokens = {int(token) for sample in encoded for token in sample}
         return tuple(sorted(tokens | set(self.loaded_tokenizer.stop_tokens))) if tokens else ()
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        """For training, it comes from a made-up example, so it needs no data and no tokenizer."""
+        """A batch's shapes and dtypes. In training, a dummy example avoids loading any data."""
         if not self.training:
             return super().element_spec
         collator = Collator(**self._sizes, eos=0, pad=0)
@@ -188,11 +189,11 @@ class CanvasDataset(kd.data.Pipeline):
         return -(-len(self._rows) // self.batch_size)
 
     def training_batch(self, step: int) -> Batch:
-        """One batch, made in this process."""
+        """Builds the batch of one step in this process, without workers."""
         return self._host_shard(self._batcher(step))
 
     def batches_from(self, other: "CanvasDataset", examples: int, size: int) -> list[Batch]:
-        """A fixed draw of another dataset's records, made into batches as this one's are."""
+        """Draws a fixed sample of `other`'s records, and batches it like this training data."""
         rows: Any = other.sliced
         if other.skip_long:
             rows = np.delete(rows, other.request().left_out)
@@ -236,7 +237,7 @@ class CanvasDataset(kd.data.Pipeline):
         )
 
     def _records(self, rows: Sequence[int]) -> dict[str, Any]:
-        """The fields that tell a `TrainingBatcher` to draw from these."""
+        """Returns the `TrainingBatcher` fields that make it draw from `rows`."""
         source = self.source
         parts = source.split(rows) if isinstance(source, MixedSource) else [rows]
         return {"source": source, "parts": parts, "weights": getattr(source, "weights", ())}
@@ -298,7 +299,7 @@ class CanvasDataset(kd.data.Pipeline):
             yield self._host_shard(jax.tree.map(self._pad_to_batch_size, batch))
 
     def _pad_to_batch_size(self, rows: np.ndarray) -> np.ndarray:
-        """To a whole batch, with zeros: each mask and length then says that a row is empty."""
+        """Appends rows of zeros. Their zero masks and lengths mark them as empty."""
         return np.pad(rows, [(0, self.batch_size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 

@@ -1,4 +1,4 @@
-"""Kauldron's and Grain's transforms, on the examples of a batch."""
+"""Applies Kauldron and Grain transforms to the examples of a batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,9 +33,9 @@ def check(transforms: Transforms) -> None:
 
 
 def apply(transforms: Transforms, batch: Batch, seed: Sequence[int]) -> Batch:
-    """Each example goes through on its own, as in Kauldron's pipelines."""
+    """Transforms each example of the batch separately, as Kauldron's pipelines do."""
     examples = [{name: x[i] for name, x in batch.items()} for i in range(len(batch["prompt"]))]
-    # Grain takes 31 bits, and gives each example of a random map its own generator.
+    # Grain takes a 31-bit seed. A random map gets a separate generator for each example.
     ds = grain.MapDataset.source(examples).seed(int(np.random.default_rng(seed).integers(2**31)))
     ds = transform_utils.apply_transforms(ds, transforms)
     try:

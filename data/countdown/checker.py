@@ -1,4 +1,4 @@
-"""Whether an answer solves a problem. Its text is parsed, and never run."""
+"""Checks whether an answer solves a problem. The answer is parsed, and never executed."""
 
 import ast
 import operator
@@ -24,7 +24,7 @@ class _WrongError(Exception):
 
 
 def fault(problem: Problem, answer: str) -> str | None:
-    """Why the answer is wrong, or None.
+    """Returns why the answer is wrong, or None if it is correct.
 
     An answer is steps, as in `44-15=29,79-29=50`, or one expression, as in `79-(44-15)`. A step
     uses up the numbers that it names and leaves its result. Only the target may be left.
@@ -55,12 +55,12 @@ def _result(step: str, left: list[int]) -> int:
 
 
 def _value(node: ast.expr, left: list[int]) -> int:
-    """Takes the numbers that it uses out of `left`."""
+    """Evaluates an expression, and removes the numbers that it uses from `left`."""
     match node:
         case ast.Constant(value=int(number)):
             return _take(number, left)
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
-            return _take(-number, left)  # An earlier step's result. A sign is no operation.
+            return _take(-number, left)  # A negative number must be an earlier step's result.
         case ast.BinOp() if type(node.op) in _OPERATIONS:
             a, b = _value(node.left, left), _value(node.right, left)
             if isinstance(node.op, ast.Div) and (not b or a % b):

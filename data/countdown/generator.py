@@ -1,4 +1,4 @@
-"""Seeded problems that can be solved, each about as likely as any other of its size."""
+"""Generates seeded, solvable problems, roughly uniformly among those of a given size."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -8,13 +8,13 @@ import numpy as np
 from .problem import Problem
 from .solver import Answers
 
-LARGEST = 100  # Of the numbers and of the targets.
-_PATHS = 2**19  # Tried at once.
-_KEPT = 0.25  # Of the targets that a row of numbers can reach. More would repeat rows too often.
+LARGEST = 100  # The largest number, and the largest target.
+_PATHS = 2**19  # How many sequences of operations are evaluated at once.
+_KEPT = 0.25  # The share of reachable targets to keep. More would reuse the same numbers too often.
 
 
 def problems(size: int, seed: int, held_out: Collection[int]) -> Iterator[tuple[Problem, str]]:
-    """Without end, with their answers. None has a target that is `held_out`."""
+    """Yields (problem, answer) pairs forever. No problem has a target in `held_out`."""
     rows = max(1, _PATHS // Answers(np.ones((1, size), int)).values.size)
     targets = np.setdiff1d(np.arange(1, LARGEST + 1), list(held_out))
     for chunk in itertools.count():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...common.errors import UserError
 
-MAX_NUMBERS = 6  # As in the television game. Each further one has 60 times the answers to try.
+MAX_NUMBERS = 6  # As in the television game. A seventh would multiply the search by 84.
 MAX_VALUE = 1000  # The product of six such numbers still fits 64 bits.
 
 _SEPARATORS = re.compile(r"\s*[,;]\s*|\s+")
@@ -21,7 +21,7 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, values: list[int]) -> "Problem":
-        """From the numbers and then the target."""
+        """Builds a problem from a list of its numbers followed by its target."""
         if not 2 <= len(values) - 1 <= MAX_NUMBERS:
             raise UserError(
                 f"a problem has 2 to {MAX_NUMBERS} numbers and a target, not {len(values)} in all"
@@ -36,7 +36,7 @@ class Problem(NamedTuple):
 
 
 def whole_numbers(text: str) -> list[int]:
-    """From a list with commas, semicolons or spaces, in brackets or not."""
+    """Parses integers separated by commas, semicolons or spaces, with or without brackets."""
     words = _SEPARATORS.split(text.strip().strip("[]()").strip())
     if wrong := [word for word in words if not _WHOLE.fullmatch(word)]:
         fault = f"{wrong[0][:40]!r} is not a whole number"

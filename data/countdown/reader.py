@@ -30,7 +30,7 @@ _ARITHMETIC = re.compile(r"[0-9)]\s*[-+*/×x÷\u2212]")
 
 
 class _Entry(NamedTuple):
-    number: int  # Of its row.
+    number: int  # The row number, for messages.
     problem: Problem
     solution: str  # Empty if the file gives none.
 
@@ -38,7 +38,7 @@ class _Entry(NamedTuple):
 def read_problems(
     path: str, prompt: str, response: str, on_bad_row: OnBadRow, *, need_answers: bool
 ) -> Iterator[Examples]:
-    """`prompt` and `response` are the user's choice of columns, if any."""
+    """Streams a file's problems in chunks. `prompt` and `response` may name its columns."""
     content, usage = formats.read(path), Usage()
     entries = _entries(content, prompt, response, usage, on_bad_row)
 
@@ -60,7 +60,7 @@ def read_problems(
 
 
 def holds_problems(path: str, prompt: str, response: str) -> bool:
-    """Whether a file's first rows could hardly be any other task's."""
+    """Whether a file's first rows are clearly Countdown problems, and not another task's."""
     faults, usage, entries = list[str](), Usage(), list[_Entry]()
     with contextlib.suppress(UserError):
         found = _entries(formats.read(path), prompt, response, usage, faults.append, _SAMPLE_ROWS)
@@ -69,7 +69,7 @@ def holds_problems(path: str, prompt: str, response: str) -> bool:
         return False
     if any(entry.solution and not checker.fault(*entry[1:]) for entry in entries):
         return True
-    # Numbers and a result may also be sums, say. One way to combine them then solves every row.
+    # The file could hold another arithmetic task, such as sums. One formula then solves every row.
     size = min(len(entry.problem.numbers) for entry in entries)
     alike = [entry.problem for entry in entries if len(entry.problem.numbers) == size]
     if size > 4 or len(alike) < _MIN_ROWS_TO_DETECT:  # Many numbers reach nearly any target.
@@ -113,7 +113,7 @@ def _entries(
 
 
 def _rows(content: formats.Content, choices: list[tuple[str, ...]], usage: Usage) -> Iterator[Row]:
-    """A file of text without a header has a problem on each line."""
+    """Returns a file's rows. In a text file without a header, each line is one problem."""
     top = list(itertools.islice(content.lines, _SAMPLE_ROWS))
     lines = itertools.chain(top, content.lines)
     title = list(itertools.takewhile(functools.partial(_is_title, choices), top))
@@ -126,7 +126,7 @@ def _rows(content: formats.Content, choices: list[tuple[str, ...]], usage: Usage
 
 
 def _is_title(choices: list[tuple[str, ...]], line: str) -> bool:
-    """A line of several cells may be a header, whose columns could be in any order."""
+    """Whether a line is a title. A line with several cells never is, since it may be a header."""
     cells = [cell for cell in re.split("[,;|\t]", line) if cell.strip()]
     named = _rate(choices, [column_key(word) for word in re.findall(r"\w+", line)])
     return len(cells) <= 1 and not (named or "{" in line or line.lstrip('" ')[:1].isdigit())
@@ -149,7 +149,7 @@ def _entry(row: Row, first: str, second: str | None) -> _Entry:
 
 
 def _cell(row: Row, name: str) -> str:
-    """A list may hold the numbers, or the steps."""
+    """Returns a cell as text. A list, of numbers or of steps, is joined with commas."""
     index = find_column(row.keys, (name,))
     value: Any = row.values[index] if index is not None and index < len(row.values) else None
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()

@@ -1,4 +1,4 @@
-"""Every way to combine some numbers, for making and reading data. No model or sampler calls it."""
+"""An exhaustive solver, for generating and reading data. No model or sampler calls it."""
 
 import itertools
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _IMPOSSIBLE = -1
 
 
 class _Step(NamedTuple):
-    """One step of every path so far. A path's index, over `branches`, is its parent's."""
+    """One level of the search tree. The parent of path `i` is path `i // branches`."""
 
     first: Int[np.ndarray, "rows parents pairs"]
     second: Int[np.ndarray, "rows parents pairs"]
@@ -26,7 +26,7 @@ class _Step(NamedTuple):
 
 
 class Answers:
-    """All answers for rows of numbers at once. None needs a negative result, so none has one."""
+    """Enumerates all answers for a batch of numbers. It skips negative results: none is needed."""
 
     def __init__(self, numbers: Int[np.ndarray, "rows numbers"]) -> None:
         self._steps: list[_Step] = []
@@ -45,9 +45,10 @@ class Answers:
         self.values, self._cost = left[..., 0], cost
 
     def plainest(self, row: int, target: int) -> str | None:
-        """With the fewest large results, then the fewest products and quotients, then the first.
+        """Returns the simplest answer, or None if the target cannot be reached.
 
-        A problem so always gets the same answer, which a model can learn.
+        It prefers the fewest large results, then the fewest products and quotients, then the first
+        path. A problem therefore always gets the same answer, which a model can learn.
         """
         if not len(paths := np.flatnonzero(self.values[row] == target)):
             return None

@@ -18,11 +18,11 @@ from ..task import OnBadRow, Prompt, Task, refuse
 from . import checker, generator, reader
 from .problem import MAX_NUMBERS, Problem, whole_numbers
 
-# The test sets of Ye et al., "Beyond Autoregression", have only these targets. Random problems
-# would soon include theirs, so none with these is generated.
+# The test sets of Ye et al., "Beyond Autoregression", have only these targets. The generator
+# avoids them, because random training problems would otherwise soon include the test problems.
 TEST_TARGETS = (14, 22, 24, 25, 28, 30, 32, 39, 41, 50, 57, 62, 65, 67, 81, 87, 89, 96)
 _CHUNK = 4096
-_EVALUATED = 600  # About so many of a built-in set's problems are held out.
+_EVALUATED = 600  # Roughly how many problems of a generated set are held out for evaluation.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Countdown(Task):
         return checker.fault(Problem.parse(prompt), answer) is None
 
     def check(self, examples: Examples) -> None:
-        """Only the problems: to check each solution again would take longer than to train on it."""
+        """Checks only the problems. Checking a solution would take longer than training on it."""
         for i, text in enumerate(examples.inputs):
             try:
                 Problem.parse(text)
@@ -74,7 +74,7 @@ class Generated:
     """A seeded set of problems that can be solved, with numbers and targets from 1 to 100.
 
     Attributes:
-      sizes: the problems take turns in having so many numbers.
+      sizes: how many numbers a problem has. Successive problems cycle through these values.
     """
 
     count: Count

@@ -1,4 +1,4 @@
-"""Which of a file's columns hold its prompts and responses. Nothing is guessed."""
+"""Finds a file's prompt and response columns by name. An ambiguous choice is an error."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from ..conversations import holds_turns
 from .formats.headers import FULL_MARKS
 from .formats.rows import Row, column_key, listed
 
-# The names of a second rank count only where there is none of the first: beside a `prompt`, a
-# `source` says where the row came from.
+# The second tuple's names are used only if the file has none from the first. For example, next to
+# a `prompt` column, a `source` column only says where the row came from.
 _PROMPTS = (
     ("prompt", "question", "instruction", "input", "inputs", "query", "problem"),
     ("source", "src", "text", "context", "document", "article", "dialogue", "conversation", "user"),
@@ -28,11 +28,11 @@ _NESTED = (
 
 
 class NoReadingError(UserError):
-    """The row lacks a column, and another may have it."""
+    """This row lacks a needed column, but another row may have it."""
 
 
 class Columns(NamedTuple):
-    """One reading of a file. With no `response`, a `conversation` holds its own."""
+    """The columns chosen for a file. If `response` is None, a conversation holds the answers."""
 
     prompt: tuple[str, ...]  # Joined by a blank line. A row may lack all but the first.
     response: str | None
@@ -45,8 +45,8 @@ class Wanted:
     """What the task and the user ask for.
 
     Attributes:
-      features: a task's own names, which come before the usual ones.
-      prompt, response: the user's choice, if any. The prompt may list several columns.
+      features: the task's own column names, which take priority over the usual ones.
+      prompt, response: the columns that the user named, if any. `prompt` may list several.
     """
 
     features: tuple[str, str] = ("prompt", "response")
@@ -59,7 +59,7 @@ class Wanted:
         return bool(self.prompt or self.response)
 
     def rate(self, keys: list[str]) -> int:
-        """How much a line's cells look like the header."""
+        """Scores how much a line's cells look like the header, from 0 to `FULL_MARKS`."""
         prompt, response = bool(self._prompts(keys)), bool(self._responses(keys))
         if prompt and response:
             return FULL_MARKS
@@ -103,7 +103,7 @@ class Wanted:
         return tuple(filter(None, [whole] if whole in keys else map(column_key, whole.split(","))))
 
     def _prompts(self, keys: list[str]) -> list[tuple[str, ...]]:
-        """Each plausible prompt, as the columns that make it up."""
+        """Returns each candidate prompt, as a tuple of the columns that make it up."""
         if named := self._named_prompts(keys):
             return [named] if named[0] in keys else []
         free = [key for key in keys if not self.response or key != column_key(self.response)]

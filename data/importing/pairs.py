@@ -14,25 +14,25 @@ from .formats.headers import rows_of
 from .formats.rows import Row, Usage, column_key, find_column
 
 _ROWS_TO_CHOOSE_FROM = 20
-# Turns, or SQuAD's answers, that were saved into a table's cell.
+# Matches a table cell that holds serialized chat turns or SQuAD answers.
 _STRUCTURE = re.compile(
     r"""\s*(\[\s*\{\s*["'](role|from|content)["']|\{\s*["'](text["']: *(\[|array)|answer_start))"""
 )
 
 type Marked = list[tuple[Turn, bool]]
-"""Turns, each with whether it is to be learnt."""
+"""Turns, each with a flag that says whether to train on it."""
 
 
 class Pair(NamedTuple):
     earlier: Turns
     prompt: str  # The user's last turn.
-    responses: tuple[str, ...]  # All are right, and the first is learnt.
+    responses: tuple[str, ...]  # All are correct. The model is trained on the first.
 
 
 def read_pairs(
     content: formats.Content, wanted: Wanted, on_bad_row: Callable[[str], None], usage: Usage
 ) -> Iterator[tuple[int, Pair]]:
-    """Each example, with its row's number. If no answers are needed, a row gives exactly one."""
+    """Yields (row number, example). Without `need_answers`, each row gives exactly one example."""
     rows = rows_of(content, wanted.rate, usage)
     if "." in wanted.prompt + wanted.response:
         rows = map(_with_inner_fields, rows)
@@ -48,7 +48,7 @@ def read_pairs(
 
 
 def usual_columns(path: str) -> tuple[str, ...]:
-    """Those of the prompts, if a file plainly holds prompts and responses."""
+    """Returns the prompt's columns if a file clearly holds prompts and responses, or else ()."""
     with contextlib.suppress(UserError):
         content, wanted = formats.read(path), Wanted()
         return _choose(content, wanted, rows_of(content, wanted.rate, Usage()))[0].prompt
@@ -56,7 +56,7 @@ def usual_columns(path: str) -> tuple[str, ...]:
 
 
 def _with_inner_fields(row: Row) -> Row:
-    """An object's fields in place of it, as `column.field`."""
+    """Flattens each object in a row into columns named `column.field`."""
     if row.flat or row.fault:
         return row
     fields: list[tuple[str, Any]] = []
@@ -71,7 +71,7 @@ def _with_inner_fields(row: Row) -> Row:
 def _choose(
     content: formats.Content, wanted: Wanted, rows: Iterator[Row]
 ) -> tuple[Columns, list[Row]]:
-    """The reading of the first row that has one, which holds for all, and the rows looked at."""
+    """Chooses the file's columns from its first usable row. Also returns the rows it consumed."""
     head, causes = list(itertools.islice(rows, _ROWS_TO_CHOOSE_FROM)), []
     for row in head:
         for fuller in head:  # A JSON row may leave out a column that its neighbours have.
@@ -160,7 +160,7 @@ class _Reader:
         return turns
 
     def _answers(self, value: Any, name: str) -> list[str]:
-        """SQuAD has `{"text": [...]}` on the Hub, and `[{"text": ...}]` in its own files."""
+        """Lists a cell's answers. SQuAD has both `{"text": [...]}` and `[{"text": ...}]`."""
         if not isinstance(value, list | dict):
             return [_text(value, name)]
         each = value if isinstance(value, list) else [value]
@@ -180,11 +180,11 @@ class _Reader:
                 self._usage.see(f"{name}.{key}" for key in answer if key != "text")
                 answer = answer.get("text")
             answers += answer if isinstance(answer, list) else [answer]
-        return [_text(answer, name) for answer in answers] or [""]  # SQuAD 2 has some with none.
+        return [_text(answer, name) for answer in answers] or [""]  # SQuAD 2 rows may have none.
 
 
 def _after(prompt: Marked, reply: Marked, name: str) -> Marked:
-    """Sets of preferences repeat the prompt's turns before the answer."""
+    """Drops the prompt's turns from a reply. Preference datasets repeat them before the answer."""
     known = {turn for turn, _ in prompt}
     reply = list(itertools.dropwhile(lambda marked: marked[0] in known, reply[:-1])) + reply[-1:]
     if reply[0][0].role != "assistant":
@@ -201,7 +201,7 @@ def _text(value: Any, name: str) -> str:
 
 
 def _examples(marked: Marked, others: list[str]) -> list[Pair]:
-    """One for each turn of the assistant's. A greeting, before any of the user's, gives none."""
+    """Makes an example of each assistant turn to train on, except a greeting before the user's."""
     turns, pairs, asked = tuple(turn for turn, _ in marked), [], False
     for i, (turn, learnt) in enumerate(marked):
         asked = asked or turn.role == "user"
@@ -213,7 +213,7 @@ def _examples(marked: Marked, others: list[str]) -> list[Pair]:
 
 
 def _question(marked: Marked) -> Pair:
-    """All up to the user's last turn."""
+    """Makes an example with no answer from the turns up to the user's last one."""
     turns = tuple(turn for turn, _ in marked)
     if not (asked := [i for i, turn in enumerate(turns) if turn.role == "user"]):
         raise UserError("the conversation has no turn of the user's")

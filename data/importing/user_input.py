@@ -1,4 +1,4 @@
-"""The examples that a user hands to a trained model: files, or a folder of records."""
+"""Reads the examples that a user gives to a trained model, from files or a dataset folder."""
 
 import sys
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def is_dataset(name: str) -> bool:
 
 
 def read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
-    """Of a dataset, its evaluation split."""
+    """Yields the examples in the named files. For a dataset folder, it reads the `eval` split."""
     if is_dataset(name):
         source = BagzSource(name, "eval")
         yield from scan(source, task, range(len(source)))

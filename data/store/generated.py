@@ -13,7 +13,7 @@ from .writer import write_dataset
 def cached(
     name: str, task: Task, chunks: Callable[[], Iterable[Examples]], eval_fraction: float = 0.1
 ) -> str:
-    """A dataset folder, written by the first job that needs it."""
+    """Returns a generated dataset's folder in the cache. The first job that needs it writes it."""
     folder = files.cache_folder() / name
     while not (folder / manifest.NAME).exists():
         try:

@@ -13,7 +13,7 @@ from ...common.versions import read_versioned
 FORMAT_VERSION = 2
 NAME = "manifest.json"
 STAGING = ".staging"
-"""New files are written here. Once it holds a manifest, it is the dataset, until it is moved up."""
+"""New files are written here. Once it has a manifest, readers use it until the files are moved."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Shard:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Record `i` of a split is record `i // n` of shard `i % n`.
+    """Lists a dataset's shards. With `n` shards, record `i` is record `i // n` of shard `i % n`.
 
     Attributes:
-      features: the task's two, and then any lists that some of the records have.
-      duplicates: records whose prompt an earlier one has too.
-      in_both: distinct prompts that stand in both splits.
+      features: the task's two features, and then any list features that some records have.
+      duplicates: the number of records that repeat an earlier record's prompt.
+      in_both: the number of distinct prompts that appear in both splits.
     """
 
     features: list[str]
@@ -65,7 +65,7 @@ def read(path: epath.Path) -> Manifest:
 
 
 def locate(folder: epath.Path, name: str) -> epath.Path:
-    """Where a dataset's file is, even if its writer was killed while moving files into place."""
+    """Returns the path of a dataset's file, which is still staged if its writer was killed."""
     staged = folder / STAGING
     return staged / name if (staged / NAME).exists() and (staged / name).exists() else folder / name
 
@@ -88,5 +88,5 @@ def verify(path: epath.Path, shard: Shard, *, name: epath.Path) -> None:
 
 
 def shard_names(stem: str, count: int) -> list[str]:
-    """The files of Bagz's `stem@count.bagz`."""
+    """Returns the file names that Bagz's `stem@count.bagz` stands for."""
     return [f"{stem}-{i:05}-of-{count:05}.bagz" for i in range(count)]

@@ -1,4 +1,4 @@
-"""Several datasets as one."""
+"""Weighted mixtures of datasets."""
 
 import bisect
 import itertools
@@ -12,12 +12,12 @@ from .source import BagzSource, EmptySplitError
 
 
 class Part(NamedTuple):
-    path: str  # As for `BagzSource`.
-    weight: str  # As typed. Its share of the training examples, whatever its size.
+    path: str  # Any path that `BagzSource` accepts.
+    weight: str  # As the user typed it. It sets the sampling share, whatever the dataset's size.
 
 
 def parse(name: Any) -> list[Part]:
-    """The parts of `PATH:WEIGHT,PATH:WEIGHT`, and none for the name of one dataset."""
+    """Parses `PATH:WEIGHT,PATH:WEIGHT`. Returns [] if `name` is a single dataset."""
     if not re.search(r":[^/]*,|,.*:[^/]*$", name := str(name)) or os.path.exists(name):
         return []
     parts = []
@@ -32,7 +32,7 @@ def parse(name: Any) -> list[Part]:
 
 
 class MixedSource:
-    """The datasets' records, end to end. `cut` slices each of them."""
+    """Concatenates the records of several datasets, after slicing each one with `cut`."""
 
     def __init__(self, mixture: Sequence[Part], split: str, cut: slice) -> None:
         sources, self.weights = [], [float(part.weight) for part in mixture]
@@ -67,7 +67,7 @@ class MixedSource:
         return ",".join(f"{source.fingerprint}:{weight:g}" for (source, _), weight in parts)
 
     def split(self, rows: Sequence[int]) -> list[Sequence[int]]:
-        """Ascending indices, by their dataset."""
+        """Splits sorted record indices into one sequence for each dataset."""
         edges = [bisect.bisect_left(rows, start) for start in self._starts]
         for (source, _), (start, stop) in zip(self._parts, itertools.pairwise(edges), strict=True):
             if start == stop:
@@ -81,7 +81,7 @@ class MixedSource:
 
 
 def interleave(weights: Sequence[float]) -> Any:
-    """For each place in training: whose turn it is, and how many turns that one has had."""
+    """Maps each position in the training stream to (dataset, position in that dataset's stream)."""
     import grain
 
     def turns(part: int) -> Any:

@@ -7,7 +7,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from ...common.errors import UserError
 
-# Lists that a record may have beside its task's two features.
+# The optional list features that a record may have besides its task's two features.
 ROLES, TEXTS, OTHER_ANSWERS = "earlier_roles", "earlier_texts", "other_answers"
 
 # The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
@@ -57,7 +57,7 @@ def serialize(features: Mapping[str, str | Sequence[str]]) -> bytes:
 
 
 def parse(record: bytes, names: Sequence[str], lists: Sequence[str] = ()) -> list[Any]:
-    """The one text of each of `names`, and then the texts of each of `lists`, if it has any."""
+    """Returns one string for each of `names`, then a possibly empty tuple for each of `lists`."""
     try:
         entries = _Example.FromString(record).features.feature[:]  # A list iterates faster.
         found = {entry.key: entry.value.bytes_list.value for entry in entries}

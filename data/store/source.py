@@ -92,7 +92,7 @@ class BagzSource:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the records in their order. It ignores their place, shards and compression."""
+        """A hash of the records in their order. It ignores path, sharding and compression."""
         if self._checksums is None:
             return self._hash_records()
         # Hashing millions of records takes a while, so the cache keeps the result for these shards.
@@ -173,13 +173,13 @@ def read_examples(source: Source, task: Task, indices: Sequence[int]) -> Example
 
 
 def scan(source: Source, task: Task, rows: range) -> Iterator[Examples]:
-    """In order, and in chunks."""
+    """Yields the records at `rows` in order, as chunks of examples."""
     for start in range(0, len(rows), _SCAN_CHUNK):
         yield from read_examples(source, task, rows[start : start + _SCAN_CHUNK]).in_parts()
 
 
 def _checked_copy(path: epath.Path, shard: manifest.Shard | None) -> str:
-    """A local path with the file's bytes: Bagz itself reads no buckets."""
+    """Returns a verified local path. A remote file is downloaded, as Bagz cannot read buckets."""
     if not path.exists():
         raise UserError(f"The data file {path} is missing.")
     stat = path.stat()

@@ -1,4 +1,4 @@
-"""Streams examples into a dataset folder, which changes all at once or not at all."""
+"""Streams examples into a dataset folder. The folder is updated atomically."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ def write_dataset(
     overwrite: bool = False,
     eval_chunks: Iterable[Examples] | None = None,
 ) -> Manifest:
-    """Splits by `task.split_keys`, unless there are `eval_chunks`. Duplicates are kept."""
+    """Writes a dataset, split by `task.split_keys` unless given `eval_chunks`. Duplicates stay."""
     if not 0 <= eval_fraction <= 1:
         raise UserError(f"--eval_fraction must lie between 0 and 1, not {eval_fraction}.")
     if not 1 <= shards <= _MAX_SHARDS:
@@ -73,7 +73,7 @@ def _write_shards(
     task: Task,
     parts: Iterable[tuple[Iterable[Examples], float]],
 ) -> tuple[dict[str, Int[np.ndarray, "records"]], list[str]]:
-    """Holds out that fraction of each part. Gives a hash of each prompt, and the lists' names."""
+    """Writes each (chunks, eval fraction). Returns prompt hashes and the list features used."""
     digests, lists = {split: bytearray() for split in names}, set[str]()
     bagz = records.import_bagz()
     with contextlib.ExitStack() as stack:
@@ -101,7 +101,7 @@ def _write_shards(
 
 
 def _first_user_turns(chunk: Examples) -> Sequence[str]:
-    """The user's first turn, which all of a conversation's examples share."""
+    """Returns each example's first user turn, which keeps a conversation within one split."""
     if not chunk.earlier:
         return chunk.inputs
     return [next(t.content for t in chunk.turns(i) if t.role == "user") for i in range(len(chunk))]
@@ -117,13 +117,13 @@ def _lists(chunk: Examples, index: int) -> dict[str, Any]:
 
 
 def _distinct(digests: Int[np.ndarray, "records"]) -> Int[np.ndarray, "distinct"]:
-    """As `np.unique`, but it sorts in place, to spare memory."""
+    """Works like `np.unique`, but sorts in place to save memory."""
     digests.sort()
     return np.delete(digests, np.flatnonzero(digests[1:] == digests[:-1]))
 
 
 def _repeats(*splits: Int[np.ndarray, "records"]) -> tuple[int, int]:
-    """The manifest's `duplicates` and `in_both`."""
+    """Computes the manifest's `duplicates` and `in_both`."""
     train, held_out = map(_distinct, splits)
     in_both = int((train.searchsorted(held_out, "right") - train.searchsorted(held_out)).sum())
     return sum(map(len, splits)) - len(train) - len(held_out) + in_both, in_both
@@ -131,7 +131,7 @@ def _repeats(*splits: Int[np.ndarray, "records"]) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
-    """A local folder for new shards. On the way out, a staged manifest takes effect."""
+    """Yields a local folder for new shards. On exit, they are committed if a manifest is staged."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.folder_if_used(out))
         stack.enter_context(lock.exclusive(out))
@@ -145,7 +145,7 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
 
 
 def _check_is_ours(staged: epath.Path) -> None:
-    """A killed job leaves only shards and a manifest there, which `_commit_or_discard` may delete."""
+    """Refuses a staging folder that holds foreign files, since the folder will be deleted."""
     linked = not files.is_remote(staged) and pathlib.Path(staged).is_symlink()
     if linked or (
         staged.exists()

@@ -1,4 +1,4 @@
-"""One grid's digits, from the ways in which people write its cells."""
+"""Parses one grid into a string of digits, whatever its separators and blank characters."""
 
 import re
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+?\d\d\b", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
-    """Each grid is its digits; the solution may be empty. With a `fault`, both are."""
+    """A parsed puzzle and its optional solution, as digit strings. A `fault` leaves both empty."""
 
     line: int
     puzzle: str = ""
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 
 def digits_of(value: Any, what: str, count: int) -> str:
-    """`value` is text or nested lists, which must hold `count` cells."""
+    """Returns the `count` cells of a text or of nested lists as digits, with 0 for a blank."""
     text = _flatten(value)
     if len(text) == count and text.isascii() and text.isdigit():
         return text

@@ -24,7 +24,7 @@ def make_sudoku_ds(
     tokenizer: Any = "cells",
     **options: Any,
 ) -> "CanvasDataset":
-    """See `CanvasDataset`, whose other fields may be given as `options`."""
+    """Returns a `CanvasDataset` with Sudoku's defaults. `options` sets its other fields."""
     # This imports Kauldron, which is slow, and which reading puzzles does not need.
     from ..batching.pipeline import CanvasDataset
 

@@ -46,7 +46,7 @@ def _neighbour(
 
 
 def _hardness(puzzle: Int[np.ndarray, "81"]) -> int:
-    """Guesses to prove the solution unique: the fewer of two cell orders, so luck counts less."""
+    """Counts guesses to prove uniqueness. It takes the fewer of two cell orders, to cut noise."""
     found = np.empty((2, 81), np.uint8)
     return min(search(puzzle, found)[1], search(puzzle[::-1].copy(), found)[1])
 
@@ -54,7 +54,7 @@ def _hardness(puzzle: Int[np.ndarray, "81"]) -> int:
 def _solved_grid(rng: np.random.Generator) -> Int[np.ndarray, "81"]:
     found = np.empty((1, 81), np.uint8)
     while True:
-        # Three boxes that share no unit, and a few scattered digits that may not fit.
+        # Fill the three independent diagonal boxes, add a few random digits, and try to solve.
         grid = np.zeros((9, 9), np.uint8)
         for box in (0, 3, 6):
             grid[box : box + 3, box : box + 3] = rng.permutation(9).reshape(3, 3) + 1

@@ -1,6 +1,6 @@
-"""Sudoku's geometry and spellings. A grid is its `uint8` digits, row by row, with 0 for a blank.
+"""Sudoku's geometry, rules and text forms.
 
-A grid's number of cells, 81 or 16, tells its size.
+A grid is a `uint8` array of 81 or 16 digits in row order, with 0 for a blank.
 """
 
 import functools
@@ -30,12 +30,12 @@ PEERS = np.array([np.setdiff1d(UNITS[np.any(cell == UNITS, 1)], cell) for cell i
 
 
 def from_digits(texts: Sequence[str], cells: int = 81) -> Int[np.ndarray, "n cells"]:
-    """From strings of exactly so many digits."""
+    """Converts strings of exactly `cells` digits, without separators, into grids."""
     return np.frombuffer("".join(texts).encode(), np.uint8).reshape(-1, cells) - np.uint8(ord("0"))
 
 
 def to_spaced(grids: Int[np.ndarray, "n cells"]) -> list[str]:
-    """The spelling in records: the digits joined by single spaces."""
+    """Formats grids as records store them: digits joined by single spaces."""
     chars = np.full((len(grids), width := 2 * grids.shape[1] - 1), ord(" "), np.uint8)
     chars[:, ::2] = grids + ord("0")
     text = chars.tobytes().decode()
@@ -43,7 +43,7 @@ def to_spaced(grids: Int[np.ndarray, "n cells"]) -> list[str]:
 
 
 def repeats(grids: Int[np.ndarray, "n cells"]) -> Bool[np.ndarray, "n 3*side"]:
-    """Whether a digit stands twice in each of the `units`."""
+    """Whether each unit (row, column or box) of each grid contains a repeated digit."""
     # One bit for each digit: the sum and the OR of a unit's bits differ only if one repeats.
     bits = ((np.uint16(1) << grids) & np.uint16(0x3FE)).T[units(math.isqrt(grids.shape[1]))]
     return (bits.sum(1, dtype=np.uint16) != np.bitwise_or.reduce(bits, 1)).T
@@ -58,7 +58,7 @@ def solves(
 
 
 def draw(digits: str) -> list[str]:
-    """A grid as lines for a terminal."""
+    """Draws a grid as lines of text for a terminal."""
     box, cells = math.isqrt(math.isqrt(len(digits))), digits.replace("0", ".")
     runs = [" ".join(cells[i : i + box]) for i in range(0, len(cells), box)]
     rows = [" | ".join(runs[i : i + box]) for i in range(0, len(runs), box)]

@@ -1,4 +1,4 @@
-"""Puzzles in text with no header: one a line, or as grids with a line for each row."""
+"""Parses text without a header: one puzzle per line, or grids with one row per line."""
 
 import math
 import re
@@ -14,26 +14,22 @@ _RULE = re.compile(r"(?>\W*?(--|==|__|[\u2500\u2501\u2550]))[\W_]*")  # Atomic, 
 
 
 class LooseText:
-    """Takes a file's lines one by one.
+    """A parser that is fed a file's lines one at a time.
 
     Args:
-      side: of a grid.
-      from_row: reads a line that is a JSON object.
-      is_header: a file that is several joined together may have one anywhere.
+      side: the side of a grid, 9 or 4.
+      from_row: parses a line that is a JSON object.
+      is_header: recognises a header line. Concatenated files may have one anywhere.
     """
 
     def __init__(
         self, side: int, from_row: Callable[[Row], Entry], is_header: Callable[[str], object]
     ) -> None:
-        self._side, self._cells, self._from_row, self._is_header = (
-            side,
-            side**2,
-            from_row,
-            is_header,
-        )
+        self._side, self._cells = side, side**2
+        self._from_row, self._is_header = from_row, is_header
         self.started = False
         self._delimited = False
-        self.rows: list[str] = []  # Of the grid that is being read.
+        self.rows: list[str] = []  # The rows of the current grid so far.
         self._first_line = 0
 
     def feed(self, number: int, line: str) -> Iterator[Entry]:
@@ -63,7 +59,7 @@ class LooseText:
         self.rows = []
 
     def row(self, text: str) -> str | None:
-        """Its cells. Between separators, as a spreadsheet saves a grid, an empty one is blank."""
+        """Returns the cells if the line is one row of a grid. An empty CSV field is a blank."""
         if len(text) > 80:
             return None
         fields = re.split("[,;]", text)
@@ -78,7 +74,7 @@ class LooseText:
         return cells.translate(BLANKS)
 
     def _line(self, number: int, line: str) -> Entry | None:
-        """None for a title."""
+        """Parses a line that holds a whole puzzle. Returns None if the line is a title."""
         text = line.strip().lstrip("\ufeff")
         if text.startswith("{"):
             return self._from_row(line_row(number, text))
@@ -95,7 +91,7 @@ class LooseText:
 
     def _grids(self, text: str) -> list[str]:
         count = self._cells
-        damaged = max(count // 2, 12)  # So many cell characters were meant to be a grid.
+        damaged = max(count // 2, 12)  # This many cell characters suggest a damaged grid.
         if number := SPREADSHEET_NUMBER.search(text) if "+" in text else None:
             digits_of(number[0], "grid", count)
         words = BETWEEN.split(text)

@@ -23,15 +23,15 @@ _PUZZLES = (
     "board",
 )
 _SOLUTIONS = ("solution", "solutions", "answer", "answers", "solved")
-_COMMENTED = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # Those are a spreadsheet's errors.
+_COMMENTED = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # Skips spreadsheet errors, such as #N/A.
 
 
 class Parser:
     """Reads one file.
 
     Args:
-      side: of a grid.
-      puzzle, solution: the user's choice of columns, if any.
+      side: the side of a grid, 9 or 4.
+      puzzle, solution: the columns that the user named, if any.
     """
 
     def __init__(self, side: int, puzzle: str = "", solution: str = "") -> None:
@@ -52,7 +52,7 @@ class Parser:
             if line.isspace() and not loose.rows:
                 continue
             header = None if loose.started or COMMENT.match(line) else self._header(line)
-            # With a row of a grid below it, it is that grid's title.
+            # If a grid row follows, the line is that grid's title and not a header.
             below = itertools.islice(lines.upcoming(), 3) if header else ()
             if header and not any(loose.row(text.strip()) for text in below):
                 yield from self._table(content.path, lines, number, header)

@@ -1,4 +1,4 @@
-"""The one puzzle reader: checks what `parsing` finds, and solves what has no solution."""
+"""Reads puzzles: it validates what `parsing` finds, and solves those given without solutions."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ def read_puzzles(path: str, parser: Parser, on_bad_row: OnBadRow) -> Iterator[Ex
 
 
 def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> Examples:
-    """From text, nested lists or arrays."""
+    """Builds validated examples from grids that are given as text, nested lists or arrays."""
 
     def entry(index: int, *grids: Any) -> Entry:
         values = [grid.tolist() if isinstance(grid, np.ndarray) else grid for grid in grids]
@@ -46,7 +46,7 @@ def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> E
 
 
 def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
-    """QQWing prints a solution as a full grid after its puzzle."""
+    """Pairs a puzzle with a full grid that follows it, which is how QQWing prints solutions."""
     waiting = None
     for entry in found:
         if waiting and entry.puzzle and not entry.solution and "0" not in entry.puzzle:
@@ -71,7 +71,7 @@ def _check(
     faults = {i: entry.fault for i, entry in enumerate(chunk) if entry.fault}
     unsolved = np.array([not entry.solution and not entry.fault for entry in chunk])
     counts = np.ones(len(chunk), int)
-    if unsolved.any() and side == 4:  # Its usual test sets have puzzles with several solutions.
+    if unsolved.any() and side == 4:  # The usual 4×4 test sets allow several solutions.
         solutions[unsolved], found = small.solve(puzzles[unsolved])
         counts[unsolved] = found > 0
     elif unsolved.any():
@@ -94,7 +94,7 @@ def _check(
 def explain(
     puzzle: Int[np.ndarray, "cells"], solution: Int[np.ndarray, "cells"], solutions: int = 1
 ) -> str:
-    """What is wrong with a pair that is not a puzzle and its solution."""
+    """Explains why a puzzle and its solution are not a valid pair."""
     if (most := max(puzzle.max(), solution.max())) > (side := math.isqrt(len(puzzle))):
         return f"a {side}×{side} grid has no digit {most}"
     if repeat := _repeat(puzzle):

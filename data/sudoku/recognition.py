@@ -1,4 +1,4 @@
-"""Whether a file that names no task holds puzzles. Text must never get messages about grids."""
+"""Detects Sudoku files when there is no `--task`. It must never mistake text data for grids."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _HEADER = re.compile(r"\W*+(puzzles?|quizzes)\W++solutions?\W*", re.IGNORECASE)
 
 
 def holds_puzzles(path: str, parser: Parser) -> bool:
-    """Whether one of the first few entries is a grid that other text could hardly pass for."""
+    """Whether one of a file's first entries is clearly a grid, and not other text with digits."""
     with contextlib.suppress(UserError):
         content, top = formats.read(path), list[str]()
         with contextlib.suppress(UserError):  # A later line's fault is for the reader to report.
@@ -57,7 +57,7 @@ def _obeys_the_rules(digits: str, side: int) -> bool:
 
 
 def side_of_damaged_puzzles(path: str) -> int | None:
-    """If the file has no good puzzle at its start, and yet is nothing else."""
+    """Returns the grid's side if a file looks like malformed puzzles, or else None."""
     with contextlib.suppress(UserError):
         content = formats.read(path)
         rows = content.lines if content.rows is None else (repr(r.values) for r in content.rows)

@@ -24,7 +24,7 @@ def full_grids() -> Int[np.ndarray, "288 16"]:
 
 
 def solve(puzzles: Int[np.ndarray, "n 16"]) -> tuple[Int[np.ndarray, "n 16"], Int[np.ndarray, "n"]]:
-    """A solution of each, and how many it has."""
+    """Returns a solution of each puzzle, and its number of solutions."""
     clues = puzzles[:, None]
     fits = ((clues == 0) | (clues == full_grids())).all(2)
     return full_grids()[fits.argmax(1)], fits.sum(1)
@@ -33,7 +33,7 @@ def solve(puzzles: Int[np.ndarray, "n 16"]) -> tuple[Int[np.ndarray, "n 16"], In
 def generate(
     count: int, seed: int, clues: int
 ) -> Iterator[tuple[Int[np.ndarray, "n 16"], Int[np.ndarray, "n 16"]]]:
-    """Random cells of random grids. Such a puzzle may have several solutions."""
+    """Yields (puzzles, solutions) by keeping random cells. A solution may not be unique."""
     for start in range(0, count, _CHUNK):
         rng = np.random.default_rng([seed, start])
         solutions = rng.choice(full_grids(), _CHUNK)

@@ -55,7 +55,7 @@ def _propagate(options: Int[np.ndarray, "81"], queue: Int[np.ndarray, "81"], que
 
 @numba.njit(cache=True, nogil=True)
 def _branch(options: Int[np.ndarray, "81"]) -> tuple[int, int]:
-    """The (cell, bit) with the fewest alternatives, in its cell or a unit; cell -1 when solved."""
+    """Picks the (cell, bit) to guess, with the fewest alternatives. The cell is -1 if solved."""
     fewest, best, bit = 10, -1, 0
     for cell in range(81):
         mask = int(options[cell])
@@ -114,7 +114,7 @@ def search(
 
 @numba.njit(cache=True, nogil=True)
 def solve(puzzles: Int[np.ndarray, "n 81"]) -> tuple[Int[np.ndarray, "n 81"], Int[np.ndarray, "n"]]:
-    """For `[n, 81]` puzzles: a solution of each, and how many it has (0, 1, or 2 for more)."""
+    """Returns a solution of each puzzle, and its number of solutions: 0, 1, or 2 for several."""
     solutions = np.zeros_like(puzzles)
     counts = np.zeros(len(puzzles), np.int64)
     found = np.zeros((2, 81), np.uint8)

@@ -10,7 +10,7 @@ from ...common.shapes import Int
 def shuffle(
     grids: Int[np.ndarray, "*alike n cells"], rng: np.random.Generator
 ) -> Int[np.ndarray, "*alike n cells"]:
-    """Applies one random symmetry to each of the `n`, the same along the leading axes."""
+    """Applies a random symmetry to each of the `n` grids. It is shared along the leading axes."""
     count, side = grids.shape[-2], math.isqrt(grids.shape[-1])
     box = math.isqrt(side)
 
@@ -26,10 +26,11 @@ def shuffle(
 
 
 def invariant(puzzles: Int[np.ndarray, "n cells"]) -> Int[np.ndarray, "n"]:
-    """A `uint64` hash of each puzzle that no symmetry changes.
+    """Returns a `uint64` hash of each puzzle that no symmetry changes.
 
-    Every clue starts with the same colour, and twice takes a new one from the colours in its
-    lines, its box and the other clues of its digit. Sums ignore order, and so do the symmetries.
+    It runs two rounds of colour refinement. All clues start with the same colour. A clue's next
+    colour hashes the sums of the colours in its row, its column, its box and the clues with its
+    digit. Symmetries only reorder the terms of those sums.
     """
     each, box = np.arange(len(puzzles))[:, None], math.isqrt(math.isqrt(puzzles.shape[1]))
     clues = (puzzles > 0).astype(np.uint64).reshape(-1, box, box, box, box)

@@ -51,6 +51,8 @@ def _examples(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sudoku(Task):
+    """9×9 Sudoku. A grid is 81 digits in row order, joined by spaces, with 0 for a blank."""
+
     side: ClassVar[int] = 9
     features: tuple[str, str] = ("puzzle", "solution")
 
@@ -87,7 +89,7 @@ class Sudoku(Task):
         return Examples(grid.to_spaced(puzzles), grid.to_spaced(solutions), examples.where)
 
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
-        """A puzzle and all its symmetries share a key, so augmentation leaks nothing."""
+        """Gives symmetric puzzles the same key, so augmentation cannot leak across the splits."""
         return symmetry.invariant(grids_of(inputs, self.side**2))
 
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
@@ -104,7 +106,7 @@ class Sudoku(Task):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sudoku4x4(Sudoku):
-    """A puzzle may have several solutions."""
+    """4×4 Sudoku. Unlike a 9×9 puzzle, a 4×4 puzzle may have several solutions."""
 
     side: ClassVar[int] = 4
 
@@ -113,7 +115,7 @@ class Sudoku4x4(Sudoku):
 
 
 def layout(side: int = 9) -> Layout:
-    """Rows, columns and boxes, for the `cells` tokenizer and a template of just `{text}`."""
+    """Returns the row, column and box layout, for the `cells` tokenizer and a bare `{text}`."""
     if side not in (4, 9):
         raise UserError(f"A Sudoku's side is 9 or 4, not {side!r}.")
     return Layout(
@@ -128,8 +130,9 @@ class Generated:
     """A seeded set of puzzles, each with exactly one solution.
 
     Attributes:
-      easy_share: every puzzle starts minimal, and this share get clues back, up to 50 in all.
-      climb: the steps of hill climbing that make each of the others harder.
+      easy_share: the share of puzzles that get extra clues, up to 50 in all. The others are
+        minimal: removing any clue would allow a second solution.
+      climb: the number of hill-climbing steps that make each minimal puzzle harder.
     """
 
     count: Count
@@ -155,7 +158,7 @@ class Generated:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generated4x4:
-    """A seeded set of 4×4 puzzles: `clues` random cells of a random grid."""
+    """A seeded set of 4×4 puzzles. Each keeps `clues` random cells of a random full grid."""
 
     count: Count
     seed: Seed = 0

@@ -1,4 +1,4 @@
-"""A generated text task, for trying a recipe without any data: a request becomes a call."""
+"""A synthetic text task for trying a recipe without data. It maps requests to function calls."""
 
 import dataclasses
 import itertools
@@ -26,7 +26,7 @@ _REQUESTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Orders:
-    """A `default_data`: `send 3 red lamps to Oslo on Friday` becomes `Ship(item=lamps, …)`."""
+    """A `default_data` source that maps `send 3 red lamps to Oslo…` to `Ship(item=lamps, …)`."""
 
     count: Count = 4000
     seed: Seed = 0

@@ -1,4 +1,4 @@
-"""Any prompts and responses."""
+"""The task for free-form prompts and responses."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from ..task import Task
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Task):
-    """`Task` as it is, for any file that no other task claims."""
+    """The fallback task. It reads any file that no other task recognises, as plain text."""
 
     def recognizes(self, path: str) -> bool:
         return True

@@ -1,1 +1,1 @@
-"""From text to the tokens that a model may be given."""
+"""Tokenizers, prompt templates and length checks."""

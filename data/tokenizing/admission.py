@@ -1,4 +1,4 @@
-"""The complete-input rule: an example is tokenized once, and runs whole or is refused."""
+"""Tokenizes examples and checks their lengths. A long example is refused, never truncated."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -16,10 +16,12 @@ from .tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Admitted:
+    """Examples, with the token ids of their prompts and answers."""
+
     examples: Examples
-    prompts: list[Int[np.ndarray, "length"]]  # Whole: BOS, if any, the template and the text.
+    prompts: list[Int[np.ndarray, "length"]]  # Each includes the template and any BOS.
     answers: list[Int[np.ndarray, "length"]]
-    left_out: Sequence[int] = ()  # Where, among all that were offered, the too long ones stood.
+    left_out: Sequence[int] = ()  # The original indices of the examples skipped as too long.
 
     @property
     def too_long(self) -> int:
@@ -31,7 +33,10 @@ class Admitted:
 
 
 class Admission:
-    """Needs only a tokenizer, so it can run before any weights load."""
+    """Tokenizes examples, and refuses those whose prompt or answer is over its token limit.
+
+    It needs only a tokenizer, so bad input is found before any weights load.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, template: Prompt | str, *, prompt_len: int, answer_len: int
@@ -48,7 +53,7 @@ class Admission:
         self.plain_template = Template(tokenizer, Prompt("{text}", bos=False))
 
     def encode(self, examples: Examples) -> Admitted:
-        """Tokenizes without judging lengths, for `check` to measure them."""
+        """Tokenizes without enforcing the token limits, so that a caller can measure lengths."""
         for what, texts in (("input", examples.inputs), ("answer", examples.answers)):
             for i, text in enumerate(texts):
                 if len(text) > MAX_RECORD_BYTES:
@@ -85,7 +90,7 @@ class Admission:
         examples: Examples | Iterable[Examples],
         on_skip: Callable[[str], None] | None = None,
     ) -> Admitted:
-        """Raises at the first example that is too long or, given `on_skip`, leaves those out."""
+        """Tokenizes examples. One that is too long raises, or is skipped if `on_skip` is given."""
         chunks = [examples] if isinstance(examples, Examples) else examples
         parts, left_out, offered = [], list[int](), 0
         for encoded in (self.encode(part) for chunk in chunks for part in chunk.in_parts()):

@@ -14,7 +14,7 @@ _SPECIALS = ("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>")
 
 class _BuiltIn(Tokenizer):
     name: str
-    splits_at_spaces = False  # Looking a word up would cost more than encoding it.
+    splits_at_spaces = False  # Turns off the word cache, which would be slower than encoding.
     _CONTROL = re.compile(f"({'|'.join(map(re.escape, _SPECIALS))})")
 
     def encode(self, text: str) -> list[int]:

@@ -1,8 +1,8 @@
-"""A prompt from a checkpoint's own chat template, as `transformers` renders it.
+"""Builds prompts from a checkpoint's chat template, rendered as `transformers` would render it.
 
-For a user's turn alone, the template is rendered once, around a marker in place of the text. That
-keeps what the template wrote apart from what the user did, so only the first can hold control
-tokens. A longer conversation is rendered whole, since a template may rewrite earlier turns.
+For single-turn prompts, the template is rendered once, with a marker in place of the user's text.
+This separates the template's text, which may hold control tokens, from the user's, which may not.
+A longer conversation is rendered whole, since a template may rewrite earlier turns.
 """
 
 import datetime
@@ -27,12 +27,12 @@ _REMEDY = "Write the prompt out in the datasets' prompt_template instead."
 
 
 def gemma_turns(system: str = "") -> str:
-    """What Gemma 4's own template gives, after its BOS."""
+    """Returns the prompt that Gemma 4's chat template renders, without its BOS."""
     return _gemma_turns(_with_system(system, [Turn("user", "{text}")]))
 
 
 def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
-    """One user turn, and the opening of the model's. A tokenizer may have no template."""
+    """Returns the prompt for one user turn. It also works if there is no chat template."""
     if "{text}" in system:
         raise UserError("A system_prompt cannot hold {text}. " + _REMEDY)
     chat_prompt = functools.partial(Prompt, from_chat=True, system=system)
@@ -51,7 +51,7 @@ def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
 
 
 def encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
-    """A prompt that did not come from a chat template takes a transcript as its text."""
+    """Tokenizes a conversation. A prompt that is not a chat template gets it as a transcript."""
     if len(turns) == 1 or not template.prompt.from_chat:
         return template.encode(transcript(turns))
     protected = [Turn(role, template.protect(content)) for role, content in turns]
@@ -81,7 +81,7 @@ def render_turns(tokenizer: Tokenizer, turns: Sequence[Turn]) -> str:
 
 
 def _with_system(system: str, turns: list[Turn]) -> list[Turn]:
-    """A conversation's own system turn comes before the config's."""
+    """Prepends the config's system turn, unless the conversation has its own."""
     return [Turn("system", system), *turns] if system and turns[0].role != "system" else turns
 
 
@@ -92,7 +92,7 @@ def _gemma_turns(turns: Sequence[Turn]) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    """A template is a stranger's code, so it runs in Jinja's sandbox."""
+    """Compiles a chat template in Jinja's sandbox, because it is untrusted code."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
@@ -111,7 +111,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's `tojson` filter, which would escape HTML characters."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

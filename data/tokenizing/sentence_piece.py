@@ -1,4 +1,4 @@
-"""SentencePiece models, by way of `gm.text`."""
+"""SentencePiece tokenizers, loaded through `gm.text`."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class GemmaTokenizer(Tokenizer):
         return self._inner.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        # A model's table may have more rows than the tokenizer has tokens.
+        # A model's embedding table may have more rows than the tokenizer has tokens.
         return self._inner.decode([token for token in tokens if token < len(self.pieces)])
 
     def save(self, folder: epath.Path) -> str:
@@ -37,7 +37,7 @@ class GemmaTokenizer(Tokenizer):
 
 
 def from_file(path: epath.Path) -> Tokenizer:
-    """The special tokens are the file's own. `gm.text` would give any file Gemma's."""
+    """Loads a SentencePiece file with its own special tokens. `gm.text` would assume Gemma's."""
     import sentencepiece
     from gemma import gm
 
@@ -46,7 +46,7 @@ def from_file(path: epath.Path) -> Tokenizer:
         model.LoadFromSerializedProto(path.read_bytes())
     except RuntimeError:
         raise UserError(f"{path} is not a SentencePiece model.") from None
-    if model.eos_id() < 0:  # SentencePiece's word for "none".
+    if model.eos_id() < 0:  # SentencePiece gives -1 for a token that it lacks.
         raise UserError(f"{path} has no EOS token, so a model could not end its answers.")
     tokenizer = GemmaTokenizer(gm.text.Gemma4Tokenizer(path=path))
     tokenizer.eos = model.eos_id()

@@ -2,10 +2,10 @@
 
 The plain way is `encode(before + text + after)`. Two things complicate it:
 
-- Speed. Most vocabularies have no token that reaches across a space between two words. The string
-  can then be split there, the template tokenized once, and each distinct word looked up.
-- Safety. A tokenizer turns any spelling of a control token into that token, but a user's text must
-  stay text.
+- Speed. In most vocabularies, no token spans the space between two words. The template can then be
+  tokenized once, and each word's tokens can be cached.
+- Safety. A tokenizer turns a string such as `<eos>` into that control token. In a user's text, such
+  a string must stay ordinary text.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from ...common.errors import UserError
 from ...common.shapes import Int
 from .tokenizer import Tokenizer
 
-# Where `Tokenizer.splits_at_spaces` promises that no token reaches across.
+# No token spans such a space if `Tokenizer.splits_at_spaces` is true.
 _WORD_BOUNDARY = re.compile(r" (?<=[0-9A-Za-z] )(?=[0-9A-Za-z])")
 _CACHED_WORDS = 2**16
 _CUT = "\ud800"  # Half of a surrogate pair, so no text has it.
@@ -33,14 +33,14 @@ type Packed = bytes
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """All that turns a record's input into a model's. A run records it.
+    """Describes how a record's input becomes the model's prompt. It is saved with a run.
 
     Attributes:
-      template: with one `{text}`.
-      bos: open with the tokenizer's BOS, if it has one.
-      trim: strip white space from both ends of the text, or only from its "end".
-      from_chat, system: whether it is a chat template's rendering, and with which system turn. A
-        conversation is then rendered by that template too.
+      template: the prompt's text, with exactly one `{text}` where the input goes.
+      bos: whether to start with the tokenizer's BOS, if it has one.
+      trim: True strips white space from both ends of the input, and "end" only from its end.
+      from_chat: whether `template` came from a chat template, which then renders conversations too.
+      system: the system turn that the chat template was rendered with.
     """
 
     template: str
@@ -54,7 +54,7 @@ class Prompt:
 
 
 class Template:
-    """A `Prompt` with its tokenizer. Control tokens count in the template, never in the text."""
+    """Tokenizes inputs inside a `Prompt`. Only the template can produce control tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt | str) -> None:
         prompt = Prompt(prompt) if isinstance(prompt, str) else prompt
@@ -68,7 +68,7 @@ class Template:
         spellings = sorted(tokenizer.controls, key=len, reverse=True)  # The longest match wins.
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._control_starts = {spelling[0] for spelling in spellings}
-        # A stray "<" in the template could begin a spelling that the text completes.
+        # A stray "<" in the template could begin a control token that the text completes.
         self._has_stray_start = bool(self._control_starts & set(self._control.sub("", template)))
 
         self._by_word = None
@@ -77,7 +77,7 @@ class Template:
 
     @property
     def shared_prefix(self) -> tuple[int, ...]:
-        """The tokens before the text, but for the last, which may merge with it."""
+        """The tokens before the input, except the last one, which may merge with the input."""
         return (
             *np.frombuffer(self._bos, np.int32).tolist(),
             *self.tokenizer.encode(self._before),
@@ -87,7 +87,7 @@ class Template:
         return np.frombuffer(self._encode(text), np.int32)
 
     def encode_all(self, texts: Sequence[str]) -> list[Int[np.ndarray, "length"]]:
-        """As `encode` on each. A batch of grids takes one table look-up for all its cells."""
+        """Encodes each text. Grids of digits take a fast path, with one table look-up per batch."""
         words = None if self._has_stray_start else self._by_word
         if words and (digits := spaced_digits(texts)) is not None and words.digit_tables:
             first, middle, last = words.digit_tables
@@ -96,11 +96,11 @@ class Template:
         return list(map(self.encode, texts))
 
     def protect(self, text: str) -> str:
-        """Marks the control tokens that a user's text spells, for `encode_protected`."""
+        """Marks control-token strings in a user's text, so `encode_protected` keeps them text."""
         return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
 
     def encode_protected(self, whole: str) -> Int[np.ndarray, "length"]:
-        """A whole prompt, in place of the template, in which the users' texts are protected."""
+        """Encodes a fully rendered prompt, whose user texts have been through `protect`."""
         *parts, last = whole.split(_CUT)
         cuts = list(itertools.accumulate(map(len, parts)))
         return np.frombuffer(
@@ -118,7 +118,7 @@ class Template:
         return self._bos + _pack(self.tokenizer.encode(self._before + text + self._after))
 
     def _cuts_in_controls(self, text: str) -> list[int]:
-        """A place in the whole string inside each spelling that the text has a part in."""
+        """Returns an offset inside each control-token string that overlaps the user's text."""
         start, stop = len(self._before), len(self._before) + len(text)
         found = self._control.finditer(self._before + text + self._after)
         return [
@@ -126,7 +126,7 @@ class Template:
         ]
 
     def _encode_in_parts(self, whole: str, cuts: list[int]) -> Packed:
-        """The tokenizer never sees a cut spelling whole, so it gives ordinary tokens for it."""
+        """Encodes the parts between `cuts` separately, so a cut control token stays text."""
         encode = self.tokenizer.encode
         tokens = encode(whole[: cuts[0]] if cuts else whole)
         for start, stop in itertools.pairwise([*cuts, len(whole)]):
@@ -160,7 +160,7 @@ class _ByWord:
     """Encodes `head left{text}right tail`. Only `left` and `right` can merge with the text."""
 
     def __init__(self, tokenizer: Tokenizer, bos: Packed, before: str, after: str) -> None:
-        # A word's tokens take in the space before it, so a string's first word has other ones.
+        # A word's tokens include the space before it, so the first word needs its own cache.
         self._first, self._later = _WordCache(tokenizer, ""), _WordCache(tokenizer, "a ")
         *head, self._left = _WORD_BOUNDARY.split(before)
         self._right, *tail = _WORD_BOUNDARY.split(after)
@@ -175,9 +175,9 @@ class _ByWord:
 
     @functools.cached_property
     def digit_tables(self) -> list[Int[np.ndarray, "10 tokens"]] | None:
-        """Each digit's tokens as a text's first word, a middle one and its last.
+        """Three tables of each digit's tokens: as a text's first, middle and last word.
 
-        The first and the last come with their side of the template. There are no tables if the
+        The first and last tables include their side of the template. The result is None if the
         digits differ in their numbers of tokens.
         """
         middle = [self._later[digit] for digit in string.digits]
@@ -193,7 +193,7 @@ class _ByWord:
 
 
 def spaced_digits(texts: Sequence[str]) -> Int[np.ndarray, "texts digits"] | None:
-    """If every text is the same number of digits, three or more, joined by single spaces."""
+    """Parses texts like "1 2 3". Returns None unless all have the same count, at least three."""
     if len(set(map(len, texts))) != 1 or len(texts[0]) < 5 or len(texts[0]) % 2 == 0:
         return None
     joined = " ".join(texts).encode(errors="replace")

@@ -8,11 +8,14 @@ from .tokenizer import Tokenizer
 
 class Reply(NamedTuple):
     answer: str
-    thought: str | None  # None if the tokenizer has no tokens for one.
+    thought: str | None  # None if the tokenizer has no channel tokens.
 
 
 def read_reply(tokenizer: Tokenizer, tokens: Sequence[int]) -> Reply:
-    """A block that is never closed takes the rest. One that is never opened began in the prompt."""
+    """Splits generated tokens into the answer and the thought.
+
+    An unclosed thought runs to the end. One that is closed but never opened began in the prompt.
+    """
     opens, closes = map(tokenizer.controls.get, ("<|channel>", "<channel|>"))
     if opens is None or closes is None:
         return Reply(tokenizer.decode(tokens), None)

@@ -1,4 +1,4 @@
-"""The one interface of all tokenizers."""
+"""The interface that all tokenizers share."""
 
 import abc
 import copy
@@ -22,30 +22,34 @@ GEMMA_CONTROL = re.compile(
 
 
 class Tokenizer(abc.ABC):
-    """A subclass sets the ids that differ from the built-in tokenizers'. See `SpecialTokens`."""
+    """Converts between text and token ids.
+
+    A subclass implements `pieces`, `encode`, `decode` and `save`. The special ids default to those
+    of the built-in tokenizers, so it also sets any that differ. `SpecialTokens` explains each one.
+    """
 
     pad: int = 0
     eos: int = 1
     bos: int | None = 2
     mask: int | None = BUILT_IN_MASK
-    other_stops: tuple[int, ...] = ()  # Beyond `eos` and Gemma's ends of a turn.
-    chat_template: str | None = None  # In Jinja.
+    other_stops: tuple[int, ...] = ()  # Stop tokens besides `eos` and Gemma's end-of-turn tokens.
+    chat_template: str | None = None  # The Jinja source.
 
     @property
     @abc.abstractmethod
     def pieces(self) -> Sequence[str]:
-        """Every token's spelling."""
+        """The string of every token, indexed by token id."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Adds no BOS or EOS, and turns a control token's spelling into that token."""
+        """Tokenizes without adding BOS or EOS. Text such as `<eos>` becomes that control token."""
 
     @abc.abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     @abc.abstractmethod
     def save(self, folder: epath.Path) -> str:
-        """Copies what it needs into `folder`; returns a built-in's name or the file's."""
+        """Saves any files into `folder`. Returns the main file's name, or a built-in's name."""
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
@@ -69,7 +73,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """Spellings, under the names that the Hub's settings and chat templates give them."""
+        """The special tokens' strings under their Hugging Face names, such as `eos_token`."""
         ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "mask": self.mask}
         return {f"{role}_token": self.pieces[i] for role, i in ids.items() if i is not None}
 
@@ -78,7 +82,7 @@ class Tokenizer(abc.ABC):
         return hashlib.sha256(json.dumps([self.bos, self.eos, *self.pieces]).encode()).hexdigest()
 
     def with_special(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with other special tokens, by id or spelling. `stop_tokens` adds to its own."""
+        """Returns a copy with other special tokens (ids or strings). `stop_tokens` are added."""
         roles = [field.name for field in dataclasses.fields(SpecialTokens)]
         changed = copy.copy(self)
         for role, token in changes.items():

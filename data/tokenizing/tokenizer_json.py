@@ -12,7 +12,7 @@ from ...common.errors import UserError
 from .tokenizer import GEMMA_CONTROL, Tokenizer
 
 FILES = ["tokenizer*", "generation_config.json", "chat_template.*"]
-# For a role that `tokenizer_config.json` does not name.
+# The special tokens to look for when `tokenizer_config.json` does not name them.
 _USUAL = {
     "bos": ("<bos>", "<s>"),
     "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"),
@@ -40,7 +40,7 @@ class JsonTokenizer(Tokenizer):
         listed: Any = _read_beside(path, "generation_config.json").get("eos_token_id")
         stops = listed if isinstance(listed, list) else [listed]
         self.other_stops = tuple(token for token in stops if token in self.controls.values())
-        # With nothing to name it, EOS is where Gemma has it, if that is a control token.
+        # If no file names EOS, use a stop token, or else Gemma's EOS id if it is a control token.
         unnamed = [*self.other_stops, *{Tokenizer.eos} & set(self.controls.values())]
         if (eos := self._named("eos")) is None and not unnamed:
             raise UserError(f"{path} has no <eos>, and no tokenizer_config.json names one.")
@@ -63,11 +63,11 @@ class JsonTokenizer(Tokenizer):
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """With a model's own, such as `boi_token`."""
+        """The special tokens' strings, including model-specific ones such as `boi_token`."""
         own = self._settings | self._settings.get("model_specific_special_tokens", {})
         spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in own.items()}
         others = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
-        others.pop("bos_token", None)  # Unless it is in use.
+        others.pop("bos_token", None)  # The base class adds it back if prompts use it.
         return others | super().named_tokens
 
     def encode(self, text: str) -> list[int]:
@@ -78,7 +78,8 @@ class JsonTokenizer(Tokenizer):
 
     def save(self, folder: epath.Path) -> str:
         files.copy(self._path, folder / "tokenizer.json")
-        settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")  # An export's.
+        # An export may already have written settings here, which are kept.
+        settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")
         settings |= self.named_tokens
         settings["add_bos_token"] = self.bos is not None
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -93,14 +94,14 @@ class JsonTokenizer(Tokenizer):
         return next((token for token in found if token is not None), None)
 
     def _bos_in_use(self) -> int | None:
-        """Naming a BOS is not using one: SmolLM2 names one, and was trained without it."""
+        """Returns the BOS that prompts need, if any. SmolLM2 names one but trained without it."""
         asked = "bos_token" in (self.chat_template or "") or self._settings.get("add_bos_token")
         named = self._named("bos")
         if asked is False:
             return None
         if asked and named is not None:
             return named
-        encoded = self._inner.encode("a 1")  # With what the file's post-processor adds.
+        encoded = self._inner.encode("a 1")  # This includes tokens that the post-processor adds.
         if encoded.special_tokens_mask[:1] == [1]:
             return encoded.ids[0]
         # Gemma always needs its BOS, but leaves adding it to the caller.
@@ -114,7 +115,7 @@ def find_chat_template(path: epath.Path) -> str | None:
     settings = _read_beside(path, "chat_template.json") | _read_beside(
         path, "tokenizer_config.json"
     )
-    if isinstance(found := settings.get("chat_template"), list):  # Several, by name.
+    if isinstance(found := settings.get("chat_template"), list):  # Several named templates.
         return next((each["template"] for each in found if each["name"] == "default"), None)
     return found
 

@@ -12,7 +12,7 @@ from .scores import Scorer, Scores, rate_with_interval
 
 @dataclasses.dataclass(frozen=True)
 class CountdownScorer(Scorer):
-    """An answer is right if its arithmetic is, whichever solution it is. A row says why not."""
+    """Accepts any answer whose arithmetic solves the problem. A wrong row records its `fault`."""
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         problems = list(map(Problem.parse, examples.inputs))

@@ -22,10 +22,10 @@ _MARKER = re.compile("the answer is", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SudokuScorer(Scorer):
-    """An answer is right if it obeys the rules and keeps the clues, whichever solution it is.
+    """Accepts any grid that obeys the rules and keeps the clues, even if the reference differs.
 
-    It is the text's last 81 digits (16 for a 4×4 puzzle) or, with `after_marker`, the first ones
-    after "the answer is".
+    The grid is the last 81 digits of the generated text, or the last 16 for a 4×4 puzzle. With
+    `after_marker`, it is instead the first such digits after "the answer is".
     """
 
     after_marker: bool = False
@@ -113,7 +113,7 @@ class SudokuScorer(Scorer):
 
 @dataclasses.dataclass(frozen=True)
 class SudokuRules:
-    """The verifier of a verifier-assisted sampler: no token stands twice in a unit."""
+    """A verifier for samplers. It accepts a canvas if each row, column and box has every digit."""
 
     layout: Layout
 

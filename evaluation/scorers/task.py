@@ -1,4 +1,4 @@
-"""Accuracy by a task's own judgement, so that a new task needs no scorer."""
+"""A scorer that calls `Task.is_correct`, so that a new task needs no scorer of its own."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from .scores import Scorer, Scores, rate_with_interval
 
 @dataclasses.dataclass(frozen=True)
 class TaskScorer(Scorer):
-    """The share of answers that `task.is_correct` accepts, with any of their references."""
+    """Reports the share of answers that `task.is_correct` accepts for at least one reference."""
 
     task: Task
 

@@ -15,21 +15,21 @@ from .scores import Scorer, Scores, rate_with_interval
 
 _RATES = ("exact_match", "final_number_match")
 _NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"  # A minus that joins nothing, so "3-5" ends with 5.
+    r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"  # A sign, not a subtraction: "3-5" ends with 5.
     r"(?P<frac>\\[dt]?frac\{)?(?P<digits>\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
     r"(?:(?(frac)\}\{|/)(?P<under>[1-9]\d*))?"
 )
 _MARKED = re.compile(rf"(?:####|\\boxed\{{)[ \\$]{{0,9}}?{_NUMBER.pattern}")
-_HAN = r"\p{Han}\p{Hiragana}\p{Katakana}"  # These have no spaces, so each character is a word.
+_HAN = r"\p{Han}\p{Hiragana}\p{Katakana}"  # In these scripts, each character counts as a word.
 _WORD = regex.compile(rf"[{_HAN}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_HAN}]]+", regex.VERSION1)
 
 
 @dataclasses.dataclass(frozen=True)
 class TextScorer(Scorer):
-    """Exact match, final-number match, ROUGE-L, chrF and BLEU, against all references.
+    """Reports exact match, final-number match, ROUGE-L, chrF and BLEU, against all references.
 
     Attributes:
-      headline: "exact_match" or "final_number_match". It also says which rows are `correct`.
+      headline: the main metric, "exact_match" or "final_number_match". It decides `correct` too.
     """
 
     headline: str = "exact_match"
@@ -65,7 +65,7 @@ class TextScorer(Scorer):
 
 
 def final_number(text: str) -> decimal.Decimal | None:
-    """The last number that `####` or `\\boxed` marks, or else the last of all."""
+    """Returns the last number marked by `####` or `\\boxed`, or else the text's last number."""
     if not (found := list(_MARKED.finditer(text)) or list(_NUMBER.finditer(text))):
         return None
     last = found[-1]
@@ -75,14 +75,14 @@ def final_number(text: str) -> decimal.Decimal | None:
 
 
 class _Words:
-    """`rouge_score`'s own tokenizer gives the same for English, and drops every other letter."""
+    """Splits any script into words. `rouge_score`'s own agrees on a-z, but drops other letters."""
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())
 
 
 def _overlaps(texts: Sequence[str], references: list[tuple[str, ...]]) -> dict[str, float]:
-    """Each from 0 to 100."""
+    """Returns ROUGE-L, chrF and BLEU, each on a scale from 0 to 100."""
     import sacrebleu
     from rouge_score import rouge_scorer
 

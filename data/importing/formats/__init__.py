@@ -1,7 +1,7 @@
-"""Rows out of files.
+"""Reads rows from files.
 
-A `Format` is chosen by a file's suffix. Any other file is text, which people name carelessly, so
-CSV and the two kinds of JSON are told apart by their content.
+A file's suffix selects its `Format`. Any other file is read as text. Text files are often misnamed,
+so CSV, JSON Lines and JSON arrays are told apart by their content.
 """
 
 import itertools
@@ -20,17 +20,17 @@ from .rows import Format, Row
 
 _ARRAY = re.compile(r'\s*\[\s*(\{\s*["}]|\{\s*$|\]\s*$)')
 _COMMENT = re.compile(r"#|//|```")
-# Lines that an array and other text may both begin with.
+# Matches leading lines that do not yet show whether the file is a JSON array.
 _BEFORE_ROWS = re.compile(r"(#|//|```).{0,200}\s*|\s*+\[?\s*")
 
 
 class Content(NamedTuple):
-    """A file's rows or, if it is text whose header or grids are still to be found, its lines."""
+    """A file's parsed `rows`, or its raw `lines` if it is text that is still to be parsed."""
 
     path: str
     rows: Iterator[Row] | None
     lines: Iterator[str] = iter(())
-    before: int = 0  # The empty lines above `lines`.
+    before: int = 0  # The number of blank lines that were skipped before `lines`.
 
     def place(self, number: int) -> str:
         return f"{self.path}, {'line' if self.rows is None else 'row'} {number}"
@@ -61,7 +61,7 @@ def format_of(path: str) -> Format | None:
 
 
 def _read_unpacked(found: Format, path: str) -> Iterator[Row]:
-    """From a copy on disk, since a format may read its file in any order."""
+    """Decompresses the file to disk and reads that copy, since a format may need to seek."""
     with tempfile.TemporaryDirectory() as folder:
         copy = os.path.join(folder, os.path.basename(streams.plain_name(path)))
         with streams.unpacked(path) as source, open(copy, "wb") as target:

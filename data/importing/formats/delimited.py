@@ -29,7 +29,7 @@ class Header(NamedTuple):
 
 
 def headers(line: str) -> Iterator[Header]:
-    """Each way to read a line as the names of several columns, the likeliest first."""
+    """Yields each way to parse a line as a header of several columns, the likeliest first."""
     line = line.rstrip("\r\n")
     for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
         if 0 < (count := line.count(delimiter)) < MAX_COLUMNS:
@@ -39,7 +39,7 @@ def headers(line: str) -> Iterator[Header]:
 
 
 class Lookahead(Iterator[str]):
-    """Lines, of which the next few can be seen before they are taken."""
+    """An iterator over lines that can peek at upcoming lines without consuming them."""
 
     def __init__(self, lines: Iterator[str]) -> None:
         self._lines, self._seen = lines, collections.deque[str]()
@@ -57,7 +57,7 @@ class Lookahead(Iterator[str]):
 def table_rows(
     path: str, lines: Iterator[str], before: int, header: Header, usage: Usage
 ) -> Iterator[Row]:
-    """The rows that are not empty, after `before` lines."""
+    """Yields a table's non-empty rows. `before` is the number of lines that were already read."""
     ahead, number, keys = Lookahead(lines), before, header.keys
     tabs = _Tabs(len(keys), usage) if header.delimiter == "\t" and not header.quoted else None
     for line in ahead:
@@ -75,9 +75,10 @@ def table_rows(
 
 
 class _Tabs:
-    """TSV has no quoting, but spreadsheets and pandas quote a cell as they would in CSV.
+    """Tells quoted cells from literal quotes in TSV, which has no quoting of its own.
 
-    They do so only for a quote, a tab or a line break in it, so any other quote is text.
+    Spreadsheets and pandas quote a cell as in CSV if it holds a quote, a tab or a line break. Any
+    other quote is literal text.
     """
 
     def __init__(self, width: int, usage: Usage) -> None:
@@ -90,7 +91,7 @@ class _Tabs:
         return cell[1:-1].replace('""', '"')
 
     def is_quoted(self, line: str, ahead: Lookahead) -> bool:
-        """Whether a cell goes on past a tab or the line's end."""
+        """Whether the line has a quoted cell that contains a tab or a line break."""
         if not any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
             return False
         taken: list[str] = []
@@ -108,7 +109,7 @@ class _Tabs:
         return True
 
     def _span(self, line: str, ahead: Lookahead, taken: list[str]) -> Iterator[str]:
-        """As many lines as one row could take, so that looking ahead stays linear."""
+        """Yields only as many lines as one row could span, so that look-ahead takes linear time."""
         size = openings = 0
         for each in itertools.chain([line], ahead.upcoming()):
             if size > MAX_RECORD_BYTES or openings > 2 * self._width:
@@ -121,7 +122,7 @@ class _Tabs:
 def _csv_row(
     place: str, line: str, rest: Iterator[str], header: Header
 ) -> tuple[list[str], int, str]:
-    """The row that starts with `line`, how many lines it takes, and any fault in that one line."""
+    """Parses the row that starts at `line`. Returns its cells, its line count and any error."""
 
     def limited() -> Iterator[str]:
         size = 0

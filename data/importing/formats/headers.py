@@ -1,4 +1,4 @@
-"""The rows of a file of any format. In text, a title may stand above them."""
+"""Finds a text file's header, skipping any title above it, and reads the rows below."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ FULL_MARKS = 3
 
 
 def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) -> Iterator[Row]:
-    """The header is the first of the top lines whose keys `rate` best, from 0 to `FULL_MARKS`."""
+    """Yields a file's rows. The header is the first of the top lines that `rate` scores highest."""
     if content.rows is not None:
         yield from content.rows
         return
@@ -37,7 +37,7 @@ def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) ->
             if best is None or (marks > best[0] and not _is_a_row(header, number, top)):
                 best = (marks, number, header)
         top.append((number, line))
-        # A header that will do may still be a title, but only if a better one follows closely.
+        # An acceptable header may still be a title, so check the next few lines for a better one.
         if best and best[0][0] >= FULL_MARKS - (number > best[1] + 2):
             break
     if best is None:
@@ -66,7 +66,7 @@ def rows_of(content: Content, rate: Callable[[list[str]], int], usage: Usage) ->
 
 
 def _is_a_row(header: Header, number: int, top: list[tuple[int, str]]) -> bool:
-    """Whether a line only looks like a header: right above it are others of its own form."""
+    """Whether a header-like line is really a row, because the lines above it have the same form."""
     if len(header.names) == 1:
         return len(top) > 1 and top[-2][0] == number - 2
     above = headers(top[-1][1]) if top and top[-1][0] == number - 1 else ()

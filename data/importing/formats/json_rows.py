@@ -24,12 +24,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# Numbers keep their spelling.
+# Numbers stay strings, exactly as they were written.
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
 
 
 def parse_json(text: str) -> Any:
-    """Raises `UserError` if it is nested too deeply, and another `ValueError` if it is no JSON."""
+    """Parses JSON. Deep nesting or a repeated key is a `UserError`; bad syntax a `ValueError`."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -50,7 +50,7 @@ def line_row(number: int, line: str) -> Row:
 
 
 def array_rows(path: str, pieces: Iterator[str]) -> Iterator[Row]:
-    """Holds only a few rows' worth of the text, however that is broken into lines."""
+    """Streams a JSON array's rows. It buffers a bounded amount of text, even of one long line."""
     text = _Window(pieces)
     text.take("[")
     number, more = 0, not text.take("]")
@@ -78,13 +78,13 @@ def _row(number: int, value: Any, otherwise: str) -> Row:
 
 
 class _Window:
-    """A place in a text, and enough of what follows it to hold the longest row."""
+    """A cursor in streamed text. It buffers enough text ahead to hold the longest allowed row."""
 
     def __init__(self, pieces: Iterator[str]) -> None:
         self._pieces, self._text, self._at, self._ended = pieces, "", 0, False
 
     def next_char(self) -> str:
-        """Moves past any white space. The result is empty at the end."""
+        """Skips white space and returns the next character, or "" at the end."""
         while True:
             self._at = _GAP.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._ended or len(self._text) - self._at > MAX_RECORD_BYTES:

@@ -17,7 +17,7 @@ def read(path: str) -> Iterator[Row]:
 
     try:
         with epath.Path(path).open("rb") as file:
-            # By default it would hold a whole group of rows, which may be the whole file.
+            # By default, PyArrow buffers a whole row group, which may be the whole file.
             table = pyarrow.parquet.ParquetFile(
                 file, page_checksum_verification=True, pre_buffer=False, buffer_size=2**20
             )
@@ -48,5 +48,5 @@ def _spelled(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-# pandas suggests the second for a file that Parquet itself has compressed.
+# pandas suggests `.parquet.gzip` for a file that uses Parquet's internal compression.
 FORMAT = Format(suffixes=(".parquet", ".parquet.gzip"), read=read)

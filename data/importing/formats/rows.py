@@ -1,4 +1,4 @@
-"""Rows with named columns: what every format gives, and every task reads."""
+"""Rows with named columns, which every file format yields and every task reads."""
 
 import dataclasses
 import functools
@@ -14,15 +14,15 @@ _LISTED = 30
 
 class Row(NamedTuple):
     number: int  # Counted from 1, for messages.
-    keys: list[str]  # Each from `column_key`.
-    values: list[Any]  # Text, lists, dicts, or None where there is none. A number is its spelling.
+    keys: list[str]  # The column names, normalised by `column_key`.
+    values: list[Any]  # Text, lists, dicts, or None if missing. Numbers are kept as text.
     fault: str = ""  # Why this row cannot be read, although later ones can.
-    flat: bool = False  # A table's, in whose cells even a list is text.
+    flat: bool = False  # True for a CSV or TSV row, where even a list is stored as text.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Format:
-    """A module in this folder that sets `FORMAT` to one of these is found without more ado.
+    """A file format. To add one, put a module in this folder that sets `FORMAT` to an instance.
 
     Attributes:
       suffixes: the endings of its files' names, in lower case.
@@ -35,7 +35,7 @@ class Format:
 
 @dataclasses.dataclass
 class Usage:
-    """What a reader has made of a file so far, for `convert` to tell the user."""
+    """Tracks which columns a reader has used or left out, so that `convert` can report them."""
 
     used: dict[str, str] = dataclasses.field(default_factory=dict)  # Each column's role.
     seen: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
@@ -65,12 +65,12 @@ def listed(keys: list[str], separator: str = ", ") -> str:
 
 @functools.lru_cache(maxsize=64)
 def column_key(name: str) -> str:
-    """A header or JSON key, whatever its case, quotes and spacing."""
+    """Normalises a column name or JSON key, so that case, quotes and spacing do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\"'#\ufeff\xa0").lower())
 
 
 def find_column(keys: list[str], names: tuple[str, ...]) -> int | None:
-    """The column with the earliest of `names` that is there."""
+    """Returns the index of the column that matches the earliest of `names`, or None."""
     for name in names:
         if name in keys:
             if keys.count(name) > 1:

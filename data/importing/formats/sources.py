@@ -1,4 +1,4 @@
-"""The files that a user means by a name: one file, a folder, a glob, or a dataset on the Hub."""
+"""Expands a name into files. It may name a file, a folder, a glob or a dataset on the Hub."""
 
 import glob
 import os
@@ -17,7 +17,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state|ma
 
 
 def expand(name: str) -> list[str]:
-    """In order of their names. A folder gives its data files at any depth, but no hidden ones."""
+    """Returns the files, sorted by name. A folder is searched recursively, without hidden files."""
     if name == "-":
         return [name]
     on_hub = name.startswith("hf://")
@@ -49,7 +49,7 @@ def _is_data(path: str) -> bool:
 
 
 def _download(name: str) -> str:
-    """The same name in the Hub's cache."""
+    """Downloads an `hf://` path and returns the corresponding path in the Hub's local cache."""
     if not (parts := _HUB.fullmatch(name)):
         raise UserError(f"{name} must have the form hf://datasets/OWNER/NAME[@REVISION]/PATH.")
     inner = parts[2].rstrip("/")

@@ -30,7 +30,7 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zip)$")
 
 
 def plain_name(path: str) -> str:
-    """In lower case, and without the suffix of its compression."""
+    """Returns the path in lower case, without a compression suffix such as `.gz`."""
     return _COMPRESSED.sub("", str(path).lower())
 
 
@@ -40,7 +40,7 @@ def require_file(path: str) -> None:
 
 
 def read_pieces(path: str) -> Iterator[str]:
-    """Lines with their endings, and a long one in pieces. Bytes not in UTF-8 are escaped."""
+    """Yields lines with their endings, splitting very long ones. Invalid UTF-8 is escaped."""
     with unpacked(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
         yield from iter(functools.partial(text.readline, MAX_RECORD_BYTES + 1), "")
@@ -63,7 +63,7 @@ def whole_lines(path: str, pieces: Iterator[str], before: int = 0) -> Iterator[s
 
 @contextlib.contextmanager
 def unpacked(path: str) -> Iterator[Any]:
-    """`-` is standard input."""
+    """Opens a file as a stream of decompressed bytes. The path `-` means standard input."""
     require_file(path)
     if path == "-":
         yield sys.stdin.buffer
@@ -80,8 +80,8 @@ def unpacked(path: str) -> Iterator[Any]:
 
 
 def peek_at_input(size: int) -> bytes:
-    """The start of standard input, which stays there to be read."""
-    old = sys.stdin  # Kept, since it would close its buffer as it goes.
+    """Returns the start of standard input without consuming it."""
+    old = sys.stdin  # Keep a reference: if it were garbage-collected, it would close its buffer.
     head = io.BytesIO(old.buffer.read(size))
     joined = _Stream(lambda count: head.read(count) or old.buffer.read(count))
     sys.stdin = io.TextIOWrapper(io.BufferedReader(joined))
@@ -89,7 +89,7 @@ def peek_at_input(size: int) -> bytes:
 
 
 class _Stream(io.RawIOBase):
-    """Counts what it has given."""
+    """Wraps a `read` function as a stream, and counts the bytes that were read."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read, self.count = read, 0
@@ -105,7 +105,7 @@ class _Stream(io.RawIOBase):
 
 
 def _decompressed(path: str, raw: Any, opener: Any) -> Any:
-    # In small reads, so that the count is of what has been unpacked, and not of a buffer.
+    # Small reads keep `packed.count` close to the number of bytes that were really decompressed.
     packed = _Stream(lambda size: raw.read(min(size, 4096)))
     inner = opener(packed)
 
