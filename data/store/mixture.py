@@ -35,10 +35,12 @@ class MixedSource:
     """Concatenates the records of several datasets, after slicing each one with `cut`."""
 
     def __init__(self, mixture: Sequence[Part], split: str, cut: slice) -> None:
-        sources, self.weights = [], [float(part.weight) for part in mixture]
-        for path, _ in mixture:
+        sources = []
+        self.weights: list[float] = []
+        for path, weight in mixture:
             try:
                 sources.append(BagzSource(path, split))
+                self.weights.append(float(weight))
             except EmptySplitError:
                 if split == "train":
                     raise

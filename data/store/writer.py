@@ -134,7 +134,7 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
     """Yields a local folder for new shards. On exit, they are committed if a manifest is staged."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.folder_if_used(out))
-        stack.enter_context(lock.exclusive(out))
+        check_lock = stack.enter_context(lock.exclusive(out))
         _check_is_ours(out / manifest.STAGING)
         _commit_or_discard(out)
         stack.callback(_commit_or_discard, out)

@@ -80,7 +80,11 @@ def to_settings(cfg: konfig.ConfigDict) -> Settings:
             derived[source] = ["other fields"]
             continue
         changed = sorted(name for name in differing(before, after) if not is_under(name, [source]))
-        links[source] = [n for n in changed if _follows(before.get(n), after.get(n), value, probe)]
+        if isinstance(value, konfig.ConfigDict):  # The probe has replaced a whole object.
+            links[source] = [name for name in changed if after.get(name) == _PROBE]
+        else:
+            shared = (name for name in changed if name in before and name in after)
+            links[source] = [n for n in shared if _follows(before[n], after[n], value, probe)]
         derived[source] = [name for name in changed if not is_under(name, links[source])]
     return Settings(config=config, links=_nonempty(links), derived=_nonempty(derived))
 
@@ -120,7 +124,7 @@ def check_derived(settings: Settings, config: Json, overridden: Collection[str])
 def _follows(old: Any, new: Any, value: Any, probe: Any) -> bool:
     """Whether a field is a copy or a multiple of a source that changed from `value` to `probe`."""
     if probe == _PROBE:
-        return new == _PROBE and (old == value or isinstance(value, konfig.ConfigDict))
+        return (old, new) == (value, _PROBE)
     return type(old) in (int, float) and new == 2 * old
 
 
