@@ -21,7 +21,8 @@ import numpy as np
 from diffcanvas import cli, model
 from diffcanvas.commands import process
 from diffcanvas.data.examples import concatenate
-from diffcanvas.training import configuration
+from diffcanvas.inference.run import Run
+from diffcanvas.inference.source import Source
 
 
 def asker(peer):
@@ -79,23 +80,22 @@ def main(scratch):
 
     process.keep_freed_memory()
     if args.workdir:
-        trainer = configuration.resolve(configuration.load_run("adapt", {"workdir": args.workdir}))
+        run = Run(Source(None, {"workdir": args.workdir}))
         source, names = scratch / "export", ["autoregressive", "speculative", "diffusion"]
         cli.run(["export", f"--cfg.workdir={args.workdir}", f"--out={source}", "--dtype=float32"])
     else:
         short = {"workdir": str(scratch), "aux.num_canvases": "6"}
-        trainer = configuration.resolve(configuration.load("adapt", short))
-        source, names = trainer.model.pretrained.source, ["autoregressive"]
-    examples = concatenate(list(trainer.eval_ds.task.read(args.file, need_answers=False)))
+        run = Run(Source("adapt", short), step=0)
+        source, names = run.recipe.model.pretrained.source, ["autoregressive"]
+    examples = concatenate(list(run.recipe.eval_ds.task.read(args.file, need_answers=False)))
     rows = np.random.default_rng(0).permutation(len(examples))[: args.count]
-    request = trainer.eval_ds.admission.encode(examples.take(rows))
+    request = run.recipe.eval_ds.admission.encode(examples.take(rows))
     command = [args.peer_python, pathlib.Path(__file__).with_name("decoder_peer.py"), source]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as peer:
         if not args.workdir:
             compare_logits(source, asker(peer), request, scratch / "logits.npy")
-        weights = trainer.weights_at(trainer.choose_step(None if args.workdir else 0))
-        compare_answers(trainer, weights, names, asker(peer), request)
+        compare_answers(run.recipe, run.weights, names, asker(peer), request)
 
 
 if __name__ == "__main__":

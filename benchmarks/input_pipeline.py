@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 from gemma import gm
 
-from diffcanvas.configs.sudoku_lora import TEMPLATE
+from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import make_sudoku_ds
 from diffcanvas.data.batching.batcher import epoch_order
 from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.data.sudoku import Generated, Sudoku
+from diffcanvas.data.tokenizing import chat
 
+TEMPLATE = chat.gemma_turns(SYSTEM_PROMPT)
 BATCH, LENGTH, RECORDS, BATCHES = 64, 256, 2048, 192
 
 

@@ -13,14 +13,13 @@ import sys
 import tempfile
 import time
 
-from etils import epath
-
-from diffcanvas.evaluation.results import hardware, read_results
+from diffcanvas.evaluation.provenance import hardware
+from diffcanvas.workdir.folder import Workdir
 
 COUNT = 100_000
 
 with tempfile.TemporaryDirectory() as root:
-    latest = read_results(epath.Path(sys.argv[1]))[-1]
+    latest = Workdir(sys.argv[1]).results()[-1]
     folder = pathlib.Path(shutil.copytree(latest.folder, f"{root}/result"))
     files = sorted(folder.glob("*.jsonl"))
     for file in files:

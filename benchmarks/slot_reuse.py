@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 
+import diffcanvas
 from diffcanvas.commands import process
 
 process.quieten()
@@ -16,13 +17,12 @@ process.keep_freed_memory()
 from diffcanvas.data.examples import concatenate  # noqa: E402
 from diffcanvas.data.sudoku import Generated  # noqa: E402
 from diffcanvas.evaluation.throughput import measure  # noqa: E402
-from diffcanvas.training import configuration  # noqa: E402
 
-trainer = configuration.resolve(configuration.load_run(None, {"workdir": sys.argv[1]}))
-evaluator = next(iter(trainer.evals.values()))
+run = diffcanvas.load(sys.argv[1])
+evaluator = run.sampling()
 mix = Generated(count=512, seed=1, easy_share=0.75, climb=20)
 request = evaluator.ds.request(concatenate(list(mix.chunks())))
-engine = evaluator.engine(trainer.weights_at(trainer.choose_step(None)), request)
+engine = evaluator.engine(run.weights, request)
 rates, answers = {True: [], False: []}, {}
 for reuse in (True, False) * 3:
     done = engine.generate(request.prompts, reuse_slots=reuse)

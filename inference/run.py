@@ -19,8 +19,8 @@ from ..evaluation.evaluator import Evaluator, describe
 from ..evaluation.session import AnyEvaluator, Session
 from ..model.backbone import Params
 from ..training import following, preflight
-from ..training.weights import Base, load_base, params_at, state_at
 from ..training.cfg import building
+from ..training.weights import Base, load_base, params_at, state_at
 from ..workdir.folder import Workdir
 from .hosting import as_a_guest
 from .source import Source

@@ -1,13 +1,16 @@
 """Samples and shortcuts that several test files use."""
 
+import contextlib
 import importlib.util
 import io
 import json
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,9 +23,16 @@ from diffcanvas.data import Examples, Task
 from diffcanvas.data.batching.canvases import Collator
 from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.data.sudoku import generator
-from diffcanvas.training import configuration
+from diffcanvas.inference.run import Run
+from diffcanvas.inference.source import Source
+from diffcanvas.training import preflight
+from diffcanvas.training.cfg import building, files
+from diffcanvas.training.loop import Loop
+from diffcanvas.workdir.folder import Workdir
 
-REFERENCE = pathlib.Path(__file__).parent / "fixtures" / "reference_checkpoint"
+ROOT = pathlib.Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+REFERENCE = FIXTURES / "reference_checkpoint"
 DECODERS = REFERENCE.with_name("decoders")
 COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
@@ -60,6 +70,25 @@ ONE_EVALUATOR = (
 
 def run(*args):
     cli.run([str(arg) for arg in args])
+
+
+def start_without_training(*flags):
+    """Leaves a run with a checkpoint of step 0, and compiles no training step."""
+    short = [
+        "--cfg.num_train_steps=0",
+        "--cfg.validation_examples=0",
+        "--cfg.evaluate_at_end=False",
+    ]
+    with (
+        mock.patch.object(preflight, "compile_first_step"),
+        mock.patch.object(Loop, "_train", side_effect=_Saved),
+        contextlib.suppress(_Saved),
+    ):
+        run("train", *flags, *short)
+
+
+class _Saved(Exception):
+    pass
 
 
 def spawn(*args, **options):
@@ -124,12 +153,45 @@ def trainer_of(*flags):
     fields = dict(str(flag).split("=", 1) for flag in flags)
     name = fields.pop("--cfg")
     overrides = {field.removeprefix("--cfg."): value for field, value in fields.items()}
-    return configuration.resolve(configuration.load(name, overrides))
+    return building.resolve(files.load(name, overrides))
+
+
+def opened(workdir, step=None, **flags):
+    """Unlike `diffcanvas.load`, it reads no weights until they are needed."""
+    return Run(Source(None, {"workdir": str(workdir), **flags}), step)
 
 
 def weights(workdir, step):
-    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(workdir)}))
-    return jax.tree.map(np.asarray, trainer.weights_at(step))
+    return jax.tree.map(np.asarray, opened(workdir, step).weights)
+
+
+def record_of(workdir):
+    return Workdir(workdir).record
+
+
+def saved_steps(workdir):
+    return Workdir(workdir).checkpoints.steps()
+
+
+def read_curves(workdir):
+    return Workdir(workdir).curves()
+
+
+def read_held_out(workdir):
+    return Workdir(workdir).held_out()
+
+
+def read_results(workdir):
+    return Workdir(workdir).results()
+
+
+def copy_fixtures(folder):
+    """Stored files hold absolute paths, in which `{fixtures}` stands for the copy's place."""
+    copy = shutil.copytree(FIXTURES, folder / "fixtures")
+    for path in copy.glob("format_*/**/*.json"):
+        if b"{fixtures}" in (content := path.read_bytes()):
+            path.write_bytes(content.replace(b"{fixtures}", bytes(copy)))
+    return copy
 
 
 def snapshot(folder):

@@ -12,12 +12,15 @@ from etils import epath
 from helpers import examples, puzzles
 
 from diffcanvas.common.files import write_lines
+from diffcanvas.common.intervals import wilson
+from diffcanvas.common.trees import short_hash
 from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput
-from diffcanvas.evaluation.provenance import Provenance, fingerprint
-from diffcanvas.evaluation.results import Result
-from diffcanvas.evaluation.scorers.scores import wilson
+from diffcanvas.evaluation.provenance import Provenance
 from diffcanvas.evaluation.sweep import Sweep, summarise
 from diffcanvas.model.engine.engine import Completion
+from diffcanvas.workdir.folder import Workdir
+from diffcanvas.workdir.record import Record
+from diffcanvas.workdir.results import Result
 
 GPU = "8 × NVIDIA H100 80GB HBM3"
 SOLVED = puzzles(1)[0][1]
@@ -31,11 +34,21 @@ def sudokus(clue_counts):
     return [(" ".join(grid), " ".join(SOLVED)) for grid in grids]
 
 
-def save(folder, pairs, answers, *, scorer=None, step=100, source="/data/k.csv", **details):
+def save(
+    folder,
+    pairs,
+    answers,
+    *,
+    scorer=None,
+    step=100,
+    source="/data/k.csv",
+    first_release=False,
+    **details,
+):
     """`answers` has each evaluator's texts, or which rows it gets right. `NAME8` has 8 passes."""
     sudoku = pairs[0][1] == " ".join(SOLVED)
     scorer = scorer or (SudokuScorer() if sudoku else TextScorer())
-    data = Provenance(source=source, count=len(pairs), fingerprint=fingerprint(pairs))
+    data = Provenance(source=source, count=len(pairs), fingerprint=short_hash(pairs))
     metrics, rows, samplers, setups = {}, {}, {}, {}
     for name, texts in answers.items():
         wrong = SOLVED[::-1] if sudoku else "something else"
@@ -69,16 +82,23 @@ def save(folder, pairs, answers, *, scorer=None, step=100, source="/data/k.csv",
     details = {
         "step": step,
         "dataset": "eval",
-        "time": len(list(pathlib.Path(folder).rglob("metrics.json"))),
+        "time": (age := len(list(pathlib.Path(folder).rglob("metrics.json")))),
+        "first_time": age,
+        "ema": False,
+        "run": None,
         "hardware": "CPU (x86_64, 2 cores)",
         "parameters": 82_052,
         "samplers": samplers,
         "setups": setups,
         "trace": {"row": 0, "steps": passes, "course": course},
     } | details
-    Result(place, metrics, details).write(
-        rows, dict.fromkeys(rows, pairs) if details["setups"] else {}
-    )
+    Result(place, metrics, details).write(rows, dict.fromkeys(rows, pairs))
+    if first_release:
+        newer = ("setups", "ema", "first_time", "run")
+        old = {name: x for name, x in details.items() if name not in newer} | {"format_version": 1}
+        (place / "details.json").write_text(json.dumps(old))
+        for path in (*place.glob("examples.*"), *place.glob("predictions.*.jsonl")):
+            path.unlink()
     return pathlib.Path(place)
 
 
@@ -91,8 +111,9 @@ def save_training(folder, rate=0.01, steps=5, **config):
         "schedules": {"rate": schedule},
         "optimizer": {"0": schedule},
     } | config
-    links = {"learning_rate": ["aux.learning_rate", "schedules.rate.0", "optimizer.0.0"]}
-    (folder / "run.json").write_text(json.dumps({"config": config, "links": links}))
+    links = {"aux.learning_rate": ["schedules.rate.0", "optimizer.0.0"]}
+    empty = {field.name: {} for field in dataclasses.fields(Record)}
+    Workdir(folder).write_record(Record(**empty | {"config": config, "links": links}))
     speed = {"tokens_per_step": 10, "tokens_per_second": 1e6, "input_wait_share": 0.1}
     speed = {f"perf_stats/{name}": value for name, value in speed.items()}
     losses = [{"step": n, "losses/total": rate + 1 / (n + 1)} for n in range(steps)]
@@ -135,7 +156,10 @@ def save_sweep(folder):
     ]
     limits = throughput.Limits(ttft_ms=250)
     sweep = {
-        "format_version": 1,
+        "layout": False,
+        "answer_tokens_only": False,
+        "ema": False,
+        "data": None,
         "evaluator": "margin",
         "hardware": GPU,
         "step": 100,
@@ -144,7 +168,7 @@ def save_sweep(folder):
         "summary": summarise(points, {"default": 4000, "fp8": 1100}, limits),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "sweep.json").write_text(json.dumps(sweep))
+    Workdir(folder).write_sweep(sweep)
     return sweep
 
 

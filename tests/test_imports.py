@@ -1,6 +1,7 @@
 """The shape of the package, read from its source."""
 
 import ast
+import collections
 import graphlib
 import importlib.util
 import pathlib
@@ -17,8 +18,10 @@ ORDER = [
     ("commands",),
     ("launching",),
     ("configs",),
+    ("inference",),
     ("training",),
     ("evaluation",),
+    ("workdir",),
     ("model", "data"),
     ("layout", "common"),
 ]
@@ -76,6 +79,17 @@ def test_the_transformer_knows_no_task_and_no_family():
     for module in (name for name in FILES if ".networks.transformer." in name):
         assert not re.search("sudoku", FILES[module].read_text(), re.IGNORECASE)
         assert not any(".families." in name for name in GRAPH[module])
+
+
+def test_only_the_migrations_know_an_earlier_format():
+    for module, path in FILES.items():
+        if ".migrations." not in module:
+            assert not re.search(r"(earlier|first) release|edition", path.read_text()), module
+
+
+def test_no_folder_holds_much_over_a_dozen_modules():
+    counts = collections.Counter(p.parent for p in FILES.values() if p.name != "__init__.py")
+    assert max(counts.values()) <= 15
 
 
 def test_a_wheel_has_every_package():

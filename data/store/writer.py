@@ -46,7 +46,7 @@ def write_dataset(
         split: manifest.shard_names(split, shards) if shards > 1 else [f"{split}.bagz"]
         for split in ("train", "eval")
     }
-    with _staging(out) as scratch:
+    with _staging(out) as (scratch, check_lock):
         for name in (manifest.NAME, *names["train"], *names["eval"]):
             if (out / name).exists() and not overwrite:
                 raise UserError(f"{out / name} exists. Pass --overwrite to replace the dataset.")
@@ -54,6 +54,7 @@ def write_dataset(
             [(chunks, eval_fraction)] if eval_chunks is None else [(chunks, 0), (eval_chunks, 1)]
         )
         digests, lists = _write_shards(scratch, names, task, parts)
+        check_lock()
         splits: dict[str, list[Shard]] = {split: [] for split in names}
         for split in names:
             count = len(digests[split])
@@ -63,6 +64,7 @@ def write_dataset(
                 if files.is_remote(out):
                     files.copy(path, out / manifest.STAGING / name)
         written = Manifest([*task.features, *lists], splits, *_repeats(*digests.values()))
+        check_lock()
         files.write_atomically(out / manifest.STAGING / manifest.NAME, written.to_json())
     return written
 
@@ -130,18 +132,26 @@ def _repeats(*splits: Int[np.ndarray, "records"]) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
-    """Yields a local folder for new shards. On exit, they are committed if a manifest is staged."""
+def _staging(out: epath.Path) -> Iterator[tuple[pathlib.Path, lock.Check]]:
+    """Yields a local folder for new shards, and the lock's check.
+
+    On exit, the shards are committed if a manifest is staged.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.folder_if_used(out))
         check_lock = stack.enter_context(lock.exclusive(out))
         _check_is_ours(out / manifest.STAGING)
         _commit_or_discard(out)
-        stack.callback(_commit_or_discard, out)
+
+        @stack.callback
+        def finish() -> None:
+            check_lock()
+            _commit_or_discard(out)
+
         remote = files.is_remote(out) and stack.enter_context(tempfile.TemporaryDirectory())
         scratch = pathlib.Path(remote or out / manifest.STAGING)
         scratch.mkdir(exist_ok=True)
-        yield scratch
+        yield scratch, check_lock
 
 
 def _check_is_ours(staged: epath.Path) -> None:

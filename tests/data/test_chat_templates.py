@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import tokenizers
-from helpers import PEER, REFERENCE, examples, trainer_of
+from helpers import PEER, REFERENCE, examples, opened, start_without_training, trainer_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +17,6 @@ from diffcanvas.data.tokenizing import chat
 from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.data.tokenizing.thoughts import read_reply
 from diffcanvas.model.engine.engine import Completion
-from diffcanvas.training import configuration, job
 
 CONTROLS = {
     **{"<pad>": 0, "<eos>": 1, "<bos>": 2, "<unk>": 3, "<mask>": 4, "<|tool_response>": 50},
@@ -164,15 +163,16 @@ def test_a_written_prompt_takes_a_conversation_as_a_transcript(tokenizer):
     assert found.tolist() == tokenizer.encode("<bos>Q user:  a \n\nassistant: b\n\n\nuser: c!")
 
 
-def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(folder, tmp_path):
+def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(
+    folder, tmp_path, sums_data
+):
     flags = [f"--cfg.aux.checkpoint={REFERENCE}", f"--cfg.aux.tokenizer={folder}"]
-    first = trainer_of(
-        "--cfg=text", *flags, "--cfg.aux.system_prompt=S", f"--cfg.workdir={tmp_path}"
-    )
-    job.write_record(first)
-    later = configuration.resolve(configuration.load_run(None, {"workdir": str(tmp_path)}))
+    flags += ["--cfg=text", "--cfg.aux.system_prompt=S", f"--cfg.aux.data={sums_data}"]
+    first = trainer_of(*flags, f"--cfg.workdir={tmp_path}")
+    start_without_training(*flags, f"--cfg.workdir={tmp_path}")
+    later = opened(tmp_path).recipe
     asked = dataclasses.replace(examples(["c"]), earlier=[TALK[:2]])
-    (before,), (after,) = (t.eval_ds.request(asked).prompts for t in (first, later.as_recorded()))
+    (before,), (after,) = (t.eval_ds.request(asked).prompts for t in (first, later))
     assert after.tolist() == before.tolist()
     assert after.tolist().count(CONTROLS["<|turn>"]) == 5
     room = 1024 - len(before)

@@ -228,6 +228,7 @@ def test_the_scorer_ignores_the_reference_and_counts_by_size():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
     run("generate", "--task=countdown", "--count=60", f"--out={tmp_path}/data")
     flags = [

@@ -4,11 +4,10 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import TINY_TEXT, result_file, run, weights, write_pairs
+from helpers import TINY_TEXT, record_of, result_file, run, weights, write_pairs
 from reports import Page
 
 from diffcanvas.data import CanvasDataset
-from diffcanvas.training import record
 
 
 @pytest.fixture
@@ -52,7 +51,7 @@ def test_a_mixed_run_resumes_exactly_and_records_what_it_left_out(tmp_path, monk
     run("train", *flags, "--cfg.workdir=parts", "--cfg.stop_after_steps=2")
     run("train", *flags, "--cfg.workdir=parts")
     jax.tree.map(np.testing.assert_array_equal, weights("whole", 4), weights("parts", 4))
-    assert record.read("parts").too_long == {"train_ds": 1}
+    assert record_of("parts").too_long == {"train_ds": 1}
     assert "left out 1 training records" in (tmp_path / "parts/report.html").read_text()
 
     page = Page(tmp_path / "parts/report.html")

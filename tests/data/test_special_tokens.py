@@ -6,12 +6,19 @@ import shutil
 import pytest
 import tokenizers
 from etils import epath
-from helpers import TINY_TEXT, result_file, run, trainer_of, write_pairs, write_sentencepiece
+from helpers import (
+    TINY_TEXT,
+    record_of,
+    result_file,
+    run,
+    trainer_of,
+    write_pairs,
+    write_sentencepiece,
+)
 
-from diffcanvas.commands import export
 from diffcanvas.common.special_tokens import SpecialTokens
 from diffcanvas.data import CanvasDataset, load_tokenizer
-from diffcanvas.training import record
+from diffcanvas.inference import export
 
 TEXT, CONTROLS = "!abcdef", ["<|start|>", "<|end|>", "<|stop|>", "<|hide|>"]
 START, END, STOP, HIDE = range(7, 11)
@@ -134,7 +141,7 @@ def test_a_model_learns_to_tell_prompts_apart_by_trailing_zeros_and_to_stop(tmp_
         "--cfg.evals.entropy_bound.sampler.steps=8",
     ]
     run("train", *TINY_TEXT, *flags, "--cfg.num_train_steps=800", "--cfg.evaluate_at_end=False")
-    assert record.read(tmp_path / "run").special_tokens["stop_tokens"] == [END, STOP]
+    assert record_of(tmp_path / "run").special_tokens["stop_tokens"] == [END, STOP]
 
     (tokenizer / "tokenizer.json").unlink()  # The workdir has all that it needs.
     lines = [json.dumps({"prompt": prompt, "response": answer}) for prompt, answer in pairs]

@@ -136,6 +136,6 @@ def test_convert_refuses_a_bad_row_and_keeps_the_old_output_or_skips_it_on_reque
     with pytest.raises(ValueError, match=r"in.csv, line 5: .*80 cells"):
         run("convert", *flags)
     assert read(tmp_path / "out") == ["old"]
-    run("convert", *flags, "--skip_bad_rows")
+    run("convert", *flags, "--skip_invalid")
     assert "line 5" in capsys.readouterr().err
     assert records.parse(BagzSource(tmp_path / "out")[2], ["puzzle"]) == [" ".join(rows[2][:81])]

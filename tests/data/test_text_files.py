@@ -113,7 +113,7 @@ def test_each_shape_in_each_format_reaches_the_records(tmp_path, shape, name):
     run("convert", tmp_path / name, f"--out={tmp_path}/out", "--eval_fraction=0")
     assert listed([records(tmp_path / "out", "train")]) == expected
     version = json.loads((tmp_path / "out/manifest.json").read_text())["format_version"]
-    assert version == 1 + any(len(turns) > 1 for turns, _ in expected)
+    assert version == 2
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from helpers import (
     DECODERS,
     collate,
     examples,
+    read_curves,
     result_file,
     run,
     small_config,
@@ -34,7 +35,6 @@ from diffcanvas.common.errors import UserError
 from diffcanvas.common.trees import flatten
 from diffcanvas.data.batching.canvases import rounded_up
 from diffcanvas.data.text import Orders
-from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model import lora
 from diffcanvas.model.engine.causal_slots import CausalDecoder
 from diffcanvas.model.engine.engine import Engine

@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+import time
 import uuid
 
 import emulator
@@ -12,7 +13,20 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 from etils import epath
-from helpers import REFERENCE, SUMS, TINY_TEXT, examples, result_file, run, scalars, spawn, wait_for
+from helpers import (
+    REFERENCE,
+    SUMS,
+    TINY_TEXT,
+    examples,
+    read_curves,
+    read_results,
+    result_file,
+    run,
+    saved_steps,
+    scalars,
+    spawn,
+    wait_for,
+)
 
 from diffcanvas import model
 from diffcanvas.common import checksums, files, lock
@@ -21,10 +35,9 @@ from diffcanvas.common.trees import flatten
 from diffcanvas.data import Task
 from diffcanvas.data.importing.formats.sources import expand
 from diffcanvas.data.store.writer import write_dataset
-from diffcanvas.evaluation.results import read_curves, read_results
 from diffcanvas.model.checkpoints.orbax import Orbax
 from diffcanvas.model.checkpoints.tensors import Safetensors
-from diffcanvas.training.saved import saved_steps
+from diffcanvas.training.loop import Loop
 
 
 @pytest.fixture(scope="module")
@@ -222,3 +235,38 @@ def test_kauldron_s_permission_mode_is_still_refused_in_a_bucket(bucket):
     options = kd.ckpts.Checkpointer(workdir=bucket, save_interval_steps=1)._ckpt_mgr.options
     with pytest.raises(NotImplementedError, match="mode"):
         epath.Path(bucket, "a").mkdir(mode=options.file_options.path_permission_mode)
+
+
+def take_over(lease):
+    """As another job would after a lapse. It writes again if it crossed a renewal."""
+    taken = f"another {time.time() + 60}"
+    for _ in range(3):
+        lease.write_text(taken)
+        time.sleep(lock.LEASE_SECONDS)
+        if lease.read_text() == taken:
+            return taken
+    raise AssertionError("The holder keeps renewing a lease that is no longer its own.")
+
+
+def test_a_holder_whose_lease_was_taken_neither_renews_nor_removes_it(bucket):
+    lease = epath.Path(folder := f"{bucket}/run") / ".lease"
+    with lock.exclusive(folder) as check:
+        check()
+        taken = take_over(lease)
+        with pytest.raises(UserError, match="lost its lease"):
+            check()
+    assert lease.read_text() == taken
+
+
+def test_a_job_that_loses_its_lease_writes_no_checkpoint(bucket, sums_data, monkeypatch):
+    lease, train = epath.Path(workdir := f"{bucket}/run") / ".lease", Loop._train
+
+    def train_and_be_replaced(*args, **options):
+        take_over(lease)
+        return train(*args, **options)
+
+    monkeypatch.setattr(Loop, "_train", train_and_be_replaced)
+    flags = [f"--cfg.aux.data={sums_data}", f"--cfg.workdir={workdir}", "--cfg.num_train_steps=1"]
+    with pytest.raises(UserError, match="lost its lease"):
+        run("train", *TINY_TEXT, *flags)
+    assert (saved_steps(workdir), read_curves(workdir)) == ([], [])

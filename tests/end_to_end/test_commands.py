@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -17,9 +16,12 @@ from helpers import (
     TINY,
     TINY_TEXT,
     flip,
+    opened,
     puzzles,
+    read_curves,
     result_file,
     run,
+    saved_steps,
     scalars,
     snapshot,
     trainer_of,
@@ -32,14 +34,13 @@ from reports import Page, check_result, check_sweep, page_of
 from diffcanvas.common import checksums, lock
 from diffcanvas.common.errors import UserError
 from diffcanvas.data.tokenizing.template import Template
-from diffcanvas.evaluation.results import read_curves
 from diffcanvas.evaluation.session import Session
 from diffcanvas.model.engine.engine import Engine
-from diffcanvas.training import configuration
-from diffcanvas.training.checkpointer import Checkpointer
-from diffcanvas.training.means import IntervalMeans
-from diffcanvas.training.saved import saved_steps
-from diffcanvas.training.writer import Writer
+from diffcanvas.training.checkpointer import Saver
+from diffcanvas.training.logs.events import Writer
+from diffcanvas.training.logs.means import IntervalMeans
+from diffcanvas.training.weights import params_at
+from diffcanvas.workdir.folder import Workdir
 
 PAIRS = puzzles(5, seed=9)
 
@@ -90,8 +91,8 @@ def test_training_speed_is_over_the_steps_own_time(train, tmp_path, monkeypatch)
 
         monkeypatch.setattr(kind, name, method)
 
-    slow(IntervalMeans, "_add_waiting", lambda means: len(means._waiting))
-    slow(Checkpointer, "save", lambda _: 100)
+    slow(IntervalMeans, "wait", lambda means: len(means._waiting))
+    slow(Saver, "save", lambda _: 100)
     slow(Writer, "write_scalars", lambda _: 10)
     train(tmp_path, "--cfg.log_metrics_every=3", "--cfg.evaluate_at_end=False")
     (line,) = page_of(tmp_path).chart("Training speed").lines.values()
@@ -99,7 +100,7 @@ def test_training_speed_is_over_the_steps_own_time(train, tmp_path, monkeypatch)
 
 
 def test_eval_scores_a_file_in_order_with_the_recorded_model_and_overwrites_nothing(workdir):
-    flags = [f"--cfg.workdir={workdir}", f"--puzzles={workdir}/../puzzles.txt"]
+    flags = [f"--cfg.workdir={workdir}", f"--examples={workdir}/../puzzles.txt"]
     run(
         "eval",
         "--cfg=sudoku",
@@ -160,10 +161,9 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
     train(workdir)
     assert read_curves(workdir) == before
     assert "Warning" not in capsys.readouterr().err
-    train(workdir, "--cfg.num_train_steps=9", "--cfg.seed=1", "--cfg.evaluate_at_end=False")
+    train(workdir, "--cfg.num_train_steps=9", "--cfg.evaluate_at_end=False")
     assert saved_steps(workdir) == [3, 6, 7, 9]
-    assert json.loads((workdir / "run.json").read_text())["config"]["seed"] == 1
-    assert re.search(r"Warning.*\n  seed: 0 -> 1\nResuming from step 7", capsys.readouterr().err)
+    assert "Resuming from step 7.\n  num_train_steps: 7 -> 9" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -176,15 +176,22 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
         ("--cfg.train_ds.btach_size=1", "btach_size"),
         ("--cfg.num_train_steps=many", "wrong type"),
         ("--cfg.aux.data=nowhere.bagz", "nowhere.bagz is missing"),
-        ("--cfg.train_ds.prompt_template=Solve {text}", "layout needs"),
+        (
+            "--cfg.train_ds.prompt_template=Solve {text}",
+            r"train_ds.prompt_template: unset -> Solve",
+        ),
         ("--cfg.evals.margin.sampler=py::diffcanvas.model.DDIM()", "DDIM sampler does not work"),
-        ("--cfg.model.backbone.layout=None", "model.backbone.layout.prompt_start: 1 -> unset"),
-        ("--cfg.optimizer=py::optax.sgd(0.1)", "another optimizer(?s:.*)optax:adam -> optax:sgd"),
-        ("--cfg.optimizer=py::optax.adamw(0.1)", "another optimizer"),  # It has the same arrays.
+        ("--cfg.model.backbone.layout=None", r"model.backbone.layout\(\): layout -> unset"),
+        ("--cfg.optimizer=py::optax.sgd(0.1)", r"optimizer\(\): adam -> sgd"),
+        ("--cfg.optimizer=py::optax.adamw(0.1)", "adam -> adamw"),
         ("--cfg.optimizer=py::optax.adam(", "Cannot apply --cfg.optimizer"),
-        ("--cfg.model.objective=py::diffcanvas.model.Denoising()", "recurrence.carry: True -> F"),
+        ("--cfg.model.objective=py::diffcanvas.model.Denoising()", "Rollout -> Denoising"),
         ("--cfg.train_ds.batch_size=8", "episodes"),
-        ("--cfg.train_losses.canvas.values=preds.canvs", "cannot read its input(?s:.*)canvs"),
+        ("--cfg.train_losses.canvas.values=preds.canvs", "preds.canvas -> preds.canvs"),
+        ("--cfg.seed=1", "seed: 0 -> 1"),
+        ("--cfg.model.objective.max_steps=3", "max_steps: 28 -> 3"),
+        ("--cfg.train_ds.augment=False", "augment: True -> False"),
+        ("--cfg.ema_decay=0.9", "ema_decay: unset -> 0.9"),
         ("--cfg.train_ds.prompt_len=80", "the prompt has 82 tokens"),
         ("--cfg.checkpointer=None", "cfg.checkpointer must be a Checkpointer"),
         ("--cfg.log_metrics_every=0", "log_metrics_every must be a whole number, at least 1"),
@@ -203,32 +210,30 @@ def test_a_refused_first_job_leaves_no_workdir(tmp_path, train):
     assert snapshot(tmp_path) == {}
 
 
+def test_a_default_that_is_spelt_out_is_no_change(workdir, train, capsys):
+    train(workdir, "--cfg.model.backbone.config.norm_eps=1e-6", "--cfg.evaluate_at_end=False")
+    assert "already trained to step 7" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("flag", "message"),
     [
-        ({"model.backbone.config.old_name": "3"}, "old_name: 3 -> unset"),
-        ({"model.backbone.config.embed_dim": None}, "embed_dim: unset -> 16"),
-        ({"model.backbone.self_conditioning": None}, "self_conditioning: True -> False"),
-        ({"model.backbone.config.norm_eps": None}, None),  # It has its default.
+        ("--cfg.model.backbone.config.embed_dim=64", "embed_dim: 16 -> 64"),
+        ("--cfg.eval_ds.canvas_size=9", "layout needs"),
+        ("--cfg.eval_ds.special_tokens={'bos': None}", "differ in their tokenizer"),
     ],
 )
-def test_a_field_that_only_one_side_knows_is_not_ignored(workdir, train, change, message):
-    fields = json.loads((workdir / "run.json").read_text())
-    fields["identity"] = {k: v for k, v in (fields["identity"] | change).items() if v}
-    (workdir / "run.json").write_text(json.dumps(fields))
-    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
-        train(workdir, "--cfg.evaluate_at_end=False")
+def test_an_override_under_which_the_weights_cannot_answer_is_refused(workdir, flag, message):
+    with pytest.raises(ValueError, match=message):
+        run("eval", f"--cfg.workdir={workdir}", flag)
 
 
 @pytest.mark.parametrize(
     ("flag", "warns"),
     [
         ("--cfg.aux.learning_rate=0.5", True),
-        ("--cfg.model.backbone.config.embed_dim=64", True),
-        ("--cfg.eval_ds.canvas_size=9", True),
         ("--cfg.eval_ds.slice_stop=2", True),  # The file takes the dataset's place.
         ("--cfg.eval_ds.seed=7", True),
-        ("--cfg.eval_ds.special_tokens={'bos': None}", True),
         ("--cfg.train_ds.batch_size=8", True),
         ("--cfg.train_ds.batch_size=4", False),  # As it was trained.
         ("--cfg.eval_ds.batch_size=3", False),
@@ -245,15 +250,15 @@ def test_an_override_that_a_command_does_not_use_is_named(workdir, capsys, confi
 
 
 def test_200_flipped_bits_across_a_checkpoint_s_files_are_each_refused(workdir):
-    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(workdir)}))
+    trainer, folder = opened(workdir).recipe, Workdir(workdir)
     files = sorted(path for path in (workdir / "checkpoints/ckpt_7").rglob("*") if path.is_file())
     rng = random.Random(0)
     for path in itertools.islice(itertools.cycle(files), 200):
         flip(path, bit := rng.randrange(8 * path.stat().st_size))
         with pytest.raises(UserError, match=r"ckpt_7.* (is damaged|has format version)"):
-            trainer.weights_at(7)
+            params_at(trainer, folder, 7)
         flip(path, bit)
-    assert trainer.weights_at(7)
+    assert params_at(trainer, folder, 7)
 
 
 def test_training_goes_back_to_the_last_good_checkpoint(workdir, finished, train, capsys):
@@ -264,7 +269,7 @@ def test_training_goes_back_to_the_last_good_checkpoint(workdir, finished, train
     damage(7)
     with pytest.raises(UserError, match=r"(?s)ckpt_7 is damaged.*--step=6"):
         run("eval", f"--cfg.workdir={workdir}")
-    (workdir / "checkpoints/ckpt_6/ds_iter/metadata").unlink()
+    (workdir / "checkpoints/ckpt_6/interval.json").unlink()
     train(workdir, "--cfg.evaluate_at_end=False")
     assert capsys.readouterr().err.count("Going back to step 3.") == 2
     assert len(list(workdir.glob("checkpoints/damaged_[67].*"))) == 2
@@ -404,7 +409,7 @@ def test_check_names_sizes_that_are_enough_and_no_more(tmp_path, capsys):
 def test_evaluators_with_datasets_of_their_own_score_those(sums_data):
     trainer = trainer_of(*TINY_TEXT, f"--cfg.aux.data={sums_data}")
     first = trainer.evals["entropy_bound"]
-    others = [first.replace(ds=dataclasses.replace(first.ds, slice_stop=3)) for _ in range(2)]
-    whole, some, again = (admitted for _, admitted in Session([first, *others]).requests)
+    others = [first.replace(name=n, ds=dataclasses.replace(first.ds, slice_stop=3)) for n in "ab"]
+    whole, some, again = Session([first, *others]).requests.values()
     assert (len(some.examples), some is again) == (3, True)
     assert len(whole.examples) > 3

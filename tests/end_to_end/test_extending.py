@@ -9,14 +9,13 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import TINY, TINY_TEXT, puzzles, result_file, run, small_config, tokens
+from helpers import TINY, TINY_TEXT, puzzles, read_curves, result_file, run, small_config, tokens
 
 from diffcanvas import model
 from diffcanvas.common.trees import flatten
 from diffcanvas.data import BagzSource, registry
 from diffcanvas.data.importing import formats
 from diffcanvas.data.store import records
-from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model import families
 from diffcanvas.model.checkpoints.loaded import Model
 

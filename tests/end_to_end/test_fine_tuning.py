@@ -4,19 +4,17 @@ import subprocess
 
 import jax
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 import pytest
-from helpers import PEER, REFERENCE, flip, result_file, run, tokens, trainer_of
+from helpers import PEER, REFERENCE, flip, opened, read_curves, result_file, run, tokens, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common.trees import flatten
-from diffcanvas.configs.sudoku_lora import TEMPLATE
-from diffcanvas.evaluation.results import read_curves
+from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
+from diffcanvas.data.tokenizing.chat import gemma_turns
 from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.model.ops.projection import Quantized, size_in_bytes
-from diffcanvas.training import configuration
-from diffcanvas.training.saved import array_shapes
+from diffcanvas.training.cfg import building, files
 
 SMALL = [
     f"--cfg.aux.checkpoint={REFERENCE}",
@@ -54,8 +52,7 @@ def test_the_loss_falls_and_only_the_lora_is_saved(tuned):
 
 
 def test_the_export_gives_the_tuned_logits(tuned, reference):
-    trainer = configuration.resolve(configuration.load_run(None, {"workdir": str(tuned / "run")}))
-    expected = Model(reference.backbone, trainer.weights_at(20)).denoise(*INPUTS)
+    expected = Model(reference.backbone, opened(tuned / "run").weights).denoise(*INPUTS)
     np.testing.assert_allclose(
         model.from_pretrained(tuned / "export").denoise(*INPUTS), expected, atol=1e-4
     )
@@ -67,7 +64,12 @@ def test_the_export_gives_the_tuned_logits(tuned, reference):
 def test_the_export_records_its_prompt_and_canvas(tuned):
     config = json.loads((tuned / "export/config.json").read_text())
     assert config["canvas_length"] == config["diffcanvas"]["canvas_size"] == 96
-    expected = {"template": TEMPLATE, "bos": True, "trim": True, "from_chat": True}
+    expected = {
+        "template": gemma_turns(SYSTEM_PROMPT),
+        "bos": True,
+        "trim": True,
+        "from_chat": True,
+    }
     assert config["diffcanvas"]["prompt"].items() >= expected.items()
 
 
@@ -134,12 +136,12 @@ def test_an_int8_base_learns_and_exports_what_it_learnt(tmp_path, puzzle_data, r
     assert curves[-1]["losses/canvas"] < 0.8 * curves[0]["losses/canvas"]
 
     run("export", f"--cfg.workdir={tmp_path}/run", f"--out={tmp_path}/export")
-    expected = Model(reference.backbone, trainer.weights_at(20)).denoise(*INPUTS)
+    expected = Model(reference.backbone, opened(tmp_path / "run").weights).denoise(*INPUTS)
     exported = model.from_pretrained(tmp_path / "export").denoise(*INPUTS)
     np.testing.assert_allclose(exported, expected, atol=1e-4)
 
 
-def test_a_full_fine_tune_steps_by_its_rate_and_can_resume_optax_s_adafactor():
+def test_a_full_fine_tune_steps_by_its_rate_whatever_the_weight_s_size():
     optimizer = trainer_of(
         "--cfg=sudoku_full", *SMALL, "--cfg.schedules.learning_rate.warm_up=0"
     ).optimizer
@@ -147,8 +149,6 @@ def test_a_full_fine_tune_steps_by_its_rate_and_can_resume_optax_s_adafactor():
     state = optimizer.init(params)
     step = jax.jit(optimizer.update)({"w": params["w"] / 100}, state, params)[0]
     np.testing.assert_allclose(step["w"], -1.5e-4 * (1 + 1e-4 * 0.02), rtol=1e-4)
-    earlier = optax.chain(optax.clip_by_global_norm(1.0), optax.adafactor(lambda step: 1e-4))
-    assert array_shapes(state) == array_shapes(earlier.init(params))
 
 
 def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):
@@ -171,9 +171,10 @@ def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_full_fine_tune_starts_from_the_checkpoint_and_is_planned_from_shapes(reference, capsys):
     overrides = dict(flag.removeprefix("--cfg.").split("=") for flag in SMALL)
-    state = configuration.resolve(configuration.load("sudoku_full", overrides)).init_state()
+    state = building.resolve(files.load("sudoku_full", overrides)).init_state()
     weights = flatten(reference.params)
     for path, weight in flatten(state.params).items():
         np.testing.assert_array_equal(weight, weights[path])

@@ -10,13 +10,13 @@ import types
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import DECODERS, REFERENCE, run, trainer_of
+from helpers import DECODERS, REFERENCE, opened, record_of, run, start_without_training, trainer_of
 
 from diffcanvas import model
 from diffcanvas.common import hub
 from diffcanvas.common.errors import UserError
 from diffcanvas.model.checkpoints.export import write_hub_folder
-from diffcanvas.training import configuration, job, record
+from diffcanvas.training.cfg import building, files
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -81,8 +81,8 @@ def site(tmp_path, monkeypatch):
 def test_a_plan_fetches_a_decoder_s_config_and_none_of_its_weights(site, tmp_path):
     site.commits[FIRST] = DECODERS / "llama"
     shapes = [
-        configuration.resolve_shapes(
-            configuration.load("adapt", {"aux.checkpoint": str(source)})
+        building.for_planning(
+            files.load("adapt", {"aux.checkpoint": str(source)})
         ).trainstep.weight_shapes
         for source in ("owner/name", DECODERS / "llama")
     ]
@@ -104,11 +104,11 @@ def test_a_dataset_on_the_hub_converts(site, tmp_path, capsys, inner):
         run("convert", "hf://datasets/owner/name/test.csv", f"--out={tmp_path}/other")
 
 
-def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):
+def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference, sums_data):
     flags = ["--cfg=text", "--cfg.aux.checkpoint=owner/name", "--cfg.aux.tokenizer=cells"]
-    flags += [f"--cfg.workdir={tmp_path}/run"]
-    job.write_record(trainer_of(*flags))
-    assert record.read(tmp_path / "run").revision == FIRST
+    flags += [f"--cfg.workdir={tmp_path}/run", f"--cfg.aux.data={sums_data}"]
+    start_without_training(*flags)
+    assert record_of(tmp_path / "run").revision == FIRST
 
     table = np.asarray(reference.params["embedder"]["input_embedding"])
     changed = reference.params | {"embedder": {"input_embedding": table + 1}}
@@ -122,13 +122,11 @@ def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference):
     latest = trainer_of(*flags)
     assert latest.model.pretrained.revision == SECOND
     assert latest.model.backbone.config != reference.backbone.config
-    pinned = latest.as_recorded(resuming=True)
-    assert pinned.model.identity() == {
-        name: value
-        for name, value in record.read(tmp_path / "run").identity.items()
-        if "model" in name
-    }
-    weights = pinned.trainstep.frozen_weights()["frozen"]
+    pinned = opened(tmp_path / "run")
+    assert pinned.recipe.model.backbone.config == reference.backbone.config
+    weights = pinned.weights
+    with pytest.raises(UserError, match=r"base.config.sliding_window_size: 16 -> 17"):
+        latest.train()  # As `kauldron.main`, which builds the config with no regard to the run.
     np.testing.assert_array_equal(weights["embedder"]["input_embedding"], table)
     assert model.Pretrained(f"owner/name@{FIRST}").config == reference.backbone.config
 

@@ -12,15 +12,24 @@ import numpy as np
 import orbax.checkpoint as ocp
 import psutil
 import pytest
-from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn, wait_for, weights
-
-from diffcanvas.evaluation.results import read_curves, read_held_out
-from diffcanvas.training.saved import saved_steps
+from helpers import (
+    ONE_EVALUATOR,
+    TINY,
+    read_curves,
+    read_held_out,
+    result_file,
+    run,
+    saved_steps,
+    spawn,
+    wait_for,
+    weights,
+)
 
 KILLS = int(os.environ.get("DIFFCANVAS_KILLS", "2"))
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_kills_sigterm_and_a_full_disk_end_in_the_weights_of_a_run_left_alone(
     tmp_path, puzzle_data
 ):
@@ -82,6 +91,7 @@ def start_two():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
     tmp_path, puzzle_data, start_two
 ):
@@ -140,6 +150,7 @@ def test_two_processes_shard_the_weights_agree_with_one_and_resume_in_one(
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_sigterm_to_one_of_two_processes_saves_and_stops_both(tmp_path, puzzle_data, start_two):
     flags = [*TINY, f"--cfg.aux.data={puzzle_data}", f"--cfg.workdir={tmp_path}"]
     jobs = start_two(

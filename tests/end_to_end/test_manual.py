@@ -8,9 +8,7 @@ import sys
 import nbclient
 import nbformat
 import pytest
-from helpers import run
-
-from diffcanvas.evaluation.results import read_results
+from helpers import read_results, run
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
 

@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, REFERENCE, TINY, result_file, trainer_of
-
-from diffcanvas.evaluation.results import read_curves
+from helpers import COMMAND, REFERENCE, TINY, read_curves, result_file, trainer_of
 
 SCRIPT = pathlib.Path(__file__).with_name("on_eight_devices.py")
 
@@ -25,6 +23,7 @@ def check(*cases):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_sampling_with_the_weights_in_place_gives_one_device_s_results():
     check({"mesh": {}, "held": 1 / 8})
 
@@ -40,6 +39,7 @@ def test_every_mesh_gives_one_device_s_logits_loss_and_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_job_on_a_mesh_with_microbatches_equals_one_on_a_single_device(tmp_path, puzzle_data):
     name = "entropy_bound"
     flags = [

@@ -4,8 +4,8 @@ from helpers import examples, puzzles
 from hypothesis import given
 from hypothesis import strategies as st
 
+from diffcanvas.common.intervals import wilson
 from diffcanvas.evaluation import SudokuScorer, TextScorer, throughput
-from diffcanvas.evaluation.scorers.scores import wilson
 from diffcanvas.evaluation.sweep import summarise
 
 S = puzzles(1)[0][1]

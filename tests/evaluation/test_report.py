@@ -26,6 +26,7 @@ from reports import (
     sudokus,
 )
 
+from diffcanvas.common.trees import short_hash
 from diffcanvas.common.errors import UserError
 from diffcanvas.common.files import write_lines
 from diffcanvas.data import Task
@@ -42,7 +43,8 @@ from diffcanvas.evaluation.report.paired import Pairs
 from diffcanvas.evaluation.report.sections import accuracy
 
 PUZZLES = sudokus([17 + i % 33 for i in range(99)])
-TEXTS = [(f"question {i}", f"the answer to it is {i}") for i in range(40)]
+TEXTS = [(f"question {i}", f"the answer to it is {i}") for i in range(40)]from diffcanvas.workdir.folder import Workdir
+
 RELEASED = pathlib.Path(__file__).parents[1] / "fixtures/format_1"
 
 
@@ -209,10 +211,7 @@ def test_any_scorer_s_rows_are_listed_and_compared(tmp_path, scorer, more, teste
 
 def test_earlier_results_with_unknown_examples_are_never_taken_for_one_set(tmp_path):
     for name in "ab":
-        folder = save(tmp_path / name, TEXTS, {"margin": ()}, scorer=Lengths())
-        details = json.loads((folder / "details.json").read_text())
-        del details["setups"]
-        (folder / "details.json").write_text(json.dumps(details))
+        save(tmp_path / name, TEXTS, {"margin": ()}, scorer=Lengths(), first_release=True)
     page = page_of(tmp_path / "a", tmp_path / "b")
     assert page.cards[0]["data"] != page.cards[1]["data"]
     assert "On the same examples" not in page.text and len(page.wrong) == 2
@@ -221,7 +220,7 @@ def test_earlier_results_with_unknown_examples_are_never_taken_for_one_set(tmp_p
 def test_a_further_reference_changes_the_fingerprint():
     plain = examples(["p"], ["a"])
     more = dataclasses.replace(plain, other_answers=[("b",)])
-    assert len({provenance.fingerprint(provenance.listed(each)) for each in (plain, more)}) == 2
+    assert len({short_hash(provenance.listed(each)) for each in (plain, more)}) == 2
 
 
 def test_the_budget_s_points_are_the_evaluators_own(tmp_path):
@@ -242,7 +241,7 @@ def test_one_name_with_two_settings_is_told_apart_and_a_repeat_stands_once(tmp_p
             TEXTS,
             {"m": range(right)},
             samplers={"m": f"Margin(steps={steps})"},
-            setups={},
+            first_release=True,
         )
     rows = page_of(tmp_path).table("Evaluators")
     assert [row["Evaluator"] for row in rows] == ["m (steps=64)", "m (steps=8)"]
@@ -313,7 +312,7 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     assert marks == [False, False, True, False, False]
 
     sweep["settings"]["seeds"] = [0]
-    (tmp_path / "sweep.json").write_text(json.dumps(sweep))
+    Workdir(tmp_path).write_sweep(sweep)
     assert "+49.0% untested" in page_of(tmp_path).text
 
     # As the first release wrote it.
@@ -321,14 +320,15 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     for point in sweep["points"]:
         del point["accuracy_low"], point["accuracy_high"]
     sweep["summary"]["fp8"]["accuracy_overlaps"] = False
-    (tmp_path / "sweep.json").write_text(json.dumps(sweep))
+    del sweep["ema"], sweep["data"]
+    (tmp_path / "sweep.json").write_text(json.dumps(sweep | {"format_version": 1}))
     assert list(page_of(tmp_path).table("Changes from the default")[0].values()) == changes
 
 
 def test_a_saturation_that_a_later_level_beats_is_marked(tmp_path):
     sweep = save_sweep(tmp_path)
     sweep["summary"]["fp8"]["saturation_concurrency"] = 1
-    (tmp_path / "sweep.json").write_text(json.dumps(sweep))
+    Workdir(tmp_path).write_sweep(sweep)
     rows = page_of(tmp_path).table("How much load it takes")
     assert ["early" in row["Saturation"] for row in rows] == [False, True]
 

@@ -17,7 +17,7 @@ from diffcanvas.evaluation import tracing
 from diffcanvas.model.engine.causal_slots import CausalDecoder
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
-from diffcanvas.training import shorthand
+from diffcanvas.training.cfg import shorthand
 
 PUZZLE, SOLUTION = "1..4.41.2..3.32.", "1234341221434321"
 
@@ -76,8 +76,8 @@ def test_a_mistake_is_named(workdir, call, message):
 
 
 def test_an_override_with_no_effect_gets_a_warning(workdir):
-    with pytest.warns(UserWarning, match="model.backbone.dtype has no effect") as warned:
-        diffcanvas.load(workdir, overrides={"model.backbone.dtype": "bfloat16", "seed": 1})
+    with pytest.warns(UserWarning, match="aux.learning_rate has no effect") as warned:
+        diffcanvas.load(workdir, overrides={"aux.learning_rate": 0.5, "seed": 1})
     assert [each.filename for each in warned if "no effect" in str(each.message)] == [__file__]
 
 

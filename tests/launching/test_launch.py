@@ -23,6 +23,7 @@ def offline(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_launch(
     tmp_path, puzzle_data
 ):

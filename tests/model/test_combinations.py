@@ -7,11 +7,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import TINY, collate, puzzles, run, small_config
+from helpers import TINY, collate, puzzles, read_curves, run, small_config
 
 from diffcanvas import model
 from diffcanvas.data import load_tokenizer, sudoku
-from diffcanvas.evaluation.results import read_curves
 from diffcanvas.model.engine.causal_slots import CausalDecoder
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
@@ -134,13 +133,18 @@ def test_rollout_takes_batches_of_any_length_bucket():
     assert second[1]["episode"]["prompt_length"].tolist() == [3]
 
 
-def test_one_override_swaps_the_objective_and_its_losses_follow(tmp_path, puzzle_data):
+def test_a_swapped_objective_brings_its_own_losses_if_the_config_s_are_cleared(
+    tmp_path, puzzle_data
+):
     swap = "--cfg.model.objective=py::diffcanvas.model.Rollout(teacher_forcing=0.0, warm_up=1)"
     flags = [f"--cfg.workdir={tmp_path}", f"--cfg.aux.data={puzzle_data}", swap]
     plain = ["train", "--cfg=sudoku_denoising", *TINY[1:]]
+    with pytest.raises(ValueError, match=r"(?s)preds.encoder.*--cfg.train_losses={}"):
+        run(*plain, *flags)
+    plain.append("--cfg.train_losses={}")
     run(*plain, *flags, "--cfg.num_train_steps=8", "--cfg.log_metrics_every=1")
     curves = read_curves(tmp_path)
     assert [row["losses/doubt"] for row in curves] == [0] * 9  # This Gemma does not model doubt.
     assert "losses/encoder" not in curves[0]
-    with pytest.raises(ValueError, match="episodes of another objective"):
+    with pytest.raises(ValueError, match=r"model.objective\(\): Rollout -> Denoising"):
         run(*plain, *flags[:-1], "--cfg.num_train_steps=9")

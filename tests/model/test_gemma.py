@@ -123,6 +123,6 @@ def test_the_26b_shape_is_the_gemma_package_s_preset():
 
 def test_the_model_package_imports_without_the_training_stack():
     heavy = "{'tensorflow', 'grain', 'kauldron', 'flax', 'gemma', 'orbax', 'tokamax'}"
-    script = "import sys; sys.modules['etils'] = None; import diffcanvas.model.engine.loop\n"
+    script = "import sys; sys.modules['etils'] = None; import diffcanvas.model.engine.engine\n"
     script += f"print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -38,6 +38,7 @@ def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_config_learns_easy_puzzles_and_has_both_evaluators(tmp_path):
     run("generate", "--count=200", "--easy_share=1", f"--out={tmp_path}/data")
     run(

@@ -6,9 +6,10 @@ import pytest
 from helpers import collate, examples, small_config, tokens, write_pairs
 
 from diffcanvas import model
-from diffcanvas.configs.sudoku_lora import TEMPLATE
+from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import CanvasDataset, load_tokenizer
 from diffcanvas.data.tokenizing.admission import Admission
+from diffcanvas.data.tokenizing.chat import gemma_turns
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer import repeats
@@ -139,9 +140,9 @@ def test_no_clean_token_of_the_noised_canvas_reaches_the_denoiser():
 
 def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_template():
     tokenizer = load_tokenizer("bytes")
-    admitted = Admission(tokenizer, TEMPLATE, prompt_len=256, answer_len=16).admit(
-        examples(["1 2"], ["3 4"])
-    )
+    admitted = Admission(
+        tokenizer, gemma_turns(SYSTEM_PROMPT), prompt_len=256, answer_len=16
+    ).admit(examples(["1 2"], ["3 4"]))
     batch = collate(admitted.prompts, admitted.answers, 256, canvas_size=8)
     backbone = model.Gemma(config=small_config(num_embed=263))
     index, clean, _, scored = model.Denoising(num_canvases=2).corrupt(backbone, batch, KEY)

@@ -1,54 +1,64 @@
-"""What a release wrote and offered still works. Never regenerate these fixtures."""
+"""What the first release wrote and offered still works. Never regenerate these fixtures."""
 
 import json
 import pathlib
 import runpy
-import shutil
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import result_file, run, snapshot, trainer_of, write_sentencepiece
+from helpers import (
+    FIXTURES,
+    copy_fixtures,
+    opened,
+    read_curves,
+    record_of,
+    result_file,
+    run,
+    saved_steps,
+    snapshot,
+    write_sentencepiece,
+)
 
 from diffcanvas.data import load_tokenizer
 from diffcanvas.data.tokenizing.template import Prompt
-from diffcanvas.evaluation.results import read_curves
-from diffcanvas.training import configuration, job, record
-from diffcanvas.training.saved import saved_steps
 
-FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 COMMANDS = json.loads((FIXTURES / "format_1/commands.json").read_text())
+NO_EVALUATION = ["--cfg.evaluate_at_end=False", "--cfg.validation_examples=0"]
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
-    copy = shutil.copytree(FIXTURES, tmp_path / "fixtures")
-    for path in copy.glob("format_1/*/run.json"):
-        path.write_text(path.read_text().replace("{fixtures}", str(copy)))
-    monkeypatch.chdir(copy / "format_1")
+    monkeypatch.chdir(copy_fixtures(tmp_path) / "format_1")
 
 
 def test_the_small_gemma_and_its_dataset_evaluate_as_they_did_and_resume():
     run("eval", "--cfg.workdir=run", "--cfg.aux.data=data", "--out=now")
     assert result_file("now", "predictions.jsonl") == result_file("run", "predictions.jsonl")
     run("report", "run")
-    flags = pathlib.Path("flags.txt").read_text().splitlines()
-    run("train", *flags, "--cfg.num_train_steps=3", "--cfg.evaluate_at_end=False")
+    run(
+        "train",
+        "--cfg.workdir=run",
+        "--cfg.aux.data=data",
+        "--cfg.num_train_steps=3",
+        *NO_EVALUATION,
+    )
     assert saved_steps("run") == [2, 3]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_workdir_evaluates_as_it_did_and_resumes_with_the_same_loss(name, capsys):
+def test_a_workdir_evaluates_as_it_did_and_resumes_from_its_record_with_the_same_loss(name, capsys):
     before = result_file(name, "predictions.jsonl")
     run("report", name)
     run("eval", f"--cfg.workdir={name}", "--out=now")
     assert result_file("now", "predictions.jsonl") == before
 
-    flags = [*COMMANDS[name], f"--cfg.workdir={name}", "--cfg.log_metrics_every=1"]
-    flags += ["--cfg.validation_examples=0"] * (name != "lattice")  # It compiles for long.
+    flags = [f"--cfg.workdir={name}"]
+    flags += [] if name == "lattice" else ["--cfg.validation_examples=0"]  # It compiles for long.
     run("train", *flags, "--cfg.num_train_steps=5", "--cfg.evaluate_at_end=False")
     assert "Warning" not in capsys.readouterr().err
-    assert (saved_steps(name), record.read(name).format_version) == ([4, 5], 2)
+    assert saved_steps(name) == [4, 5]
+    assert json.loads(pathlib.Path(name, "run.json").read_text())["format_version"] == 3
     losses = [row["losses/canvas"] for row in read_curves(name)[4:]]
     expected = json.loads(pathlib.Path("resumed_losses.json").read_text())[name]
     # Format 1's encoder loss lacked a target, so with that loss the next update is another.
@@ -56,40 +66,27 @@ def test_a_workdir_evaluates_as_it_did_and_resumes_with_the_same_loss(name, caps
     assert losses[:same] == pytest.approx(expected[:same], abs=1e-4)
 
 
-def test_a_muon_run_resumed_with_adamw_is_refused_and_keeps_its_record():
+def test_a_config_whose_recipe_has_changed_is_refused_and_the_record_is_offered():
     before, flags = snapshot("run"), pathlib.Path("flags.txt").read_text().splitlines()
-    with pytest.raises(ValueError, match="state of another optimizer") as raised:
-        run("train", *flags, "--cfg.num_train_steps=3", "--cfg.optimizer=py::optax.adamw(1e-3)")
-    assert "remove" not in str(raised.value)
+    with pytest.raises(ValueError, match=r"(?s)Denoising -> Rollout.*train --cfg.workdir="):
+        run("train", *flags, "--cfg.num_train_steps=3")
     assert snapshot("run") == before
 
 
 def test_a_run_keeps_the_bos_and_mask_that_its_tokenizer_would_no_longer_give():
     assert load_tokenizer("chatml_tokenizer").special_ids.bos is None
-    flags = [*COMMANDS["chatml"], "--cfg.workdir=chatml", "--cfg.evaluate_at_end=False"]
+    flags = [*COMMANDS["chatml"], "--cfg.workdir=chatml", *NO_EVALUATION]
     for steps in (5, 6):  # From a record of format 1, then from the one that takes its place.
         run("train", *flags, f"--cfg.num_train_steps={steps}")
-        special = record.read("chatml").special_tokens
+        special = record_of("chatml").special_tokens
         assert (special["bos"], special["mask"]) == (1, 4)
 
 
-def test_a_run_keeps_the_prompt_that_its_config_would_no_longer_give(capsys):
-    flags = [*COMMANDS["lora"], "--cfg.workdir=lora"]
+def test_a_run_keeps_the_prompt_that_its_config_would_no_longer_give():
     began_with = json.loads(pathlib.Path("lora/run.json").read_text())["config"]["train_ds"]
-    assert trainer_of(*flags).train_ds.prompt.template != began_with["prompt_template"]
-    for _ in range(2):  # From a record of format 1, then from the one that takes its place.
-        resumed = trainer_of(*flags).as_recorded(resuming=True)
-        assert "keeps the prompt" in capsys.readouterr().err
-        opened = [
-            configuration.resolve(configuration.load_run(name, {"workdir": "lora"})).as_recorded()
-            for name in (None, "sudoku_lora")
-        ]
-        for trainer in (resumed, *opened):
-            prompts = {
-                ds.prompt for ds in (trainer.train_ds, *(e.ds for e in trainer.evals.values()))
-            }
-            assert prompts == {Prompt(began_with["prompt_template"])}
-        job.write_record(resumed)
+    recipe = opened("lora").recipe
+    prompts = {ds.prompt for ds in (recipe.train_ds, *(e.ds for e in recipe.evals.values()))}
+    assert prompts == {Prompt(began_with["prompt_template"])}
 
 
 def test_a_run_on_any_sentencepiece_file_keeps_gemma_s_ids():
@@ -97,7 +94,7 @@ def test_a_run_on_any_sentencepiece_file_keeps_gemma_s_ids():
     write_sentencepiece(path, unk_id=0, bos_id=1, eos_id=2, pad_id=-1)
     fields = json.loads(path.with_name("run.json").read_text())
     path.with_name("run.json").write_text(json.dumps(fields | {"tokenizer": path.name}))
-    tokenizer = load_tokenizer(path).with_special(record.read("text").special_tokens)
+    tokenizer = load_tokenizer(path).with_special(record_of("text").special_tokens)
     assert (tokenizer.pad, tokenizer.eos, tokenizer.bos, tokenizer.mask) == (0, 1, 2, 4)
 
 
@@ -125,6 +122,7 @@ def test_a_program_written_against_the_release_prints_what_it_did(capsys):
     found = json.loads(capsys.readouterr().out)
     expected = json.loads(pathlib.Path("program_output.json").read_text())
     assert found.keys() == expected.keys()
+    del found["mask"][0], expected["mask"][0]  # `MaskingNoise().mask_token`; see CHANGELOG.md.
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, atol=1e-4, err_msg=name)
 

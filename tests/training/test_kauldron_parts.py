@@ -17,12 +17,24 @@ import numpy as np
 import optax
 import pytest
 from absl import flags as absl_flags
-from helpers import REFERENCE, TINY, TINY_TEXT, result_file, run, scalars, trainer_of
+from helpers import (
+    REFERENCE,
+    TINY,
+    TINY_TEXT,
+    opened,
+    read_curves,
+    record_of,
+    result_file,
+    run,
+    scalars,
+    trainer_of,
+)
 from kauldron import kd, konfig
 
 from diffcanvas.data import CanvasDataset
-from diffcanvas.evaluation.results import read_curves
-from diffcanvas.training import configuration, record, settings
+from diffcanvas.training.cfg import files, references
+from diffcanvas.training.weights import params_at
+from diffcanvas.workdir.folder import Workdir
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -84,7 +96,7 @@ def test_a_stock_evaluator_gives_rollout_its_own_examples(puzzle_data):
     trainer = trainer_of(
         *TINY,
         f"--cfg.aux.data={puzzle_data}",
-        "--cfg.model.objective=py::diffcanvas.model.Rollout()",
+        "--cfg.model.objective=py::diffcanvas.model.Rollout(encoder_weight=0.0)",
         "--cfg.train_metrics.seen=py::kauldron.kd:metrics.Accuracy("
         "labels='batch.canvas', pred_labels='preds.tokens.canvas.target')",
         f"--cfg.evals.stock={stock}",
@@ -96,6 +108,7 @@ def test_a_stock_evaluator_gives_rollout_its_own_examples(puzzle_data):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_kauldron_s_own_main_trains_and_follows_and_records_absolute_paths(tmp_path, sums_data):
     shutil.copytree(sums_data, tmp_path / "data")
     flags = [f"--cfg={ROOT}/configs/text.py", *TINY_TEXT[1:], "--cfg.aux.data=data"]
@@ -107,10 +120,10 @@ def test_kauldron_s_own_main_trains_and_follows_and_records_absolute_paths(tmp_p
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    config = record.read(tmp_path / "run").config
+    config = record_of(tmp_path / "run").config
     assert config["aux"]["data"] == config["eval_ds"]["bagz_path"] == str(tmp_path / "data")
     # What `kauldron.main --eval_names` calls, from another folder.
-    trainer = configuration.resolve(configuration.load_run(None, {"workdir": f"{tmp_path}/run"}))
+    trainer = opened(f"{tmp_path}/run").recipe
     trainer.continuous_eval(["entropy_bound"])
     assert result_file(tmp_path / "run/eval/step_1")["entropy_bound"]["text_count"] > 0
 
@@ -119,7 +132,7 @@ def test_every_kind_of_path_is_recorded_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(REFERENCE, "base")
     overrides = {"aux.checkpoint": "base", "aux.data": "train@2.bagz", "aux.tokenizer": "cells"}
-    text = json.dumps(settings.to_json(configuration.load("sudoku_lora", overrides)))
+    text = json.dumps(references.to_json(files.load("sudoku_lora", overrides)))
     assert set(re.findall(r'"([^"]*(?:base|bagz|cells))"', text)) == {
         f"{tmp_path}/base",
         f"{tmp_path}/train@2.bagz",
@@ -159,7 +172,7 @@ def test_overrides_mean_what_they_mean_to_konfig_s_own_flag(tmp_path, monkeypatc
     monkeypatch.setattr(sys, "path", list(sys.path))
     flag = konfig.DEFINE_config_file("cfg", flag_values=values)
     values(argv)
-    ours = configuration.load(name, overrides)
+    ours = files.load(name, overrides)
     assert json.loads(ours.to_json()) == json.loads(flag.value.to_json())
     assert (ours.model.lora.rank, ours.num_train_steps) == (3, 7)
     for argument, message in (
@@ -167,13 +180,13 @@ def test_overrides_mean_what_they_mean_to_konfig_s_own_flag(tmp_path, monkeypatc
         ("rnak=1", "no field 'rnak'"),
     ):
         with pytest.raises(ValueError, match=message):
-            configuration.load(f"{tmp_path}/config.py:{argument}", {})
+            files.load(f"{tmp_path}/config.py:{argument}", {})
 
 
 @pytest.mark.parametrize("name", ["sudoku", "sudoku_lora", "text"])
 def test_the_evaluation_s_data_follows_the_training_s_and_never_the_reverse(name):
     def paths(**overrides):
-        cfg = configuration.load(name, {"aux.data": "a"} | overrides)
+        cfg = files.load(name, {"aux.data": "a"} | overrides)
         return cfg.train_ds.bagz_path, cfg.eval_ds.bagz_path
 
     assert paths() == ("a", "a")
@@ -193,8 +206,9 @@ def test_a_config_may_compute_with_a_field_that_only_an_override_sets(tmp_path):
             return cfg
     """
     (tmp_path / "config.py").write_text(textwrap.dedent(code))
-    reached = configuration.effects(f"{tmp_path}/config.py", {"aux.epochs": "2"}, None)
-    assert "num_train_steps" in reached["aux.epochs"]
+    settings = references.to_settings(files.load(f"{tmp_path}/config.py", {"aux.epochs": "2"}))
+    assert settings.config["num_train_steps"] == 4
+    assert "num_train_steps" in settings.links["aux.epochs"]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +269,8 @@ def test_init_transforms_run_before_and_after_the_optimizer_starts(tmp_path):
     state = trainer.init_state()
     assert {float(x.max()) for x in jax.tree.leaves(state.params)} == {1}
     assert {float(x.min()) for x in jax.tree.leaves(state.opt_state)} == {2}
-    assert {float(x.max()) for x in jax.tree.leaves(trainer.weights_at(0))} == {1}
+    untuned = params_at(trainer, Workdir(tmp_path), 0)
+    assert {float(x.max()) for x in jax.tree.leaves(untuned)} == {1}
     assert trainer.init_state(skip_transforms=True, skip_optimizer=True).opt_state is None
 
 
@@ -299,7 +314,7 @@ def test_the_optimizer_and_the_collections_are_sharded_as_the_config_says(puzzle
         trainer = helpers.trainer_of(
             *helpers.TINY,
             "--cfg.aux.data={puzzle_data}",
-            "--cfg.model.objective=py::diffcanvas.model.Rollout()",
+            "--cfg.model.objective=py::diffcanvas.model.Rollout(encoder_weight=0.0)",
         )
         found = [placements(trainer.init_state())]
         split, whole = kd.sharding.FSDPSharding(min_size_to_shard_mb=0), kd.sharding.REPLICATED

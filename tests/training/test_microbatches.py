@@ -27,6 +27,7 @@ def assert_same_step(trainer, microbatches):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
     """Masking leaves each part another number of tokens to score."""
     trainer = trainer_of(
@@ -43,8 +44,10 @@ def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_split_step_carries_the_same_episodes(puzzle_data):
-    rollout = "--cfg.model.objective=py::diffcanvas.model.Rollout(warm_up=0, teacher_forcing=0.0, partial_start_rate=0.5)"
+    fields = "warm_up=0, teacher_forcing=0.0, partial_start_rate=0.5, encoder_weight=0.0"
+    rollout = f"--cfg.model.objective=Rollout({fields})"
     assert_same_step(trainer_of(*TINY, f"--cfg.aux.data={puzzle_data}", rollout), 2)
 
 

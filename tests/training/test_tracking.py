@@ -7,10 +7,7 @@ import sqlite3
 import sys
 
 import pytest
-from helpers import TINY_TEXT, run, snapshot, spawn
-
-from diffcanvas.evaluation.results import read_curves, read_held_out
-from diffcanvas.training import record
+from helpers import TINY_TEXT, read_curves, read_held_out, record_of, run, snapshot, spawn
 
 FLAGS = [
     *TINY_TEXT,
@@ -63,7 +60,7 @@ def test_wandb_gets_every_curve(tmp_path, sums_data):
     ]
     assert_has_the_run_s_figures([(row.get("train_step"), row) for row in rows], tmp_path / "run")
     started = next(entry.run for entry in entries if entry.HasField("run"))
-    assert (started.project, started.run_id) == ("mine", record.read(tmp_path / "run").run_id)
+    assert (started.project, started.run_id) == ("mine", record_of(tmp_path / "run").run_id)
 
 
 @pytest.mark.slow

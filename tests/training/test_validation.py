@@ -7,17 +7,28 @@ import types
 import jax
 import numpy as np
 import pytest
-from helpers import TINY_TEXT, run, scalars, snapshot, trainer_of, weights, write_pairs
+from helpers import (
+    TINY_TEXT,
+    read_curves,
+    read_held_out,
+    read_results,
+    run,
+    saved_steps,
+    scalars,
+    snapshot,
+    trainer_of,
+    weights,
+    write_pairs,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import diffcanvas
 from diffcanvas.common.files import write_lines
-from diffcanvas.evaluation import Evaluator
-from diffcanvas.evaluation.results import HELD_OUT, read_curves, read_held_out, read_results
-from diffcanvas.training import averaged
-from diffcanvas.training.best import Ranking
-from diffcanvas.training.saved import saved_steps
+from diffcanvas.evaluation.session import Session
+from diffcanvas.workdir.best import Ranking
+from diffcanvas.workdir.folder import Workdir
+from diffcanvas.workdir.logs import HELD_OUT
 
 LOSS = "validation.losses/total"
 ACCURACY = (
@@ -108,15 +119,16 @@ def test_every_evaluator_s_predictions_are_saved(whole):
 
 
 def test_each_step_is_scored_once_and_the_best_is_kept(tmp_path, train, monkeypatch, capsys):
-    scored, measure = [], Evaluator.measure
+    scored, measure = [], Session.measure
 
-    def with_a_peak(self, params, request, step, *args, **options):
-        scored.append(step)
-        outcome = measure(self, params, request, step, *args, **options)
-        outcome.metrics["chrf"] = -abs(step - 4)
-        return outcome
+    def with_a_peak(self, state, step, *args, **options):
+        outcomes = measure(self, state, step, *args, **options)
+        for outcome in (each for each in outcomes if each.sampler):
+            scored.append(step)
+            outcome.metrics["chrf"] = -abs(step - 4)
+        return outcomes
 
-    monkeypatch.setattr(Evaluator, "measure", with_a_peak)
+    monkeypatch.setattr(Session, "measure", with_a_peak)
     flags = [
         "--cfg.evals.entropy_bound.run=py::kauldron.kd:evals.EveryNSteps(3)",
         "--cfg.checkpointer.best_metric_path=entropy_bound.chrf",
@@ -132,8 +144,9 @@ def test_each_step_is_scored_once_and_the_best_is_kept(tmp_path, train, monkeypa
     assert scored[-1] == diffcanvas.load(tmp_path, "best").step == 4
     by_loss = {"checkpointer.best_metric_path": "validation.loss"}
     assert diffcanvas.load(tmp_path, "best", overrides=by_loss).step == 9
-    train(tmp_path, *flags, "--cfg.eval_ds.slice_stop=2", "--cfg.evaluate_at_end=False", steps=9)
-    assert "may not compare with later ones:\n  eval_ds.slice_stop" in capsys.readouterr().err
+    # Step 4's figure is from other examples than the later ones, so it no longer competes.
+    train(tmp_path, *flags, "--cfg.eval_ds.slice_stop=2", steps=10)
+    assert "best checkpoint by entropy_bound.chrf is step 9" in capsys.readouterr().err
 
 
 def test_by_default_the_best_step_has_the_lowest_validation_loss(whole):
@@ -170,20 +183,23 @@ def test_a_mistake_is_refused_before_training(tmp_path, train, flag, message):
 def test_the_best_is_the_last_of_the_lowest_losses(tmp_path_factory, losses, spelling):
     folder = tmp_path_factory.mktemp("ranked")
     write_lines(folder / HELD_OUT, [{"step": i, LOSS: x} for i, x in enumerate(losses)])
-    best = Ranking(folder, f"validation.{spelling}").best_of(range(len(losses)))
+    best = Ranking(Workdir(folder), f"validation.{spelling}").best_of(range(len(losses)))
     assert losses[best] == min(losses) < min(losses[best + 1 :], default=4)
 
 
 def test_a_checkpoint_with_no_figure_is_kept(tmp_path):
     write_lines(tmp_path / HELD_OUT, [{"step": 2, LOSS: 1}, {"step": 3, LOSS: float("nan")}])
     checkpoints = [types.SimpleNamespace(step=step) for step in (1, 2, 3)]
-    assert Ranking(tmp_path).should_preserve(checkpoints, context=None) == [True, True, False]
+    assert Ranking(Workdir(tmp_path)).should_preserve(checkpoints, context=None) == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_the_average_follows_its_definition(tmp_path, train):
     train(tmp_path, "--cfg.checkpointer.save_interval_steps=1", "--cfg.evals={}", steps=3)
-    shapes = diffcanvas.load(tmp_path)._trainer.trainstep.weight_shapes[0]
-    before, after = (averaged.restore(tmp_path, step, shapes) for step in (2, 3))
+    before, after = (diffcanvas.load(tmp_path, step, ema=True).weights for step in (2, 3))
     decay = 4 / 13  # Kauldron's rises from 0.1 towards the one that was asked for.
     expected = jax.tree.map(lambda a, b: decay * a + (1 - decay) * b, before, weights(tmp_path, 3))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), after, expected)
@@ -193,7 +209,8 @@ def test_eval_and_predict_take_the_average_and_keep_its_results_apart(whole, tmp
     workdir = shutil.copytree(whole, tmp_path / "run")
     run("eval", f"--cfg.workdir={workdir}", "--ema")
     assert [result.label for result in read_results(workdir)] == ["eval", "eval (averaged weights)"]
-    assert "ema/metrics/exact_match" in scalars(workdir / "ddim_steps1")
+    (events,) = workdir.glob("events/eval-ema-*/ddim_steps1")
+    assert "metrics/exact_match" in scalars(events)
 
     (tmp_path / "q.jsonl").write_text('{"prompt": "2+3"}')
     capsys.readouterr()

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import DECODERS, TINY, TINY_TEXT, run, snapshot, trainer_of, weights, write_pairs
+from helpers import (
+    DECODERS,
+    TINY,
+    TINY_TEXT,
+    record_of,
+    run,
+    saved_steps,
+    snapshot,
+    weights,
+    write_pairs,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,8 +26,7 @@ import diffcanvas
 from diffcanvas import model
 from diffcanvas.model.checkpoints.fingerprint import Fingerprint
 from diffcanvas.model.checkpoints.loaded import Model
-from diffcanvas.training import configuration, record, warm_start
-from diffcanvas.training.saved import saved_steps
+from diffcanvas.training import warm_start
 
 QUICK = ["--cfg.evaluate_at_end=False", "--cfg.num_train_steps=2"]
 STILL = "--cfg.optimizer=optax.sgd(0.0)"
@@ -50,9 +59,9 @@ def first(tmp_path_factory, train):
 def test_a_new_run_takes_the_chosen_weights(first, tmp_path, train, suffix, step, ema):
     before, source = snapshot(first), diffcanvas.load(first, step, ema=ema)
     train(tmp_path, f"--cfg.warm_start={first}{suffix}", STILL)
-    assert same(weights(tmp_path, 2), source._weights)
+    assert same(weights(tmp_path, 2), source.weights)
     origin = {"workdir": str(first), "step": source.step, "ema": ema}
-    assert record.read(tmp_path).warm_start == origin
+    assert record_of(tmp_path).warm_start == origin
     assert snapshot(first) == before
 
 
@@ -79,6 +88,8 @@ def test_a_recurrent_model_may_change_to_an_objective_that_trains_no_state(tmp_p
     flags = [*TINY, f"--cfg.aux.data={puzzle_data}", "--cfg.num_train_steps=0", STILL]
     run("train", *flags, f"--cfg.workdir={tmp_path}/a")
     plain = [f"--cfg.warm_start={tmp_path}/a", "--cfg.model.objective=Denoising", "--cfg.seed=1"]
+    plain += ["--cfg.train_losses={}"]
+    plain += [f"--cfg.model.backbone.recurrence.{part}=False" for part in ("carry", "doubt")]
     run("train", *flags, *plain, f"--cfg.workdir={tmp_path}/b")
     assert same(weights(tmp_path / "a", 0), weights(tmp_path / "b", 0))
 
@@ -104,19 +115,10 @@ def test_a_wrong_origin_is_refused_and_leaves_nothing(
 
 
 def test_a_resume_with_another_optimizer_points_to_a_warm_start(first, train):
-    with pytest.raises(ValueError, match=f"another optimizer(?s:.*)--cfg.warm_start={first} "):
+    with pytest.raises(ValueError, match=f"adam -> sgd(?s:.*)--cfg.warm_start={first} "):
         train(first, STILL, "--cfg.num_train_steps=3")
     with pytest.raises(ValueError, match="already holds one"):
         train(first, STILL, f"--cfg.warm_start={first}")
-
-
-def test_a_warm_start_from_an_earlier_edition_builds_that_edition(tmp_path):
-    first_release = DECODERS.parent / "format_1/run"
-    overrides = {"workdir": str(tmp_path), "warm_start": f"{first_release}@2"}
-    assert (
-        configuration.load_for_workdir("sudoku", overrides).model.backbone.get("recurrence") is None
-    )
-    assert trainer_of("--cfg=sudoku").model.backbone.recurrence
 
 
 def test_an_at_sign_may_be_part_of_a_folder_s_name():
@@ -182,7 +184,7 @@ def test_training_records_the_new_place(moved, lora_flags, steps, capsys):
 @pytest.mark.parametrize("command", ["eval", "resume", "finished", "warm start"])
 def test_a_base_with_one_other_value_is_refused(moved, lora_flags, command, tmp_path):
     workdir, folder, _ = moved
-    before, place = record.read(workdir), f"--cfg.workdir={workdir}"
+    before, place = record_of(workdir), f"--cfg.workdir={workdir}"
     flags = {
         "eval": ["eval", place],
         "resume": ["train", *lora_flags, place, "--cfg.num_train_steps=3"],
@@ -191,14 +193,14 @@ def test_a_base_with_one_other_value_is_refused(moved, lora_flags, command, tmp_
     }
     with pytest.raises(ValueError, match="altered has other weights"):
         run(*flags[command], f"--cfg.aux.checkpoint={folder}/altered")
-    assert (record.read(workdir), saved_steps(workdir)) == (before, [2])
+    assert (record_of(workdir), saved_steps(workdir)) == (before, [2])
     assert not (tmp_path / "run2").exists()
 
 
 def test_a_record_with_no_fingerprint_is_checked_by_the_old_place_or_with_a_warning(moved, capsys):
     workdir, folder, _ = moved
     fields = json.loads((workdir / "run.json").read_text())
-    del fields["base_fingerprint"]
+    del fields["fingerprints"]["base"]
     (workdir / "run.json").write_text(json.dumps(fields))
     diffcanvas.load(workdir, overrides={"aux.checkpoint": folder / "new"})
     assert "Only the config and shapes" in capsys.readouterr().err
@@ -215,7 +217,7 @@ def test_an_export_takes_the_average_and_a_moved_base(moved, reference, tmp_path
     exported = model.from_pretrained(tmp_path / "out").denoise(*inputs)
     for ema in (True, False):
         loaded = diffcanvas.load(workdir, ema=ema, overrides={"aux.checkpoint": folder / "new"})
-        logits = Model(reference.backbone, loaded._weights).denoise(*inputs)
+        logits = Model(reference.backbone, loaded.weights).denoise(*inputs)
         assert np.allclose(exported, logits, atol=1e-4) == ema
 
 
