@@ -41,9 +41,10 @@ from diffcanvas.evaluation import (
 from diffcanvas.evaluation.report import runs, tables
 from diffcanvas.evaluation.report.paired import Pairs
 from diffcanvas.evaluation.report.sections import accuracy
+from diffcanvas.workdir.folder import Workdir
 
 PUZZLES = sudokus([17 + i % 33 for i in range(99)])
-TEXTS = [(f"question {i}", f"the answer to it is {i}") for i in range(40)]from diffcanvas.workdir.folder import Workdir
+TEXTS = [(f"question {i}", f"the answer to it is {i}") for i in range(40)]
 
 RELEASED = pathlib.Path(__file__).parents[1] / "fixtures/format_1"
 
