@@ -9,6 +9,7 @@ from .conversations import Turn, Turns
 from .importing.formats.rows import Usage
 
 _MAX_REFERENCES = 50  # Pooled per prompt. Without a cap, scoring would take quadratic time.
+CHUNK_ROWS = 4096  # The most examples that a reader yields at once.
 PART_CHARS = 2**20  # This much text takes a fraction of a second to tokenize.
 
 

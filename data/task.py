@@ -10,7 +10,7 @@ import numpy as np
 from ..common.errors import UserError
 from ..common.shapes import Int
 from .conversations import Turn, Turns, is_turns, read_turns
-from .examples import PART_CHARS, Examples
+from .examples import CHUNK_ROWS, PART_CHARS, Examples
 from .importing import formats
 from .importing.columns import Wanted
 from .importing.formats.rows import Usage
@@ -21,8 +21,6 @@ type OnBadRow = Callable[[str], None]
 
 type Prompt = str | list[Any]
 """A prompt is text, a list of chat turns, or any list that the task's `examples_of` accepts."""
-
-_CHUNK = 4096
 
 
 def refuse(message: str) -> NoReturn:
@@ -94,7 +92,7 @@ class Task:
             rows.append((number, pair))
             size += len(pair.prompt) + sum(map(len, pair.responses))
             size += sum(len(turn.content) for turn in pair.earlier)
-            if len(rows) == _CHUNK or size > PART_CHARS:
+            if len(rows) == CHUNK_ROWS or size > PART_CHARS:
                 yield _from_rows(content.place, rows, usage)
                 rows, size = [], 0
         if rows:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.errors import UserError
-from ..examples import Examples
+from ..examples import CHUNK_ROWS, Examples
 from ..importing import formats
 from ..importing.formats.headers import FULL_MARKS, note_title, rows_of
-from ..importing.formats.rows import Row, Usage, column_key, find_column, listed
+from ..importing.formats.rows import Row, Usage, column_advice, column_key, find_column
 from ..task import OnBadRow
 from . import checker
 from .problem import Problem, whole_numbers
@@ -24,7 +24,6 @@ _WITHOUT_TARGET = _PROBLEMS[:2]
 _OUTPUTS = ("target", "output", "solution", "response", "answer")
 _SAMPLE_ROWS = 20
 _MIN_ROWS_TO_DETECT = 5
-_CHUNK = 4096
 _BARE = re.compile(r'[\s,;"]*[0-9][\s,;".0-9]*')
 _ARITHMETIC = re.compile(r"[0-9)]\s*[-+*/×x÷\u2212]")
 
@@ -44,16 +43,15 @@ def read_problems(
 
     def solved() -> Iterator[_Entry]:
         for entry in entries:
-            solution = entry.solution or solve(entry.problem)
-            if fault := checker.fault(entry.problem, solution) if solution else None:
-                on_bad_row(f"{content.place(entry.number)}: the solution is wrong: {fault}.")
-            elif not solution:
+            if not (solution := entry.solution or solve(entry.problem)):
                 on_bad_row(f"{content.place(entry.number)}: {entry.problem} has no solution.")
+            elif fault := checker.fault(entry.problem, solution):
+                on_bad_row(f"{content.place(entry.number)}: the solution is wrong: {fault}.")
             else:
                 yield entry._replace(solution=solution)
 
     wanted = solved() if need_answers else (entry._replace(solution="") for entry in entries)
-    for chunk in itertools.batched(wanted, _CHUNK):
+    for chunk in itertools.batched(wanted, CHUNK_ROWS):
         places = [content.place(entry.number) for entry in chunk]
         _, problems, solutions = zip(*chunk, strict=True)
         yield Examples(list(map(str, problems)), solutions, places.__getitem__, usage=usage)
@@ -99,10 +97,8 @@ def _entries(
         raise UserError(f"{fault or f'{content.path} has no problems'}.")
     first, second = (next((name for name in names if name in keys), None) for names in choices)
     if not first or (not second and (response or first in _WITHOUT_TARGET)):
-        raise UserError(
-            f"{content.path} has no column for the {'target' if first else 'problem'}. The columns "
-            f"are {listed(keys)}. Choose with --prompt_column and --response_column."
-        )
+        missing = "target" if first else "problem"
+        raise UserError(f"{content.path} has no column for the {missing}. {column_advice(keys)}.")
     usage.used |= {first: "problem"} | ({second: "solution or target"} if second else {})
     for row in itertools.chain(head, rows):
         usage.see(row.keys)

@@ -12,7 +12,7 @@ import tqdm
 from ...common.errors import UserError
 from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
-from ..examples import Examples
+from ..examples import CHUNK_ROWS, Examples
 from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from . import checker, generator, reader
@@ -21,7 +21,6 @@ from .problem import MAX_NUMBERS, Problem, whole_numbers
 # The test sets of Ye et al., "Beyond Autoregression", have only these targets. The generator
 # avoids them, because random training problems would otherwise soon include the test problems.
 TEST_TARGETS = (14, 22, 24, 25, 28, 30, 32, 39, 41, 50, 57, 62, 65, 67, 81, 87, 89, 96)
-_CHUNK = 4096
 _EVALUATED = 600  # Roughly how many problems of a generated set are held out for evaluation.
 
 
@@ -91,7 +90,7 @@ class Generated:
         streams = {size: generator.problems(size, self.seed, TEST_TARGETS) for size in self.sizes}
         turns = itertools.islice(itertools.cycle(self.sizes), self.count)
         shown = tqdm.tqdm(turns, "generate", self.count, unit=" problems", file=sys.stderr)
-        for chunk in itertools.batched((next(streams[size]) for size in shown), _CHUNK):
+        for chunk in itertools.batched((next(streams[size]) for size in shown), CHUNK_ROWS):
             problems, solutions = zip(*chunk, strict=True)
             yield Examples(list(map(str, problems)), solutions, lambda _: "")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...common.errors import UserError
 from ..conversations import holds_turns
 from .formats.headers import FULL_MARKS
-from .formats.rows import Row, column_key, listed
+from .formats.rows import Row, column_advice, column_key, listed
 
 # The second tuple's names are used only if the file has none from the first. For example, next to
 # a `prompt` column, a `source` column only says where the row came from.
@@ -135,7 +135,5 @@ def _only(role: str, names: list[str], row: Row) -> str:
 
 def _advice(cause: str, row: Row) -> str:
     nested = any(isinstance(value, dict | list) for value in row.values)
-    return (
-        f"{cause}. The columns are {listed([key for key in row.keys if key])}. "
-        "Choose with --prompt_column and --response_column"
-    ) + (_NESTED if nested else "")
+    named = [key for key in row.keys if key]
+    return f"{cause}. {column_advice(named)}{_NESTED if nested else ''}"

@@ -70,12 +70,9 @@ def locate(folder: epath.Path, name: str) -> epath.Path:
     return staged / name if (staged / NAME).exists() and (staged / name).exists() else folder / name
 
 
-def checksum(path: epath.Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)  # type: ignore[arg-type]
-    return digest.hexdigest()
+def checksum(local: epath.Path) -> str:
+    with open(local, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def verify(path: epath.Path, shard: Shard, *, name: epath.Path) -> None:

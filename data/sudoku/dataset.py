@@ -25,21 +25,8 @@ def make_sudoku_ds(
     **options: Any,
 ) -> "CanvasDataset":
     """Returns a `CanvasDataset` with Sudoku's defaults. `options` sets its other fields."""
+    named = {name: value for name, value in locals().items() if name != "options"}
     # This imports Kauldron, which is slow, and which reading puzzles does not need.
     from ..batching.pipeline import CanvasDataset
 
-    return CanvasDataset(
-        bagz_path=bagz_path,
-        training=training,
-        batch_size=batch_size,
-        prompt_len=prompt_len,
-        num_canvases=num_canvases,
-        canvas_size=canvas_size,
-        slice_start=slice_start,
-        slice_stop=slice_stop,
-        prompt_template=prompt_template,
-        num_workers=num_workers,
-        tokenizer=tokenizer,
-        task=options.pop("task", Sudoku()),
-        **options,
-    )
+    return CanvasDataset(**named, task=options.pop("task", Sudoku()), **options)

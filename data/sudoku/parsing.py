@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ...common.errors import UserError
 from ..importing.formats import Content
-from ..importing.formats.delimited import Header, Lookahead, headers, table_rows
-from ..importing.formats.rows import Row, Usage, column_key, find_column, listed
+from ..importing.formats.delimited import Header, headers, table_rows, upcoming
+from ..importing.formats.rows import Row, Usage, column_advice, column_key, find_column
 from .cells import CELL, Entry, digits_of
 from .loose import COMMENT, LooseText
 
@@ -47,14 +47,16 @@ class Parser:
         if content.rows is not None:
             yield from map(self._from_row, content.rows)
             return
-        lines, loose = Lookahead(content.lines), LooseText(self.side, self._from_row, self._header)
+        [lines] = itertools.tee(content.lines, 1)
+        loose = LooseText(self.side, self._from_row, self._header)
         for number, line in enumerate(lines, content.before + 1):
             if line.isspace() and not loose.rows:
                 continue
             header = None if loose.started or COMMENT.match(line) else self._header(line)
             # If a grid row follows, the line is that grid's title and not a header.
-            below = itertools.islice(lines.upcoming(), 3) if header else ()
-            if header and not any(loose.row(text.strip()) for text in below):
+            if header and not any(
+                loose.row(text.strip()) for text in itertools.islice(upcoming(lines), 3)
+            ):
                 yield from self._table(content.path, lines, number, header)
                 return
             for entry in loose.feed(number, line):
@@ -94,10 +96,7 @@ class Parser:
         puzzle, solution = find_column(keys, self._puzzles), find_column(keys, self._solutions)
         if puzzle is None or (solution is None and self._named[1]):
             missing = self._puzzles[0] if puzzle is None else self._solutions[0]
-            raise UserError(
-                f"there is no column {missing!r}. The columns are {listed(keys)}. "
-                "Choose with --prompt_column and --response_column"
-            )
+            raise UserError(f"there is no column {missing!r}. {column_advice(keys)}")
         self._keys, self._columns = keys, (puzzle, solution)
         self.usage.see(keys)
         for role, column in zip(("puzzle", "solution"), self._columns, strict=True):

@@ -10,23 +10,20 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.shapes import Int
-from ..examples import Examples
+from ..examples import CHUNK_ROWS, Examples
 from ..importing import formats
 from ..task import OnBadRow, in_list, refuse
 from . import grid, small
 from .cells import Entry, digits_of
 from .parsing import Parser
 
-_CHUNK = 4096
-
 
 def read_puzzles(path: str, parser: Parser, on_bad_row: OnBadRow) -> Iterator[Examples]:
     found, content = False, formats.read(path)
-    for chunk in itertools.batched(_with_solutions_below(parser.entries(content)), _CHUNK):
+    for chunk in itertools.batched(_with_solutions_below(parser.entries(content)), CHUNK_ROWS):
         found = True
-        yield dataclasses.replace(
-            _check(content.place, chunk, parser.side, on_bad_row), usage=parser.usage
-        )
+        examples = _check(content.place, chunk, parser.side, on_bad_row)
+        yield dataclasses.replace(examples, usage=parser.usage)
     if not found:
         raise UserError(f"{path} has no puzzles. docs/files.md lists the formats that are read.")
 
@@ -84,11 +81,8 @@ def _check(
         on_bad_row(f"{place(chunk[i].line)}: {faults[i]}.")
     good = [i for i in range(len(chunk)) if i not in faults]
     lines = [chunk[i].line for i in good]
-    return Examples(
-        grid.to_spaced(puzzles[good]),
-        grid.to_spaced(solutions[good]),
-        lambda i: place(lines[i]),
-    )
+    inputs, answers = grid.to_spaced(puzzles[good]), grid.to_spaced(solutions[good])
+    return Examples(inputs, answers, lambda i: place(lines[i]))
 
 
 def explain(

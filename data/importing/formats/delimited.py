@@ -1,6 +1,5 @@
 """CSV with any of the usual separators, and TSV."""
 
-import collections
 import csv
 import itertools
 import re
@@ -38,37 +37,30 @@ def headers(line: str) -> Iterator[Header]:
                 yield Header(delimiter, names, line.count(f"{delimiter} ") == count, '"' in line)
 
 
-class Lookahead(Iterator[str]):
-    """An iterator over lines that can peek at upcoming lines without consuming them."""
+def upcoming(lines: Iterator[str]) -> Iterator[str]:
+    """Peeks at the rest of `lines`, which must come from `itertools.tee`, without consuming it.
 
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines, self._seen = lines, collections.deque[str]()
-
-    def __next__(self) -> str:
-        return self._seen.popleft() if self._seen else next(self._lines)
-
-    def upcoming(self) -> Iterator[str]:
-        yield from self._seen
-        for line in self._lines:
-            self._seen.append(line)
-            yield line
+    Drop the result after use. While it lives, every line that it has not yielded stays in memory.
+    """
+    return itertools.tee(lines)[1]
 
 
 def table_rows(
     path: str, lines: Iterator[str], before: int, header: Header, usage: Usage
 ) -> Iterator[Row]:
     """Yields a table's non-empty rows. `before` is the number of lines that were already read."""
-    ahead, number, keys = Lookahead(lines), before, header.keys
+    [lines] = itertools.tee(lines, 1)
+    number, keys = before, header.keys
     tabs = _Tabs(len(keys), usage) if header.delimiter == "\t" and not header.quoted else None
-    for line in ahead:
+    for line in lines:
         number += 1
         if line.isspace():
             continue
         cells, taken, fault = line.rstrip("\r\n").split(header.delimiter), 1, ""
-        if tabs and '"' in line and not tabs.is_quoted(line, ahead):
+        if tabs and '"' in line and not tabs.is_quoted(line, lines):
             cells = list(map(tabs.unescaped, cells))
         elif '"' in line or header.spaced:
-            cells, taken, fault = _csv_row(f"{path}, line {number}", line, ahead, header)
+            cells, taken, fault = _csv_row(f"{path}, line {number}", line, lines, header)
         if fault or any(map(str.strip, cells)):
             yield Row(number, keys, cells, fault, flat=True)
         number += taken - 1
@@ -90,13 +82,13 @@ class _Tabs:
         self._has_quoted = True
         return cell[1:-1].replace('""', '"')
 
-    def is_quoted(self, line: str, ahead: Lookahead) -> bool:
+    def is_quoted(self, line: str, rest: Iterator[str]) -> bool:
         """Whether the line has a quoted cell that contains a tab or a line break."""
         if not any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
             return False
         taken: list[str] = []
         try:
-            cells = next(csv.reader(self._span(line, ahead, taken), delimiter="\t", strict=True))
+            cells = next(csv.reader(self._span(line, rest, taken), delimiter="\t", strict=True))
         except csv.Error:
             return False
         if len(cells) != self._width:
@@ -108,10 +100,10 @@ class _Tabs:
         self._has_quoted = True
         return True
 
-    def _span(self, line: str, ahead: Lookahead, taken: list[str]) -> Iterator[str]:
+    def _span(self, line: str, rest: Iterator[str], taken: list[str]) -> Iterator[str]:
         """Yields only as many lines as one row could span, so that look-ahead takes linear time."""
         size = openings = 0
-        for each in itertools.chain([line], ahead.upcoming()):
+        for each in itertools.chain([line], upcoming(rest)):
             if size > MAX_RECORD_BYTES or openings > 2 * self._width:
                 return
             size, openings = size + len(each), openings + len(_OPENING.findall(each))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....common.errors import UserError
 from ....common.limits import MAX_NESTING, MAX_RECORD_BYTES, TooLongError
-from .rows import Row, check_nesting, column_key, too_deep
+from .rows import Row, column_key, too_deep
 
 _NOT_JSON_LINES = (
     "JSON Lines needs one whole object on each line, and other JSON an array of objects"
@@ -24,19 +24,30 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+class _Decoder(json.JSONDecoder):
+    """Deep nesting or a repeated key is a `UserError`, and bad syntax a `ValueError`."""
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        try:
+            value, end = super().raw_decode(s, idx)
+        except RecursionError:
+            raise too_deep() from None
+        if s.count("[", idx, end) + s.count("{", idx, end) >= MAX_NESTING:
+            _check_nesting([value])
+        return value, end
+
+
 # Numbers stay strings, exactly as they were written.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
+_DECODER = _Decoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
+parse_json = _DECODER.decode
 
 
-def parse_json(text: str) -> Any:
-    """Parses JSON. Deep nesting or a repeated key is a `UserError`; bad syntax a `ValueError`."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise too_deep() from None
-    if text.count("[") + text.count("{") >= MAX_NESTING:
-        check_nesting([value])
-    return value
+def _check_nesting(values: list[Any]) -> None:
+    for _ in range(MAX_NESTING):
+        nested = (x.values() if type(x) is dict else x for x in values if type(x) in (list, dict))
+        if not (values := [inner for each in nested for inner in each]):
+            return
+    raise too_deep()
 
 
 def line_row(number: int, line: str) -> Row:
@@ -101,8 +112,6 @@ class _Window:
         start = self._at
         try:
             value, self._at = _DECODER.raw_decode(self._text, start)
-        except RecursionError:
-            raise too_deep() from None
         except json.JSONDecodeError as error:
             # An open string is reported where it starts, and anything else where it breaks off.
             end = len(self._text) if error.msg.startswith("Unterminated") else error.pos
@@ -111,8 +120,6 @@ class _Window:
             raise UserError(f"this is not valid JSON ({error.msg}), or the file is cut") from None
         if self._at - start > MAX_RECORD_BYTES:
             raise TooLongError(_TOO_LONG)
-        if sum(self._text.count(char, start, self._at) for char in "[{") >= MAX_NESTING:
-            check_nesting([value])
         return value
 
     def _refill(self) -> None:

@@ -63,6 +63,10 @@ def listed(keys: list[str], separator: str = ", ") -> str:
     return separator.join([repr(key[:60]) for key in keys[:_LISTED]] + more)
 
 
+def column_advice(keys: list[str]) -> str:
+    return f"The columns are {listed(keys)}. Choose with --prompt_column and --response_column"
+
+
 @functools.lru_cache(maxsize=64)
 def column_key(name: str) -> str:
     """Normalises a column name or JSON key, so that case, quotes and spacing do not matter."""
@@ -77,14 +81,6 @@ def find_column(keys: list[str], names: tuple[str, ...]) -> int | None:
                 raise UserError(f"there are {keys.count(name)} columns named {name!r}; keep one")
             return keys.index(name)
     return None
-
-
-def check_nesting(values: list[Any]) -> None:
-    for _ in range(MAX_NESTING):
-        nested = (x.values() if type(x) is dict else x for x in values if type(x) in (list, dict))
-        if not (values := [inner for each in nested for inner in each]):
-            return
-    raise too_deep()
 
 
 def too_deep() -> UserError:
