@@ -7,7 +7,7 @@ pools of a single Vertex job, which ends when its first pool does.
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attr
 from xmanager import xm
@@ -26,6 +26,8 @@ class Cloud(xm.Executor):
     Attributes:
       capacity: `on_demand`, `spot`, `flex_start`, or None for whatever the cloud's executor picks.
     """
+
+    without_capacity: ClassVar[str]  # What happens to a job for which `lacks_capacity` is true.
 
     machine: Machine
     region: str
@@ -63,10 +65,6 @@ class Cloud(xm.Executor):
 
     @abc.abstractmethod
     def check(self) -> None: ...
-
-    @abc.abstractmethod
-    def note_on_capacity(self) -> str:
-        """Says what will happen to a job for which `lacks_capacity` is true."""
 
     @abc.abstractmethod
     def specs(self, name: str, image: str, args: list[str]) -> list[dict[str, Any]]:

@@ -61,7 +61,7 @@ class Launch:
             if (cloud := self._cloud(job)) and cloud.lacks_capacity:
                 yield (
                     f"The {job} job's machine is not sold on demand, so "
-                    f"{cloud.note_on_capacity()}. To choose, pass {clouds.NEEDS_CAPACITY}."
+                    f"{cloud.without_capacity}. To choose, pass {clouds.NEEDS_CAPACITY}."
                 )
 
     def fault(self) -> str | None:

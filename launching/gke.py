@@ -19,13 +19,11 @@ _IGNORED_FAILURES = [
 
 class Kubernetes(Cloud):
     Spec = xm_local.Kubernetes.Spec
+    without_capacity = "it waits for a node pool that has one"
 
     def check(self) -> None:
         if self.reservation and not re.fullmatch(r"[a-z][-a-z0-9]{0,62}", self.reservation):
             raise UserError("GKE needs a reservation's own name, with no project or zone.")
-
-    def note_on_capacity(self) -> str:
-        return "it waits for a node pool that has one"
 
     def specs(self, name: str, image: str, args: list[str]) -> list[dict[str, Any]]:
         hosts, metadata = self.machine.hosts, {"name": name, "labels": {"app": "diffcanvas"}}
@@ -63,7 +61,7 @@ class Kubernetes(Cloud):
             "name": "diffcanvas",
             "image": image,
             "args": [arg.replace("$", "$$") for arg in args],  # Kubernetes would expand $(NAME).
-            "env": [{"name": k, "value": v} for k, v in self.machine.environment.items()],
+            "env": self.machine.environment,
             "resources": {"limits": dict(self.machine.limits)},
             "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
         }

@@ -59,9 +59,9 @@ class Machine:
     scarce: bool = False
 
     @property
-    def environment(self) -> dict[str, str]:
+    def environment(self) -> list[dict[str, str]]:
         """Names the platform, so that JAX fails instead of silently falling back to the CPU."""
-        return {"JAX_PLATFORMS": f"{self.extra},cpu"} if self.chips else {}
+        return [{"name": "JAX_PLATFORMS", "value": f"{self.extra},cpu"}] if self.chips else []
 
 
 def parse(accelerator: str | None) -> Machine:

@@ -9,16 +9,12 @@ from ..common.errors import UserError
 from .clouds import Cloud
 
 _BOOT_DISK_GB = 500  # The 26B checkpoint is downloaded to it.
-_STRATEGIES = {
-    None: "STANDARD",
-    "on_demand": "STANDARD",
-    "spot": "SPOT",
-    "flex_start": "FLEX_START",
-}
+_STRATEGIES = {"on_demand": "STANDARD", "spot": "SPOT", "flex_start": "FLEX_START"}
 
 
 class Vertex(Cloud):
     Spec = xm_local.Vertex.Spec
+    without_capacity = "it waits for Flex-start"
 
     def check(self) -> None:
         if self.machine.hosts > 1:
@@ -30,9 +26,6 @@ class Vertex(Cloud):
                 f"projects/PROJECT/zones/{self.region}-a/reservations/NAME."
             )
 
-    def note_on_capacity(self) -> str:
-        return "it waits for Flex-start"
-
     def specs(self, name: str, image: str, args: list[str]) -> list[dict[str, Any]]:
         machine: dict[str, Any] = dict(self.machine.vertex_spec)
         if self.reservation:
@@ -41,15 +34,15 @@ class Vertex(Cloud):
                 "key": "compute.googleapis.com/reservation-name",
                 "values": [self.reservation],
             }
-        env = [{"name": name, "value": value} for name, value in self.machine.environment.items()]
         pool = {
             "machine_spec": machine,
             "replica_count": 1,
             "disk_spec": {"boot_disk_size_gb": _BOOT_DISK_GB},
-            "container_spec": {"image_uri": image, "args": args, "env": env},
+            "container_spec": {"image_uri": image, "args": args, "env": self.machine.environment},
         }
+        capacity = "flex_start" if self.lacks_capacity else self.capacity or "on_demand"
         scheduling = {
-            "strategy": _STRATEGIES["flex_start" if self.lacks_capacity else self.capacity],
+            "strategy": _STRATEGIES[capacity],
             "restart_job_on_worker_restart": True,  # Rerunning the command resumes the run.
         }
         job = {"worker_pool_specs": [pool], "scheduling": scheduling}
