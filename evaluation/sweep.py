@@ -20,13 +20,9 @@ from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .evaluator import Evaluator
 from .provenance import hardware
-from .throughput import Limits
+from .throughput import SPEED, VARIANTS, Limits, Measured, points_of
 
-type Point = dict[str, Any]
-
-VARIANTS = ("default", "fp8", "int8", "chunked_prefill")
 _LOADS = (0.4, 0.7, 0.95)  # The default rates, as shares of the default variant's capacity.
-_SPEED = "output_tokens_per_second"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +50,7 @@ class Sweep:
     def run(self, evaluator: Evaluator, params: Params, pool: Admitted) -> dict[str, Any]:
         chunk = -(-max(map(len, pool.prompts)) // 4)
         input_axes = evaluator.decoder().backbone.input_axes
-        points: list[Point] = []
+        points: list[Measured] = []
         sizes, rates, serving = {}, list(self.rates), 0
         variants = ["default", *(name for name in self.variants if name != "default")]
         each = len(self.concurrency) + len(self.rates or _LOADS)
@@ -129,16 +125,14 @@ class Sweep:
         }
 
 
-def summarise(points: list[Point], sizes: dict[str, int], limits: Limits) -> dict[str, Any]:
-    def select(variant: str, kind: str) -> dict[float, Point]:
-        return {p[kind]: p for p in points if p["variant"] == variant and kind in p}
-
+def summarise(points: list[Measured], sizes: dict[str, int], limits: Limits) -> dict[str, Any]:
     summary = {}
     for variant, size in sizes.items():
-        levels = select(variant, "concurrency")
-        xs = sorted(levels)
+        levels = points_of(points, variant, "concurrency")
+        at_rates = points_of(points, variant, "rate")
+        xs = list(levels)
         speed, ttft, good = (
-            [levels[x][name]["median"] for x in xs] for name in (_SPEED, "ttft_p99_ms", "goodput")
+            [levels[x][name]["median"] for x in xs] for name in (SPEED, "ttft_p99_ms", "goodput")
         )
         summary[variant] = {
             "saturation_concurrency": throughput.saturation_point(xs, speed),
@@ -147,15 +141,15 @@ def summarise(points: list[Point], sizes: dict[str, int], limits: Limits) -> dic
             "accuracy": levels[xs[0]]["accuracy"]["median"],
             "weights_bytes": size,
             "bytes_saved": sizes["default"] - size,
-            **_against_default(levels, select("default", "concurrency")),
-            **_against_default_at_rates(select(variant, "rate"), select("default", "rate")),
+            **_against_default(levels, points_of(points, "default", "concurrency")),
+            **_against_default_at_rates(at_rates, points_of(points, "default", "rate")),
         }
     return summary
 
 
-def _against_default(ours: dict[float, Point], default: dict[float, Point]) -> dict[str, Any]:
+def _against_default(ours: dict[float, Measured], default: dict[float, Measured]) -> dict[str, Any]:
     lowest = [points[min(points)] for points in (ours, default)]
-    speed = [points[32][_SPEED] for points in (ours, default) if 32 in points]
+    speed = [points[32][SPEED] for points in (ours, default) if 32 in points]
     measured = speed and speed[1]["median"]
     return {
         "speedup_at_32": speed[0]["median"] / speed[1]["median"] if measured else None,
@@ -166,7 +160,7 @@ def _against_default(ours: dict[float, Point], default: dict[float, Point]) -> d
 
 
 def _against_default_at_rates(
-    ours: dict[float, Point], default: dict[float, Point]
+    ours: dict[float, Measured], default: dict[float, Measured]
 ) -> dict[str, Any]:
     def pairs(name: str) -> list[tuple[dict[str, float], dict[str, float]]]:
         return [(ours[rate][name], default[rate][name]) for rate in ours]
@@ -178,6 +172,6 @@ def _against_default_at_rates(
 
     return {
         "ttft_change_pct": change("ttft_p50_ms"),
-        "throughput_change_pct": change(_SPEED),
+        "throughput_change_pct": change(SPEED),
         "overlapping_rates": sum(throughput.ranges_overlap(*pair) for pair in pairs("ttft_p50_ms")),
     }

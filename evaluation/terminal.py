@@ -8,6 +8,7 @@ import rich.console
 import rich.table
 
 from ..workdir.results import Result
+from .scorers.scores import ends_of, is_rate
 
 _ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
 _OVER_SAMPLES = ("pass_at_1", "pass_at_k", "majority_accuracy")
@@ -24,21 +25,10 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     console.print(f"\n{title}", table, "", sep="\n")
 
 
-def headline(metrics: dict[str, float]) -> tuple[str, str]:
-    """Formats the first metric and, if it is a rate, its interval."""
-    return _shown(metrics, next(iter(metrics)))
-
-
-def over_samples(metrics: dict[str, float]) -> dict[str, tuple[str, str]]:
-    """Formats the figures that several samples add, each with its interval."""
-    return {name: _shown(metrics, name) for name in _OVER_SAMPLES if name in metrics}
-
-
 def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
-    value = metrics[name]
-    if f"{name}_low" not in metrics or f"{name}_high" not in metrics:
-        return f"{value:.4g}", ""
-    return f"{value:.1%}", f"{metrics[f'{name}_low']:.1%} to {metrics[f'{name}_high']:.1%}"
+    """Formats a metric and, if it has one, its interval."""
+    write = ("{:.1%}" if is_rate(metrics, name) else "{:.4g}").format
+    return write(metrics[name]), " to ".join(map(write, ends_of(metrics, name) or ()))
 
 
 def print_result(result: Result) -> None:
@@ -53,7 +43,7 @@ def print_result(result: Result) -> None:
             "Over several samples, with 95% intervals",
             ["evaluator", "k", *_OVER_SAMPLES],
             [
-                [name, m["samples"], *("{} ({})".format(*x) for x in over_samples(m).values())]
+                [name, m["samples"], *("{} ({})".format(*_shown(m, x)) for x in _OVER_SAMPLES)]
                 for name, m in several.items()
             ],
         )
@@ -83,7 +73,7 @@ def _print_sampled(result: Result) -> None:
         [
             [
                 f"{name} (answer tokens)" if m["answer_tokens_only"] > m["layout"] else name,
-                *headline(m),
+                *_shown(m, next(iter(m))),
                 *(format(m[other], _ALSO_SHOWN[other]) if other in m else "" for other in also),
                 f"{m['denoising_steps']:.1f}",
                 f"{m['tokens_per_forward']:.2f}",

@@ -11,6 +11,11 @@ import numpy as np
 if TYPE_CHECKING:
     from ..model.engine.engine import Completion
 
+type Measured = dict[str, Any]  # One variant's figures at one load, as in `sweep.json`.
+
+VARIANTS = ("default", "fp8", "int8", "chunked_prefill")
+SPEED = "output_tokens_per_second"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -92,12 +97,18 @@ def ranges_overlap(a: Mapping[str, float], b: Mapping[str, float]) -> bool:
     return a["min"] <= b["max"] and b["min"] <= a["max"]
 
 
-def accuracies_overlap(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+def accuracies_overlap(a: Measured, b: Measured) -> bool:
     """Whether two points' 95% intervals overlap. Seeds may share examples, so they vary less."""
     ends = [
         {"min": p["accuracy_low"]["median"], "max": p["accuracy_high"]["median"]} for p in (a, b)
     ]
     return ranges_overlap(*ends)
+
+
+def points_of(points: Sequence[Measured], variant: str, kind: str) -> dict[float, Measured]:
+    """Returns a variant's points in order of their `concurrency`, or of their `rate`."""
+    own = (p for p in points if p["variant"] == variant and kind in p)
+    return {p[kind]: p for p in sorted(own, key=lambda p: p[kind])}
 
 
 def requests_at(concurrency: int | None, least: int) -> int:

@@ -39,7 +39,7 @@ def write(folders: Sequence[epath.PathLike | Workdir], out: epath.PathLike) -> N
         sets=[(each, figures.tables(each), accuracy.charts(each)) for each in sets],
         other_evaluators=figures.other_evaluators(runs),
         training=curves.charts(runs),
-        sweeps=[load_sweep.section(run) for run in runs if run.sweep],
+        sweeps=[load_sweep.Section(run, run.sweep) for run in runs if run.sweep],
         vega=charts.library(),
     )
     listings = {

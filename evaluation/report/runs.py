@@ -17,6 +17,7 @@ from ...workdir.folder import Workdir
 from ..provenance import Provenance
 
 _COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#e052a0", "#8a9a00")
+_GRID = re.compile(r"[0-9]{16}|[0-9]{81}")
 _NO_RECORD: Json = {"config": {}, "links": {}, "versions": {}, "too_long": {}}
 
 
@@ -114,6 +115,12 @@ class Evaluation:
         return self.result.rows(self.name)
 
     @functools.cached_property
+    def is_sudoku(self) -> bool:
+        """Whether the predictions are of grids. A row's keys are its scorer's choice."""
+        row = self.rows[0] if self.rows else {}
+        return "solution" in row and bool(_GRID.fullmatch(str(row.get("puzzle"))))
+
+    @functools.cached_property
     def examples(self) -> list[results.Example]:
         """One example for each row, or none if they are not known."""
         found = self.result.examples(self.name)
@@ -142,6 +149,10 @@ class Evaluation:
     @property
     def _setup(self) -> Json:
         return self.result.details["setups"][self.name]
+
+
+def clues_of(row: dict[str, Any]) -> int:
+    return len(row["puzzle"]) - row["puzzle"].count("0")
 
 
 def read_runs(folders: Sequence[epath.PathLike | Workdir]) -> list[Run]:

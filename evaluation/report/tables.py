@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from ..scorers.scores import ends_of, is_rate
+
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
@@ -61,21 +63,6 @@ def percent(rate: float) -> str:
     distance = min(rate, 1 - rate)
     decimals = max(1, math.ceil(-math.log10(200 * distance))) if distance > 0 else 1
     return f"{rate:.{decimals}%}"
-
-
-def interval(low: float, high: float) -> str:
-    return f"{percent(low)} to {percent(high)}"
-
-
-def ends_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
-    """Returns the ends of a metric's interval, if it has one."""
-    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-    return None if low is None or high is None else (low, high)
-
-
-def is_rate(metrics: Mapping[str, float], name: str) -> bool:
-    ends = ends_of(metrics, name)
-    return ends is not None and 0 <= ends[0] <= metrics[name] <= ends[1] <= 1
 
 
 def metric(metrics: Mapping[str, float], name: str) -> Cell:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,17 @@ class Scorer(abc.ABC):
 def printable(text: str) -> str:
     """On one line, with escapes for what would steer a terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def ends_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
+    """Returns the ends of a metric's interval, if it has one."""
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    return None if low is None or high is None else (low, high)
+
+
+def is_rate(metrics: Mapping[str, float], name: str) -> bool:
+    ends = ends_of(metrics, name)
+    return ends is not None and 0 <= ends[0] <= metrics[name] <= ends[1] <= 1
 
 
 def rate_with_interval(

@@ -44,7 +44,7 @@ class SudokuScorer(Scorer):
         answers = [self.extract(text, cells) for text in texts]
         parsed = np.array([answer is not None for answer in answers])
         guesses = grid.from_digits([answer or "0" * cells for answer in answers], cells)
-        correct = valid = grid.solves(guesses, puzzles)
+        correct = grid.solves(guesses, puzzles)
         right, clue = (guesses == solutions) | correct[:, None], puzzles > 0
         blanks_right, clues_kept, clues = (right & ~clue).sum(1), (right & clue).sum(1), clue.sum(1)
 
@@ -54,7 +54,7 @@ class SudokuScorer(Scorer):
             "blank_accuracy": (blanks_right, cells - clues),
             "exact_mask_accuracy": (parsed & (clues_kept == clues), each),
             "partial_mask_accuracy": (clues_kept / np.maximum(clues, 1), each),
-            "valid": (valid, each),
+            "valid": (correct, each),
         }
         metrics: dict[str, float] = {}
         clue_ranges = _CLUES_BY_DIFFICULTY if cells == 81 else {"": (0, cells)}
@@ -67,15 +67,9 @@ class SudokuScorer(Scorer):
                 metrics[f"sudoku_count{suffix}"] = count
                 metrics[f"sudoku_unparsed{suffix}"] = int((~parsed[pick]).sum())
         rows = [
-            {
-                "puzzle": p[::2],
-                "prediction": answer,
-                "solution": s[::2],
-                "correct": bool(ok),
-                "valid": bool(legal),
-            }
-            for p, s, answer, ok, legal in zip(
-                examples.inputs, examples.answers, answers, correct, valid, strict=True
+            {"puzzle": p[::2], "prediction": answer, "solution": s[::2], "correct": ok, "valid": ok}
+            for p, s, answer, ok in zip(
+                examples.inputs, examples.answers, answers, correct.tolist(), strict=True
             )
         ]
         return Scores(metrics, rows)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from ...data.examples import Examples
 from ...data.task import Task
@@ -15,15 +16,11 @@ class TaskScorer(Scorer):
     task: Task
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
-        pairs = list(zip(examples.inputs, examples.answers, strict=True))
-        correct = [
-            any(self.task.is_correct(prompt, text, reference) for reference in references)
-            for (prompt, _), text, references in zip(
-                pairs, texts, examples.references(), strict=True
-            )
-        ]
-        rows = [
-            dict(zip(self.task.features, pair, strict=True)) | {"prediction": text, "correct": ok}
-            for pair, text, ok in zip(pairs, texts, correct, strict=True)
-        ]
-        return Scores(rate_with_interval("accuracy", correct) | {"count": len(rows)}, rows)
+        rows: list[dict[str, Any]] = []
+        columns = examples.inputs, examples.answers, examples.references(), texts
+        for prompt, answer, references, text in zip(*columns, strict=True):
+            correct = any(self.task.is_correct(prompt, text, each) for each in references)
+            example = dict(zip(self.task.features, (prompt, answer), strict=True))
+            rows.append(example | {"prediction": text, "correct": correct})
+        accuracy = rate_with_interval("accuracy", [row["correct"] for row in rows])
+        return Scores(accuracy | {"count": len(rows)}, rows)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ....common.intervals import wilson
-from .. import predictions, terms
+from ...scorers.scores import ends_of, is_rate
+from .. import terms
 from ..charts import Axis, Chart, Point, Series, chart
-from ..runs import Evaluation
+from ..runs import Evaluation, clues_of
 from ..sets import ExampleSet, Group
-from ..tables import ends_of, is_rate
 
 _RANGES = 5  # As many as a phone has room to label.
 _LEAST_IN_A_RANGE = 10
@@ -69,13 +69,8 @@ def _by_budget(groups: Sequence[Group], y: Axis) -> list[Chart]:
     caption += "their budget."
     if free := {e.label: None for group in groups for e in group.evaluations if e.budget is None}:
         caption += f" Left out, as having no budget: {', '.join(free)}."
-    return chart(
-        "Accuracy against the budget",
-        Axis("Passes allowed for a canvas", log=True, measured=True),
-        y,
-        lines,
-        caption=caption,
-    )
+    x = Axis("Passes allowed for a canvas", log=True, measured=True)
+    return chart("Accuracy against the budget", x, y, lines, caption=caption)
 
 
 def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
@@ -133,11 +128,11 @@ def _by_clues(groups: Sequence[Group]) -> list[Chart]:
         (each, len(groups) == 1 or each is group.first)
         for group in groups
         for each in group.evaluations
-        if each.rows and predictions.is_sudoku(each.rows[0])
+        if each.is_sudoku
     ]
     if not shown:
         return []
-    puzzles = collections.Counter(map(predictions.clues, shown[0][0].rows))
+    puzzles = collections.Counter(map(clues_of, shown[0][0].rows))
     name_of: dict[int, str] = {}
     for fewest, most in clue_ranges(puzzles):
         span = range(fewest, most + 1)
@@ -150,7 +145,7 @@ def _by_clues(groups: Sequence[Group]) -> list[Chart]:
     def points(each: Evaluation) -> Iterable[Point]:
         hits: dict[str, list[bool]] = {name: [] for name in names}
         for row in each.rows:
-            hits[name_of[predictions.clues(row)]].append(row["correct"])
+            hits[name_of[clues_of(row)]].append(row["correct"])
         for name, own in hits.items():
             right, count = sum(own), len(own)
             yield Point(name, right / count, *wilson(right, count), f"{right:,} of {count:,}")

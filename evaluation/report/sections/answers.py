@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...scorers.scores import printable
-from .. import predictions
 from ..charts import NEUTRAL, Axis, Chart, Point, Series
-from ..runs import Evaluation
+from ..runs import Evaluation, clues_of
 from ..sets import Group
 from .curves import over_time
 
@@ -35,10 +34,6 @@ class Listing:
     def wrong(self) -> list[int]:
         return [i for i, row in enumerate(self.evaluation.rows) if not row["correct"]]
 
-    @property
-    def sudoku(self) -> bool:
-        return predictions.is_sudoku(self.evaluation.rows[0])
-
 
 def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) -> None:
     """They take turns to add an answer, so that a long one leaves room for the others."""
@@ -58,8 +53,8 @@ def answer(evaluation: Evaluation, index: int) -> Answer:
     facts = [f"{row['steps']:,} pass{'es' * (row['steps'] != 1)}"]
     example = evaluation.examples[index] if evaluation.examples else ()
     fields: dict[str, Any] = {}
-    if predictions.is_sudoku(row):
-        facts.insert(0, f"{predictions.clues(row)} clues")
+    if evaluation.is_sudoku:
+        facts.insert(0, f"{clues_of(row)} clues")
         fields = {"Puzzle": row.pop("puzzle"), "Reference": row.pop("solution")}
         row.pop("valid", None)
     elif example:
@@ -69,18 +64,11 @@ def answer(evaluation: Evaluation, index: int) -> Answer:
         fields["Other references"] = list(example[2:])
     # The rest keep the scorer's names, unless they only repeat the example.
     for key, value in row.items():
-        if (
-            key not in ("correct", "steps")
-            and value is not None
-            and not _repeats(key, value, example)
-        ):
+        repeats = key not in ("majority", "thought") and value in example[:2]
+        if key not in ("correct", "steps") and value is not None and not repeats:
             fields[key] = value
     texts = {title: None if value is None else _text(value) for title, value in fields.items()}
     return Answer(index + 1, ", ".join(facts), texts)
-
-
-def _repeats(key: str, value: object, example: tuple[str, ...]) -> bool:
-    return key not in ("majority", "thought") and value in example[:2]
 
 
 def _text(value: object) -> str:
@@ -114,32 +102,22 @@ def trace_of(group: Group) -> Trace | None:
     evaluation = traced[0]
     trace = evaluation.result.details["trace"]
     row = evaluation.rows[trace["row"]]
-    passes = [
-        {
-            "number": step["step"],
-            "text": _text(step["text"]),
-            "positions": list(
-                zip(
-                    map(_text, step["tokens"]),
-                    step["states"],
-                    step["confidence"],
-                    strict=True,
-                )
-            ),
-        }
-        for step in trace["steps"]
-    ]
+    passes = list(map(_pass, trace["steps"]))
     cells = len(passes[0]["positions"])
+    is_grid = evaluation.is_sudoku and cells == len(row["puzzle"])
     return Trace(
         evaluation=evaluation,
         answer=answer(evaluation, trace["row"]),
         correct=row["correct"],
         passes=passes,
-        side=round(cells**0.5)
-        if predictions.is_sudoku(row) and cells == len(row["puzzle"])
-        else None,
+        side=math.isqrt(cells) if is_grid else None,
         charts=_course(trace["course"], evaluation.run.colour),
     )
+
+
+def _pass(step: dict[str, Any]) -> dict[str, Any]:
+    positions = zip(map(_text, step["tokens"]), step["states"], step["confidence"], strict=True)
+    return {"number": step["step"], "text": _text(step["text"]), "positions": list(positions)}
 
 
 def _course(course: Iterable[dict[str, Any]], colour: str) -> list[Chart]:

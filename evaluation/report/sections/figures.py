@@ -132,7 +132,7 @@ def other_evaluators(runs: Sequence[Run]) -> list[Table]:
         for result in run.results:
             model = with_ema(run.name, result.details["ema"])
             row: dict[str, Cell | str] = {"Run": Cell(model, colour=run.colour)}
-            row["Step"] = number(result.details["step"])
+            row["Step"] = number(result.step)
             for name, m in result.metrics.items():
                 if m and name not in result.sampled:
                     rows[name].append(row | {key: f"{value:.4g}" for key, value in m.items()})

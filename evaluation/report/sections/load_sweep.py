@@ -1,59 +1,33 @@
 """A run's load sweep. Every change from the default variant says whether it may be noise."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 from ....workdir.results import with_ema
 from ... import throughput
 from ...provenance import Provenance
+from ...throughput import SPEED, VARIANTS, Measured
 from .. import sets
 from ..charts import NEUTRAL, Axis, Chart, Point, Series, chart
 from ..runs import Run
-from ..tables import Cell, Table, interval, noise_mark, number, percent
-
-type Measured = dict[str, Any]  # A point of `sweep.json`.
-
-_SPEED = "output_tokens_per_second"
-_VARIANTS = ("fp8", "int8", "chunked_prefill")
+from ..tables import Cell, Table, noise_mark, number, percent
 
 
-@dataclasses.dataclass(frozen=True)
 class Section:
-    run: Run
-    notes: list[str]
-    summaries: list[Table]
-    charts: list[Chart]
-    levels: list[Table]
+    """The page lays out its `notes`, `summaries`, `charts` and each variant's `levels`."""
 
-
-def section(run: Run) -> Section:
-    sweep = _Sweep(run, run.sweep or {})
-    return Section(
-        run,
-        sweep.notes(),
-        [sweep.capacity(), sweep.changes()] if len(sweep.variants) > 1 else [sweep.capacity()],
-        sweep.charts(),
-        [sweep.levels(variant) for variant in sweep.variants],
-    )
-
-
-class _Sweep:
     def __init__(self, run: Run, sweep: dict[str, Any]) -> None:
         self.run, self.sweep, self.settings = run, sweep, sweep["settings"]
         self.variants = list(sweep["summary"])
         self.limit = self.settings["limits"]["ttft_ms"]
-
-    def at(self, variant: str, kind: str) -> dict[float, Measured]:
-        """Returns a variant's points by their `concurrency` or by their `rate`."""
-        own = (p for p in self.sweep["points"] if p["variant"] == variant and kind in p)
-        return {p[kind]: p for p in sorted(own, key=lambda p: p[kind])}
+        self.at = functools.partial(throughput.points_of, sweep["points"])
 
     def requests(self, point: Measured) -> int:
         return throughput.requests_at(point.get("concurrency"), self.settings["requests"])
 
     def name(self, variant: str) -> Cell:
-        colours = {"default": self.run.colour} | dict(zip(_VARIANTS, NEUTRAL, strict=True))
+        colours = dict(zip(VARIANTS, (self.run.colour, *NEUTRAL), strict=True))
         return Cell(variant, colour=colours[variant])
 
     def notes(self) -> list[str]:
@@ -78,19 +52,18 @@ class _Sweep:
             "charts are ranges over the seeds.",
         ]
 
+    def summaries(self) -> list[Table]:
+        return [self.capacity(), self.changes()] if len(self.variants) > 1 else [self.capacity()]
+
     def capacity(self) -> Table:
         rows = list(map(self.capacity_of, self.variants))
+        layout = "layout" if self.sweep["layout"] else ""
         return Table(
             "How much load it takes",
             rows,
             caption="These levels follow from the medians alone, so one noisy point can move them. "
             "A saturation is marked as early if a later level is faster beyond noise.",
-            explained=[
-                *rows[0],
-                "concurrency",
-                "layout" if self.sweep["layout"] else "",
-                *self.variants,
-            ],
+            explained=[*rows[0], "concurrency", layout, *self.variants],
         )
 
     def capacity_of(self, variant: str) -> dict[str, Cell | str]:
@@ -102,15 +75,15 @@ class _Sweep:
             return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])), mark)
 
         saturation = summary["saturation_concurrency"]
-        speeds = {x: point[_SPEED]["median"] for x, point in levels.items()}
+        speeds = {x: point[SPEED]["median"] for x, point in levels.items()}
         fastest = throughput.best_level(list(speeds), list(speeds.values()))
         gain = throughput.pct_change(speeds[fastest], speeds[saturation])
-        early = gain >= 5 and self.apart(levels[fastest], levels[saturation], _SPEED)
+        early = gain >= 5 and self.apart(levels[fastest], levels[saturation], SPEED)
         saved = f"{summary['bytes_saved']:,} saved" if summary["bytes_saved"] else ""
         return {
             "Variant": self.name(variant),
-            "Saturation": level(saturation, _SPEED, "{} tokens/s", "early" if early else ""),
-            "Fastest": level(fastest, _SPEED, "{} tokens/s"),
+            "Saturation": level(saturation, SPEED, "{} tokens/s", "early" if early else ""),
+            "Fastest": level(fastest, SPEED, "{} tokens/s"),
             f"Most within the SLO (p99 TTFT ≤ {self.limit:,g} ms)": level(
                 summary["slo_concurrency"], "ttft_p99_ms", "p99 {} ms"
             ),
@@ -125,27 +98,22 @@ class _Sweep:
     def changes(self) -> Table:
         default = self.at("default", "concurrency")
         level = 32 if 32 in default else max(default)
-        rows: list[dict[str, Cell | str]] = []
-        for variant in self.variants[1:]:
-            summary, own = self.sweep["summary"][variant], self.at(variant, "concurrency")
-            rows.append(
-                {
-                    "Variant": self.name(variant),
-                    f"Tokens/s at concurrency {level}": self.change(
-                        own[level], default[level], _SPEED
-                    ),
-                    "Tokens/s at fixed rates": self.over_rates(
-                        variant, _SPEED, summary["throughput_change_pct"]
-                    ),
-                    "TTFT p50 at fixed rates": self.over_rates(
-                        variant, "ttft_p50_ms", summary["ttft_change_pct"]
-                    ),
-                    "Accuracy": self.accuracy_change(own[min(own)], default[min(own)]),
-                }
-            )
+
+        def row(variant: str) -> dict[str, Cell]:
+            own = self.at(variant, "concurrency")
+            return {
+                "Variant": self.name(variant),
+                f"Tokens/s at concurrency {level}": self.speed_change(own[level], default[level]),
+                "Tokens/s at fixed rates": self.over_rates(variant, SPEED, "throughput_change_pct"),
+                "TTFT p50 at fixed rates": self.over_rates(
+                    variant, "ttft_p50_ms", "ttft_change_pct"
+                ),
+                "Accuracy": self.accuracy_change(own[min(own)], default[min(own)]),
+            }
+
         return Table(
             "Changes from the default",
-            rows,
+            list(map(row, self.variants[1:])),
             caption="A change in speed is noise if the two ranges over the seeds overlap, and one "
             "in accuracy if the 95% intervals do. With so few seeds, repeat any other before you "
             "rely on it. At a concurrency every slot is busy. At a fixed rate some are idle and "
@@ -159,17 +127,17 @@ class _Sweep:
             return 0
         return 1 if a["median"] > b["median"] else -1
 
-    def change(self, ours: Measured, default: Measured, figure: str) -> Cell:
-        new, old = ours[figure]["median"], default[figure]["median"]
+    def speed_change(self, ours: Measured, default: Measured) -> Cell:
+        new, old = ours[SPEED]["median"], default[SPEED]["median"]
         return Cell(
             f"{throughput.pct_change(new, old):+.1f}%",
             f"{number(old)} → {number(new)}",
-            self.mark(is_noise=not self.apart(ours, default, figure)),
+            self.mark(is_noise=not self.apart(ours, default, SPEED)),
         )
 
-    def over_rates(self, variant: str, figure: str, change: float) -> Cell:
+    def over_rates(self, variant: str, figure: str, summary_key: str) -> Cell:
         """A mean of changes is beyond noise only if each is, in the same direction."""
-        default = self.at("default", "rate")
+        default, change = self.at("default", "rate"), self.sweep["summary"][variant][summary_key]
         sides = [self.apart(p, default[x], figure) for x, p in self.at(variant, "rate").items()]
         clear = sides.count(1 if change > 0 else -1)
         return Cell(
@@ -213,10 +181,10 @@ class _Sweep:
             if "rate" in point
             else f"concurrency {point['concurrency']}",
             "Requests": number(self.requests(point)),
-            "Tokens/s": spread(_SPEED),
+            "Tokens/s": spread(SPEED),
         }
         if point is not default:
-            row["Against the default"] = self.change(point, default, _SPEED)
+            row["Against the default"] = self.speed_change(point, default)
         return row | {
             "TTFT p50 (ms)": spread("ttft_p50_ms"),
             "TTFT p99 (ms)": dataclasses.replace(
@@ -225,32 +193,25 @@ class _Sweep:
             "Time a token p99 (ms)": spread("time_per_token_p99_ms"),
             "Goodput": spread("goodput"),
             "Right goodput": spread("correct_goodput"),
-            "Accuracy": Cell(percent(rate), interval(low, high)),
+            "Accuracy": Cell(percent(rate), f"{percent(low)} to {percent(high)}"),
         }
 
     def charts(self) -> list[Chart]:
-        def lines(kind: str, figure: str) -> Sequence[Series]:
-            return [
-                Series(
-                    variant,
-                    self.name(variant).colour,
-                    [
-                        Point(x, *(p[figure][each] for each in ("median", "min", "max")))
-                        for x, p in self.at(variant, kind).items()
-                    ],
-                )
-                for variant in self.variants
-            ]
+        def line(variant: str, kind: str, figure: str) -> Series:
+            spreads = ((x, point[figure]) for x, point in self.at(variant, kind).items())
+            points = [Point(x, y["median"], y["min"], y["max"]) for x, y in spreads]
+            return Series(variant, self.name(variant).colour, points)
 
         def draw(title: str, kind: str, figure: str, y: Axis, **options: Any) -> list[Chart]:
             x = Axis("Concurrency", log=True, measured=True)
             x = Axis("Requests arriving a second", measured=True) if kind == "rate" else x
-            return chart(title, x, y, lines(kind, figure), listed=False, **options)
+            lines = [line(variant, kind, figure) for variant in self.variants]
+            return chart(title, x, y, lines, listed=False, **options)
 
         limit = (self.limit, f"the limit, {self.limit:,g} ms")
         ms = Axis("Milliseconds", log=True)
         return [
-            *draw("Speed", "concurrency", _SPEED, Axis("Answer tokens a second")),
+            *draw("Speed", "concurrency", SPEED, Axis("Answer tokens a second")),
             *draw("Time to first token (TTFT), p99", "concurrency", "ttft_p99_ms", ms, limit=limit),
             *draw("Goodput", "concurrency", "goodput", Axis("Requests a second within the limits")),
             *draw("Time to first token at fixed rates, p50", "rate", "ttft_p50_ms", ms),
