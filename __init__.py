@@ -33,11 +33,9 @@ def load(
     with as_a_guest():  # The imports take seconds, which no other use of the package should pay.
         from .inference.run import Run
         from .inference.source import Source
-        from .training.preflight import check_devices
 
         flags = {field: str(value) for field, value in (overrides or {}).items()}
         run = Run(Source(None, flags | {"workdir": os.fspath(workdir)}), step, ema=ema)
-        check_devices(run.recipe)
         for warning in run.source.without_effect(_USED):
             warnings.warn(warning, stacklevel=2)
         run.weights  # noqa: B018  A damaged checkpoint is refused here, and not at the first use.

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from . import runs
 
     out = export.destination(args.out)
-    trained = Run(Source(args.cfg, args.overrides), args.step, ema=args.ema)
+    trained = Run(Source(args.cfg, args.overrides), args.step, ema=args.ema, runs_model=False)
     runs.warn_of_unused(args, trained)
     export.write(trained, out, dtype=args.dtype, adapter=args.adapter)
     print(f"Wrote {'the averaged weights of ' if args.ema else ''}step {trained.step} to {out}.")

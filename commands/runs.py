@@ -9,7 +9,6 @@ from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
 from ..inference.run import Run
 from ..inference.source import Source
-from ..training import preflight
 
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
@@ -18,9 +17,7 @@ _FOR_BATCHES = ("seed", "rng_streams", "train_losses", "train_metrics", "train_s
 
 
 def open_run(args: argparse.Namespace, source: Source | None = None) -> Run:
-    run = Run(source or Source(args.cfg, args.overrides), args.step, ema=args.ema)
-    preflight.check_devices(run.recipe)
-    return run
+    return Run(source or Source(args.cfg, args.overrides), args.step, ema=args.ema)
 
 
 def admit(

@@ -129,6 +129,8 @@ class Session:
             "run": workdir.run.for_report() if out and workdir.run else None,
         }
         if jax.process_index() == 0:
+            if out:
+                out.make_room(step, self._result_key)
             publish(
                 outcomes, details, out.path if out else self._folder(workdir, step), out or workdir
             )
@@ -136,15 +138,6 @@ class Session:
 
     def has_scored(self, workdir: Workdir, step: int) -> bool:
         return (self._folder(workdir, step) / results.METRICS).exists()
-
-    def check_out(self, out: Workdir, step: int) -> None:
-        """Refuses a folder in which this result would replace a different one."""
-        held = results.find(out.path)
-        if held and (held.step, held.details["key"]) != (step, self._result_key):
-            raise UserError(
-                f"{out} holds the result of another run, step, set of examples or settings. Choose "
-                "another --out, or remove it."
-            )
 
     @property
     def _dataset(self) -> str:

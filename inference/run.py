@@ -20,7 +20,7 @@ from ..evaluation.session import AnyEvaluator, Session
 from ..model.backbone import Params
 from ..training import following, preflight
 from ..training.cfg import building
-from ..training.weights import Base, load_base, params_at, state_at
+from ..training.weights import Weights
 from ..workdir.folder import Workdir
 from .hosting import as_a_guest
 from .source import Source
@@ -38,13 +38,24 @@ class Run:
     Args:
       step: a saved step, or "best". The default is the latest.
       ema: use the average of the weights.
+      runs_model: if False, a large model is not refused on a CPU.
     """
 
-    def __init__(self, source: Source, step: int | str | None = None, *, ema: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        step: int | str | None = None,
+        *,
+        ema: bool = False,
+        runs_model: bool = True,
+    ) -> None:
         self.source, self.ema, self._step = source, ema, step
         self.recipe = building.build(source.config, source.workdir)
         self.workdir = source.workdir.path
+        if runs_model:
+            preflight.check_devices(self.recipe)
         preflight.check_usable(self.recipe, source.config, source.workdir)
+        self._stored = Weights(self.recipe, source.workdir, source.workdir.run)
 
     def __repr__(self) -> str:
         return f"Run({str(self.workdir)!r}, step={self.step}{', ema=True' if self.ema else ''})"
@@ -62,7 +73,7 @@ class Run:
     @functools.cached_property
     def weights(self) -> Params:
         """What the backbone runs on: the trained weights, attached to a LoRA's frozen base."""
-        return self.recipe.model.weights(self._params, self._base.collections)
+        return self.recipe.model.weights(self._params, self._stored.base.collections)
 
     @property
     def evaluators(self) -> list[str]:
@@ -170,11 +181,9 @@ class Run:
 
     def score(self, session: Session, out: str | None = None) -> None:
         """Writes a session's result into the workdir, or into the folder `out`."""
-        workdir, elsewhere = self.source.workdir, Workdir(out) if out else None
-        if elsewhere:
-            session.check_out(elsewhere, self.step)
+        workdir, state = self.source.workdir, self._state(session)
         with self.recipe.tracker.job(workdir, "eval"):
-            session.run(self._state(session), self.step, workdir, elsewhere)
+            session.run(state, self.step, workdir, Workdir(out) if out else None)
 
     def follow(self, session: Session, patience: float) -> None:
         """Scores every saved step, for as long as a job trains in the workdir."""
@@ -182,15 +191,10 @@ class Run:
 
     @functools.cached_property
     def _params(self) -> Params:
-        return params_at(self.recipe, self.source.workdir, self.step, ema=self.ema)
-
-    @functools.cached_property
-    def _base(self) -> Base:
-        return load_base(self.recipe, self.source.workdir.run)
+        return self._stored.params(self.step, ema=self.ema)
 
     def _state(self, session: Session) -> kd.train.TrainState:
-        workdir, params = self.source.workdir, self._params
-        return state_at(self.recipe, workdir, self.step, params, self._base, session)
+        return self._stored.for_session(self.step, session, self._params)
 
 
 def _admit(evaluator: Evaluator, prompts: Sequence[Prompt]) -> Admitted:

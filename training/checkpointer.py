@@ -3,7 +3,7 @@
 import dataclasses
 import signal
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, Self
 
 import jax
@@ -22,6 +22,7 @@ from ..common.shapes import Bool
 from ..workdir import checkpoints
 from ..workdir.best import Ranking
 from ..workdir.folder import Workdir
+from ..workdir.record import Record
 from .step.train_step import split_frozen
 
 
@@ -84,18 +85,11 @@ class Saver:
 
     Args:
       resumed: the step that the job starts from, which is already saved.
-      before_save: is called before each checkpoint is written.
     """
 
-    def __init__(
-        self,
-        checkpointer: Checkpointer,
-        workdir: Workdir,
-        resumed: int | None,
-        before_save: Callable[[], None],
-    ) -> None:
+    def __init__(self, checkpointer: Checkpointer, workdir: Workdir, resumed: int | None) -> None:
         self._checkpointer, self._workdir, self._resumed = checkpointer, workdir, resumed
-        self._before_save, self._stopping = before_save, False
+        self._stopping = False
         # With several processes, JAX's runtime takes the signal.
         is_main = threading.current_thread() is threading.main_thread()
         self._handles_signal = is_main and jax.process_count() == 1
@@ -115,18 +109,20 @@ class Saver:
             self._stopping = True  # All processes get here at the same step.
         return step != self._resumed and (self._checkpointer.is_due(step) or self._stopping)
 
-    def save(self, state: kd.train.TrainState, step: int, sums: checkpoints.Sums) -> None:
+    def save(
+        self, state: kd.train.TrainState, step: int, sums: checkpoints.Sums, record: Record
+    ) -> None:
         """Returns when the checkpoint is whole, so that a failure stops the run at once."""
         trained, stored = split_frozen(state)[0], self._workdir.checkpoints
         if not _all_finite(trained.params):
             raise not_finite("weights are", step, self._workdir)
         try:
             with buckets.explaining(self._workdir.path):
-                self._before_save()
+                self._workdir.write_record(record)
                 items = {checkpoints.ITEM: ocp.args.StandardSave(trained)}
                 self._manager.save(step, args=ocp.args.Composite(**items), force=True)
                 self._manager.wait_until_finished()
-                if jax.process_index() == 0:
+                if self._workdir.may_write():
                     stored.seal(step, sums)
         except UserError as error:
             raise UserError(f"Saving step {step} failed. {error}") from None

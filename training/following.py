@@ -7,21 +7,20 @@ from ..common.errors import UserError
 from ..evaluation.session import Session
 from ..workdir import watching
 from ..workdir.folder import Workdir
-from . import weights
 from .logs.messages import say
 from .recipe import Recipe
+from .weights import Weights
 
 
 def follow(recipe: Recipe, workdir: Workdir, session: Session, patience: float) -> None:
     """Scores each saved step that has no such result yet, and names those that were deleted."""
-    base, missed = weights.load_base(recipe, workdir.run), []
+    weights, missed = Weights(recipe, workdir, workdir.run), []
     with recipe.tracker.job(workdir, "eval"):
         for step in watching.new_steps(workdir, recipe.num_train_steps, patience):
             if _everywhere(session.has_scored(workdir, step)):
                 continue
             try:
-                params = weights.params_at(recipe, workdir, step, ema=session.ema)
-                state = weights.state_at(recipe, workdir, step, params, base, session)
+                state = weights.for_session(step, session)
             except (UserError, OSError):
                 if not watching.was_deleted(workdir, step):
                     raise

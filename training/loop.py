@@ -7,20 +7,19 @@ last step or on SIGTERM, and scores a resumed step again.
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import tqdm
 from kauldron import kd
 
-from ..common import lock
-from ..common.files import write_lines
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.publishing import Outcome
 from ..evaluation.session import AnyEvaluator, Session
 from ..workdir import logs
 from ..workdir.folder import Workdir
+from ..workdir.record import Record
 from .checkpointer import Saver, not_finite
 from .logs.means import IntervalMeans
 from .logs.messages import say
@@ -29,31 +28,29 @@ from .recipe import Recipe
 
 
 class Loop:
-    """Trains one job's steps.
-
-    Args:
-      evaluators: each runs at the steps that its `run` chooses.
-      check_lock: is called before each write to the workdir.
-      before_save: is called before each checkpoint is written.
-    """
+    """Trains one job's steps. Each of `evaluators` runs at the steps that its `run` chooses."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        workdir: Workdir,
-        evaluators: Sequence[AnyEvaluator],
-        run_id: str,
-        check_lock: lock.Check,
-        *,
-        before_save: Callable[[], None],
+        self, recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator], run_id: str
     ) -> None:
-        self.recipe, self.workdir, self.evaluators = recipe, workdir, evaluators
-        self._run_id, self._check_lock, self._before_save = run_id, check_lock, before_save
+        self.recipe, self.workdir, self.evaluators, self._run_id = (
+            recipe,
+            workdir,
+            evaluators,
+            run_id,
+        )
         self._ranking = recipe.checkpointer.ranking(workdir)
         self._sessions: dict[str, Session] = {}
 
-    def run(self, state: kd.train.TrainState, resumed: int | None) -> tuple[Any, Any]:
-        """Returns the last state and figures. `resumed` is the saved step that `state` is from."""
+    def run(
+        self, state: kd.train.TrainState, resumed: int | None, record: Record
+    ) -> tuple[Any, Any]:
+        """Returns the last state and figures.
+
+        Args:
+          resumed: the saved step that `state` is from.
+          record: is written before each checkpoint, so that it describes them.
+        """
         recipe, workdir, first = self.recipe, self.workdir, resumed or 0
         recipe.setup.run(recipe)
         if resumed is None:
@@ -66,7 +63,7 @@ class Loop:
         means = IntervalMeans({} if resumed is None else workdir.checkpoints.sums(resumed))
         speed, aux = Speed(recipe.train_ds.batch_size, curves), None
         with (
-            Saver(recipe.checkpointer, workdir, resumed, self._before_save) as saver,
+            Saver(recipe.checkpointer, workdir, resumed) as saver,
             contextlib.closing(recipe.train_ds.training_batches(first)) as batches,
         ):
             for step in self._steps(first):
@@ -78,7 +75,7 @@ class Loop:
                         self._evaluate(due, state, step)
                 if saving:
                     with speed.pause("checkpoint"):
-                        saver.save(state, step, means.sums)
+                        saver.save(state, step, means.sums, record)
 
                 # The last step's update is not saved. It runs only to log the final weights' loss.
                 summaries = step % recipe.log_summaries_every == 0
@@ -94,8 +91,7 @@ class Loop:
                 if figures is not None:
                     with speed.pause():
                         curves.append(self._log(step, figures | speed.take(), aux, summaries))
-                        if jax.process_index() == 0:
-                            write_lines(workdir.path / logs.CURVES, curves)
+                        workdir.write_log(logs.CURVES, curves)
                 if jax.process_index() == 0:
                     recipe.profiler(step)
         return state, aux
@@ -103,9 +99,8 @@ class Loop:
     def note(self, step: int, outcomes: Sequence[Outcome], keys: Mapping[str, str]) -> None:
         """Adds what evaluators found to the run's held-out figures."""
         figures = {f"{x.name}.{name}": value for x in outcomes for name, value in x.metrics.items()}
-        if not figures or jax.process_index() > 0:
+        if not figures or not self.workdir.may_write():
             return
-        self._check_lock()
         self.workdir.add_held_out(step, figures, dict(keys))
         if (loss := figures.get(f"{logs.VALIDATION}.losses/total")) is not None:
             say(f"Step {step}: validation loss {loss:.4g}")
@@ -134,7 +129,6 @@ class Loop:
     def _log(self, step: int, figures: dict[str, float], aux: Any, summaries: bool) -> logs.Row:
         if not all(math.isfinite(x) for name, x in figures.items() if name.startswith("losses/")):
             raise not_finite("loss is", step, self.workdir)
-        self._check_lock()
         writer, schedules = self.recipe.writer, self.recipe.schedules
         figures |= {f"schedules/{name}": float(each(step)) for name, each in schedules.items()}
         writer.write_scalars(step, figures)
@@ -164,7 +158,6 @@ class Loop:
 
     def _evaluate(self, evaluators: Sequence[AnyEvaluator], state: Any, step: int) -> None:
         for each in evaluators:
-            self._check_lock()
             session = self._session(each)
             score = session.run if isinstance(each, Evaluator) else session.measure
             self.note(step, score(state, step, self.workdir, redo=True), session.keys)

@@ -32,11 +32,9 @@ _STATE = {
 }
 
 
-def check_resumable(
-    recipe: Recipe, config: Json, workdir: Workdir, run: Record, step: int
-) -> list[Change]:
+def check_resumable(recipe: Recipe, config: Json, workdir: Workdir, step: int) -> list[Change]:
     """Refuses a job that would not continue the run. Returns the changes that steer it."""
-    warm_start.check_resumable(recipe.warm_start, run, workdir)
+    warm_start.check_resumable(recipe.warm_start, run := building.require_run(workdir), workdir)
     found = changes.compare(workdir, run, config, recipe)
     if defining := [*found.defining, *_changed_data(recipe, run)]:
         raise changes.refusal(workdir, defining, offer_resume=True)
@@ -48,6 +46,7 @@ def check_resumable(
                 f"{listed}\nRaise --cfg.num_train_steps, or choose a new --cfg.workdir."
             )
         return []
+    recipe.check_fit()  # The shapes of the state follow only from parts that fit.
     if parts := workdir.checkpoints.mismatched(step, recipe.trainstep.saved_shapes):
         held = " and ".join(text for part, text in _STATE.items() if part in parts)
         raise changes.refusal(workdir, [*found.steering, f"  Step {step} holds {held}."])

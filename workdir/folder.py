@@ -1,16 +1,26 @@
 """`Workdir`, the one object through which a run's folder is read and written."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from etils import epath
 
-from ..common.files import absolute, is_remote, reach, write_atomically, write_lines
+from ..common import lock
+from ..common.files import (
+    absolute,
+    folder_if_used,
+    is_remote,
+    move,
+    reach,
+    write_atomically,
+    write_lines,
+)
 from ..common.trees import Json, short_hash
 from ..common.versions import read_plain, read_versioned
 from . import logs, migrations, record, results
@@ -34,6 +44,7 @@ class Workdir:
 
     def __init__(self, path: epath.PathLike) -> None:
         self.path = reach(absolute(path))
+        self._is_writer, self._check_lock = True, lambda: None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -66,10 +77,30 @@ class Workdir:
         """The record's. A record that has none is known by its place."""
         return (self.record and self.record.run_id) or f"{zlib.crc32(str(self).encode()):08x}"
 
+    @contextlib.contextmanager
+    def held(self, *, is_writer: bool) -> Iterator[Self]:
+        """Locks the folder for a training job. Of its processes, only the writer writes here."""
+        self._is_writer = is_writer
+        with contextlib.ExitStack() as stack:
+            if is_writer:
+                stack.enter_context(folder_if_used(self.path))
+                self._check_lock = stack.enter_context(lock.exclusive(self.path))
+            yield self
+
+    def may_write(self) -> bool:
+        """Whether this process writes. It raises if the job has lost its lock."""
+        self._check_lock()
+        return self._is_writer
+
     def write_record(self, new: Record) -> None:
         fields = {"format_version": record.FORMAT_VERSION} | dataclasses.asdict(new)
-        write_atomically(self.path / record.NAME, json.dumps(fields, indent=1))
+        if self.may_write():
+            write_atomically(self.path / record.NAME, json.dumps(fields, indent=1))
         self.record = new
+
+    def write_log(self, name: str, rows: Iterable[logs.Row]) -> None:
+        if self.may_write():
+            write_lines(self.path / name, rows)
 
     def curves(self) -> list[logs.Row]:
         """Returns the training figures."""
@@ -83,7 +114,7 @@ class Workdir:
         rows = {row["step"]: row for row in self.held_out()}
         row = rows.get(step, {"step": step})
         rows[step] = row | figures | {logs.KEYS: row.get(logs.KEYS, {}) | keys}
-        write_lines(self.path / logs.HELD_OUT, rows.values())
+        self.write_log(logs.HELD_OUT, rows.values())
 
     def results(self) -> list[results.Result]:
         """Returns the evaluations, in order of step and then of age."""
@@ -94,6 +125,15 @@ class Workdir:
 
     def result_folder(self, step: int, name: str) -> epath.Path:
         return self.path / "eval" / f"step_{step}" / name
+
+    def make_room(self, step: int, key: str) -> None:
+        """Moves a different result from the top of an `--out` folder into its `eval/`."""
+        held = results.find(self.path)
+        if held and (held.step, held.details["key"]) != (step, key):
+            name = f"{held.details['dataset']}-{held.details['key'] or short_hash(held.details)}"
+            (target := self.result_folder(held.step, name)).mkdir(parents=True, exist_ok=True)
+            for path in held.files():
+                move(path, target / path.name)
 
     def sweep(self) -> Json | None:
         """Returns the latest load sweep."""
@@ -131,6 +171,7 @@ class Workdir:
                     break
             elif not any(path.parent.glob(_EVENTS)):
                 break
+        self._check_lock()
         write_atomically(path, json.dumps({"key": key, "step": step}))
         return home
 
@@ -140,12 +181,14 @@ class Workdir:
         Results of later steps, or all that a job without a checkpoint left, are moved into a
         folder under `abandoned/`. Returns that folder, if anything was moved.
         """
+        if not self.may_write():
+            return None
         if step is None:
             paths = list(self._leftovers())
         else:
             rows = self.held_out()
             if any(row["step"] > step for row in rows):
-                write_lines(self.path / logs.HELD_OUT, (x for x in rows if x["step"] <= step))
+                self.write_log(logs.HELD_OUT, (x for x in rows if x["step"] <= step))
             steps = {
                 path: path.name.removeprefix("step_") for path in self.path.glob("eval/step_*")
             }

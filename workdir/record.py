@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import uuid
 from typing import Any
 
 from ..common.trees import Json
@@ -56,7 +55,7 @@ class Record(Settings):
     too_long: dict[str, int]
     warm_start: dict[str, Any] | None
     changes: list[dict[str, Any]]
-    run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:8])
+    run_id: str
     versions: dict[str, str] = dataclasses.field(
         default_factory=lambda: {name: importlib.metadata.version(name) for name in _PACKAGES}
     )

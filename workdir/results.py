@@ -52,6 +52,10 @@ class Result:
             return recovered
         return [(x["prompt"], *x["references"]) for x in read_rows(self._examples(evaluator))]
 
+    def files(self) -> list[epath.Path]:
+        names = (_DETAILS, METRICS, "predictions*.jsonl", "examples.*.jsonl")
+        return [path for name in names for path in self.folder.glob(name)]
+
     def write(
         self, rows: Mapping[str, Iterable[Row]], examples: Mapping[str, Iterable[Example]]
     ) -> None:

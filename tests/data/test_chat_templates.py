@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import tokenizers
-from helpers import PEER, REFERENCE, examples, opened, start_without_training, trainer_of
+from helpers import PEER, REFERENCE, TINY_TEXT, examples, opened, start_without_training, trainer_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -166,8 +166,13 @@ def test_a_written_prompt_takes_a_conversation_as_a_transcript(tokenizer):
 def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(
     folder, tmp_path, sums_data
 ):
-    flags = [f"--cfg.aux.checkpoint={REFERENCE}", f"--cfg.aux.tokenizer={folder}"]
-    flags += ["--cfg=text", "--cfg.aux.system_prompt=S", f"--cfg.aux.data={sums_data}"]
+    flags = [
+        *TINY_TEXT[:5],
+        "--cfg.model.backbone.config.num_embed=45519",
+        f"--cfg.aux.tokenizer={folder}",
+    ]
+    flags += [f"--cfg.{split}_ds.prompt_template=" for split in ("train", "eval")]
+    flags += ["--cfg.aux.system_prompt=S", f"--cfg.aux.data={sums_data}"]
     first = trainer_of(*flags, f"--cfg.workdir={tmp_path}")
     start_without_training(*flags, f"--cfg.workdir={tmp_path}")
     later = opened(tmp_path).recipe

@@ -4,7 +4,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import TINY_TEXT, record_of, result_file, run, weights, write_pairs
+from helpers import TINY_TEXT, record_of, run, weights, write_pairs
 from reports import Page
 
 from diffcanvas.data import CanvasDataset
@@ -64,7 +64,7 @@ def test_a_mixed_run_resumes_exactly_and_records_what_it_left_out(tmp_path, monk
     again = ["eval", f"--cfg.workdir={tmp_path}/parts", f"--out={tmp_path}/out"]
     run(*again)
     run(*again, f"--examples={tmp_path}/f.json", "--cfg.eval_ds.skip_long=True")
-    assert result_file(tmp_path / "out")["entropy_bound"]["too_long"] == 2
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["entropy_bound"]["too_long"] == 2
     assert "2 more were left out" in (tmp_path / "out/report.html").read_text()
     capsys.readouterr()
     run("predict", tmp_path / "f.json", again[1], "--json", "--cfg.eval_ds.skip_long=True")

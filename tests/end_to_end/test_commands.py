@@ -39,7 +39,7 @@ from diffcanvas.model.engine.engine import Engine
 from diffcanvas.training.checkpointer import Saver
 from diffcanvas.training.logs.events import Writer
 from diffcanvas.training.logs.means import IntervalMeans
-from diffcanvas.training.weights import params_at
+from diffcanvas.training.weights import Weights
 from diffcanvas.workdir.folder import Workdir
 
 PAIRS = puzzles(5, seed=9)
@@ -250,15 +250,15 @@ def test_an_override_that_a_command_does_not_use_is_named(workdir, capsys, confi
 
 
 def test_200_flipped_bits_across_a_checkpoint_s_files_are_each_refused(workdir):
-    trainer, folder = opened(workdir).recipe, Workdir(workdir)
+    stored = Weights(opened(workdir).recipe, Workdir(workdir), None)
     files = sorted(path for path in (workdir / "checkpoints/ckpt_7").rglob("*") if path.is_file())
     rng = random.Random(0)
     for path in itertools.islice(itertools.cycle(files), 200):
         flip(path, bit := rng.randrange(8 * path.stat().st_size))
         with pytest.raises(UserError, match=r"ckpt_7.* (is damaged|has format version)"):
-            params_at(trainer, folder, 7)
+            stored.params(7)
         flip(path, bit)
-    assert params_at(trainer, folder, 7)
+    assert stored.params(7)
 
 
 def test_training_goes_back_to_the_last_good_checkpoint(workdir, finished, train, capsys):

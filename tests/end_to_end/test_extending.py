@@ -84,6 +84,7 @@ def test_a_line_in_the_registry_gives_a_task_its_name(monkeypatch, capsys):
 def test_an_objective_is_one_file(puzzle_data):
     sys.path.append(".")
     flags = [f"--cfg.aux.data={puzzle_data}", "--cfg.model.objective=py::one_shot.OneShot()"]
+    flags += ["--cfg.train_losses={}", "--cfg.model.backbone.recurrence=None"]
     run("train", *TINY, *flags, "--cfg.num_train_steps=20", "--cfg.log_metrics_every=20")
     first, last = read_curves("runs/sudoku")
     assert first["losses/total"] == first["losses/one_shot"] > last["losses/one_shot"]

@@ -110,7 +110,7 @@ numpy.save("{tuned}/peer.npy", peer(prompt, decoder_input_ids=canvas).logits.det
 
 def test_an_int8_base_holds_the_experts_in_8_bits_and_stays_close(reference):
     trainer = trainer_of("--cfg=sudoku_lora", *SMALL, "--cfg.model.lora.base_dtype=int8")
-    frozen = trainer.trainstep.frozen_weights()["frozen"]
+    frozen = trainer.init_state(skip_optimizer=True).collections["frozen"]
     experts = frozen["layer_0"]["mlp"]["linear"]["w"]
     assert isinstance(experts, Quantized) and experts.values.dtype == np.int8
     assert size_in_bytes(frozen) < 0.4 * size_in_bytes(reference.params)

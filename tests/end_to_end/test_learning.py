@@ -1,9 +1,12 @@
 """The main job, made small: the Gemma model learns, as its evaluator shows during training."""
 
-from helpers import read_results, run, scalars
+import os
+
+import pytest
+from helpers import read_results, result_file, run, scalars, spawn
 
 
-def test_the_small_gemma_learns_to_solve_held_out_puzzles_with_and_without_search(tmp_path):
+def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
     run(
         "generate", "--count=300", "--easy_share=1", "--eval_fraction=0.2", f"--out={tmp_path}/data"
     )
@@ -20,15 +23,24 @@ def test_the_small_gemma_learns_to_solve_held_out_puzzles_with_and_without_searc
         "--cfg.model.backbone.config.head_dim=16",
         "--cfg.validation_examples=0",
         "--cfg.evals.margin.sampler.steps=32",
-        "--cfg.evals.search.sampler.steps=64",
-        "--cfg.evals.search.run=py::kauldron.kd:evals.Once(250)",
         "--cfg.evals.margin.run=py::kauldron.kd:evals.EveryNSteps(250)",
         "--cfg.evaluate_at_end=False",  # So all results come from inside the loop.
     )
-    before, search, after = (m for x in read_results(tmp_path / "run") for m in x.metrics.values())
-    assert search["sudoku_accuracy_easy"] > 0.3
-    assert 1 < search["denoising_steps"] < 64  # It stops by itself on the puzzles that it solves.
+    before, after = (result.metrics["margin"] for result in read_results(tmp_path / "run"))
     assert before["sudoku_blank_accuracy"] < 0.2  # Chance is a ninth.
     assert after["sudoku_blank_accuracy"] > 0.6
     assert after["sudoku_accuracy_easy"] > 0.3
     assert list(scalars(tmp_path / "run/margin")["metrics/sudoku_accuracy"]) == [0, 250]
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_main_recipe_s_search_solves_held_out_puzzles(tmp_path):
+    flags = ["--cfg=sudoku:quick", f"--cfg.workdir={tmp_path}", "--cfg.num_train_steps=1000"]
+    flags += ["--cfg.train_ds.default_data.easy_share=1.0", "--cfg.evals.search.sampler.steps=100"]
+    job = spawn("train", *flags, env=os.environ | {"XLA_FLAGS": ""})  # Optimised, it trains faster.
+    output = job.communicate()[0]
+    assert job.returncode == 0, output
+    search = result_file(tmp_path)["search"]
+    assert search["sudoku_accuracy"] > 0.6
+    assert search["denoising_steps"] < 80  # It stops by itself on the puzzles that it solves.

@@ -76,7 +76,7 @@ def test_a_job_on_a_mesh_with_microbatches_equals_one_on_a_single_device(tmp_pat
     [
         ("--cfg.mesh.data=3", "does not divide 1 devices"),
         ("--cfg.mesh.experts=tensor", "Mesh.experts must be data, model or none"),
-        ("--cfg.mesh=py::diffcanvas.model.Margin()", "must be a diffcanvas.model.Mesh"),
+        ("--cfg.mesh=py::diffcanvas.model.Margin()", "must be a Mesh"),
     ],
 )
 def test_a_mesh_that_cannot_be_is_refused(flag, message):

@@ -26,9 +26,9 @@ from reports import (
     sudokus,
 )
 
-from diffcanvas.common.trees import short_hash
 from diffcanvas.common.errors import UserError
 from diffcanvas.common.files import write_lines
+from diffcanvas.common.trees import short_hash
 from diffcanvas.data import Task
 from diffcanvas.evaluation import (
     CountdownScorer,

@@ -157,7 +157,8 @@ with konfig.imports():
 
 def get_config():
     cfg = text.get_config()
-    cfg.schedules = {{"learning_rate": optax.linear_schedule(cfg.ref.aux.learning_rate, 0.0, {length})}}
+    schedule = optax.linear_schedule(cfg.ref.aux.learning_rate, 0.0, {length})
+    cfg.schedules = {{"learning_rate": schedule}}
     cfg.optimizer = optax.sgd(cfg.ref.schedules["learning_rate"])
     return cfg
 """

@@ -33,7 +33,7 @@ from kauldron import kd, konfig
 
 from diffcanvas.data import CanvasDataset
 from diffcanvas.training.cfg import files, references
-from diffcanvas.training.weights import params_at
+from diffcanvas.training.weights import Weights
 from diffcanvas.workdir.folder import Workdir
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -269,7 +269,7 @@ def test_init_transforms_run_before_and_after_the_optimizer_starts(tmp_path):
     state = trainer.init_state()
     assert {float(x.max()) for x in jax.tree.leaves(state.params)} == {1}
     assert {float(x.min()) for x in jax.tree.leaves(state.opt_state)} == {2}
-    untuned = params_at(trainer, Workdir(tmp_path), 0)
+    untuned = Weights(trainer, Workdir(tmp_path), None).params(0)
     assert {float(x.max()) for x in jax.tree.leaves(untuned)} == {1}
     assert trainer.init_state(skip_transforms=True, skip_optimizer=True).opt_state is None
 

@@ -72,7 +72,7 @@ class Draws(model.Denoising):
 def test_an_objective_that_knows_nothing_of_parts_draws_new_noise_for_each(puzzle_data):
     trainer = trainer_of(*TINY, f"--cfg.aux.data={puzzle_data}")
     trainer = trainer.replace(
-        model=trainer.model.clone(objective=Draws(noise=model.MaskingNoise()))
+        model=trainer.model.clone(objective=Draws(noise=model.MaskingNoise())), train_losses={}
     )
     _, collections, losses, _ = one_step(trainer, 2)
     noise = np.array(collections["kept"]["objective"]["noise"])
@@ -86,7 +86,12 @@ def test_frozen_weights_open_whatever_the_number_of_microbatches():
         "--cfg.aux.tokenizer=cells",
         "--cfg.microbatches=3",
     ]
-    assert "layer_0" in trainer_of("--cfg=sudoku_lora", *flags).trainstep.frozen_weights()["frozen"]
+    assert (
+        "layer_0"
+        in trainer_of("--cfg=sudoku_lora", *flags)
+        .init_state(skip_optimizer=True)
+        .collections["frozen"]
+    )
 
 
 @pytest.mark.parametrize(("count", "message"), [(3, "multiple of 3"), (0, "at least 1")])

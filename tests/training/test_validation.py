@@ -161,7 +161,7 @@ def test_by_default_the_best_step_has_the_lowest_validation_loss(whole):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("checkpointer.best_metric_path=exact_match", "are: train, entropy_bound, validation"),
+        ("checkpointer.best_metric_path=exact_match", "are: train, validation, entropy_bound"),
         ("checkpointer.best_metric_path=train.los", "has only loss, canvas, encoder, right"),
         ("checkpointer.best_metric_path=train.loss", "multiples of log_metrics_every"),
         ("model.objective.noise=Margin", "a kind of noise"),

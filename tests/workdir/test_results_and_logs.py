@@ -8,7 +8,7 @@ from helpers import TINY_TEXT, flip, read_curves, read_held_out, read_results, r
 from tensorboard.backend.event_processing import event_file_loader
 from tensorboard.util import tensor_util
 
-from diffcanvas.training import following
+from diffcanvas.training.weights import Weights
 from diffcanvas.workdir import folder, watching
 
 TAG = "metrics/denoising_steps"
@@ -58,13 +58,14 @@ def test_tensorboard_keeps_the_final_scores_and_every_other_result(workdir, tmp_
     assert len(read_results(workdir)) == 6
 
 
-def test_an_out_folder_takes_a_repeat_but_no_other_result(workdir, tmp_path):
-    flags = [f"--cfg.workdir={workdir}", f"--out={tmp_path}/out"]
-    run("eval", *flags)
-    run("eval", *flags)
-    for other in ("--step=1", "--cfg.seed=1", "--cfg.model.backbone.dtype=bfloat16"):
-        with pytest.raises(ValueError, match="holds the result of another"):
-            run("eval", *flags, other)
+def test_an_out_folder_has_the_latest_result_on_top_and_keeps_the_others(workdir, tmp_path):
+    for flags in ([], [], ["--cfg.seed=1"], ["--step=1"]):
+        run("eval", f"--cfg.workdir={workdir}", f"--out={tmp_path}/out", *flags)
+    found = read_results(tmp_path / "out")
+    seeds = [(x.step, x.details["setups"]["ddim_steps2"]["settings"]["seed"]) for x in found]
+    assert seeds == [(1, "0"), (3, "0"), (3, "1")]
+    assert str(found[0].folder) == f"{tmp_path}/out"
+    assert all(result.rows() and result.examples("ddim_steps2") for result in found)
 
 
 def test_a_sweep_that_is_replaced_is_kept(tmp_path):
@@ -87,15 +88,15 @@ def test_the_follower_names_the_steps_that_were_deleted_before_or_while_it_read(
     workdir, monkeypatch, capsys
 ):
     shutil.rmtree(workdir / "checkpoints/ckpt_1")
-    params_at, doomed = following.weights.params_at, workdir / "checkpoints/ckpt_2"
+    params, doomed = Weights.params, workdir / "checkpoints/ckpt_2"
 
-    def read_while_it_is_deleted(recipe, folder, step, **options):
+    def read_while_it_is_deleted(self, step, **options):
         if step == 2:
             shutil.rmtree(doomed / "default")
             threading.Timer(1, shutil.rmtree, [doomed]).start()
-        return params_at(recipe, folder, step, **options)
+        return params(self, step, **options)
 
-    monkeypatch.setattr(following.weights, "params_at", read_while_it_is_deleted)
+    monkeypatch.setattr(Weights, "params", read_while_it_is_deleted)
     run("eval", f"--cfg.workdir={workdir}", "--follow", "--sampler=DDIM(steps=1)")
     said = capsys.readouterr().err
     assert "steps [1, 2] have no result" in said

@@ -48,6 +48,9 @@ def from_record(workdir: Workdir, flags: Flags, unused: tuple[str, ...] = ()) ->
     run = require_run(workdir)
     config = {name: value for name, value in run.config.items() if name not in _ONE_JOB}
     cfg = references.from_settings(dataclasses.replace(run, config=config))
+    ranked_by = config.get("checkpointer", {}).get("best_metric_path")
+    if flags.get("checkpointer.best_metric_path", ranked_by) != ranked_by:
+        flags = {"checkpointer.best_mode": "None", **flags}  # The mode was another metric's.
     overrides.apply_all(cfg, {**flags, "workdir": str(workdir)})
     references.check_derived(run, references.to_json(cfg), [*flags, *unused])
     return cfg

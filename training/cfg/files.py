@@ -36,8 +36,9 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     cfg = module.get_config(*_arguments(module, argument, flags))
     # A user's config that starts from a bundled one must not train in that one's workdir.
     bundled = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
-    if not cfg.get("workdir") or cfg.workdir in bundled:
-        cfg.workdir = f"runs/{path.stem}"
+    inherited, quick, _ = str(cfg.get("workdir") or "").partition("_quick")
+    if not inherited or inherited in bundled:
+        cfg.workdir = f"runs/{path.stem}{quick}"
     overrides.apply_all(cfg, flags)
     return cfg
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...common.trees import Json, by_name, callable_name, is_under, map_nodes
+from ...common.trees import Json, by_name, callable_name, map_nodes
 
 _RENAMED = {
     "coached": "teacher_forcing",
@@ -90,10 +90,7 @@ def settings_from_2(config: Json, aux_links: dict[str, list[str]]) -> Json:
     links["num_train_steps"] = [
         name
         for name, value in flat.items()
-        if is_under(name, ("schedules", "optimizer"))
-        and type(value) is int
-        and value == config["num_train_steps"]
-        and "warm" not in name.rpartition(".")[2]
+        if type(value) is int and value == config["num_train_steps"] and _is_length(flat, name)
     ]
     for name, schedule in config.get("schedules", {}).items():
         links[f"schedules.{name}"] = _copies(config["optimizer"], schedule, "optimizer")
@@ -158,6 +155,17 @@ def _moved(field: str, moved: dict[str, str]) -> str:
 def _is_our_schedule(flat: Json, argument: str) -> bool:
     qualname = flat.get(f"{argument.rpartition('.')[0]}.__qualname__")
     return qualname in ("diffcanvas.training:trapezoid", "diffcanvas.training:cosine")
+
+
+def _is_length(flat: Json, argument: str) -> bool:
+    """Whether a field may be the length of a schedule."""
+    parent, _, key = argument.rpartition(".")
+    if _is_our_schedule(flat, argument):
+        return key in ("1", "steps")
+    is_schedule = parent.startswith("schedules.") or "schedule" in flat.get(
+        f"{parent}.__qualname__", ""
+    )
+    return is_schedule and "warm" not in key
 
 
 def _copies(node: object, original: Json, path: str) -> list[str]:
