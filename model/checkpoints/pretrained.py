@@ -184,29 +184,22 @@ class Pretrained:
             shardings = jax.tree.map(lambda x: x.sharding, leaf)
             narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)
             return jax.block_until_ready(narrow(wide, parameters.input_axes(path), "int8"))
-        # Devices that hold other columns of the same rows share one read of them.
-        rows = functools.cache(functools.partial(self._read_rows, path, leaf.shape, leaf.dtype))
-        read = functools.partial(self._cut, rows, path, leaf.shape)
+        read = self._shard_reader(path, leaf.shape, leaf.dtype)
         weight = jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
         if watch:
             watch(path, weight)
         return weight
 
-    def read_slice(
-        self, path: str, shape: tuple[int, ...], dtype: Any, index: tuple[slice, ...]
-    ) -> np.ndarray:
-        """Reads one device's shard of a weight into our layout, a few MiB at a time."""
-        return self._cut(functools.partial(self._read_rows, path, shape, dtype), path, shape, index)
-
-    def _cut(
-        self,
-        read_rows: Callable[[range], np.ndarray],
-        path: str,
-        shape: tuple[int, ...],
-        index: tuple[slice, ...],
-    ) -> np.ndarray:
+    def _shard_reader(self, path: str, shape: tuple[int, ...], dtype: Any) -> Callable:
+        """Returns a function that reads one device's shard of a weight, a few MiB at a time."""
         axis = self.storage(path, len(shape)).row_axis
-        return read_rows(range(shape[axis])[index[axis]])[*index[:axis], :, *index[axis + 1 :]]
+        # Devices that hold other columns of the same rows share one read of them.
+        read_rows = functools.cache(functools.partial(self._read_rows, path, shape, dtype))
+
+        def read(index: tuple[slice, ...]) -> np.ndarray:
+            return read_rows(range(shape[axis])[index[axis]])[*index[:axis], :, *index[axis + 1 :]]
+
+        return read
 
     def _read_rows(self, path: str, shape: tuple[int, ...], dtype: Any, rows: range) -> np.ndarray:
         """Reads a range of a weight's stored rows into our layout."""

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -59,16 +59,13 @@ class Tensors(abc.ABC):
         size = tensor.rows * tensor.row_bytes
         if stop - start == tensor.rows > 1 and size > WHOLE_READ_LIMIT:
             raise CheckpointError(f"{name} has {size:,} bytes, over 8 MiB: read it in row ranges.")
-        return self._read(name, start, stop)
+        rows = np.empty((stop - start, *tensor.shape[1:]), tensor.dtype)
+        self.fill(name, start, rows)
+        return rows
 
     def read_rows(self, name: str, rows: Sequence[int]) -> np.ndarray:
         """Reads arbitrary rows, such as the embeddings of the tokens that a task uses."""
         return np.concatenate([self.read(name, 0, 0)] + [self.read(name, r, r + 1) for r in rows])
-
-    def blocks(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Yields rows `start:stop`, in the pieces that `fill` reads."""
-        for first, last in self._pieces(name, start, stop):
-            yield self._read(name, first, last)
 
     def fill(self, name: str, start: int, target: np.ndarray) -> None:
         """Copies the rows from `start` on into `target`, a few pieces at a time.
@@ -82,11 +79,6 @@ class Tensors(abc.ABC):
 
         size = self._rows_in_a_piece(name) * self.info(name).row_bytes
         in_parallel(copy, self._pieces(name, start, start + len(target)), size)
-
-    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, *self.index[name].shape[1:]), self.index[name].dtype)
-        self.fill(name, start, rows)
-        return rows
 
     def _pieces(self, name: str, start: int, stop: int) -> list[tuple[int, int]]:
         self._check_rows(name, start, stop)

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def attend(
         return attend_mosaic(q, runs)
     # cuDNN cannot compile without a GPU driver, so a plan for absent devices uses the plain form.
     if not devices.absent_device and _cudnn_accepts(q, runs):
-        return attend_fused("cudnn", q, runs)
+        return attend_fused(q, runs)
     return attend_plain(q, runs)
 
 
@@ -107,27 +107,23 @@ def attend_mosaic(
     return tokamax.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation="mosaic")
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.custom_jvp
 def attend_fused(
-    kernel: Literal["xla", "cudnn"],
-    q: Float[Array, "batch queries heads size"],
-    runs: Sequence[Keys],
+    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch queries heads size"]:
-    """Runs a fused kernel on each run of keys, and weights the results by their softmax totals.
+    """Runs cuDNN's kernel on each run of keys, and weights the results by their softmax totals.
 
     The kernel returns log-totals, which reach 30 and more. There bfloat16 has a spacing of 1/8, so
-    they must stay in float32. The kernel "xla" stands in for cuDNN in tests.
+    they must stay in float32.
     """
-    attend_to = {"xla": _by_xla, "cudnn": _by_cudnn}[kernel]
-    outputs, log_totals = zip(*(attend_to(q, run) for run in runs), strict=True)
+    outputs, log_totals = zip(*(_by_cudnn(q, run) for run in runs), strict=True)
     shares = jax.nn.softmax(jnp.stack(log_totals), 0)[..., None]
     return (shares * jnp.stack(outputs)).sum(0).astype(q.dtype)
 
 
-type _Partial = tuple[Float[Array, "batch queries heads size"], Float[Array, "batch queries heads"]]
-
-
-def _by_cudnn(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partial:
+def _by_cudnn(
+    q: Float[Array, "batch queries heads size"], run: Keys
+) -> tuple[Float[Array, "batch queries heads size"], Float[Array, "batch queries heads"]]:
     # `jax.nn.dot_product_attention` calls this, and rounds the logarithms to the output's type.
     from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
 
@@ -138,14 +134,6 @@ def _by_cudnn(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partia
     return output, log_total.swapaxes(1, 2)
 
 
-def _by_xla(q: Float[Array, "batch queries heads size"], run: Keys) -> _Partial:
-    wide, k, v = (x.astype(jnp.float32) for x in (q, run.k, run.v))
-    output, log_total = jax.nn.dot_product_attention(
-        wide, k, v, mask=_whole_mask(q, run), scale=1.0, return_residual=True
-    )
-    return output.astype(q.dtype), log_total
-
-
 def _whole_mask(
     q: Float[Array, "batch queries heads size"], run: Keys
 ) -> Bool[Array, "batch 1 queries keys"]:
@@ -154,7 +142,7 @@ def _whole_mask(
 
 
 @attend_fused.defjvp
-def _attend_fused_jvp(kernel: str, primals: tuple, tangents: tuple) -> tuple:
+def _attend_fused_jvp(primals: tuple, tangents: tuple) -> tuple:
     # JAX gives the softmax totals no gradient, so derivatives come from the plain form.
     return jax.jvp(attend_plain, primals, tangents)
 
@@ -162,7 +150,7 @@ def _attend_fused_jvp(kernel: str, primals: tuple, tangents: tuple) -> tuple:
 def _cudnn_accepts(q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]) -> bool:
     """JAX checks the dtype, the head size and the card while it traces."""
     try:
-        jax.eval_shape(functools.partial(attend_fused, "cudnn"), q, runs)
+        jax.eval_shape(attend_fused, q, runs)
     except (NotImplementedError, RuntimeError, ValueError):
         return False
     return True

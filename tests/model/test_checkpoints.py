@@ -82,7 +82,7 @@ def test_any_slice_of_any_weight_is_read_exactly(reference, data):
     index = tuple(
         slice(a, data.draw(st.integers(a + 1, n))) for a, n in zip(starts, whole.shape, strict=True)
     )
-    part = model.Pretrained(str(REFERENCE)).read_slice(path, whole.shape, whole.dtype, index)
+    part = model.Pretrained(str(REFERENCE))._shard_reader(path, whole.shape, whole.dtype)(index)
     np.testing.assert_array_equal(part, np.asarray(whole)[index])
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import subprocess
 import sys
@@ -117,8 +118,10 @@ def test_quantized_weights_include_the_experts_and_stay_close(reference, name, d
 def test_the_26b_shape_is_the_gemma_package_s_preset():
     from gemma import gm
 
-    preset = model.GemmaConfig.from_gemma(gm.nn.Gemma4_26B_A4B.config)
-    assert preset == diffusion_gemma.CONFIG_26B
+    preset, ours = gm.nn.Gemma4_26B_A4B.config, dataclasses.fields(model.GemmaConfig)
+    fields = {field.name: getattr(preset, field.name, field.default) for field in ours}
+    fields["attention_types"] = "".join(kind.name[0] for kind in preset.attention_types)
+    assert model.GemmaConfig(**fields) == diffusion_gemma.CONFIG_26B
 
 
 def test_the_model_package_imports_without_the_training_stack():

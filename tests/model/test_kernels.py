@@ -276,16 +276,30 @@ def value_and_gradients(f, args):
     return jax.jit(lambda *args: (f(*args), *grads(*args)))(*args)
 
 
+@pytest.fixture
+def xla_for_cudnn(monkeypatch):
+    def by_xla(q, run):
+        wide, k, v = (x.astype(jnp.float32) for x in (q, run.k, run.v))
+        output, log_total = jax.nn.dot_product_attention(
+            wide, k, v, mask=attention._whole_mask(q, run), scale=1.0, return_residual=True
+        )
+        return output.astype(q.dtype), log_total
+
+    monkeypatch.setattr(attention, "_by_cudnn", by_xla)
+
+
+@pytest.mark.usefixtures("xla_for_cudnn")
 def test_fused_attention_over_two_runs_equals_one_softmax_in_value_and_gradient():
     args, runs, whole = attention_case()
-    ours = value_and_gradients(lambda q, k, v: attention.attend_fused("xla", q, runs(k, v)), args)
+    ours = value_and_gradients(lambda q, k, v: attention.attend_fused(q, runs(k, v)), args)
     for pair in zip(ours, value_and_gradients(whole, args), strict=True):
         assert_close(*pair, 1e-5)
 
 
+@pytest.mark.usefixtures("xla_for_cudnn")
 def test_in_bfloat16_the_merge_of_two_runs_is_as_exact_as_its_output():
     (q, k, v), runs, whole = attention_case(jnp.bfloat16, 64, 128, 64)  # Scores reach 30.
-    ours = jax.jit(lambda: attention.attend_fused("xla", q, runs(k, v)))()
+    ours = jax.jit(lambda: attention.attend_fused(q, runs(k, v)))()
     assert_close(ours, jax.jit(whole)(q, k, v), 0.003)
 
 

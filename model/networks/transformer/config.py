@@ -1,7 +1,7 @@
 """The shape and arithmetic of a transformer. The defaults are DiffusionGemma's."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....common.errors import UserError
 from ....common.ranges import Count, NonNegative, Positive, Share, Whole, check_fields
@@ -153,10 +153,3 @@ class GemmaConfig:
             self.global_rope_scaling,
             self.num_heads,
         )
-
-    @classmethod
-    def from_gemma(cls, preset: Any) -> "GemmaConfig":
-        """Converts a `TransformerConfig`, such as `gm.nn.Gemma4_26B_A4B.config`."""
-        fields = {f.name: getattr(preset, f.name, f.default) for f in dataclasses.fields(cls)}
-        fields["attention_types"] = "".join(kind.name[0] for kind in preset.attention_types)
-        return cls(**fields)  # type: ignore[arg-type]
