@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..common.shapes import Float, Int, Key
+from ..common.shapes import Bool, Float, Int, Key
 from ..layout import Layout
 from .ops.readout import Readout
 
@@ -87,6 +87,11 @@ def widened(cache: Cache, capacity: int) -> Cache:
         return jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
 
     return cache._replace(layers=jax.tree.map(pad, cache.layers))
+
+
+def by_row[T](condition: Bool[Array, "batch"], then: T, otherwise: T) -> T:
+    """Takes each row from one of two batch-first pytrees."""
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(condition, a, b), then, otherwise)
 
 
 def known_tokens(

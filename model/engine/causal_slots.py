@@ -9,7 +9,7 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.shapes import Float, Int
-from ..backbone import IDLE, Backbone, Cache, Params
+from ..backbone import IDLE, Backbone, Cache, Params, widened
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
 from .slots import Decoder, Reader, Seen, Slots
@@ -30,8 +30,8 @@ class _PredictingReader(Reader):
     def prefill(
         self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
     ) -> Cache:
-        hidden, cache = self.read(capacity, params, tokens, count)
-        return self._with_token(params, hidden, count, cache)
+        hidden, cache = self.backbone.encode(params, tokens, count)
+        return self._with_token(params, hidden, count, widened(cache, capacity))
 
     def extend(
         self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache

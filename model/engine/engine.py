@@ -13,7 +13,7 @@ import copy
 import dataclasses
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -25,13 +25,11 @@ from ...common.shapes import Int
 from ..backbone import Cache, Params
 from ..placement import for_sampling, place
 from ..sharding import Mesh
-from .prepared import Prepared, Programs
+from .prepared import Programs
 from .slots import Decoder, Slots
 from .trace import Pass, describe, written
 
 _UNTIL_ONE_FINISHES = 2**31 - 1
-
-type Watch = Callable[[Int[np.ndarray, "slots canvas"]], None]
 
 
 class Clock(Protocol):
@@ -100,7 +98,7 @@ class Engine:
         self.params = place(params, weights)
         self.shared_prefix = np.array(() if prefill_chunk else shared_prefix, np.int32)
         sizes = (self.buckets, prefill_chunk, shared := len(self.shared_prefix))
-        self.programs = Prepared(Programs(decoder, weights, arrangement, slots, *sizes))
+        self.programs = Programs(decoder, weights, arrangement, slots, *sizes).executors()
         if shared:
             prefix = _padded(self.shared_prefix, shared)
             self.prefix_cache = self.programs.prefill[shared](self.params, *prefix)
@@ -124,7 +122,6 @@ class Engine:
         arrivals: Sequence[float] | None = None,
         reuse_slots: bool = True,
         clock: Clock = time,
-        watch: Watch | None = None,
     ) -> Iterator[Completion]:
         """Yields answers as they finish.
 
@@ -134,11 +131,9 @@ class Engine:
           arrivals: the requests' arrival times in seconds, in ascending order. Without them, a
             request arrives when a slot becomes free.
           reuse_slots: if False, batching is static: a batch waits for its slowest member.
-          watch: a callback that gets every slot's current answer after each pass. Once the batch
-            has shrunk, the running requests come first.
         """
         self._check(prompts)
-        batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock, watch)
+        batch = _Batch(self, prompts, seed, draws or [0] * len(prompts), clock)
         waiting = collections.deque(range(len(prompts)))
 
         def next_has_arrived() -> bool:
@@ -161,17 +156,18 @@ class Engine:
             if batch.running:
                 # Each return to the host stalls the device, so it runs on for as long as it can.
                 # But while a slot is free, a new arrival must not wait for a whole canvas.
-                one_pass = watch or (reuse_slots and waiting and batch.free)
-                yield from batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES)
+                one_pass = reuse_slots and waiting and batch.free
+                yield from batch.collect(batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES))
 
     def trace(self, prompt: Int[np.ndarray, "length"], *, seed: int = 0) -> list[Pass]:
         """Records every pass on the way to the answer that `generate` would give."""
         self._check([prompt])
-        passes: list[Pass] = []
-        before = np.zeros(0, int)
-
-        def watch(_: object) -> None:
-            nonlocal before
+        batch = _Batch(self, [prompt], seed, [0], time)
+        list(batch.admit(0, None))
+        batch.narrow()
+        passes, before = [], np.zeros(0, int)
+        while batch.running:
+            status = batch.denoise(1)
             slot, so_far = batch.first_slot(), copy.deepcopy(batch.running[0])
             after, step, canvas = written(self.decoder, slot), so_far.steps, so_far.canvases
             so_far.add(slot.answer.tolist(), self.decoder.stop_tokens)
@@ -179,12 +175,7 @@ class Engine:
             positions = describe(before, after, slot)
             passes.append(Pass(step + int(slot.step), canvas, *positions, doubt, so_far.tokens))
             before = after if slot.active else after[:0]
-
-        batch = _Batch(self, [prompt], seed, [0], time, watch)
-        list(batch.admit(0, None))
-        batch.narrow()
-        while batch.running:
-            list(batch.denoise(1))
+            list(batch.collect(status))
         return passes
 
     def _check(self, prompts: Sequence[Int[np.ndarray, "length"]]) -> None:
@@ -204,11 +195,9 @@ class _Batch:
         seed: int,
         draws: Sequence[int],
         clock: Clock,
-        watch: Watch | None,
     ) -> None:
         self._engine, self._programs, self._params = engine, engine.programs, engine.params
-        self._prompts, self._seed, self._clock, self._watch = prompts, seed, clock, watch
-        self._draws = draws
+        self._prompts, self._seed, self._draws, self._clock = prompts, seed, draws, clock
         self._runner, self._narrower = self._programs.run, dict(self._programs.narrower)
         self._slots = self._programs.idle()  # Donated to each program that changes it.
         self._start = clock.monotonic()
@@ -231,7 +220,7 @@ class _Batch:
             cache = self._programs.prefill[tokens.shape[1]](self._params, tokens, count)
         for tokens, count in later:
             if self.running:  # Denoise between chunks, so that a long prompt stalls no one.
-                yield from self.denoise(1)
+                yield from self.collect(self.denoise(1))
             cache = self._programs.extend[tokens.shape[1]](self._params, tokens, count, cache)
         request = Completion(index, freed if arrival is None else arrival)
         if self._engine.decoder.token_by_token:
@@ -239,12 +228,22 @@ class _Batch:
             request.first_canvas = self.now()
         self._begin_canvas(slot, request, cache)
 
-    def denoise(self, passes: int) -> Iterator[Completion]:
-        """Runs until a canvas finishes, for at most `passes`, and yields the complete answers."""
-        status = np.asarray(self._turn() if self._turning else self._run(passes))  # Blocks.
+    def denoise(self, passes: int) -> Int[np.ndarray, "slots 2+canvas"]:
+        """Runs until a canvas finishes, for at most `passes`, and returns the slots' status."""
+        if self._turning:
+            count = self._engine.slots
+            turning, keys = np.zeros(count, bool), np.zeros((count, 2), np.uint32)
+            while self._turning:
+                slot, key = self._turning.popitem()
+                turning[slot], keys[slot] = True, key
+            self._slots, status = self._programs.turn(self._params, self._slots, turning, keys)
+        else:
+            self._slots, status = self._runner(self._params, self._slots, np.int32(passes))
+        return np.asarray(status)  # Blocks.
+
+    def collect(self, status: Int[np.ndarray, "slots 2+canvas"]) -> Iterator[Completion]:
+        """Commits the canvases that have finished, and yields the complete answers."""
         active, steps, canvases = status[:, 0], status[:, 1], status[:, 2:]
-        if self._watch:
-            self._watch(canvases)
         for slot in [slot for slot in self.running if not active[slot]]:
             request, canvas = self.running[slot], canvases[slot]
             if self._commit(request, canvas, int(steps[slot])):
@@ -262,7 +261,7 @@ class _Batch:
 
     def narrow(self) -> None:
         """Shrinks to the smallest batch that holds the running requests. No more can then join."""
-        for size in [size for size in self._narrower if size >= len(self.running)]:
+        for size in sorted((n for n in self._narrower if n >= len(self.running)), reverse=True):
             narrow, self._runner = self._narrower.pop(size)
             kept = [*self.running, *(slot for slot, _ in self.free)][:size]
             self._slots = narrow(self._slots, np.array(kept, np.int32))
@@ -274,18 +273,6 @@ class _Batch:
         memory = self._slots.memory if self._engine.decoder.token_by_token else ()
         small = self._slots._replace(cache=(), state=(), memory=memory)  # type: ignore[arg-type]
         return jax.tree.map(lambda x: x[0], multihost_utils.process_allgather(small, tiled=True))
-
-    def _run(self, passes: int) -> jax.Array:
-        self._slots, status = self._runner(self._params, self._slots, np.int32(passes))
-        return status
-
-    def _turn(self) -> jax.Array:
-        turning, keys = np.zeros(self._engine.slots, bool), np.zeros((self._engine.slots, 2), "u4")
-        while self._turning:
-            slot, key = self._turning.popitem()
-            turning[slot], keys[slot] = True, key
-        self._slots, status = self._programs.turn(self._params, self._slots, turning, keys)
-        return status
 
     def _begin_canvas(self, slot: int, request: Completion, cache: Cache) -> None:
         padded, _ = _padded(self._prompts[request.index], self._engine.buckets[-1])

@@ -1,6 +1,7 @@
 """Compiles a decoder's functions ahead of time, for every shape that a request can need."""
 
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,25 +107,10 @@ class Programs:
                 build("run", (), (weights, state, array()), (state, array()), 1, slots),
             )
 
-
-class Prepared:
-    """Holds a compiled `Executor` for each of the `Programs`."""
-
-    def __init__(self, programs: Programs) -> None:
-        def ready(program: Program) -> Executor:
-            return Executor(require(prepare(program)), program)
-
-        self.prefill = {size: ready(program) for size, program in programs.prefill.items()}
-        self.extend = {size: ready(program) for size, program in programs.extend.items()}
-        self.idle, self.insert = ready(programs.idle), ready(programs.insert)
-        self.run = ready(programs.run)
-        self.narrower = {
-            slots: (ready(narrow), ready(run)) for slots, (narrow, run) in programs.narrower.items()
-        }
-        if programs.extract:
-            self.extract = ready(programs.extract)
-        if programs.turn:
-            self.turn = ready(programs.turn)
+    def executors(self) -> types.SimpleNamespace:
+        """Compiles them all. The result has the same attributes, with an `Executor` for each."""
+        ready = jax.tree.map(lambda each: Executor(require(prepare(each)), each), vars(self))
+        return types.SimpleNamespace(**ready)
 
 
 def _placed(arrangement: Arrangement, x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:

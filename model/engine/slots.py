@@ -17,6 +17,7 @@ from ..backbone import (
     Denoised,
     Params,
     State,
+    by_row,
     known_tokens,
     pin,
     widened,
@@ -66,23 +67,18 @@ class Reader:
         self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
     ) -> Cache:
         """Encodes a prompt into a new cache with room for `capacity` tokens."""
-        return self.read(capacity, params, tokens, count)[1]
+        return widened(self.backbone.encode(params, tokens, count)[1], capacity)
 
     def extend(
         self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
     ) -> Cache:
         return self.backbone.encode(params, tokens, count, cache)[1]
 
-    def read(
-        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
-    ) -> tuple[Float[Array, "1 length embed"], Cache]:
-        hidden, cache = self.backbone.encode(params, tokens, count)
-        return hidden, widened(cache, capacity)
-
     def readout(self, params: Params) -> Readout:
         readout = self.backbone.readout(params)
-        narrowed = self.answer_tokens and not self.backbone.layout
-        return readout.only(self.answer_tokens or ()) if narrowed else readout
+        if self.answer_tokens and not self.backbone.layout:
+            return readout.only(self.answer_tokens)
+        return readout
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -191,14 +187,10 @@ class Decoder:
 
         The other slots take an ordinary step, so all share one read of the weights. See `run`.
         """
-
-        def choose(new: Array, old: Array) -> Array:
-            return jnp.where(turning.reshape(-1, *[1] * (old.ndim - 1)), new, old)
-
         finished, cache, backbone = slots.answer, slots.cache, cast(Any, self.backbone)
         bare = slots._replace(cache=Cache(cache.length, ()))  # `where` would copy the layers.
         fresh = self.fresh(bare.cache, finished[:, :0], seeds)  # Only a layout reads the prompt.
-        slots = jax.tree.map(choose, fresh, bare)
+        slots = by_row(turning, fresh, bare)
         cache = cache._replace(length=jnp.where(slots.active, cache.length, IDLE))
         count = turning * self.canvas_size
         denoised, cache = backbone.denoise_next(params, finished, count, slots.canvas, cache)

@@ -9,7 +9,7 @@ from jax import Array
 
 from ...common.ranges import Count, NonNegative, Share, Whole, check_fields
 from ...common.shapes import Bool, Float, Int, Key
-from ..backbone import Backbone, Cache, Params, State
+from ..backbone import Backbone, Cache, Params, State, by_row
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import cross_entropy
 from ..ops.softmax import Belief, summarize
@@ -203,7 +203,7 @@ class Rollout(Objective):
         draw = jax.random.uniform(jax.random.fold_in(part.key, 4), part.whole["canvas"].shape[:1])
         shown = part.take(draw) < self.self_conditioning
         first = self._denoising.first_state(backbone, params, episode["canvas"], cache, shown)
-        return _by_row(episode["age"] == 0, first, episode["state"])
+        return by_row(episode["age"] == 0, first, episode["state"])
 
     def _guess(
         self,
@@ -270,11 +270,7 @@ def _replace_ended(carry: Carry, new: Episode) -> Episode:
     # A batch may be padded to a short length bucket, but the carry has one shape for all steps.
     missing = carry["episode"]["prompt"].shape[1] - new["prompt"].shape[1]
     new["prompt"] = jnp.pad(new["prompt"], ((0, 0), (0, missing)), mode="edge")
-    return _by_row(carry["ended"], new, carry["episode"])
-
-
-def _by_row[T](condition: Bool[Array, "batch"], then: T, otherwise: T) -> T:
-    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(condition, a, b), then, otherwise)
+    return by_row(carry["ended"], new, carry["episode"])
 
 
 def _doubt_loss(doubt: Float[Array, "batch"], label: Bool[Array, "batch"]) -> Float[Array, "batch"]:

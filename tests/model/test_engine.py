@@ -11,7 +11,7 @@ from diffcanvas import model
 from diffcanvas.evaluation.sweep import Sweep
 from diffcanvas.evaluation.throughput import Limits
 from diffcanvas.model.engine import programs
-from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.engine import Engine, _Batch
 from diffcanvas.model.engine.slots import Decoder
 
 BACKBONE = model.Gemma(config=small_config(attention_types="L"))
@@ -84,30 +84,27 @@ class PassClock:
         self.now += seconds
 
 
-def on_a_fake_clock(slots):
-    real, clock = (
-        engine(slots, dataclasses.replace(DECODER, num_canvases=2, stop_tokens=())),
-        PassClock(),
-    )
+@pytest.fixture
+def on_a_fake_clock(monkeypatch):
+    clock, denoise = PassClock(), _Batch.denoise
 
-    class Ticking:
-        slots = real.slots
+    def one_timed_pass(batch, passes):
+        clock.sleep(0.1)
+        return denoise(batch, 1)
 
-        def generate(self, prompts, **options):
-            return real.generate(prompts, watch=lambda _: clock.sleep(0.1), **options)
-
-    return Ticking(), clock
+    monkeypatch.setattr(_Batch, "denoise", one_timed_pass)
+    return engine(1, dataclasses.replace(DECODER, num_canvases=2, stop_tokens=())), clock
 
 
-def test_time_in_the_queue_counts():
-    ticking, clock = on_a_fake_clock(1)
+def test_time_in_the_queue_counts(on_a_fake_clock):
+    ticking, clock = on_a_fake_clock
     done = ticking.generate(PROMPTS[:3], arrivals=[0.0, 0.1, 2.0], clock=clock)
     times = [(d.arrival, d.first_canvas, d.end) for d in done]
     np.testing.assert_allclose(times, [(0, 0.3, 0.6), (0.1, 0.9, 1.2), (2.0, 2.3, 2.6)])
 
 
-def test_a_sweep_point_equals_a_hand_calculation():
-    ticking, clock = on_a_fake_clock(1)
+def test_a_sweep_point_equals_a_hand_calculation(on_a_fake_clock):
+    ticking, clock = on_a_fake_clock
     sweep = Sweep(concurrency=[1], requests=4, limits=Limits(ttft_ms=301, time_per_token_ms=76))
     point = sweep.measure(
         ticking, PROMPTS, lambda picks, done: [True, False, False, False], clock=clock

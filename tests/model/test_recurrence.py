@@ -12,7 +12,7 @@ from helpers import DECODERS, REFERENCE, collate, small_config, tokens
 from diffcanvas import model
 from diffcanvas.data import sudoku
 from diffcanvas.model import lora
-from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.engine import Engine, _Batch
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer.positions import AxesByHead
 
@@ -145,13 +145,20 @@ class Waiting(model.Sampler):
         return model.Move(answer, answer, jax.random.uniform(view.key) < 0.1, answer, view.state)
 
 
-def test_the_batch_shrinks_around_the_last_requests_and_their_answers_stay_the_same():
+def test_the_batch_shrinks_around_the_last_requests_and_their_answers_stay_the_same(monkeypatch):
     decoder = Decoder(backbone=PLAIN, noise=model.MaskingNoise(), sampler=Waiting(), canvas_size=4)
     engine = Engine(decoder, params_of(PLAIN), slots=4, buckets=[6])
     prompts, found = [tokens(i, 2 + i % 4) for i in range(7)], {}
+    seen, collect = [], _Batch.collect
+
+    def recording(batch, status):
+        seen.append(status)
+        return collect(batch, status)
+
+    monkeypatch.setattr(_Batch, "collect", recording)
     for reuse in (True, False):
-        seen = []
-        done = engine.generate(prompts, reuse_slots=reuse, watch=seen.append)
+        seen.clear()
+        done = engine.generate(prompts, reuse_slots=reuse)
         found[reuse] = [(d.tokens, d.steps) for d in done], set(map(len, seen))
     assert found[True][0] == found[False][0]
     assert (found[True][1], found[False][1]) == ({4, 1}, {4})
