@@ -94,10 +94,15 @@ class Engine:
         began = time.perf_counter()
         self.decoder, self.slots = decoder, slots
         self.buckets, self.prefill_chunk = sorted(buckets), prefill_chunk
+        self.shared_prefix = np.array(() if prefill_chunk else shared_prefix, np.int32)
+        if (shared := len(self.shared_prefix)) > self.buckets[0]:
+            raise UserError(
+                f"A bucket of {self.buckets[0]} tokens is shorter than the shared prefix, which "
+                f"has {shared}. Use buckets that hold whole prompts, the prefix included."
+            )
         arrangement, weights = for_sampling(decoder.backbone, params, mesh or Mesh())
         self.params = place(params, weights)
-        self.shared_prefix = np.array(() if prefill_chunk else shared_prefix, np.int32)
-        sizes = (self.buckets, prefill_chunk, shared := len(self.shared_prefix))
+        sizes = (self.buckets, prefill_chunk, shared)
         self.programs = Programs(decoder, weights, arrangement, slots, *sizes).executors()
         if shared:
             prefix = _padded(self.shared_prefix, shared)

@@ -8,6 +8,7 @@ import pytest
 from helpers import small_config, tokens
 
 from diffcanvas import model
+from diffcanvas.common.errors import UserError
 from diffcanvas.evaluation.sweep import Sweep
 from diffcanvas.evaluation.throughput import Limits
 from diffcanvas.model.engine import programs
@@ -70,6 +71,11 @@ def test_answer_tokens_limit_what_is_written():
 def test_a_sampler_for_the_other_noise_is_refused():
     with pytest.raises(ValueError, match=r"Margin.*UniformNoise"):
         dataclasses.replace(DECODER, sampler=model.Margin())
+
+
+def test_a_bucket_shorter_than_the_shared_prefix_is_refused():
+    with pytest.raises(UserError, match=r"bucket of 6 tokens.*shared prefix, which has 7"):
+        engine(4, shared_prefix=(2,) * 7)
 
 
 class PassClock:
