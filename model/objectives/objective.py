@@ -107,7 +107,7 @@ class Objective(Protocol):
     """The keys of the losses that it returns."""
 
     trains_recurrence: ClassVar[bool] = False
-    """If False, a backbone's `Recurrence` is only a loop, with no carried state and no doubt."""
+    """If False, a trainer refuses a `Recurrence` with `carry` or `doubt`: neither is trained."""
 
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 
