@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.errors import UserError
-from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import Backbone, Params
 from ..noise import MaskingNoise, Noise
@@ -51,9 +51,6 @@ class BlockDiffusion(Objective):
     falloff: Share = 0.8
     max_clean_start: Share = 1.0
     max_clean: Share = 0.6
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
         if not getattr(backbone, "joint_passes", False):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
 from ..noise import Noise, UniformNoise
@@ -47,9 +47,6 @@ class Denoising(Objective):
     max_clean: Share = 1.0
     skew: NonNegative = 1.0
     score_prompt: bool = True
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def corrupt(self, backbone: Backbone, batch: Batch, key: Key[Array, ""]) -> Corrupted:
         """Draws one of each example's canvases, and a noise level for it."""

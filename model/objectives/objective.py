@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ...common.ranges import check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import Backbone, Params
 from ..noise import Noise
@@ -113,6 +114,9 @@ class Objective(Protocol):
 
         @property
         def noise(self) -> Noise: ...
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
         """Returns the first carry: a batch-first pytree that is passed between optimizer steps."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, Share, Whole, check_fields
+from ...common.ranges import Count, NonNegative, Share, Whole
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import Backbone, Cache, Params, State, by_row
 from ..noise import MaskingNoise, Noise
@@ -94,7 +94,7 @@ class Rollout(Objective):
     score_prompt: bool = True
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        super().__post_init__()
         if self.encoder_weight is not None:
             object.__setattr__(self, "loss_names", (*Rollout.loss_names, "encoder"))
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, Share, check_fields
+from ...common.ranges import Count, Share
 from ...common.shapes import Int
 from .sampler import Move, Sampler, View
 
@@ -35,9 +35,6 @@ class Confidence(Sampler):
     from_the_left: bool = True
     trial: Share | None = None
     steps: Count = 256
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def move(self, view: View, memory: tuple) -> Move:
         best, probability = view.belief.top_tokens[:, 0], view.belief.top_probs[:, 0]

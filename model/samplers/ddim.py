@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, Positive, check_fields
+from ...common.ranges import Count, NonNegative, Positive
 from ...common.shapes import Float, Int
 from .sampler import Move, Sampler, View, is_confident
 
@@ -27,9 +27,6 @@ class DDIM(Sampler):
     steps: Count = 32
     temperature: Positive = 0.7
     stop_entropy: NonNegative | None = None
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         return jnp.float32(self.temperature)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, Positive, check_fields
+from ...common.ranges import Count, NonNegative, Positive
 from ...common.shapes import Float, Int
 from ..backbone import State
 from .sampler import Move, Sampler, View, is_confident
@@ -30,9 +30,6 @@ class EntropyBound(Sampler):
     first_temperature: Positive = 0.8
     last_temperature: NonNegative = 0.4
     stop_entropy: NonNegative | None = 0.005
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def start(self, canvas: Int[Array, "canvas"], state: State) -> Int[Array, "canvas"]:
         return jnp.full_like(canvas, -1)  # The previous argmax.

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, check_fields
+from ...common.ranges import Count, NonNegative
 from ...common.shapes import Float, Int
 from .sampler import Move, Sampler, View
 
@@ -26,9 +26,6 @@ class Margin(Sampler):
     steps: Count = 64
     sure: NonNegative = 0.995
     temperature: NonNegative = 0.0
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         return jnp.float32(self.temperature or 1)

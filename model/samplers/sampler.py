@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
+from ...common.ranges import check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import State
 from ..ops.softmax import Belief
@@ -58,6 +59,9 @@ class Sampler(Protocol):
         @property
         def steps(self) -> int:
             """The most passes over one canvas. The engine commits the answer after the last."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def start(self, canvas: Int[Array, "canvas"], state: State) -> Any:
         """Its memory before the first pass."""

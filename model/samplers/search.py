@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
 
-from ...common.ranges import Count, NonNegative, Share, check_fields
+from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import State
 from .sampler import Move, Sampler, View
@@ -88,9 +88,6 @@ class Search(Sampler):
     keep_best: bool = False
     inherit: Share = 0.0
     caution: NonNegative = 0.0
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def start(self, canvas: Int[Array, "canvas"], state: State) -> Frontier:
         tokens, scores = jnp.zeros(self.ranks, jnp.int32), jnp.zeros(self.ranks)

@@ -84,7 +84,7 @@ class Gemma:
         if not floating:
             raise UserError(f"Gemma.dtype must be such as float32 or bfloat16, not {self.dtype!r}.")
         sizes = {self.config.heads(i).size for i in range(len(self.config.attention_types))}
-        if not (self.layout or self.positions) and any(size % 2 for size in sizes):
+        if self._positions.rotary and any(size % 2 for size in sizes):
             raise UserError(f"Rotary positions need an even head_dim, not {sorted(sizes)}.")
         if self.layout and self.config.autoregressive:
             raise UserError("An autoregressive model takes no layout.")

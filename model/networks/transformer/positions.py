@@ -1,7 +1,7 @@
 """Position encodings and attention masks, for plain sequences and for a task's layout."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ _BIAS_GAIN = 8.0  # Scores must move by several units, and an optimizer suits we
 class Positions:
     """A sequence, with rotary positions. A canvas continues from the tokens before it."""
 
+    rotary: ClassVar[bool] = True
+
     def shapes(self, config: GemmaConfig) -> Shapes:
         """Returns the shapes of the weights that this encoding adds to the model."""
         return {}
@@ -51,6 +53,8 @@ class Positions:
         x: Float[Array, "batch length heads size"],
         positions: Int[Array, "batch length"],
     ) -> Float[Array, "batch length heads size"]:
+        if not self.rotary:
+            return x
         return rotate(x, positions, heads.base_frequency, heads.rope_proportion, heads.rope_scaling)
 
     def mask(
@@ -111,6 +115,7 @@ class LearnedPositions(Positions):
       canvas_size: the dataset's canvas size.
     """
 
+    rotary: ClassVar[bool] = False
     context: Count
     canvas_size: Count
 
@@ -136,14 +141,6 @@ class LearnedPositions(Positions):
         places = start[:, None] + jnp.arange(x.shape[1])  # Only padding lies beyond the table.
         return x + params["embedder"]["context_places"].take(places, 0, mode="clip").astype(x.dtype)
 
-    def rotate(
-        self,
-        heads: Heads,
-        x: Float[Array, "batch length heads size"],
-        positions: Int[Array, "batch length"],
-    ) -> Float[Array, "batch length heads size"]:
-        return x
-
     def attend_canvas(
         self,
         params: Params,
@@ -164,6 +161,7 @@ class LearnedPositions(Positions):
 class LayoutPositions(Positions):
     """Axial attention on a layout. Each coordinate has an embedding, and each layer one axis."""
 
+    rotary: ClassVar[bool] = False
     layout: Layout
     axis: int = 0  # The axis along which this layer attends.
 
@@ -185,17 +183,8 @@ class LayoutPositions(Positions):
         positions = start[:, None] + jnp.arange(x.shape[1])
         for axis in range(len(self.layout.coordinates)):
             table = params["embedder"][f"axis_{axis}"].astype(x.dtype)
-            x += (
-                jax.nn.one_hot(self._coordinate(axis, positions), len(table), dtype=x.dtype) @ table
-            )
-        return x
-
-    def rotate(
-        self,
-        heads: Heads,
-        x: Float[Array, "batch length heads size"],
-        positions: Int[Array, "batch length"],
-    ) -> Float[Array, "batch length heads size"]:
+            coordinates = self._coordinate(axis, positions)
+            x += jax.nn.one_hot(coordinates, len(table), dtype=x.dtype) @ table
         return x
 
     def mask(
