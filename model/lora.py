@@ -108,9 +108,14 @@ def attach(frozen: Params, factors: Params) -> Params:
     return nest(weights)
 
 
-def fuse(weight: LowRank, axes: tuple[int, ...]) -> Float[np.ndarray, "*weight"]:
-    """Merges the LoRA factors into their base weight, in float32 on the host."""
-    return _fused(np, weight, axes)
+def fuse(weight: LowRank, axes: tuple[int, ...], xp: Any = np) -> Float[Any, "*weight"]:
+    """Merges the LoRA factors into their base weight in float32: on the host, or with `jnp`."""
+    base, a, b = (xp.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
+    experts = a.shape[: a.ndim - len(axes) - 1]
+    rank = a.shape[-1]
+    delta = a.reshape(*experts, -1, rank) @ b.reshape(*experts, rank, -1)
+    delta = delta.reshape(*a.shape[:-1], *b.shape[len(experts) + 1 :])
+    return base + xp.moveaxis(delta, range(len(experts), len(experts) + len(axes)), axes)
 
 
 def fuse_all(params: Params, backbone: Backbone) -> Params:
@@ -121,10 +126,8 @@ def fuse_all(params: Params, backbone: Backbone) -> Params:
     one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
 
     def convert(path: str, weight: Any) -> Any:
-        base, axes = (
-            weight.base if isinstance(weight, LowRank) else weight,
-            backbone.input_axes(path),
-        )
+        base = weight.base if isinstance(weight, LowRank) else weight
+        axes = backbone.input_axes(path)
         if not isinstance(base, jax.Array) or base.ndim < 2:
             return weight
         if weight is not base or base.dtype != backbone.dtype:
@@ -138,13 +141,4 @@ def fuse_all(params: Params, backbone: Backbone) -> Params:
 
 
 def _in_dtype(weight: Any, axes: tuple[int, ...], dtype: str) -> jax.Array:
-    return (_fused(jnp, weight, axes) if isinstance(weight, LowRank) else weight).astype(dtype)
-
-
-def _fused(xp: Any, weight: LowRank, axes: tuple[int, ...]) -> Any:
-    base, a, b = (xp.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
-    experts = a.shape[: a.ndim - len(axes) - 1]
-    rank = a.shape[-1]
-    delta = a.reshape(*experts, -1, rank) @ b.reshape(*experts, rank, -1)
-    delta = delta.reshape(*a.shape[:-1], *b.shape[len(experts) + 1 :])
-    return base + xp.moveaxis(delta, range(len(experts), len(experts) + len(axes)), axes)
+    return (fuse(weight, axes, jnp) if isinstance(weight, LowRank) else weight).astype(dtype)

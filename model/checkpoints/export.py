@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -70,8 +69,7 @@ def write_hub_folder(
         if path.name == "config.json":
             hub_config = json.loads(path.read_text())
         elif path.suffix in (".json", ".model", ".jinja") and path.name != INDEX:
-            with path.open("rb") as source, (out / path.name).open("wb") as target:
-                shutil.copyfileobj(source, target)  # type: ignore[misc]
+            (out / path.name).write_bytes(path.read_bytes())
     hub_config = hub_config or diffusion_gemma.format_config(config)
     if dtype and "torch_dtype" in hub_config:  # Its name in `transformers` 4.
         hub_config["torch_dtype"] = dtype
@@ -103,9 +101,7 @@ def _tensors(
         weight = lora.fuse(weight, axes) if isinstance(weight, LowRank) else widen(weight, axes)
         weight = np.asarray(weight)
         if base and narrow:
-            weight = weight.astype(
-                base.tensors.info(base.storage(path, weight.ndim).names[0]).dtype
-            )
+            weight = weight.astype(base.stored_dtype(path, weight.ndim))
         stored = family.storage(path, weight.ndim).to_stored(weight)
         written |= stored.keys()
         yield from stored.items()

@@ -99,6 +99,9 @@ class Pretrained:
             raise CheckpointError(f"{self.family.model_type} is read from safetensors, not Orbax.")
         return self.family.orbax_storage(path, ndim)
 
+    def stored_dtype(self, path: str, ndim: int) -> np.dtype:
+        return self.tensors.info(self.storage(path, ndim).names[0]).dtype
+
     def describe(self, shapes: Params) -> Params:
         """Returns each weight's shape with its stored dtype and a sharding. It reads no weights.
 
@@ -110,11 +113,8 @@ class Pretrained:
             if _is_added(path):
                 described[path] = leaf.update(sharding=replicated())
                 continue
-            storage = self.storage(path, leaf.ndim)
-            release = self._release
-            dtype = (
-                jnp.dtype(release.dtype) if release else self.tensors.info(storage.names[0]).dtype
-            )
+            storage, release = self.storage(path, leaf.ndim), self._release
+            dtype = jnp.dtype(release.dtype) if release else self.stored_dtype(path, leaf.ndim)
             axes = [storage.row_axis, *np.argsort(leaf.shape)[::-1]]
             even = [axis for axis in axes if leaf.shape[axis] % mesh.size == 0]
             split = even and leaf.sharding and not leaf.sharding.is_fully_replicated
@@ -179,7 +179,7 @@ class Pretrained:
 
     def _load(self, path: str, leaf: Any, watch: Watch | None) -> Any:
         if isinstance(leaf, Quantized):  # Only this one tensor is ever held in its stored type.
-            stored = self.tensors.info(self.storage(path, leaf.values.ndim).names[0]).dtype
+            stored = self.stored_dtype(path, leaf.values.ndim)
             wide = self._load(path, leaf.values.update(dtype=stored), watch)  # type: ignore[attr-defined]
             shardings = jax.tree.map(lambda x: x.sharding, leaf)
             narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)

@@ -41,9 +41,9 @@ class Storage:
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         split, at = self.split_shape(shape), self.joined
-        return (
-            split if at is None else (*split[:at], math.prod(split[at : at + 2]), *split[at + 2 :])
-        )
+        if at is None:
+            return split
+        return (*split[:at], math.prod(split[at : at + 2]), *split[at + 2 :])
 
     def to_stored(
         self, weight: Float[np.ndarray, "*ours"]

@@ -45,10 +45,8 @@ def attention(fields: Fields, k_eq_v: bool) -> dict[str, Any]:
     fields.only(attention_bias=False)
     if fields.get("use_bidirectional_attention") == "all":
         raise fields.refusal("an encoder that is not causal")
-    found, types = (
-        fields.sizes(),
-        fields.attention_types("LLLLLG")[:-1] + "G",
-    )  # The last is global.
+    found = fields.sizes()
+    types = fields.attention_types("LLLLLG")[:-1] + "G"  # The last is global.
     sizes: dict[str, set[tuple[int, int]]] = {kind: set() for kind in types}
     overrides = {int(i): layer for i, layer in fields.get("per_layer_config", {}).items()}
     for index, kind in enumerate(types):
@@ -69,12 +67,8 @@ def attention(fields: Fields, k_eq_v: bool) -> dict[str, Any]:
     for prefix, kind in (("local", "L"), ("global", "G")):
         if rope := fields.get("rope_parameters", {}).get(LAYER_TYPES[kind]):
             found |= fields.rope(prefix, rope)
-    window = fields["sliding_window"]
-    return found | {
-        "attention_types": types,
-        "sliding_window_size": window,
-        "k_eq_v_global": k_eq_v,
-    }
+    found["sliding_window_size"] = fields["sliding_window"]
+    return found | {"attention_types": types, "k_eq_v_global": k_eq_v}
 
 
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:

@@ -13,12 +13,9 @@ def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
     """Builds a Llama config. The Qwen families override a few fields through `differences`."""
     fields.only(attention_bias=False, mlp_bias=False, rope_interleaved=False, is_causal=True)
     # `transformers` 4 wrote these apart, and 5 writes `rope_parameters`.
-    rope = {
-        name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields
-    }
-    rope = (
-        {"rope_theta": 1e4} | rope | fields.get("rope_scaling", fields.get("rope_parameters", {}))
-    )
+    apart = ("rope_theta", "partial_rotary_factor")
+    rope = {"rope_theta": 1e4} | {name: fields[name] for name in apart if name in fields}
+    rope |= fields.get("rope_scaling", fields.get("rope_parameters", {}))
     sizes = fields.sizes()
     llama = {
         "attention_types": "G" * fields["num_hidden_layers"],

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,9 +67,7 @@ def mixture(
     return y.astype(x.dtype).reshape(x.shape)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Pairs:
+class Pairs(NamedTuple):
     """The (token, expert) pairs that the router chose, sorted by expert."""
 
     token: Int[Array, "pairs"]

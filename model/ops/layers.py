@@ -1,4 +1,4 @@
-"""The norm, the gated MLP and rotary positions, as functions of their weights."""
+"""The norm, the gate of an MLP, and rotary positions."""
 
 import dataclasses
 
@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from ...common.shapes import Float, Int
-from .projection import Weight, project
 
 ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
@@ -17,10 +16,9 @@ def rms_norm(
     x: Float[Array, "*shape"],
     eps: float,
     scale: Float[Array, "features"] | None = None,
-    axis: int = -1,
 ) -> Float[Array, "*shape"]:
     wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis, keepdims=True) + eps)
+    wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
     return (wide if scale is None else wide * scale).astype(x.dtype)
 
 
@@ -29,18 +27,6 @@ def gated(
 ) -> Float[Array, "*shape hidden"]:
     gate, up = jnp.unstack(gate_and_up, axis=-2)
     return ACTIVATIONS[activation](gate) * up
-
-
-def feed_forward(
-    params: dict[str, Weight],
-    x: Float[Array, "*shape embed"],
-    activation: str = "gelu",
-    *,
-    split: bool = False,
-) -> Float[Array, "*shape embed"]:
-    """`split` says that `params` holds only this device's part of the hidden axis."""
-    hidden = gated(project(x, params["gating_einsum"], (-1,)), activation)
-    return project(hidden, params["linear"], (-2,), split=split)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,9 +55,7 @@ def summarize(
         split, rows = devices.splits("vocab", len(readout.table)), devices.examples(len(hidden))
         table: Any = PartitionSpec(MODEL if split else None)
         specs = (Readout(table, PartitionSpec(), readout.softcap), rows, rows)  # type: ignore[arg-type]
-        each = functools.partial(
-            _summarize_live, functools.partial(_summarize_in_pieces, ranks, split)
-        )
+        each = functools.partial(_summarize_live, ranks, split)
         belief = devices.on_each_device(each, specs, rows)(readout, examples, live)
     return belief._replace(
         sample=readout.token_of(belief.sample), top_tokens=readout.token_of(belief.top_tokens)
@@ -76,17 +74,18 @@ def likeliest(
 
 
 def _summarize_live(
-    summary: Any, readout: Readout, examples: tuple, live: Bool[Array, "batch"] | None
+    ranks: int, split: bool, readout: Readout, examples: tuple, live: Bool[Array, "batch"] | None
 ) -> Belief:
     """Summarises the live examples, a few at a time. Groups with no live example get zeros."""
+    summary = functools.partial(_summarize_in_pieces, ranks, split, readout)
     batch, length = examples[0].shape[:2]
     if live is None or batch == 1:
-        return summary(readout, *examples)
+        return summary(*examples)
     size = max(n for n in range(1, max(1, _TOKENS // length) + 1) if batch % n == 0)
     order = jnp.argsort(~live)
 
     def summarize_some(some: Int[Array, "size"]) -> Belief:
-        run = functools.partial(summary, readout, *(x[some] for x in examples))
+        run = functools.partial(summary, *(x[some] for x in examples))
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run))
         return jax.lax.cond(live[some[0]], run, lambda: nothing)
 

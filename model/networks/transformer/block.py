@@ -12,7 +12,7 @@ from jax import Array
 from ....common.shapes import Float, Int
 from ...backbone import IDLE, Params
 from ...ops import experts
-from ...ops.layers import ACTIVATIONS, feed_forward, rms_norm
+from ...ops.layers import ACTIVATIONS, gated, rms_norm
 from ...ops.projection import project
 from ...sharding import MODEL, current
 from .config import GemmaConfig, Heads
@@ -42,7 +42,9 @@ def norm(
 def dense_mlp(
     config: GemmaConfig, params: Params, x: Float[Array, "batch length embed"], hidden_dim: int
 ) -> Float[Array, "batch length embed"]:
-    return feed_forward(params, x, config.activation, split=current().splits("hidden", hidden_dim))
+    """`params` may hold only this device's part of the `hidden_dim` units."""
+    hidden = gated(project(x, params["gating_einsum"], (-1,)), config.activation)
+    return project(hidden, params["linear"], (-2,), split=current().splits("hidden", hidden_dim))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -139,11 +139,9 @@ class Gemma:
         start = jnp.zeros_like(count) if cache is None else cache.length
         x = self._embed(params, tokens, start)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=True)
-        layers = (
-            _KVAndTokens(found, jnp.asarray(tokens, jnp.int32))
-            if self.config.autoregressive
-            else found
-        )
+        layers: Any = found
+        if self.config.autoregressive:
+            layers = _KVAndTokens(found, jnp.asarray(tokens, jnp.int32))
         if cache is None:
             return hidden, Cache(count, layers)
         return hidden, _extended(cache, layers, count, hidden)
