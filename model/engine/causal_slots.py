@@ -9,10 +9,11 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.shapes import Float, Int
+from ..arrays import Hidden, Lengths, Tokens
 from ..backbone import IDLE, Backbone, Cache, Params, widened
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
-from .slots import Decoder, Reader, Seen, Slots
+from .slots import Decoder, Reader, Seeds, Seen, Slots
 
 
 class _WithNextToken(NamedTuple):
@@ -27,26 +28,16 @@ class _WithNextToken(NamedTuple):
 class _PredictingReader(Reader):
     """A `Reader` whose prefill also predicts the first token of the answer."""
 
-    def prefill(
-        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
-    ) -> Cache:
+    def prefill(self, capacity: int, params: Params, tokens: Tokens, count: Lengths) -> Cache:
         hidden, cache = self.backbone.encode(params, tokens, count)
         return self._with_token(params, hidden, count, widened(cache, capacity))
 
-    def extend(
-        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
-    ) -> Cache:
+    def extend(self, params: Params, tokens: Tokens, count: Lengths, cache: Cache) -> Cache:
         cache = cache._replace(layers=cache.layers.layers)
         hidden, cache = self.backbone.encode(params, tokens, count, cache)
         return self._with_token(params, hidden, count, cache)
 
-    def _with_token(
-        self,
-        params: Params,
-        hidden: Float[Array, "1 length embed"],
-        count: Int[Array, "1"],
-        cache: Cache,
-    ) -> Cache:
+    def _with_token(self, params: Params, hidden: Hidden, count: Lengths, cache: Cache) -> Cache:
         last = hidden[:, jnp.maximum(count - 1, 0)]
         token, prob = likeliest(self.readout(params), last)
         return cache._replace(layers=_WithNextToken(cache.layers, token, prob))
@@ -88,9 +79,7 @@ class CausalDecoder(Decoder):
         able = self.noise.visible and getattr(self.backbone, "joint_passes", False)
         return able and isinstance(self.sampler, Speculative)
 
-    def fresh(
-        self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Int[Array, "1 2"]
-    ) -> Slots:
+    def fresh(self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Seeds) -> Slots:
         blank = (*self.stop_tokens, 0)[0]
         answer = jnp.full((1, self.num_canvases * self.canvas_size), blank, jnp.int32)
         answer, seen = answer.at[:, :1].set(cache.layers.token), Seen.nothing(*answer.shape, 1)

@@ -31,6 +31,9 @@ from .trace import Pass, describe, written
 
 _UNTIL_ONE_FINISHES = 2**31 - 1
 
+type Unpadded = Int[np.ndarray, "length"]
+type Padded = tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]  # One row, and its length.
+
 
 class Clock(Protocol):
     def monotonic(self) -> float: ...
@@ -112,15 +115,13 @@ class Engine:
         jax.block_until_ready(self.programs.run(self.params, self.programs.idle(), np.int32(1)))
         self.compile_seconds = time.perf_counter() - began
 
-    def generate(
-        self, prompts: Sequence[Int[np.ndarray, "length"]], **options: Any
-    ) -> list[Completion]:
+    def generate(self, prompts: Sequence[Unpadded], **options: Any) -> list[Completion]:
         """Returns every answer, in the order of the prompts. It takes the options of `stream`."""
         return sorted(self.stream(prompts, **options), key=lambda done: done.index)
 
     def stream(
         self,
-        prompts: Sequence[Int[np.ndarray, "length"]],
+        prompts: Sequence[Unpadded],
         *,
         seed: int = 0,
         draws: Sequence[int] | None = None,
@@ -164,7 +165,7 @@ class Engine:
                 one_pass = reuse_slots and waiting and batch.free
                 yield from batch.collect(batch.denoise(1 if one_pass else _UNTIL_ONE_FINISHES))
 
-    def trace(self, prompt: Int[np.ndarray, "length"], *, seed: int = 0) -> list[Pass]:
+    def trace(self, prompt: Unpadded, *, seed: int = 0) -> list[Pass]:
         """Records every pass on the way to the answer that `generate` would give."""
         self._check([prompt])
         batch = _Batch(self, [prompt], seed, [0], time)
@@ -183,7 +184,7 @@ class Engine:
             list(batch.collect(status))
         return passes
 
-    def _check(self, prompts: Sequence[Int[np.ndarray, "length"]]) -> None:
+    def _check(self, prompts: Sequence[Unpadded]) -> None:
         if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
         if len(self.shared_prefix) and not all(begins_with(p, self.shared_prefix) for p in prompts):
@@ -196,7 +197,7 @@ class _Batch:
     def __init__(
         self,
         engine: Engine,
-        prompts: Sequence[Int[np.ndarray, "length"]],
+        prompts: Sequence[Unpadded],
         seed: int,
         draws: Sequence[int],
         clock: Clock,
@@ -302,9 +303,7 @@ class _Batch:
             request.first_canvas = request.end
         return stopped or request.canvases == decoder.commits
 
-    def _chunks(
-        self, prompt: Int[np.ndarray, "length"]
-    ) -> list[tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]]:
+    def _chunks(self, prompt: Unpadded) -> list[Padded]:
         """Splits a prompt for prefill. Without chunking, it is padded to the smallest bucket."""
         fitting = next(size for size in self._engine.buckets if size >= len(prompt))
         shared = len(self._engine.shared_prefix)
@@ -312,7 +311,7 @@ class _Batch:
         return [_padded(prompt[i : i + size], size) for i in range(0, len(prompt) or 1, size)]
 
 
-def begins_with(prompt: Int[np.ndarray, "length"], shared_prefix: Any) -> bool:
+def begins_with(prompt: Unpadded, shared_prefix: Any) -> bool:
     size = len(shared_prefix)
     return len(prompt) > size and np.array_equal(prompt[:size], shared_prefix)
 
@@ -322,10 +321,8 @@ def _copy(cache: Cache) -> Cache:
     return jax.tree.map(jax.numpy.copy, cache)
 
 
-def _padded(
-    tokens: Int[np.ndarray, "length"], size: int
-) -> tuple[Int[np.ndarray, "1 size"], Int[np.ndarray, "1"]]:
-    """Returns a padded batch of one row, and its length. Nothing attends to the padding."""
+def _padded(tokens: Unpadded, size: int) -> Padded:
+    """Pads with zeros, which nothing attends to."""
     row = np.zeros((1, size), np.int32)
     row[0, : len(tokens)] = tokens
     return row, np.array([len(tokens)], np.int32)

@@ -9,6 +9,7 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.shapes import Bool, Float, Int, Key
+from ..arrays import Lengths, Tokens
 from ..backbone import (
     IDLE,
     UNKNOWN,
@@ -26,6 +27,9 @@ from ..noise import Noise, alphabet_size
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
+
+type Seeds = Int[Array, "slots 2"]  # See `Slots.key`.
+type Status = Int[Array, "slots 2+canvas"]  # See `Decoder.run`.
 
 
 class Seen(NamedTuple):
@@ -58,20 +62,16 @@ class Slots(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """The encoder's programs. They do not depend on the sampler, so samplers can share them."""
+    """The encoder's programs, for a batch of one. No sampler affects them, so all share them."""
 
     backbone: Backbone
     answer_tokens: tuple[int, ...] | None
 
-    def prefill(
-        self, capacity: int, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"]
-    ) -> Cache:
+    def prefill(self, capacity: int, params: Params, tokens: Tokens, count: Lengths) -> Cache:
         """Encodes a prompt into a new cache with room for `capacity` tokens."""
         return widened(self.backbone.encode(params, tokens, count)[1], capacity)
 
-    def extend(
-        self, params: Params, tokens: Int[Array, "1 length"], count: Int[Array, "1"], cache: Cache
-    ) -> Cache:
+    def extend(self, params: Params, tokens: Tokens, count: Lengths, cache: Cache) -> Cache:
         return self.backbone.encode(params, tokens, count, cache)[1]
 
     def readout(self, params: Params) -> Readout:
@@ -132,9 +132,7 @@ class Decoder:
         """The cache space needed after the prompt. `turn` needs room for one more canvas."""
         return (self.num_canvases - 1 + self.turns) * self.canvas_size
 
-    def fresh(
-        self, cache: Cache, prompt: Int[Array, "slots prompt"], seeds: Int[Array, "slots 2"]
-    ) -> Slots:
+    def fresh(self, cache: Cache, prompt: Int[Array, "slots prompt"], seeds: Seeds) -> Slots:
         """Returns slots at the start of a canvas."""
         known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
         canvas = pin(jax.vmap(self._noise)(seeds), known)
@@ -162,7 +160,7 @@ class Decoder:
         index: Int[Array, ""],
         cache: Cache,
         prompt: Int[Array, "1 prompt"],
-        seeds: Int[Array, "1 2"],
+        seeds: Seeds,
     ) -> Slots:
         return jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
@@ -177,12 +175,8 @@ class Decoder:
         return jax.tree.map(lambda x: x[kept], slots)
 
     def turn(
-        self,
-        params: Params,
-        slots: Slots,
-        turning: Bool[Array, "slots"],
-        seeds: Int[Array, "slots 2"],
-    ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
+        self, params: Params, slots: Slots, turning: Bool[Array, "slots"], seeds: Seeds
+    ) -> tuple[Slots, Status]:
         """Runs one pass in which the `turning` slots encode a finished canvas and begin the next.
 
         The other slots take an ordinary step, so all share one read of the weights. See `run`.
@@ -197,9 +191,7 @@ class Decoder:
         after = self._move(params, slots._replace(cache=cache), denoised)
         return after, _status(after)
 
-    def run(
-        self, params: Params, slots: Slots, limit: Int[Array, ""]
-    ) -> tuple[Slots, Int[Array, "slots 2+canvas"]]:
+    def run(self, params: Params, slots: Slots, limit: Int[Array, ""]) -> tuple[Slots, Status]:
         """Denoises until a slot finishes its canvas, for at most `limit` passes.
 
         It also returns each slot's active flag, step count and answer. They form one array, so that
@@ -263,7 +255,7 @@ class Decoder:
         return self.noise.sample(key, (self.canvas_size,), self.backbone)
 
 
-def _status(slots: Slots) -> Int[Array, "slots 2+canvas"]:
+def _status(slots: Slots) -> Status:
     return jnp.column_stack([slots.active, slots.step, slots.answer])
 
 

@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...common.ranges import Count, check_fields
 from ...common.shapes import Float, Int, Key
 from ...layout import Layout
+from ..arrays import Lengths, Tokens
 from ..backbone import Cache, Denoised, Params, State
 from ..ops.projection import Weight, project
 from ..ops.readout import Readout
@@ -22,6 +23,8 @@ from ..sharding import by_example
 # With the batch last, every sum over a unit is a sum of whole vectors.
 _AXES = (9, 3, 3, 3, 3, -1)  # Digit, band, row, stack, column, batch.
 _POOLS = ((3, 4), (1, 2), (2, 4), (0,))  # Row, column, box and cell.
+
+type Channels = Float[Array, "channels candidates"]
 
 # XLA's CPU code for `exp` and `log` is several times slower once a reshape is fused into it.
 _unfused = jax.lax.optimization_barrier
@@ -91,11 +94,7 @@ class Lattice:
         return (-1,) if path.startswith("layer_") and not path.endswith("bias") else ()
 
     def encode(
-        self,
-        params: Params,
-        tokens: Int[Array, "batch length"],
-        count: Int[Array, "batch"],
-        cache: Cache | None = None,
+        self, params: Params, tokens: Tokens, count: Lengths, cache: Cache | None = None
     ) -> tuple[Float[Array, "batch length 9"], Cache]:
         """Caches nothing, because the clues are already on the canvas."""
         length = count if cache is None else cache.length + count
@@ -135,9 +134,7 @@ class Lattice:
         return Denoised(logits.T, state, doubt)
 
 
-def _layer(
-    params: Params, x: Float[Array, "channels candidates"]
-) -> Float[Array, "channels candidates"]:
+def _layer(params: Params, x: Channels) -> Channels:
     own = _normalise(x)
     sent = jnp.exp(jnp.minimum(_mix(params["send"], own), 20))
     # This is a log-mean-exp over the eight rivals. It leaves in a trace of the candidate's own
@@ -163,7 +160,7 @@ def _pool_totals(sent: Float[Array, "messages candidates"]) -> Float[Array, "mes
 _pool_totals.defvjp(lambda sent: (_pool_totals(sent), None), lambda _, g: (_pool_totals(g),))
 
 
-def _normalise(x: Float[Array, "channels candidates"]) -> Float[Array, "channels candidates"]:
+def _normalise(x: Channels) -> Channels:
     return x * jax.lax.rsqrt(_mix(jnp.full((1, len(x)), 1 / len(x)), x * x) + 1e-6)
 
 

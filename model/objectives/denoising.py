@@ -9,6 +9,7 @@ from jax import Array
 
 from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
+from ..arrays import Canvas, Hidden, RowMask
 from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
@@ -105,7 +106,7 @@ class Denoising(Objective):
         return bool(self.encoder_weight and jax.tree.leaves(cache.layers))
 
     def encoder_loss(
-        self, readout: Readout, encoded: Float[Array, "batch length embed"], part: Part
+        self, readout: Readout, encoded: Hidden, part: Part
     ) -> tuple[Float[Array, ""], PerToken]:
         """Scores the hidden states of a `packed` batch, in the order of `encoder_target`."""
         packing = Packing(prompt_lengths(part), part["prompt"].shape[1])
@@ -120,12 +121,7 @@ class Denoising(Objective):
         return self.encoder_weight * part.mean(loss, counted), tokens
 
     def first_state(
-        self,
-        backbone: Backbone,
-        params: Params,
-        noisy: Int[Array, "batch canvas"],
-        cache: Cache,
-        shown: Bool[Array, "batch"],
+        self, backbone: Backbone, params: Params, noisy: Canvas, cache: Cache, shown: RowMask
     ) -> State:
         """Returns the initial state. Rows in `shown` are self-conditioned on a first pass."""
         size = len(noisy)

@@ -9,6 +9,7 @@ from jax import Array
 
 from ...common.ranges import Count, NonNegative, Share, Whole
 from ...common.shapes import Bool, Float, Int, Key
+from ..arrays import Canvas, CanvasMask, RowMask
 from ..backbone import Backbone, Cache, Params, State, by_row
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import cross_entropy
@@ -209,11 +210,11 @@ class Rollout(Objective):
         self,
         episode: Episode,
         belief: Belief,
-        masked: Bool[Array, "batch canvas"],
-        forced: Bool[Array, "batch"],
+        masked: CanvasMask,
+        forced: RowMask,
         position_keys: Key[Array, "batch"],
         gumbel: Float[Array, "batch ranks"],
-    ) -> Int[Array, "batch canvas"]:
+    ) -> Canvas:
         """Writes one more token on each canvas, at the position where the search would branch."""
         rows = jnp.arange(len(masked))
         position, log_weights = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
@@ -221,13 +222,7 @@ class Rollout(Objective):
         token = jnp.where(forced, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
 
-    def _write(
-        self,
-        canvas: Int[Array, "batch canvas"],
-        guessed: Int[Array, "batch canvas"],
-        belief: Belief,
-        masked: Bool[Array, "batch canvas"],
-    ) -> Int[Array, "batch canvas"]:
+    def _write(self, canvas: Canvas, guessed: Canvas, belief: Belief, masked: CanvasMask) -> Canvas:
         """Writes the tokens that the search would reveal or, if there are none, the guess."""
         revealed = self.search.revealed(belief.top_probs, masked)
         stuck = ~self.search.settled(belief.top_probs, masked) & ~revealed.any(1)
@@ -238,10 +233,10 @@ class Rollout(Objective):
         self,
         episode: Episode,
         belief: Belief,
-        masked: Bool[Array, "batch canvas"],
-        dead_end: Bool[Array, "batch"],
+        masked: CanvasMask,
+        dead_end: RowMask,
         doubt: Float[Array, "batch"],
-    ) -> Bool[Array, "batch"]:
+    ) -> RowMask:
         settled = self.search.settled(belief.top_probs, masked)
         solved = settled & ~dead_end & (belief.top_tokens[..., 0] == episode["clean"]).all(1)
         detected = dead_end & (jax.nn.sigmoid(doubt) > _DETECTED)
@@ -251,12 +246,8 @@ class Rollout(Objective):
         return solved | detected | spent
 
     def _near_miss(
-        self,
-        episode: Episode,
-        belief: Belief,
-        written: Bool[Array, "batch canvas"],
-        keys: Key[Array, "batch"],
-    ) -> Int[Array, "batch canvas"]:
+        self, episode: Episode, belief: Belief, written: CanvasMask, keys: Key[Array, "batch"]
+    ) -> Canvas:
         """In some canvases that were just solved, swaps one new token for its runner-up."""
         canvas, clean = episode["canvas"], episode["clean"]
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
@@ -273,7 +264,7 @@ def _replace_ended(carry: Carry, new: Episode) -> Episode:
     return by_row(carry["ended"], new, carry["episode"])
 
 
-def _doubt_loss(doubt: Float[Array, "batch"], label: Bool[Array, "batch"]) -> Float[Array, "batch"]:
+def _doubt_loss(doubt: Float[Array, "batch"], label: RowMask) -> Float[Array, "batch"]:
     """Binary cross-entropy. It is 0 where doubt is not modelled, or a dead end's would be inf."""
     modelled = ~jnp.isneginf(doubt)
     doubt = jnp.where(modelled, doubt, 0)  # Masking the loss alone would leave NaN in the gradient.

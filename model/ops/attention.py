@@ -15,6 +15,8 @@ from ..sharding import current
 
 _MASKED = -1e30
 
+type Queries = Float[Array, "batch queries heads size"]  # The result has this shape too.
+
 
 class Keys(NamedTuple):
     """One run of keys and values: the cache's, or those of the tokens being read."""
@@ -25,9 +27,7 @@ class Keys(NamedTuple):
     bias: Float[Array, "heads queries keys"] | None = None  # Added to the scores.
 
 
-def attend(
-    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
-) -> Float[Array, "batch queries heads size"]:
+def attend(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Attends with one softmax over all runs. The caller must already have scaled the queries."""
     devices, size = current(), q.shape[-1]
     if any(run.bias is not None for run in runs):
@@ -47,9 +47,7 @@ def attend(
     return attend_plain(q, runs)
 
 
-def attend_plain(
-    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys], keys_first: bool = False
-) -> Float[Array, "batch queries heads size"]:
+def attend_plain(q: Queries, runs: Sequence[Keys], keys_first: bool = False) -> Queries:
     (batch, queries, _, size), kv_heads = q.shape, runs[0].k.shape[2]
     # The heads that share a key head become more rows of one matrix, which a CPU multiplies faster.
     rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
@@ -96,9 +94,7 @@ def _attend_as_one_head(
     return (mixed.reshape(*q.shape[:3], kv_heads, -1) * own).sum(-2)
 
 
-def attend_mosaic(
-    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
-) -> Float[Array, "batch queries heads size"]:
+def attend_mosaic(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Calls tokamax's flash attention. It takes one run of keys, so the runs are concatenated."""
     import tokamax
 
@@ -108,9 +104,7 @@ def attend_mosaic(
 
 
 @jax.custom_jvp
-def attend_fused(
-    q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]
-) -> Float[Array, "batch queries heads size"]:
+def attend_fused(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Runs cuDNN's kernel on each run of keys, and weights the results by their softmax totals.
 
     The kernel returns log-totals, which reach 30 and more. There bfloat16 has a spacing of 1/8, so
@@ -121,9 +115,7 @@ def attend_fused(
     return (shares * jnp.stack(outputs)).sum(0).astype(q.dtype)
 
 
-def _by_cudnn(
-    q: Float[Array, "batch queries heads size"], run: Keys
-) -> tuple[Float[Array, "batch queries heads size"], Float[Array, "batch queries heads"]]:
+def _by_cudnn(q: Queries, run: Keys) -> tuple[Queries, Float[Array, "batch queries heads"]]:
     # `jax.nn.dot_product_attention` calls this, and rounds the logarithms to the output's type.
     from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
 
@@ -134,9 +126,7 @@ def _by_cudnn(
     return output, log_total.swapaxes(1, 2)
 
 
-def _whole_mask(
-    q: Float[Array, "batch queries heads size"], run: Keys
-) -> Bool[Array, "batch 1 queries keys"]:
+def _whole_mask(q: Queries, run: Keys) -> Bool[Array, "batch 1 queries keys"]:
     mask = True if run.mask is None else run.mask
     return jnp.broadcast_to(mask, (*q.shape[:2], run.k.shape[1]))[:, None]
 
@@ -147,7 +137,7 @@ def _attend_fused_jvp(primals: tuple, tangents: tuple) -> tuple:
     return jax.jvp(attend_plain, primals, tangents)
 
 
-def _cudnn_accepts(q: Float[Array, "batch queries heads size"], runs: Sequence[Keys]) -> bool:
+def _cudnn_accepts(q: Queries, runs: Sequence[Keys]) -> bool:
     """JAX checks the dtype, the head size and the card while it traces."""
     try:
         jax.eval_shape(attend_fused, q, runs)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.shapes import Bool, Float, Int
+from ...common.shapes import Float, Int
+from ..arrays import Hidden, RowMask
 from ..chips import Kind
 from ..sharding import MODEL, current
 from . import grouped
@@ -21,13 +22,8 @@ _HEADROOM = 1.5  # A device handles up to this multiple of the mean load in one 
 
 @jax.named_scope("experts")
 def mixture(
-    params: dict[str, Any],
-    residual: Float[Array, "batch length embed"],
-    x: Float[Array, "batch length embed"],
-    live: Bool[Array, "batch"],
-    top_k: int,
-    eps: float,
-) -> Float[Array, "batch length embed"]:
+    params: dict[str, Any], residual: Hidden, x: Hidden, live: RowMask, top_k: int, eps: float
+) -> Hidden:
     """Routes on the residual stream, which the router normalises itself, and transforms `x`.
 
     Rows that are not `live` go to no expert. `params` may hold only this device's experts.

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...common.shapes import Float, Int
+from ...common.shapes import Float
+from ..arrays import ByHead, Places
 
 ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
 def rms_norm(
-    x: Float[Array, "*shape"],
-    eps: float,
-    scale: Float[Array, "features"] | None = None,
+    x: Float[Array, "*shape"], eps: float, scale: Float[Array, "features"] | None = None
 ) -> Float[Array, "*shape"]:
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
@@ -50,12 +49,8 @@ class RopeScaling:
 
 
 def rotate(
-    x: Float[Array, "batch length heads size"],
-    positions: Int[Array, "batch length"],
-    base: float,
-    proportion: float,
-    scaling: RopeScaling | None = None,
-) -> Float[Array, "batch length heads size"]:
+    x: ByHead, positions: Places, base: float, proportion: float, scaling: RopeScaling | None = None
+) -> ByHead:
     """Applies RoPE to the fastest `proportion` of the pairs `(i, i + size / 2)` in each head."""
     half = x.shape[-1] // 2
     rates = base ** (-np.arange(half) / half)

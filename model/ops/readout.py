@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.shapes import Bool, Float, Int
+from ..arrays import Hidden, Tokens
 from ..chips import Kind
 from ..sharding import by_example, current
 from .projection import product, tensordot
@@ -87,18 +88,14 @@ class Readout:
 
 @jax.named_scope("readout")
 def cross_entropy(
-    readout: Readout,
-    hidden: Float[Array, "batch length embed"],
-    targets: Int[Array, "batch length"],
+    readout: Readout, hidden: Hidden, targets: Tokens
 ) -> Float[Array, "batch length"]:
     """Returns each target's loss. Both passes hold only a few pieces of the logits at a time."""
     return by_example(_cross_entropy, readout, hidden, targets)
 
 
 def _cross_entropy(
-    readout: Readout,
-    hidden: Float[Array, "batch length embed"],
-    targets: Int[Array, "batch length"],
+    readout: Readout, hidden: Hidden, targets: Tokens
 ) -> Float[Array, "batch length"]:
     rows = readout.row_of(targets)
     if len(readout.table) <= PIECE:
@@ -123,16 +120,12 @@ def _cross_entropy(
 
 
 @jax.named_scope("readout")
-def argmax(
-    readout: Readout, hidden: Float[Array, "batch length embed"]
-) -> Int[Array, "batch length"]:
+def argmax(readout: Readout, hidden: Hidden) -> Tokens:
     """The likeliest token at each position."""
     return readout.token_of(by_example(_argmax, *jax.lax.stop_gradient((readout, hidden))))
 
 
-def _argmax(
-    readout: Readout, hidden: Float[Array, "batch length embed"]
-) -> Int[Array, "batch length"]:
+def _argmax(readout: Readout, hidden: Hidden) -> Int[Array, "batch length"]:
     if len(readout.table) <= PIECE:
         return readout.logits(hidden).argmax(-1)
     flat = hidden.reshape(-1, hidden.shape[-1])

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from ...common.shapes import Bool, Float, Int, Key
+from ...common.shapes import Float, Int, Key
+from ..arrays import Canvas, CanvasHidden, RowMask
 from ..chips import Kind
 from ..sharding import MODEL, VOCAB_BLOCK, by_example, current
 from .readout import NEVER, PIECE, Piece, Readout, einsum
@@ -31,11 +32,11 @@ class Belief(NamedTuple):
 @jax.named_scope("readout")
 def summarize(
     readout: Readout,
-    hidden: Float[Array, "batch canvas embed"],
+    hidden: CanvasHidden,
     temperature: Float[Array, "batch"],
     keys: Key[Array, "batch"],
     ranks: int = 1,
-    live: Bool[Array, "batch"] | None = None,
+    live: RowMask | None = None,
     *,
     greedy: bool = False,
 ) -> Belief:
@@ -63,10 +64,8 @@ def summarize(
 
 
 def likeliest(
-    readout: Readout,
-    hidden: Float[Array, "batch canvas embed"],
-    live: Bool[Array, "batch"] | None = None,
-) -> tuple[Int[Array, "batch canvas"], Float[Array, "batch canvas"]]:
+    readout: Readout, hidden: CanvasHidden, live: RowMask | None = None
+) -> tuple[Canvas, Float[Array, "batch canvas"]]:
     """Returns each position's argmax and its probability, without gathering a sharded table."""
     keys = jnp.zeros((len(hidden), 2), jnp.uint32)
     belief = summarize(readout, hidden, jnp.ones(len(hidden)), keys, 1, live, greedy=True)
@@ -74,7 +73,7 @@ def likeliest(
 
 
 def _summarize_live(
-    ranks: int, split: bool, readout: Readout, examples: tuple, live: Bool[Array, "batch"] | None
+    ranks: int, split: bool, readout: Readout, examples: tuple, live: RowMask | None
 ) -> Belief:
     """Summarises the live examples, a few at a time. Groups with no live example get zeros."""
     summary = functools.partial(_summarize_in_pieces, ranks, split, readout)
@@ -109,7 +108,7 @@ def _top_k(
 def _summarize_whole(
     ranks: int,
     readout: Readout,
-    hidden: Float[Array, "batch canvas embed"],
+    hidden: CanvasHidden,
     temperature: Float[Array, "batch"],
     keys: Key[Array, "batch"],
 ) -> Belief:
@@ -186,7 +185,7 @@ def _summarize_in_pieces(
     ranks: int,
     split: bool,
     readout: Readout,
-    hidden: Float[Array, "batch canvas embed"],
+    hidden: CanvasHidden,
     temperature: Float[Array, "batch"],
     keys: Key[Array, "batch"],
 ) -> Belief:

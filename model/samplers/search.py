@@ -14,6 +14,8 @@ from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import State
 from .sampler import Move, Sampler, View
 
+type Rated = tuple[Float[Array, ""], Int[Array, "canvas"]]  # A log-probability and its answer.
+
 
 class Node(NamedTuple):
     """A point in the search tree. Its children each write one of a position's likeliest tokens."""
@@ -35,7 +37,7 @@ class Frontier(NamedTuple):
     evicted: Float[Array, ""]  # The highest priority that was dropped from the full queue.
     caution: Float[Array, ""]  # What this attempt adds to `logit(reveal)`.
     root: tuple[Int[Array, "canvas"], State]
-    best: tuple[Float[Array, ""], Int[Array, "canvas"]]  # The best log-probability and answer.
+    best: Rated
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,9 +165,7 @@ class Search(Sampler):
         )
 
 
-def _better(
-    best: tuple[Float[Array, ""], Int[Array, "canvas"]], view: View, answer: Int[Array, "canvas"]
-) -> tuple[Float[Array, ""], Int[Array, "canvas"]]:
+def _better(best: Rated, view: View, answer: Int[Array, "canvas"]) -> Rated:
     unwritten = jnp.where(view.masked, jnp.log(view.belief.top_probs[:, 0]), 0).sum()
     score = jax.nn.log_sigmoid(-view.doubt) + unwritten
     return jnp.maximum(score, best[0]), jnp.where(score > best[0], answer, best[1])

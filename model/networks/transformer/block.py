@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ....common.shapes import Float, Int
+from ....common.shapes import Float
+from ...arrays import Hidden, Lengths, Places
 from ...backbone import IDLE, Params
 from ...ops import experts
 from ...ops.layers import ACTIVATIONS, gated, rms_norm
@@ -39,9 +40,7 @@ def norm(
     return rms_norm(x, config.norm_eps, scale.astype(jnp.float32) + offset if offset else scale)
 
 
-def dense_mlp(
-    config: GemmaConfig, params: Params, x: Float[Array, "batch length embed"], hidden_dim: int
-) -> Float[Array, "batch length embed"]:
+def dense_mlp(config: GemmaConfig, params: Params, x: Hidden, hidden_dim: int) -> Hidden:
     """`params` may hold only this device's part of the `hidden_dim` units."""
     hidden = gated(project(x, params["gating_einsum"], (-1,)), config.activation)
     return project(hidden, params["linear"], (-2,), split=current().splits("hidden", hidden_dim))
@@ -64,12 +63,8 @@ class Block:
         return cls(config, *sizes, positions.for_layer(layer), encoder)
 
     def __call__(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
-        context: Context,
-    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
+        self, params: Params, x: Hidden, start: Lengths, context: Context
+    ) -> tuple[Hidden, KV | None]:
         config, normed = self.config, functools.partial(norm, self.config, params)
         y, kv = self._attention(params["attn"], normed("pre_attention_norm", x), start, context)
         x += normed("post_attention_norm", y)
@@ -93,12 +88,8 @@ class Block:
 
     @jax.named_scope("attention")
     def _attention(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
-        context: Context,
-    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
+        self, params: Params, x: Hidden, start: Lengths, context: Context
+    ) -> tuple[Hidden, KV | None]:
         config, positions = self.config, start[:, None] + jnp.arange(x.shape[1])
         positions = context.shifted.positions if context.shifted else positions
         q = norm(config, params, "query_norm", _to_heads(params, "q", x))
@@ -119,12 +110,7 @@ class Block:
         y = project(y, params["attn_vec_einsum"]["w"], (-3, -2), split=split)
         return y, None if self.shares_keys else kv
 
-    def _keys(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        positions: Int[Array, "batch length"],
-    ) -> KV:
+    def _keys(self, params: Params, x: Hidden, positions: Places) -> KV:
         if self.heads.k_eq_v:
             k = v = _to_heads(params, "k", x)
         else:
@@ -133,8 +119,6 @@ class Block:
         return k, rms_norm(v, self.config.norm_eps) if self.config.use_value_norm else v
 
 
-def _to_heads(
-    params: Params, name: str, x: Float[Array, "batch length embed"]
-) -> Float[Array, "batch length *heads size"]:
+def _to_heads(params: Params, name: str, x: Hidden) -> Float[Array, "batch length *heads size"]:
     y = project(x, params[f"{name}_einsum"]["w"], (-2,))
     return y + params[f"{name}_bias"].astype(y.dtype) if f"{name}_bias" in params else y

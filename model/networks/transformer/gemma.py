@@ -12,6 +12,7 @@ from ....common.errors import UserError
 from ....common.shapes import Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
+from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, Tokens
 from ...backbone import Cache, Denoised, Params, State
 from ...ops.layers import rms_norm
 from ...ops.projection import PROJECTED, project
@@ -33,9 +34,7 @@ class _KVAndTokens(NamedTuple):
     tokens: Int[Array, "batch capacity"]
 
 
-def _extended(
-    cache: Cache, layers: Any, count: Int[Array, "batch"], hidden: Float[Array, "batch _ embed"]
-) -> Cache:
+def _extended(cache: Cache, layers: Any, count: Lengths, hidden: Hidden) -> Cache:
     # XLA copies the whole cache twice, unless it can tell that the write comes after every read. So
     # the write offset depends on the pass's output. The extra term is 0 unless that is NaN.
     start = cache.length - jnp.isnan(hidden[:, 0, 0])
@@ -130,12 +129,8 @@ class Gemma:
 
     @jax.named_scope("encoder")
     def encode(
-        self,
-        params: Params,
-        tokens: Int[Array, "batch length"],
-        count: Int[Array, "batch"],
-        cache: Cache | None = None,
-    ) -> tuple[Float[Array, "batch length embed"], Cache]:
+        self, params: Params, tokens: Tokens, count: Lengths, cache: Cache | None = None
+    ) -> tuple[Hidden, Cache]:
         start = jnp.zeros_like(count) if cache is None else cache.length
         x = self._embed(params, tokens, start)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=True)
@@ -152,9 +147,7 @@ class Gemma:
         return {"expected": expected, "carried": zeros} if self.recurrence else expected
 
     @jax.named_scope("denoiser")
-    def denoise(
-        self, params: Params, canvas: Int[Array, "batch canvas"], cache: Cache, state: State
-    ) -> Denoised:
+    def denoise(self, params: Params, canvas: Canvas, cache: Cache, state: State) -> Denoised:
         tokens, row = canvas, None
         if self.config.autoregressive:
             nothing = jnp.asarray(canvas)[:, :0], jnp.zeros_like(cache.length)
@@ -166,7 +159,7 @@ class Gemma:
             x += self._condition(params["self_conditioner"], expected)
         x = x if row else rms_norm(x, self.config.norm_eps)
 
-        def layers(x: Float[Array, "batch canvas embed"]) -> Float[Array, "batch canvas embed"]:
+        def layers(x: CanvasHidden) -> CanvasHidden:
             return self._blocks(params, tokens, x, cache.length, cache, encoder=False, row=row)[0]
 
         if not self.recurrence:
@@ -175,12 +168,7 @@ class Gemma:
         return denoised._replace(state=state | {"carried": denoised.state})
 
     def denoise_next(
-        self,
-        params: Params,
-        finished: Int[Array, "batch length"],
-        count: Int[Array, "batch"],
-        canvas: Int[Array, "batch canvas"],
-        cache: Cache,
+        self, params: Params, finished: Tokens, count: Lengths, canvas: Canvas, cache: Cache
     ) -> tuple[Denoised, Cache]:
         """Encodes `count` tokens of a `finished` canvas and denoises the next one, in one pass."""
         width, start = finished.shape[1], cache.length
@@ -191,9 +179,7 @@ class Gemma:
         denoised = Denoised(hidden[:, width:], (), jnp.full(len(canvas), -jnp.inf))
         return denoised, _extended(cache, layers, count, hidden)
 
-    def check_and_draft(
-        self, params: Params, tokens: Int[Array, "batch length"], cache: Cache
-    ) -> tuple[Float[Array, "batch length embed"], Cache]:
+    def check_and_draft(self, params: Params, tokens: Tokens, cache: Cache) -> tuple[Hidden, Cache]:
         """Encodes `tokens` and denoises their trailing masks. The cache keeps its `length`."""
         start, mask, none = cache.length, self.vocab_size, jnp.zeros_like(cache.length)
         canvas = jnp.pad(tokens[:, None, 1:], ((0, 0), (0, 0), (0, 1)), constant_values=mask)
@@ -208,8 +194,8 @@ class Gemma:
         self,
         params: Params,
         shared_prefix: Int[Array, "shared"],
-        tokens: Int[Array, "batch length"],
-        count: Int[Array, "batch"],
+        tokens: Tokens,
+        count: Lengths,
         canvases: Int[Array, "batch canvases canvas"],
     ) -> list[Float[Array, "batch _ embed"]]:
         """Encodes `tokens` and denoises every canvas, each given the clean text before it.
@@ -232,7 +218,7 @@ class Gemma:
         hidden = row.split(hidden)[1] if len(shared_prefix) else hidden
         return jnp.split(hidden, [tokens.shape[1]], 1)
 
-    def feed_back(self, state: State, expected: Float[Array, "batch canvas embed"]) -> State:
+    def feed_back(self, state: State, expected: CanvasHidden) -> State:
         if not self._self_conditioned:
             return state
         expected = (expected * self.config.embed_dim**0.5).astype(self.dtype)
@@ -255,11 +241,7 @@ class Gemma:
         return self.self_conditioning and not self.config.autoregressive
 
     def _shifted(
-        self,
-        finished: Int[Array, "batch length"],
-        count: Int[Array, "batch"],
-        canvas: Int[Array, "batch canvas"],
-        cache: Cache,
+        self, finished: Tokens, count: Lengths, canvas: Canvas, cache: Cache
     ) -> shifted.Shifted:
         start, mask = cache.length, self.vocab_size
         end = start[:, None] - 1
@@ -268,9 +250,7 @@ class Gemma:
             finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
         )
 
-    def _embed(
-        self, params: Params, tokens: Int[Array, "batch length"], start: Int[Array, "batch"] | None
-    ) -> Float[Array, "batch length embed"]:
+    def _embed(self, params: Params, tokens: Tokens, start: Lengths | None) -> Hidden:
         x = self._look_up(params["embedder"]["input_embedding"], tokens)
         if self.config.autoregressive:
             mask = params["embedder"]["mask_embedding"].astype(self.dtype)
@@ -279,19 +259,14 @@ class Gemma:
         return x * self.config.embed_dim**0.5 if self.config.scale_embeddings else x
 
     def _look_up(
-        self, table: Float[Array, "vocab width"], tokens: Int[Array, "batch length"]
+        self, table: Float[Array, "vocab width"], tokens: Tokens
     ) -> Float[Array, "batch length width"]:
         """Looks up embeddings. The mask token lies beyond the table, and gets zeros."""
         if not self.config.autoregressive:
             return table[tokens].astype(self.dtype)
         return jnp.take(table, tokens, 0, fill_value=0).astype(self.dtype)
 
-    def _layer_embeddings(
-        self,
-        params: Params,
-        tokens: Int[Array, "batch length"],
-        x: Float[Array, "batch length embed"],
-    ) -> list[Any]:
+    def _layer_embeddings(self, params: Params, tokens: Tokens, x: Hidden) -> list[Any]:
         """Mixes each layer's own token embedding with a projection of the input embedding."""
         config, layers = self.config, len(self.config.attention_types)
         if not config.layer_embed_dim:
@@ -302,8 +277,8 @@ class Gemma:
         usual = norm(config, weights, "layer_norm", usual.reshape(shape))
         return list(jnp.unstack((own.reshape(shape) + usual) * 0.5**0.5, axis=2))
 
-    def _condition(self, params: Params, state: State) -> Float[Array, "batch canvas embed"]:
-        def run(params: Params, state: State) -> Float[Array, "batch canvas embed"]:
+    def _condition(self, params: Params, state: State) -> CanvasHidden:
+        def run(params: Params, state: State) -> CanvasHidden:
             x = norm(self.config, params, "pre_norm", state)
             return dense_mlp(self.config, params["ffw"], x, self.config.hidden_dim)
 
@@ -313,13 +288,13 @@ class Gemma:
     def _blocks(
         self,
         params: Params,
-        tokens: Int[Array, "batch length"],
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"],
+        tokens: Tokens,
+        x: Hidden,
+        start: Lengths,
         cache: Cache | None,
         encoder: bool,
         row: shifted.Shifted | shifted.Joined | None = None,
-    ) -> tuple[Float[Array, "batch length embed"], list[KV | None]]:
+    ) -> tuple[Hidden, list[KV | None]]:
         config, layers = self.config, range(len(self.config.attention_types))
         blocks = [Block.of(config, i, self._positions, encoder) for i in layers]
         weights = [params[f"layer_{i}"] for i in layers]
@@ -341,10 +316,8 @@ class Gemma:
         return norm(config, params, "final_norm", x), found
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all layers of a kind.
-    def _run_block(
-        self, block: Block, *args: Any
-    ) -> tuple[Float[Array, "batch length embed"], KV | None]:
-        def run(params: Any, x: Float[Array, "batch length embed"], *others: object) -> Any:
+    def _run_block(self, block: Block, *args: Any) -> tuple[Hidden, KV | None]:
+        def run(params: Any, x: Hidden, *others: object) -> Any:
             params = params.pick() if isinstance(params, repeats.Choice) else params
             if self.remat:  # The barrier stops XLA from gathering weights early and keeping them.
                 params, x = jax.lax.optimization_barrier((params, x))

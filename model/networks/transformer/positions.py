@@ -11,6 +11,7 @@ from jax import Array
 from ....common.ranges import Count, check_fields
 from ....common.shapes import Bool, Float, Int
 from ....layout import Layout
+from ...arrays import ByHead, CanvasByHead, Hidden, Lengths, Places
 from ...backbone import Params
 from ...ops.attention import Keys, attend
 from ...ops.layers import rotate
@@ -38,21 +39,11 @@ class Positions:
     def for_layer(self, index: int) -> "Positions":
         return self
 
-    def embed(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"] | None,
-    ) -> Float[Array, "batch length embed"]:
+    def embed(self, params: Params, x: Hidden, start: Lengths | None) -> Hidden:
         """Adds position embeddings from `start` on. A `start` of None means a canvas."""
         return x
 
-    def rotate(
-        self,
-        heads: Heads,
-        x: Float[Array, "batch length heads size"],
-        positions: Int[Array, "batch length"],
-    ) -> Float[Array, "batch length heads size"]:
+    def rotate(self, heads: Heads, x: ByHead, positions: Places) -> ByHead:
         if not self.rotary:
             return x
         return rotate(x, positions, heads.base_frequency, heads.rope_proportion, heads.rope_scaling)
@@ -66,13 +57,8 @@ class Positions:
         return mask & (keys > queries - heads.window) if heads.window else mask
 
     def attend_causally(
-        self,
-        heads: Heads,
-        q: Float[Array, "batch length heads size"],
-        own: KV,
-        past: KV | None,
-        positions: Int[Array, "batch length"],
-    ) -> Float[Array, "batch length heads size"]:
+        self, heads: Heads, q: ByHead, own: KV, past: KV | None, positions: Places
+    ) -> ByHead:
         """The encoder's attention."""
         runs = [Keys(*own, self.mask(heads, positions, positions))]
         if past:
@@ -80,25 +66,13 @@ class Positions:
         return attend(q, runs)
 
     def attend_canvas(
-        self,
-        params: Params,
-        heads: Heads,
-        q: Float[Array, "batch canvas heads size"],
-        own: KV,
-        past: KV,
-        positions: Int[Array, "batch canvas"],
-    ) -> Float[Array, "batch canvas heads size"]:
+        self, params: Params, heads: Heads, q: CanvasByHead, own: KV, past: KV, positions: Places
+    ) -> CanvasByHead:
         """Attends to the whole canvas, and to the cache within the first position's window."""
         first = positions[:, :1]
         return attend(q, [Keys(*own), self._cached(heads, past, first, first)])
 
-    def _cached(
-        self,
-        heads: Heads,
-        past: KV,
-        queries: Int[Array, "batch queries"],
-        end: Int[Array, "batch 1"],
-    ) -> Keys:
+    def _cached(self, heads: Heads, past: KV, queries: Places, end: Int[Array, "batch 1"]) -> Keys:
         """Masks the cache from `end` on, where it holds padding or the clean answer."""
         entries = jnp.arange(past[0].shape[1])[None]
         return Keys(*past, self.mask(heads, queries, entries) & (entries < end[..., None]))
@@ -130,26 +104,15 @@ class LearnedPositions(Positions):
             **{f"layer_{i}/attn/place_bias": pairs for i in range(len(config.attention_types))},
         }
 
-    def embed(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"] | None,
-    ) -> Float[Array, "batch length embed"]:
+    def embed(self, params: Params, x: Hidden, start: Lengths | None) -> Hidden:
         if start is None:
             return x + params["embedder"]["canvas_places"].astype(x.dtype)
         places = start[:, None] + jnp.arange(x.shape[1])  # Only padding lies beyond the table.
         return x + params["embedder"]["context_places"].take(places, 0, mode="clip").astype(x.dtype)
 
     def attend_canvas(
-        self,
-        params: Params,
-        heads: Heads,
-        q: Float[Array, "batch canvas heads size"],
-        own: KV,
-        past: KV,
-        positions: Int[Array, "batch canvas"],
-    ) -> Float[Array, "batch canvas heads size"]:
+        self, params: Params, heads: Heads, q: CanvasByHead, own: KV, past: KV, positions: Places
+    ) -> CanvasByHead:
         first, capacity = positions[:, :1], past[0].shape[1]
         to_own, to_past = jnp.split(_BIAS_GAIN * params["place_bias"], [self.canvas_size], -1)
         to_past = jnp.pad(to_past, ((0, 0), (0, 0), (0, max(0, capacity - self.context))))
@@ -172,12 +135,7 @@ class LayoutPositions(Positions):
     def for_layer(self, index: int) -> "LayoutPositions":
         return dataclasses.replace(self, axis=index % len(self.layout.coordinates))
 
-    def embed(
-        self,
-        params: Params,
-        x: Float[Array, "batch length embed"],
-        start: Int[Array, "batch"] | None,
-    ) -> Float[Array, "batch length embed"]:
+    def embed(self, params: Params, x: Hidden, start: Lengths | None) -> Hidden:
         # A canvas position gets the embedding of the prompt position that it mirrors.
         start = jnp.full(1, self.layout.prompt_start) if start is None else start
         positions = start[:, None] + jnp.arange(x.shape[1])
@@ -194,14 +152,8 @@ class LayoutPositions(Positions):
         return super().mask(heads, queries, keys) & (groups[0][:, :, None] == groups[1][:, None])
 
     def attend_canvas(
-        self,
-        params: Params,
-        heads: Heads,
-        q: Float[Array, "batch canvas heads size"],
-        own: KV,
-        past: KV,
-        positions: Int[Array, "batch canvas"],
-    ) -> Float[Array, "batch canvas heads size"]:
+        self, params: Params, heads: Heads, q: CanvasByHead, own: KV, past: KV, positions: Places
+    ) -> CanvasByHead:
         """Each position sees its group, on the canvas and in the prompt."""
         # Groups become rows of the batch. A mask would score all pairs, only to discard most.
         coordinates = self.layout.coordinates[self.axis]
@@ -232,14 +184,8 @@ class AxesByHead(LayoutPositions):
     """
 
     def attend_canvas(
-        self,
-        params: Params,
-        heads: Heads,
-        q: Float[Array, "batch canvas heads size"],
-        own: KV,
-        past: KV,
-        positions: Int[Array, "batch canvas"],
-    ) -> Float[Array, "batch canvas heads size"]:
+        self, params: Params, heads: Heads, q: CanvasByHead, own: KV, past: KV, positions: Places
+    ) -> CanvasByHead:
         axes, count = np.array(self.layout.coordinates), q.shape[2]
         first: Any = self.axis  # Counts on to this device's first head.
         if current().splits("heads", heads.queries):
@@ -247,7 +193,7 @@ class AxesByHead(LayoutPositions):
         orders = np.argsort(axes, 1, kind="stable")
         chosen = (first + np.arange(count)) % len(axes)
 
-        def reordered(x: Array, orders: np.ndarray) -> Float[Array, "batch canvas heads size"]:
+        def reordered(x: Array, orders: np.ndarray) -> CanvasByHead:
             own_heads = np.arange(count) * x.shape[2] // count
             return x[:, jnp.asarray(orders)[chosen].T, own_heads]
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from ....common.shapes import Bool, Float, Int
+from ...arrays import ByHead, Lengths
 from ...ops.attention import Keys, attend
 from .config import Heads
 from .positions import KV, Positions
@@ -30,9 +31,7 @@ class Shifted(NamedTuple):
     sees: Bool[Array, "batch length length"]
     cached: Int[Array, "batch length"]  # How many of the cache's entries each token sees.
 
-    def attend(
-        self, heads: Heads, q: Float[Array, "batch length heads size"], own: KV, past: KV | None
-    ) -> Float[Array, "batch length heads size"]:
+    def attend(self, heads: Heads, q: ByHead, own: KV, past: KV | None) -> ByHead:
         def in_window(keys: Int[Array, "#batch keys"]) -> Bool[Array, "batch length keys"] | bool:
             return not heads.window or keys[:, None] > self.positions[..., None] - heads.window
 
@@ -82,8 +81,8 @@ def arrange(
     clean: Int[Array, "batch clean"],
     canvases: Int[Array, "batch canvases canvas"],
     *,
-    start: Int[Array, "batch"],
-    count: Int[Array, "batch"],
+    start: Lengths,
+    count: Lengths,
     last: Int[Array, "batch 1"],
     mask: int,
 ) -> Shifted:

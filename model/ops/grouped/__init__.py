@@ -13,12 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from ....common.shapes import Float, Int
 from ...chips import Kind
 from ...sharding import current
 from . import hopper, tiles, tpu
+from .tiles import Counts, Inputs, Matrices, Outputs
 
 
 def kernel_for(dtype: Any, w: Any) -> Any:
@@ -32,12 +31,7 @@ def kernel_for(dtype: Any, w: Any) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def matmul(
-    x: Float[Array, "rows inputs"],
-    w: Float[Array, "groups inputs outputs"],
-    counts: Int[Array, "groups"],
-    transposed: bool = False,
-) -> Float[Array, "rows outputs"]:
+def matmul(x: Inputs, w: Matrices, counts: Counts, transposed: bool = False) -> Outputs:
     """Multiplies the first `counts[0]` rows by `w[0]`, and so on. Leftover rows are undefined.
 
     Args:
@@ -46,7 +40,7 @@ def matmul(
     return _matmul(kernel_for(x.dtype, w), transposed, x, w, counts)
 
 
-def _forward(x: Any, w: Any, counts: Any, transposed: bool) -> tuple[Any, Any]:
+def _forward(x: Inputs, w: Matrices, counts: Counts, transposed: bool) -> tuple[Any, Any]:
     return matmul(x, w, counts, transposed), (x, w, counts)
 
 

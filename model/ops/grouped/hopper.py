@@ -3,21 +3,15 @@
 import importlib.util
 
 import jax
-from jax import Array
 
-from ....common.shapes import Float, Int
 from . import tiles
+from .tiles import Counts, Inputs, Matrices, Outputs
 
 _ROWS = 64  # The least that a tensor-core instruction takes.
 _ROWS_CONTRACTED = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 
 
-def matmul(
-    x: Float[Array, "rows inputs"],
-    w: Float[Array, "groups inputs outputs"],
-    counts: Int[Array, "groups"],
-    transposed: bool,
-) -> Float[Array, "rows outputs"]:
+def matmul(x: Inputs, w: Matrices, counts: Counts, transposed: bool) -> Outputs:
     """Uses JAX's kernel. tokamax's takes one orientation only, and would copy 1 GB per layer."""
     from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
@@ -35,9 +29,7 @@ def matmul(
     )[: len(x)]
 
 
-def outer(
-    x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
-) -> Float[Array, "groups inputs outputs"]:
+def outer(x: Inputs, y: Outputs, counts: Counts) -> Matrices:
     """Uses tokamax, from the `cuda` extra, because JAX's kernel queries the local GPU."""
     if not importlib.util.find_spec("tokamax"):
         return tiles.outer(x, y, counts)

@@ -11,6 +11,11 @@ from ...chips import Kind
 from ...sharding import current
 from ..projection import accumulator
 
+type Inputs = Float[Array, "rows inputs"]
+type Outputs = Float[Array, "rows outputs"]
+type Matrices = Float[Array, "groups inputs outputs"]
+type Counts = Int[Array, "groups"]
+
 
 def whole(x: Float[Array, "rows width"], size: int) -> Float[Array, "padded width"]:
     """Pads `x` with rows of zeros to a multiple of `size` rows."""
@@ -26,7 +31,7 @@ class _Tiles(NamedTuple):
     used: Int[Array, ""]
 
 
-def _cut(counts: Int[Array, "groups"], rows: int, size: int, skip: int = 0) -> _Tiles:
+def _cut(counts: Counts, rows: int, size: int, skip: int = 0) -> _Tiles:
     """Covers each group, after its first `skip` rows, with tiles of `size` rows."""
     ends = jnp.cumsum(counts)
     each = (jnp.maximum(counts - skip, 0) + size - 1) // size
@@ -55,12 +60,7 @@ def _first_rows(x: jax.Array, w: jax.Array) -> int:
     return min(size, 48) if w.dtype == x.dtype else 0
 
 
-def matmul(
-    x: Float[Array, "rows inputs"],
-    w: Float[Array, "groups inputs outputs"],
-    counts: Int[Array, "groups"],
-    transposed: bool,
-) -> Float[Array, "rows outputs"]:
+def matmul(x: Inputs, w: Matrices, counts: Counts, transposed: bool) -> Outputs:
     rows, size, skip = len(x), _tile_size(len(x), len(w)), _first_rows(x, w)
     dtype = jnp.float32 if x.dtype.itemsize == 1 else x.dtype
     x = jnp.pad(x, ((0, size), (0, 0)))
@@ -94,9 +94,7 @@ def matmul(
         return jax.lax.fori_loop(0, tiles.used, add_tile, y)[:rows]
 
 
-def outer(
-    x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
-) -> Float[Array, "groups inputs outputs"]:
+def outer(x: Inputs, y: Outputs, counts: Counts) -> Matrices:
     size = _tile_size(len(x), len(counts))
     tiles = _cut(counts, len(x), size)
     padded = [jnp.pad(each, ((0, size), (0, 0))) for each in (x, y)]

@@ -1,19 +1,11 @@
 """The grouped matmul on a TPU, by JAX's megablox kernels."""
 
-from jax import Array
-
-from ....common.shapes import Float, Int
-from .tiles import whole
+from .tiles import Counts, Inputs, Matrices, Outputs, whole
 
 _ROWS = 128
 
 
-def matmul(
-    x: Float[Array, "rows inputs"],
-    w: Float[Array, "groups inputs outputs"],
-    counts: Int[Array, "groups"],
-    transposed: bool,
-) -> Float[Array, "rows outputs"]:
+def matmul(x: Inputs, w: Matrices, counts: Counts, transposed: bool) -> Outputs:
     from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 
     # Two tiles of the weights must fit in a v5e's 16 MiB of scratch memory, beside the rest.
@@ -23,9 +15,7 @@ def matmul(
     return y[: len(x)]
 
 
-def outer(
-    x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], counts: Int[Array, "groups"]
-) -> Float[Array, "groups inputs outputs"]:
+def outer(x: Inputs, y: Outputs, counts: Counts) -> Matrices:
     from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
     tiling = (_ROWS, min(1408, x.shape[1]), min(512, y.shape[1]))  # Its sum is held in float32.
