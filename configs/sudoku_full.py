@@ -74,9 +74,8 @@ def get_config() -> konfig.ConfigDict:
         decay=optax.add_decayed_weights(weight_decay=1e-4),
         rate=optax.scale_by_learning_rate(learning_rate=cfg.ref.schedules["learning_rate"]),
     )
-    cfg.checkpointer = training.Checkpointer(
-        save_interval_steps=1000, max_to_keep=2
-    )  # Each is 100 GB.
+    # Each checkpoint takes 100 GB.
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=1000, max_to_keep=2)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     # Each of the `data` rows samples from its own copy of the weights, split along `model`.
     cfg.mesh = model.Mesh(

@@ -121,16 +121,14 @@ class Evaluator(kd.evals.EvaluatorBase):
     def settings(self) -> dict[str, str]:
         """Returns, as text, every setting that its figures depend on."""
         inherited = {field.name for field in dataclasses.fields(kd.evals.EvaluatorBase)}
-        own = (
-            f.name for f in dataclasses.fields(self) if f.name not in {*inherited, "sampler", "ds"}
-        )
+        apart = {*inherited, "sampler", "ds"}
+        own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
         values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}
         values |= {name: getattr(self, name) for name in own}
         values |= {n: getattr(self.ds, n) for n in ("batch_size", "num_canvases", "canvas_size")}
         values["dtype"] = self.dtype or getattr(self.base_cfg.model.backbone, "dtype", None)
-        return {"sampler": type(self.sampler).__name__} | {
-            n: describe(x) for n, x in values.items()
-        }
+        described = {name: describe(value) for name, value in values.items()}
+        return {"sampler": type(self.sampler).__name__} | described
 
     def decoder(self) -> Decoder:
         check_value(f"evals.{self.name}.seed", self.seed, Integer)

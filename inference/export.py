@@ -83,9 +83,7 @@ def _staging(out: epath.Path) -> Iterator[pathlib.Path]:
             partial.replace(out)
             return
         try:  # Nothing loads a folder that lacks its config, so that goes last.
-            for path in sorted(
-                partial.iterdir(), key=lambda path: path.name.endswith("config.json")
-            ):
+            for path in sorted(partial.iterdir(), key=lambda x: x.name.endswith("config.json")):
                 files.copy(path, out / path.name)
         except BaseException:
             with contextlib.suppress(Exception):  # It would hide the first error.

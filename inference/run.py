@@ -136,11 +136,8 @@ class Run:
         if not found:
             raise UserError("The run has no evaluator that samples.")
         if (name := name or next(iter(found))) not in found:
-            fault = (
-                f"{name} samples no answers"
-                if name in self.evaluators
-                else f"No evaluator {name!r}"
-            )
+            exists = name in self.evaluators
+            fault = f"{name} samples no answers" if exists else f"No evaluator {name!r}"
             raise UserError(f"{fault}. Choose among: {', '.join(found)}.")
         return found[name] if seed is None else found[name].replace(seed=seed)
 
@@ -174,9 +171,8 @@ class Run:
             task = registry.with_columns(evaluators[0].ds.task, *columns)
             examples = user_input.read(file, task, need_answers)
         # An untuned model belongs to no run, so its config identifies it.
-        run_id = (
-            workdir.run_id if workdir.run else describe([self.recipe.model, self.recipe.warm_start])
-        )
+        untuned = [self.recipe.model, self.recipe.warm_start]
+        run_id = workdir.run_id if workdir.run else describe(untuned)
         return Session(evaluators, run_id, examples, file, ema=self.ema)
 
     def score(self, session: Session, out: str | None = None) -> None:

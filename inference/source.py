@@ -29,18 +29,16 @@ class Source:
                 overrides.apply_all(self._file, flags)
             except UserError as error:  # The flag may name a field that only the record has.
                 self._fault = error
-        self.workdir = Workdir(
-            self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
-        )
+        place = self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
+        self.workdir = Workdir(place)
         if not (name or "workdir" in flags or self.workdir.checkpoints.steps()):
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
 
     @functools.cached_property
     def config(self) -> Json:
         if self._file is None or self.workdir.checkpoints.steps():
-            return references.to_json(
-                building.from_record(self.workdir, self.flags, _TRAINING_ONLY)
-            )
+            cfg = building.from_record(self.workdir, self.flags, _TRAINING_ONLY)
+            return references.to_json(cfg)
         if self._fault:
             raise self._fault
         return references.to_json(self._file)
@@ -61,9 +59,8 @@ class Source:
             if reached and not any(is_under(n, used) and not is_under(n, unused) for n in reached):
                 yield f"cfg.{field} has no effect here, since this command does not use it."
         with contextlib.suppress(UserError):
-            if self._file and _evaluators(references.to_json(self._file)) != _evaluators(
-                self.config
-            ):
+            in_file = references.to_json(self._file) if self._file else self.config
+            if _evaluators(in_file) != _evaluators(self.config):
                 yield (
                     f"cfg={self.name} only names the workdir. The evaluators are those in the "
                     "run's record, and flags can change them."

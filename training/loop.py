@@ -33,13 +33,8 @@ class Loop:
     def __init__(
         self, recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator], run_id: str
     ) -> None:
-        self.recipe, self.workdir, self.evaluators, self._run_id = (
-            recipe,
-            workdir,
-            evaluators,
-            run_id,
-        )
-        self._ranking = recipe.checkpointer.ranking(workdir)
+        self.recipe, self.workdir, self.evaluators = recipe, workdir, evaluators
+        self._run_id, self._ranking = run_id, recipe.checkpointer.ranking(workdir)
         self._sessions: dict[str, Session] = {}
 
     def run(

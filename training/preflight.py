@@ -75,9 +75,8 @@ def check_warm_start(recipe: Recipe, config: Json, origin: warm_start.Origin) ->
 
 def check_usable(recipe: Recipe, config: Json, workdir: Workdir) -> None:
     """Refuses to use a run's weights with another model, tokenizer or prompt than its own."""
-    if workdir.run and (
-        found := changes.compare(workdir, workdir.run, config, recipe).of_answers()
-    ):
+    run = workdir.run
+    if run and (found := changes.compare(workdir, run, config, recipe).of_answers()):
         raise changes.refusal(workdir, found)
     recipe.check_fit()
 

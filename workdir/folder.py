@@ -189,13 +189,10 @@ class Workdir:
             rows = self.held_out()
             if any(row["step"] > step for row in rows):
                 self.write_log(logs.HELD_OUT, (x for x in rows if x["step"] <= step))
-            steps = {
-                path: path.name.removeprefix("step_") for path in self.path.glob("eval/step_*")
-            }
+            steps = {x: x.name.removeprefix("step_") for x in self.path.glob("eval/step_*")}
             paths = [path for path, at in steps.items() if at.isdigit() and int(at) > step]
-        aside = (
-            self.path / "abandoned" / f"{time.strftime('%Y%m%d-%H%M%S')}-{short_hash(time.time())}"
-        )
+        now = f"{time.strftime('%Y%m%d-%H%M%S')}-{short_hash(time.time())}"
+        aside = self.path / "abandoned" / now
         for path in paths:
             target = aside / path.relative_to(self.path)
             if not is_remote(target):
@@ -208,9 +205,6 @@ class Workdir:
         names = [logs.CURVES, logs.HELD_OUT, _SWEEP, "checkpoints/saved_steps.json"]
         if (self.path / record.NAME).exists():
             names += [*_TOKENIZER, "sweeps", SIDE_EVENTS, REPORT, record.NAME]
-        folders = {
-            path.parent for name in (_EVENTS, _SERIES) for path in self.path.glob(f"*/{name}")
-        }
         yield from self.path.glob("eval/step_*")
-        yield from folders
+        yield from {x.parent for name in (_EVENTS, _SERIES) for x in self.path.glob(f"*/{name}")}
         yield from (self.path / name for name in names if (self.path / name).exists())

@@ -67,12 +67,8 @@ def require_run(workdir: Workdir) -> Record:
 def build(config: Json, workdir: Workdir) -> Recipe:
     """Resolves a config, with what it inherits from its run or from the origin of a warm start."""
     source = record.base_source(config)
-    if (
-        workdir.run
-        and isinstance(source, str)
-        and os.path.isabs(source)
-        and not os.path.isdir(source)
-    ):
+    is_local = isinstance(source, str) and os.path.isabs(source)
+    if workdir.run and is_local and not os.path.isdir(str(source)):
         raise UserError(
             f"There is no checkpoint folder at {source}, which this run began from. If it has "
             "moved, give its new place with --cfg.aux.checkpoint=DIR."

@@ -87,9 +87,7 @@ def compare(workdir: Workdir, run: Record, config: Json, recipe: Recipe) -> Chan
     old, new = _canonical(run.config), _canonical(config)
     # A LoRA's base is known by its fingerprint, and a fully trained model's by its place.
     ignored = (*_FREE, *_PLACES, _BASE) if recipe.model.lora else (*_FREE, *_PLACES)
-    found = _between(
-        old, new, (name for name in differing(old, new) if not is_under(name, ignored))
-    )
+    found = [change for change in _between(old, new) if not is_under(change.field, ignored)]
 
     def steers(change: Change) -> bool:
         if change.field == "ema_decay":  # The average is a part of the optimizer's state.
@@ -130,23 +128,21 @@ def _contents(workdir: Workdir, run: Record, recipe: Recipe) -> list[Change]:
         new["tokenizer.special_tokens"] = tokenizer.special_ids
     if run.prompt:
         old["prompt"], new["prompt"] = repr(run.prompt["template"]), repr(ds.prompt.template)
-    now = base_config(recipe)
-    for name in run.base_config if base else ():
-        old[f"base.config.{name}"], new[f"base.config.{name}"] = (
-            run.base_config[name],
-            now.get(name),
-        )
+    if base:
+        now = base_config(recipe)
+        old |= {f"base.config.{name}": value for name, value in run.base_config.items()}
+        new |= {f"base.config.{name}": now.get(name) for name in run.base_config}
     from_base = run.config["train_ds"].get("tokenizer") == run.base_source
     # A commit on the Hub cannot be edited.
     folder = reach(base.source) if base and from_base and not is_hub_id(base.source) else None
     if folder and (path := folder / "tokenizer.json").exists():
         old["base.chat_template"] = repr(find_chat_template(workdir.path / path.name))
         new["base.chat_template"] = repr(find_chat_template(path))
-    return _between(old, new, differing(old, new))
+    return _between(old, new)
 
 
-def _between(old: Json, new: Json, names: Iterable[str]) -> list[Change]:
-    return [Change(name, old.get(name), new.get(name)) for name in sorted(names)]
+def _between(old: Json, new: Json) -> list[Change]:
+    return [Change(name, old.get(name), new.get(name)) for name in sorted(differing(old, new))]
 
 
 def _canonical(config: Json) -> Json:

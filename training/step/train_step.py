@@ -68,11 +68,9 @@ class TrainStep(kd.train.TrainStep):
         model = self.model
         if not model.lora:
             return jax.tree.map(lambda x: x.update(dtype=jnp.float32), self._base_shapes), {}
+        adapters = self._like_params(functools.partial(model.lora.init, model.backbone))
         frozen = self._collections[FROZEN]
-        frozen = in_8_bits(frozen) if model.lora.base_dtype else frozen
-        return self._like_params(functools.partial(model.lora.init, model.backbone)), {
-            FROZEN: frozen
-        }
+        return adapters, {FROZEN: in_8_bits(frozen) if model.lora.base_dtype else frozen}
 
     @functools.cached_property
     def state_shapes(self) -> kd.train.TrainState:
@@ -86,9 +84,8 @@ class TrainStep(kd.train.TrainStep):
             twins = [owner for owner in owners if owner is not None and owner.shape == leaf.shape]
             return leaf.update(sharding=twins[0].sharding if twins else replicated())
 
-        moments = jax.tree.map_with_path(
-            like_its_weight, jax.eval_shape(self.optimizer.init, params)
-        )
+        moments = jax.eval_shape(self.optimizer.init, params)
+        moments = jax.tree.map_with_path(like_its_weight, moments)
         return kd.train.TrainState(
             step=jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated()),
             params=params,
@@ -207,9 +204,8 @@ class TrainStep(kd.train.TrainStep):
             outputs.summaries and bool(self.aux.summaries),
             frozenset(outputs.checks),
         )
-        if (
-            key := (tuple(x.shape for x in jax.tree.leaves(batch)), outputs)
-        ) not in self._executors:
+        key = (tuple(x.shape for x in jax.tree.leaves(batch)), outputs)
+        if key not in self._executors:
             with jax.transfer_guard("allow"), explaining_keys():
                 program = self.program(shapes_of(batch), outputs)
                 self._executors[key] = Executor(require(prepare(program)), program)
@@ -239,12 +235,8 @@ class TrainStep(kd.train.TrainStep):
         model, shapes = self.model, self.weight_shapes[0]
         if model.pretrained and not model.lora:
             return model.pretrained.load(shapes)
-        init = (
-            functools.partial(model.lora.init, model.backbone)
-            if model.lora
-            else model.backbone.init
-        )
-        seed = self.rng_streams.seed
+        backbone, seed = model.backbone, self.rng_streams.seed
+        init = functools.partial(model.lora.init, backbone) if model.lora else backbone.init
         return jax.jit(lambda: init(jax.random.key(seed)), out_shardings=_shardings(shapes))()
 
     def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[kd.train.TrainState, Any]:

@@ -32,13 +32,8 @@ def record_from_2(fields: Json) -> Json:
     """Version 2 left some settings to the trainer, and kept only the references to `aux`."""
     identity, config = fields["identity"], fields["config"]
     if identity.get("model.backbone.recurrence.carry") == "False":  # The objective trained none.
-
-        def untrained(node: Json) -> Json:
-            off = {name: identity[f"model.backbone.recurrence.{name}"] == "True" for name in names}
-            return node | off if callable_name(node) == "Recurrence" else node
-
-        names = ("carry", "doubt")
-        config = map_nodes(untrained, config)
+        used = {"carry": False, "doubt": identity["model.backbone.recurrence.doubt"] == "True"}
+        config = map_nodes(lambda x: x | used if callable_name(x) == "Recurrence" else x, config)
 
     template = config["train_ds"].get("prompt_template")
     prefix = "model.backbone.config."
@@ -162,10 +157,8 @@ def _is_length(flat: Json, argument: str) -> bool:
     parent, _, key = argument.rpartition(".")
     if _is_our_schedule(flat, argument):
         return key in ("1", "steps")
-    is_schedule = parent.startswith("schedules.") or "schedule" in flat.get(
-        f"{parent}.__qualname__", ""
-    )
-    return is_schedule and "warm" not in key
+    function = flat.get(f"{parent}.__qualname__", "")
+    return (parent.startswith("schedules.") or "schedule" in function) and "warm" not in key
 
 
 def _copies(node: object, original: Json, path: str) -> list[str]:
