@@ -9,6 +9,8 @@ from kauldron import kd
 
 from diffcanvas import model
 from diffcanvas.model.engine.costs import matmul_flops
+from diffcanvas.training.weights import Weights
+from diffcanvas.workdir.folder import Workdir
 
 TOKENS = "preds.tokens.canvas"
 
@@ -80,18 +82,14 @@ def test_an_objective_that_knows_nothing_of_parts_draws_new_noise_for_each(puzzl
     np.testing.assert_allclose(losses["losses/canvas"], noise.mean(), rtol=1e-6)
 
 
-def test_frozen_weights_open_whatever_the_number_of_microbatches():
+def test_frozen_weights_open_whatever_the_number_of_microbatches(tmp_path):
     flags = [
         f"--cfg.aux.checkpoint={REFERENCE}",
         "--cfg.aux.tokenizer=cells",
         "--cfg.microbatches=3",
     ]
-    assert (
-        "layer_0"
-        in trainer_of("--cfg=sudoku_lora", *flags)
-        .init_state(skip_optimizer=True)
-        .collections["frozen"]
-    )
+    weights = Weights(trainer_of("--cfg=sudoku_lora", *flags), Workdir(tmp_path), None)
+    assert "layer_0" in weights.base.collections["frozen"]
 
 
 @pytest.mark.parametrize(("count", "message"), [(3, "multiple of 3"), (0, "at least 1")])

@@ -19,6 +19,8 @@ ARGS = "__args__."  # The prefix of the fields of a config's `ConfigArgs`.
 SAMPLERS = "samplers"  # This is no field. It stands for `--sampler`, with one value or a list.
 _OPEN = ("evals", "train_losses", "train_metrics", "train_summaries")  # Any name is a new entry.
 _TEXT = ("workdir", "warm_start", "tracker", "aux.data", "aux.checkpoint", "aux.tokenizer")
+# In these text fields, `None` unsets the value that a config or a record has.
+_OPTIONAL = ("warm_start", "tracker", "checkpointer.best_metric_path", "checkpointer.best_mode")
 
 
 def apply_all(cfg: konfig.ConfigDict, flags: Mapping[str, str]) -> None:
@@ -51,6 +53,7 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
                 _check_known(parent, key, field)
                 current, takes_an_object = parent.get(key), _takes_an_object(parent, key)
         is_text = isinstance(current, str) or (field in _TEXT and text != "None")
+        is_text &= not (field in _OPTIONAL and text == "None")
         is_object = isinstance(current, konfig.ConfigDict) and "__qualname__" in current
         is_object |= takes_an_object
         short = is_object and not is_text and shorthand.names_an_object(text)
