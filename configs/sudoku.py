@@ -33,7 +33,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.aux = {"data": None, "learning_rate": 1e-2}
 
     # Data. Without `aux.data`, puzzles are generated, and a tenth are held out. Each has one
-    # solution. 30% get up to 50 clues, and the others have no clue to spare.
+    # solution. 30% are easy, with up to 50 clues. The others are minimal: every clue is needed.
     data: dict = {
         "default_data": sudoku.Generated(count=400 if quick else 8000, easy_share=0.3),
         "tokenizer": "cells",  # One token for each cell.
@@ -46,7 +46,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.train_ds = sudoku.make_sudoku_ds(
         bagz_path=cfg.ref.aux.data,
         training=True,
-        augment=True,  # Each draw applies a random symmetry. None leads to a held-out puzzle.
+        augment=True,  # Applies random symmetries. These never produce a held-out puzzle.
         **data,
     )
     cfg.eval_ds = sudoku.make_sudoku_ds(
@@ -64,7 +64,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             attention_types="GG",  # One letter for each layer. G is global attention.
             use_post_attn_norm=False,
             use_post_ffw_norm=False,
-            # Without these two norms a head can count a digit's places in a row, column or box.
+            # Without these two norms, a head can count the cells where a digit could go.
             use_value_norm=False,
             use_query_key_norm=False,
             query_scale=0.1,
@@ -73,27 +73,28 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         layout=sudoku.layout(),
         axes_by_head=True,  # One head attends along the row, one the column and one the box.
         # A forward pass loops twice through the layers, and hands its hidden state to the next
-        # pass. It also gives a "doubt": the probability that a filled cell is wrong.
+        # pass. It also gives a "doubt": the probability that the grid has a wrong digit.
         recurrence=model.Recurrence(rounds=2),
-        self_conditioning=False,
+        self_conditioning=False,  # A pass is not given the last pass's predictions.
     )
-    # Training plays the search. Each row of the batch works on one puzzle for several optimizer
-    # steps, and fills in more cells after each, sometimes wrongly.
+    # Training simulates solving. Each element of the batch keeps its puzzle for several optimizer
+    # steps. After each step the model fills in more cells, sometimes wrongly.
     objective = model.Rollout(
         noise=model.MaskingNoise(),
         # A puzzle starts with max_clean * u**skew of its blanks filled in, for u ~ U(0, 1).
         max_clean=0.3,
         skew=2.0,
-        partial_start_rate=0.0,
-        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),  # Fill the cells over 98% likely.
-        guess_rate=1.0,  # If there are none, always guess one.
+        partial_start_rate=0.0,  # Turns off a second way of filling in blanks at the start.
+        # A step fills every cell whose top digit is over 98% likely, or else guesses one cell.
+        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
+        guess_rate=1.0,
         teacher_forcing=0.5,  # Half of the guesses take the true digit.
-        warm_up=300,  # In the first 300 steps, all do.
-        near_miss_rate=0.6,  # This share of solved grids get a wrong digit for it to find.
-        max_steps=28,  # A row takes a new puzzle after so many steps,
-        max_dead_steps=12,  # or so many after a wrong guess.
-        doubt_weight=0.1,  # More would drown the canvas's gradient in noise.
-        encoder_weight=0.0,  # There is no next-token loss.
+        warm_up=300,  # In the first 300 steps, every guess takes the true digit.
+        near_miss_rate=0.6,  # 60% of solved grids are given a wrong digit, to train the doubt.
+        max_steps=28,  # A puzzle is replaced after 28 steps,
+        max_dead_steps=12,  # or 12 steps after a wrong guess.
+        doubt_weight=0.1,  # At a higher weight, the doubt's noisy gradient swamps the digits'.
+        encoder_weight=0.0,  # The weight of an optional next-token loss, named `encoder`.
     )
     cfg.model = training.DiffusionModel(backbone=backbone, objective=objective)
     cfg.train_losses = {
@@ -115,8 +116,8 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             beta=0.9,
             weight_decay=0.01,
         ),
-        # A layer's output scale shrinks in training. If it crossed zero, every logit would change
-        # sign, so its updates are made proportional to its size.
+        # `skip_scale` multiplies a layer's output, and shrinks in training. If it crossed zero,
+        # every logit would change sign. So its updates are made proportional to its size.
         relative_scale=optax.masked(
             inner=optax.scale_by_param_block_rms(), mask=kd.optim.select("skip_scale")
         ),
@@ -132,17 +133,18 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         # Fills the cells that the model is sure of, guesses, and backtracks when it doubts.
         "search": model.Search(
             steps=32 if quick else 1000,
-            width=16,  # With so few open nodes it soon restarts, which undoes a confident mistake.
-            sure=0.998,  # It stops when every cell, and the grid's soundness, are this likely.
-            reveal=0.999,  # It fills the cells that are this likely,
-            caution=2.0,  # and asks for more after a restart.
-            aim=1.0,  # It guesses at the cell that it is surest of,
-            jitter=0.3,  # with some noise in that choice.
-            trust=1.0,  # A guess ranks by its probability,
-            inherit=1.0,  # less the doubts along its path.
+            width=16,  # It keeps 16 open grids, and restarts when it needs one that it dropped.
+            sure=0.998,  # It stops at a full grid whose doubt is below 1 - sure.
+            reveal=0.999,  # It fills every cell whose top digit is this likely.
+            caution=2.0,  # A restart adds U(0, caution) to the log-odds of that threshold.
+            aim=1.0,  # It guesses at the cell whose top probability is nearest to this,
+            jitter=0.3,  # with noise of this scale.
+            # It tries guesses in order of a sum along their path:
+            trust=1.0,  # the weight of log p(guess) in that sum,
+            inherit=1.0,  # and the weight of log(1 - doubt) for the earlier grids.
             keep_best=True,  # If it runs out of passes, it gives the grid that it trusted most.
         ),
-        # Baselines that fill the surest cells first, and never backtrack.
+        # Baselines with no backtracking. They fill first the cells whose top digit leads by most.
         "margin": model.Margin(steps=64, sure=0.9999),
         "margin_steps16": model.Margin(steps=16, sure=0.9999),
         "margin_steps4": model.Margin(steps=4, sure=0.9999),

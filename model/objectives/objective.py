@@ -102,7 +102,7 @@ class Losses(dict[str, Float[Array, ""]]):
 
 
 class Objective(Protocol):
-    """A frozen, hashable rule for training any backbone."""
+    """A frozen, hashable rule for training a backbone. It refuses one that it cannot train."""
 
     loss_names: ClassVar[tuple[str, ...]]
     """The keys of the losses that it returns."""
