@@ -45,8 +45,10 @@ class _Job:
         self.steering, inherited = [], self.before
         if self.last is not None:
             self.steering = preflight.check_resumable(recipe, settings.config, workdir, self.last)
-        elif self.origin:
-            inherited = preflight.check_warm_start(recipe, settings.config, self.origin)
+        else:
+            preflight.check_new_home(recipe, workdir)
+            if self.origin:
+                inherited = preflight.check_warm_start(recipe, settings.config, self.origin)
         recipe.check_fit()
 
         closing = list(recipe.evals.values()) if recipe.evaluate_at_end else []
@@ -71,7 +73,7 @@ class _Job:
             moved = workdir.checkpoints.set_aside(step).name
             say(f"Warning: {fault} It is kept as {moved}. Going back to step {last}.")
         if aside := workdir.rewind(last):
-            say(f"Files from an earlier job that belong to no checkpoint were moved to {aside}.")
+            say(f"Files that belong to no checkpoint were moved to {aside}.")
         record = self._record(base_fingerprint)
         if self.finished or last is None:  # Otherwise it changes with the first new checkpoint.
             workdir.write_record(record)

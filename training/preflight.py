@@ -5,11 +5,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
+from etils import epath
 from kauldron import kd
 
 from ..common.errors import UserError
+from ..common.files import absolute
 from ..common.trees import Json
 from ..data.batching.pipeline import CanvasDataset
+from ..data.tokenizing.built_in import BUILT_IN
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
@@ -71,6 +74,17 @@ def check_warm_start(recipe: Recipe, config: Json, origin: warm_start.Origin) ->
             f"config and the model's overrides that {other} had."
         )
     return run
+
+
+def check_new_home(recipe: Recipe, workdir: Workdir) -> None:
+    """A first job clears the workdir's tokenizer files, so it must not need them."""
+    for source in (recipe.train_ds.tokenizer, getattr(recipe.model.pretrained, "source", None)):
+        is_path = isinstance(source, str) and source not in BUILT_IN and epath.Path(source).exists()
+        path = epath.Path(absolute(str(source)))
+        if is_path and workdir.path == (path if path.is_dir() else path.parent):
+            raise UserError(
+                f"A run would overwrite the tokenizer at {source}. Choose another --cfg.workdir."
+            )
 
 
 def check_usable(recipe: Recipe, config: Json, workdir: Workdir) -> None:

@@ -201,10 +201,15 @@ class Workdir:
         return aside if paths else None
 
     def _leftovers(self) -> Iterator[epath.Path]:
-        """Yields what jobs have written here. A user's own files and nested workdirs stay."""
-        names = [logs.CURVES, logs.HELD_OUT, _SWEEP, "checkpoints/saved_steps.json"]
-        if (self.path / record.NAME).exists():
-            names += [*_TOKENIZER, "sweeps", SIDE_EVENTS, REPORT, record.NAME]
+        """Yields what jobs have written here, and any other file that a job would overwrite."""
+        names = [logs.CURVES, logs.HELD_OUT, "checkpoints/saved_steps.json", *_TOKENIZER]
+        names += [_SWEEP, REPORT]
+        if had_job := (self.path / record.NAME).exists():
+            names += ["sweeps", SIDE_EVENTS, record.NAME]
+        # A job writes events only beside a record. An evaluation marks its own with a series.
+        for folder in {path.parent for path in self.path.glob(f"*/{_EVENTS}")}:
+            series = list(folder.glob(_SERIES))
+            if had_job or series:
+                yield from (*folder.glob(_EVENTS), *series)
         yield from self.path.glob("eval/step_*")
-        yield from {x.parent for name in (_EVENTS, _SERIES) for x in self.path.glob(f"*/{name}")}
         yield from (self.path / name for name in names if (self.path / name).exists())

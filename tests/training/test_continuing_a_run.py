@@ -235,3 +235,21 @@ def test_a_stop_after_some_steps_holds_for_one_job_only(tmp_path, sums_data):
     assert saved_steps(tmp_path) == [2]
     run("train", f"--cfg.workdir={tmp_path}")
     assert (saved_steps(tmp_path), len(read_results(tmp_path))) == ([2, 4], 1)
+
+
+def test_a_first_job_loses_none_of_a_user_s_files(adapt, tmp_path):
+    home = tmp_path / "mine"
+    shutil.copytree(tmp_path / "a", home / "data")
+    (home / "notes").mkdir()
+    for name in ("tokenizer.json", "data/series.json", "notes/events.out.tfevents.1"):
+        (home / name).write_text("mine")
+    adapt("--cfg.workdir=mine", "--cfg.aux.data=mine/data")
+    (moved,) = (path for path in home.glob("abandoned/**/*") if path.is_file())
+    assert (moved.name, moved.read_text(), saved_steps(home)) == ("tokenizer.json", "mine", [2])
+
+
+def test_the_base_checkpoint_s_folder_is_refused_as_a_workdir(adapt):
+    before = snapshot("base")
+    with pytest.raises(ValueError, match="would overwrite the tokenizer"):
+        adapt("--cfg.workdir=base", "--cfg.aux.data=a")
+    assert snapshot("base") == before

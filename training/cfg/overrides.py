@@ -51,6 +51,7 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
             parent = kontext.get_by_path(cfg, parent_path) if parent_path else cfg
             if isinstance(parent, konfig.ConfigDict) and "[" not in key:
                 _check_known(parent, key, field)
+                key = _as_given(parent, key)
                 current, takes_an_object = parent.get(key), _takes_an_object(parent, key)
         is_text = isinstance(current, str) or (field in _TEXT and text != "None")
         is_text &= not (field in _OPTIONAL and text == "None")
@@ -58,7 +59,8 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
         is_object |= takes_an_object
         short = is_object and not is_text and shorthand.names_an_object(text)
         value = shorthand.spelt_out(text) if short else text if is_text else parse_value(text)
-        kontext.set_by_path(cfg, field, shorthand.parse_object(value))
+        path = f"{parent_path}.{key}" if parent_path else key
+        kontext.set_by_path(cfg, path, shorthand.parse_object(value))
     except UserError:
         raise
     except (KeyError, AttributeError, IndexError):
@@ -76,6 +78,14 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
 def _parameters(node: konfig.ConfigDict) -> Mapping[str, inspect.Parameter]:
     target: Any = pkgutil.resolve_name(node["__qualname__"])
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
+
+
+def _as_given(parent: konfig.ConfigDict, key: str) -> str:
+    """Returns an argument's position in place of its name, if the config passes it by position."""
+    if key in parent or "0" not in parent or "__qualname__" not in parent:
+        return key
+    names = [name for name in _parameters(parent) if name != "self"]
+    return str(names.index(key)) if key in names and str(names.index(key)) in parent else key
 
 
 def _takes_an_object(parent: konfig.ConfigDict, key: str) -> bool:

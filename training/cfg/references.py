@@ -24,7 +24,10 @@ from ...workdir.record import Settings
 # Fields that may hold a path, a Hub id or a built-in's name. A path may also be the first argument.
 _PATH_FIELDS = ("bagz_path", "data", "checkpoint", "tokenizer", "source", "path")
 _TAKE_A_PATH = ("Pretrained", "pretrained_config", "load_tokenizer", "make_sudoku_ds")
+_DATA = "train_ds.bagz_path"
 _PROBE = "<probe>"
+# A number is probed with these factors. The far ones reveal a cap or a floor in a formula.
+_SCALES: dict[type, list[Any]] = {int: [2, 2**10], float: [2, 2**10, 2**-10]}
 
 
 def absolute(source: str) -> str:
@@ -61,50 +64,38 @@ def to_settings(cfg: konfig.ConfigDict) -> Settings:
     """Finds the references to the fields that a later command is likely to override."""
     sources = [
         *(f"aux.{name}" for name in cfg.get("aux") or ()),
-        "num_train_steps",
-        "train_ds.batch_size",
+        *("num_train_steps", "train_ds.batch_size", _DATA),
         *(f"schedules.{name}" for name in cfg.get("schedules") or ()),
     ]
     config, links, derived = to_json(cfg), {}, {}
-    before = by_name(json.loads(cfg.to_json()))
     for source in sources:
-        parent, key = _locate(cfg, source)
-        if key not in parent:
-            continue
-        value = parent[key]
-        probe = 2 * value if type(value) in (int, float) and value else _PROBE
-        try:
-            with _temporarily(parent, key, probe):
-                after = by_name(json.loads(cfg.to_json()))
-        except Exception:  # The config computes with this field, in a way that fails on the probe.
-            derived[source] = ["other fields"]
-            continue
-        changed = sorted(name for name in differing(before, after) if not is_under(name, [source]))
-        if isinstance(value, konfig.ConfigDict):  # The probe has replaced a whole object.
-            links[source] = [name for name in changed if after.get(name) == _PROBE]
-        else:
-            shared = (name for name in changed if name in before and name in after)
-            links[source] = [n for n in shared if _follows(before[n], after[n], value, probe)]
-        derived[source] = [name for name in changed if not is_under(name, links[source])]
+        links[source], derived[source] = _followers(cfg, source)
+    data = by_name(config).get(_DATA)
+    if data and links.get("aux.data") == derived.get("aux.data") == []:
+        # An override of the dataset's own field has cut this reference. It can still move the data.
+        config["aux"]["data"], links["aux.data"] = data, [_DATA, *links[_DATA]]
     return Settings(config=config, links=_nonempty(links), derived=_nonempty(derived))
 
 
 def from_settings(settings: Settings) -> konfig.ConfigDict:
     """Returns a config whose linked fields follow their sources again, as in its file."""
-    cfg = from_json(settings.config)
+    cfg, recorded = from_json(settings.config), by_name(settings.config)
 
-    def follow(source: str, factor: float, kind: type) -> Any:
+    def follow(source: str, name: str) -> Any:
         parent, key = _locate(cfg, source)
-        if factor == 1:
-            return parent[key]
-        return round(parent[key] * factor) if kind is int else parent[key] * factor
+        now, then, own = parent[key], recorded.get(source), recorded.get(name)
+        if own == then:
+            return now
+        if now == then:  # The two may differ because only one is known to be a path.
+            return own
+        if isinstance(own, int | float) and isinstance(then, int | float):
+            return round(now * own / then) if isinstance(own, int) else now * own / then
+        return now
 
-    flat = by_name(settings.config)
     for source, followers in settings.links.items():
         for name in followers:
-            factor = 1 if flat.get(name) == flat.get(source) else flat[name] / flat[source]
             parent, key = _locate(cfg, name)
-            parent[key] = konfig.ref_fn(follow, source, factor, type(flat.get(name)))
+            parent[key] = konfig.ref_fn(follow, source, name)
     return cfg
 
 
@@ -121,11 +112,29 @@ def check_derived(settings: Settings, config: Json, overridden: Collection[str])
             )
 
 
-def _follows(old: Any, new: Any, value: Any, probe: Any) -> bool:
-    """Whether a field is a copy or a multiple of a source that changed from `value` to `probe`."""
-    if probe == _PROBE:
-        return (old, new) == (value, _PROBE)
-    return type(old) in (int, float) and new == 2 * old
+def _followers(cfg: konfig.ConfigDict, source: str) -> tuple[list[str], list[str]]:
+    """Returns the fields that copy or scale a source, and those that depend on it in other ways."""
+    parent, key = _locate(cfg, source)
+    if key not in parent:
+        return [], []
+    value, before = parent[key], by_name(json.loads(cfg.to_json()))
+    scales = _SCALES[type(value)] if type(value) in _SCALES and value else [None]
+    changed, follows = set[str](), []
+    for scale in scales:
+        try:
+            with _temporarily(parent, key, scale * value if scale else _PROBE):
+                after = by_name(json.loads(cfg.to_json()))
+        except Exception:  # The config computes with this field, in a way that fails on the probe.
+            return [], ["other fields"]
+        changed |= {name for name in differing(before, after) if not is_under(name, [source])}
+        if scale:
+            numbers = (name for name, x in before.items() if type(x) in _SCALES)
+            follows.append({name for name in numbers if after.get(name) == scale * before[name]})
+        else:  # The probe may have replaced a whole object, whose own name is no field in `before`.
+            names = after if isinstance(value, konfig.ConfigDict) else before
+            follows.append({name for name in names if after.get(name) == _PROBE})
+    linked = sorted(changed.intersection(*follows))
+    return linked, sorted(name for name in changed if not is_under(name, linked))
 
 
 def _locate(cfg: konfig.ConfigDict, name: str) -> tuple[Any, str]:

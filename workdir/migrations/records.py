@@ -82,6 +82,11 @@ def settings_from_2(config: Json, aux_links: dict[str, list[str]]) -> Json:
         fields = followers.get(name, ["other fields"])
         linked = name == "learning_rate" or all(flat.get(field) == value for field in fields)
         (links if linked else derived)[f"aux.{name}"] = fields
+    data = flat.get("train_ds.bagz_path")
+    readers = [name for name in flat if name.endswith("ds.bagz_path") and flat[name] == data]
+    links["train_ds.bagz_path"] = [name for name in readers if name == "eval_ds.bagz_path"]
+    if data and links.get("aux.data") == []:  # An override of the dataset's own field had cut it.
+        aux["data"], links["aux.data"] = data, readers
     links["num_train_steps"] = [
         name
         for name, value in flat.items()
