@@ -99,13 +99,16 @@ def copy(source: epath.PathLike, target: epath.PathLike) -> None:
 
 
 def move(source: epath.Path, target: epath.Path) -> None:
-    """Moves a file within one file system. In a bucket, both names exist for a moment."""
+    """Moves a file or a folder within one file system. In a bucket, that takes a while."""
     if not is_remote(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
         source.replace(target)
         return
-    system, name = fsspec.url_to_fs(str(source))
-    system.cp_file(name, str(target))
-    system.rm_file(name)
+    system, root = fsspec.url_to_fs(str(source))
+    for name in system.find(root) if system.isdir(root) else [root]:
+        if not name.endswith("/"):  # An empty object that stands for a folder.
+            system.cp_file(name, f"{target}{name.removeprefix(root)}")
+            system.rm_file(name)
 
 
 @contextlib.contextmanager

@@ -12,15 +12,7 @@ from typing import TYPE_CHECKING, Self
 from etils import epath
 
 from ..common import lock
-from ..common.files import (
-    absolute,
-    folder_if_used,
-    is_remote,
-    move,
-    reach,
-    write_atomically,
-    write_lines,
-)
+from ..common.files import absolute, folder_if_used, move, reach, write_atomically, write_lines
 from ..common.trees import Json, short_hash
 from ..common.versions import read_plain, read_versioned
 from . import logs, migrations, record, results
@@ -131,9 +123,8 @@ class Workdir:
         held = results.find(self.path)
         if held and (held.step, held.details["key"]) != (step, key):
             name = f"{held.details['dataset']}-{held.details['key'] or short_hash(held.details)}"
-            (target := self.result_folder(held.step, name)).mkdir(parents=True, exist_ok=True)
             for path in held.files():
-                move(path, target / path.name)
+                move(path, self.result_folder(held.step, name) / path.name)
 
     def sweep(self) -> Json | None:
         """Returns the latest load sweep."""
@@ -194,10 +185,7 @@ class Workdir:
         now = f"{time.strftime('%Y%m%d-%H%M%S')}-{short_hash(time.time())}"
         aside = self.path / "abandoned" / now
         for path in paths:
-            target = aside / path.relative_to(self.path)
-            if not is_remote(target):
-                target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
+            move(path, aside / path.relative_to(self.path))
         return aside if paths else None
 
     def _leftovers(self) -> Iterator[epath.Path]:

@@ -31,6 +31,7 @@ from helpers import (
 from diffcanvas import model
 from diffcanvas.common import checksums, files, lock
 from diffcanvas.common.errors import UserError
+from diffcanvas.common.files import write_atomically
 from diffcanvas.common.trees import flatten
 from diffcanvas.data import Task
 from diffcanvas.data.importing.formats.sources import expand
@@ -38,6 +39,7 @@ from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.model.checkpoints.orbax import Orbax
 from diffcanvas.model.checkpoints.tensors import Safetensors
 from diffcanvas.training.loop import Loop
+from diffcanvas.workdir.folder import Workdir
 
 
 @pytest.fixture(scope="module")
@@ -113,13 +115,25 @@ def test_a_killed_job_in_a_bucket_resumes_and_matches_a_local_one(cloud, bucket,
     assert "wrong of" in (copy / "run/report.html").read_text()
     checksums.verify(epath.Path(copy / "run/checkpoints/ckpt_6"))  # The bucket's sums are ours.
 
-    (epath.Path(bucket) / "run/checkpoints/ckpt_6/ds_iter/metadata").write_text('{"step": 7}')
-    with pytest.raises(ValueError, match="ds_iter/metadata has changed"):
+    (epath.Path(bucket) / "run/checkpoints/ckpt_6/interval.json").write_text('{"x": [1, 1]}')
+    with pytest.raises(ValueError, match=r"interval\.json has changed"):
         run("eval", workdir)
     cloud.fault = lambda method, path: 403 if "/upload/" in path and "ocdbt" in path else None
     with pytest.raises(ValueError, match=r"(?s)Saving step 6 failed.*Storage Object User"):
         run(*train, workdir)
     assert "Going back to step 4" in capsys.readouterr().err
+    assert read_results(epath.Path(bucket) / "run") == []
+    assert len(list(epath.Path(bucket).glob("run/abandoned/*/eval/step_6/*/metrics.json"))) == 1
+
+
+def test_a_first_job_in_a_bucket_inherits_nothing(cloud, bucket):
+    workdir = Workdir(f"{bucket}/run")
+    left = ["run.json", "train/events.out.tfevents.1", "eval/step_3/a/metrics.json"]
+    for name in (*left, "notes/mine.txt"):
+        write_atomically(workdir.path / name, name)
+    aside = workdir.rewind(None)
+    assert [(aside / name).read_text() for name in left] == left
+    assert sorted(path.name for path in workdir.path.iterdir()) == ["abandoned", "notes"]
 
 
 def test_a_folder_or_a_glob_in_a_bucket_gives_its_files(cloud, bucket, tmp_path):

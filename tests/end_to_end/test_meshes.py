@@ -7,12 +7,11 @@ import sys
 import pytest
 from helpers import COMMAND, REFERENCE, TINY, read_curves, result_file, trainer_of
 
-SCRIPT = pathlib.Path(__file__).with_name("on_eight_devices.py")
-
 
 def check(*cases):
     """Each case has a mesh's fields, the weights' form, and the share of them on one device."""
-    results = json.loads(subprocess.check_output([sys.executable, SCRIPT, json.dumps(cases)]))
+    command = [sys.executable, "-m", "end_to_end.on_eight_devices", json.dumps(cases)]
+    results = json.loads(subprocess.check_output(command, cwd=pathlib.Path(__file__).parents[1]))
     for case, result in zip(cases, results, strict=True):
         # In 8 bits, a last digit can round an input to the next step.
         limit = 1e-2 if "int8" in case.get("form", "") else 1e-4
