@@ -59,7 +59,7 @@ class _Job:
         if not self.finished:
             preflight.compile_first_step(recipe, self.last or 0)
             scheduled = [*validation.evaluators(recipe), *recipe.evals.values()]
-            preflight.check_ranking(recipe, scheduled)
+            preflight.check_ranking(recipe, workdir, scheduled)
         self.loop = Loop(recipe, workdir, scheduled, self.run_id)
         self.weights = Weights(recipe, workdir, inherited)
 

@@ -9,10 +9,8 @@ from etils import epath
 from kauldron import kd
 
 from ..common.errors import UserError
-from ..common.files import absolute
 from ..common.trees import Json
 from ..data.batching.pipeline import CanvasDataset
-from ..data.tokenizing.built_in import BUILT_IN
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
@@ -79,9 +77,8 @@ def check_warm_start(recipe: Recipe, config: Json, origin: warm_start.Origin) ->
 def check_new_home(recipe: Recipe, workdir: Workdir) -> None:
     """A first job clears the workdir's tokenizer files, so it must not need them."""
     for source in (recipe.train_ds.tokenizer, getattr(recipe.model.pretrained, "source", None)):
-        is_path = isinstance(source, str) and source not in BUILT_IN and epath.Path(source).exists()
-        path = epath.Path(absolute(str(source)))
-        if is_path and workdir.path == (path if path.is_dir() else path.parent):
+        path = epath.Path(references.absolute(source)) if isinstance(source, str) else None
+        if path and path.exists() and workdir.path == (path if path.is_dir() else path.parent):
             raise UserError(
                 f"A run would overwrite the tokenizer at {source}. Choose another --cfg.workdir."
             )
@@ -140,9 +137,9 @@ def data_warnings(train: CanvasDataset, evaluators: Sequence[AnyEvaluator]) -> I
             yield f"{field} has no effect on the dataset of {readers[0].name}."
 
 
-def check_ranking(recipe: Recipe, evaluators: Sequence[AnyEvaluator]) -> None:
+def check_ranking(recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator]) -> None:
     """Refuses a misspelt `best_metric_path`, which would otherwise show only at the first save."""
-    ranking = recipe.checkpointer.ranking(Workdir(recipe.workdir))
+    ranking = recipe.checkpointer.ranking(workdir)
     if not ranking.path:
         return
     sources = {"train": recipe.trainstep.aux}

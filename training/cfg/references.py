@@ -68,8 +68,9 @@ def to_settings(cfg: konfig.ConfigDict) -> Settings:
         *(f"schedules.{name}" for name in cfg.get("schedules") or ()),
     ]
     config, links, derived = to_json(cfg), {}, {}
+    before = by_name(json.loads(cfg.to_json()))
     for source in sources:
-        links[source], derived[source] = _followers(cfg, source)
+        links[source], derived[source] = _followers(cfg, before, source)
     data = by_name(config).get(_DATA)
     if data and links.get("aux.data") == derived.get("aux.data") == []:
         # An override of the dataset's own field has cut this reference. It can still move the data.
@@ -112,12 +113,16 @@ def check_derived(settings: Settings, config: Json, overridden: Collection[str])
             )
 
 
-def _followers(cfg: konfig.ConfigDict, source: str) -> tuple[list[str], list[str]]:
-    """Returns the fields that copy or scale a source, and those that depend on it in other ways."""
+def _followers(cfg: konfig.ConfigDict, before: Json, source: str) -> tuple[list[str], list[str]]:
+    """Returns the fields that copy or scale a source, and those that depend on it in other ways.
+
+    Args:
+      before: the config's fields by name, without any probe.
+    """
     parent, key = _locate(cfg, source)
     if key not in parent:
         return [], []
-    value, before = parent[key], by_name(json.loads(cfg.to_json()))
+    value = parent[key]
     scales = _SCALES[type(value)] if type(value) in _SCALES and value else [None]
     changed, follows = set[str](), []
     for scale in scales:
