@@ -49,6 +49,12 @@ def add_sampler(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_max_tokens(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max_tokens", type=positive, help="the longest answer; default: what the canvases hold"
+    )
+
+
 def add_evaluators(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval_names", type=list_of(str), help="evaluators, separated by commas")
 
@@ -59,9 +65,16 @@ def add_examples(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a file's columns, if their names are not the usual ones")
+    group = parser.add_argument_group("how to read a file that is not in a usual form")
     group.add_argument("--prompt_column", metavar="C", help="several, with commas, are joined")
-    group.add_argument("--response_column", metavar="C")
+    group.add_argument("--response_column", metavar="C", help="with no header, a number from 1")
+    group.add_argument("--rows", metavar="FIELD.FIELD", help="the path to nested rows, or a sheet")
+    group.add_argument("--encoding", metavar="NAME", help="such as cp1252; default: UTF-8 or 16")
+
+
+def reading(args: argparse.Namespace) -> dict[str, str | None]:
+    """Returns the flags of `add_columns`, by their fields in `Task`."""
+    return {x: getattr(args, x) for x in ("prompt_column", "response_column", "rows", "encoding")}
 
 
 def add_distributed(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +89,7 @@ def add_dataset_output(parser: argparse.ArgumentParser) -> "argparse._MutuallyEx
     """Returns the group of the ways to split."""
     parser.add_argument("--out", required=True, metavar="DIR")
     split = parser.add_mutually_exclusive_group()
-    split.add_argument("--eval_fraction", type=float, default=0.1, help="default: %(default)s")
+    split.add_argument("--eval_fraction", type=float, help="default: 0.1, or the set's own split")
     parser.add_argument("--shards", type=int, default=1, help="files for each split")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
     return split

@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="default: the workdir")
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
+    arguments.add_max_tokens(parser)
     arguments.add_examples(parser, "draw requests from this file")
     counts = arguments.list_of(arguments.positive)
     parser.add_argument("--concurrency", type=counts, help="default: 1,2,4,8,16,32,64")
@@ -39,10 +40,9 @@ def run(args: argparse.Namespace) -> None:
     limits = Limits(ttft_ms=args.ttft_limit_ms, time_per_token_ms=args.token_limit_ms)
     sweep = Sweep(limits=limits, **{name: value for name, value in given.items() if value})
     trained, names = runs.open_run(args), args.eval_name and [args.eval_name]
-    ((name, pool),) = runs.admit(
-        args, trained, names, args.examples, just_one=True
-    ).requests.items()
-    evaluator = trained.sampling(name)
+    evaluator, pool = runs.only_request(
+        runs.admit(args, trained, names, args.examples, just_one=True)
+    )
     seeds = tuple((evaluator.seed + offset) % 2**32 for offset in sweep.seeds)
     measured = dataclasses.replace(sweep, seeds=seeds).run(evaluator, trained.weights, pool)
     data = provenance.of(provenance.listed(pool.examples), evaluator.ds, args.examples)

@@ -1,11 +1,11 @@
 """`diffcanvas check`."""
 
 import argparse
-import collections
+import dataclasses
 from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
-from ..common.limits import MAX_INPUT_TOKENS
+from ..common.limits import DERIVED_ANSWER_TOKENS, MAX_INPUT_TOKENS
 from . import arguments
 
 if TYPE_CHECKING:
@@ -20,26 +20,31 @@ def run(args: argparse.Namespace) -> None:
     from ..data.store.source import EmptySplitError
     from ..training.cfg import building, files
 
-    cfg, refused = files.load(args.cfg, args.overrides), 0
-    longest: list[tuple[int, int]] = []
+    cfg, refused, skips = files.load(args.cfg, args.overrides), 0, list[str]()
+    prompt = answer = 0
     scored = cfg.get("evals") and cfg.get("evaluate_at_end", True)
     for name in (name for name in ("train_ds", "eval_ds") if name in cfg):
         ds = building.resolve(cfg[name])
+        if ds.num_canvases is None:
+            ds = dataclasses.replace(ds, num_canvases=-(-DERIVED_ANSWER_TOKENS // ds.canvas_size))
         try:
-            too_long, lengths = _check(ds)
+            too_long = _check(ds)
         except EmptySplitError as error:
             if name == "train_ds" or scored:
                 raise
             print(error)
-        else:
-            refused, longest = refused + too_long, [*longest, lengths]
-    if longest:
-        prompt, answer = map(max, zip(*longest, strict=True))
-        print(_smallest_sizes(prompt, answer, ds.canvas_size))
+            continue
+        prompt, answer = (
+            max(prompt, ds.lengths.prompts.max()),
+            max(answer, ds.lengths.answers.max()),
+        )
+        if too_long and (not ds.skip_long or too_long == len(ds.sliced)):
+            refused, skips = refused + too_long, [*skips, f"--cfg.{name}.skip_long=True"]
+    print(_smallest_sizes(prompt, answer, ds.canvas_size))
     if refused:
         raise UserError(
             f"{refused:,} records would be refused. Shorten them, raise the config's lengths, or "
-            "set --cfg.train_ds.skip_long=True and --cfg.eval_ds.skip_long=True."
+            f"add: {' '.join(skips)}"
         )
     print("No record would stop a job.")
 
@@ -53,40 +58,27 @@ def _smallest_sizes(prompt: int, answer: int, canvas_size: int) -> str:
     return f"The smallest sizes that hold every record: prompt_len={prompt}, and {canvases}."
 
 
-def _check(ds: "CanvasDataset") -> tuple[int, tuple[int, int]]:
-    """Prints a split's refusals and lengths. Memory does not grow with the number of records.
-
-    Returns how many records would stop a job, and the longest prompt and response.
-    """
+def _check(ds: "CanvasDataset") -> int:
+    """Prints a split's refusals and lengths, and returns how many records are too long."""
     import numpy as np
 
     from ..evaluation.terminal import print_table
 
-    prompts, answers = collections.Counter[int](), collections.Counter[int]()
-    refused = 0
-    for chunk in ds.scan():
-        encoded = ds.admission.encode(chunk)
-        prompts.update(map(len, encoded.prompts))
-        answers.update(map(len, encoded.answers))
-        for error in ds.admission.refusals(encoded).values():
-            refused += 1
-            print(error)
+    admission, (prompts, answers, *_) = ds.admission, ds.lengths
+    # In evaluation, only the prompt decides.
+    refused = np.flatnonzero(admission.too_long(prompts, answers if ds.training else 0))
+    for index in refused.tolist():
+        print(ds.refusal(index))
 
-    def row(name: str, counts: collections.Counter[int], limit: int) -> list[object]:
-        lengths, weights = np.array(list(counts.items())).T
-        spread = np.percentile(
-            lengths, (0, 50, 90, 99, 100), weights=weights, method="inverted_cdf"
-        )
-        padding = 1 - np.average(np.minimum(lengths, limit), weights=weights) / limit
-        return [name, *spread, limit, f"{padding:.1%}"]
+    def row(name: str, lengths: np.ndarray, limit: object) -> list[object]:
+        return [name, *np.percentile(lengths, (0, 50, 90, 99, 100), method="inverted_cdf"), limit]
 
     print_table(
-        f"{ds.source.name}: {prompts.total():,} records, {refused:,} too long",
-        ["tokens", "shortest", "median", "p90", "p99", "longest", "limit", "padding"],
+        f"{ds.source.name}: {len(prompts):,} records, {len(refused):,} too long",
+        ["tokens", "shortest", "median", "p90", "p99", "longest", "limit"],
         [
-            row("prompt", prompts, ds.admission.prompt_limit),
-            row("response", answers, ds.admission.answer_limit),
+            row("prompt", prompts, admission.prompt_limit),
+            row("response", answers, admission.answer_limit if ds.training else "none"),
         ],
     )
-    skipped = ds.skip_long and refused < prompts.total()
-    return 0 if skipped else refused, (max(prompts), max(answers))
+    return len(refused)

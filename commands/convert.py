@@ -3,7 +3,6 @@
 import argparse
 import collections
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from ..data import Examples, Task
 
 _SHOWN_CHARS = 200
-_HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
+_EVAL_FRACTION = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,29 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data import registry
-    from ..data.importing.formats.sources import expand
 
-    train, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
-    reserved = set(map(os.path.realpath, held_out))
-    if not (train := [file for file in train if os.path.realpath(file) not in reserved]):
-        raise UserError("--eval names every file, so none is left to train on.")
-    columns = args.prompt_column, args.response_column
+    train, held_out, unused = _by_split(args)
+    flags = arguments.reading(args)
     if args.task is None:
-        task = registry.detect(train[0], *columns)
+        task = registry.detect(train[0], flags)
     else:
-        task = registry.with_columns(registry.find(args.task), *columns)
+        task = registry.with_flags(registry.find(args.task), flags)
 
     reader = _Reader(task, args.skip_invalid)
-    eval_chunks = reader.chunks(held_out) if held_out else None
-    write(args, task, reader.chunks(train), eval_chunks)
+    has_own_split = bool(held_out) or _marks_test_rows(task, train)
+    write(args, task, reader.chunks(train), reader.chunks(held_out) if has_own_split else None)
     reader.report()
-    root = os.path.commonpath(list(map(os.path.abspath, train)))
-    tests = [file for file in train if _HELD_OUT.search(os.path.relpath(file, root))]
-    if 0 < len(tests) < len(train):
-        print(
-            f"Warning: {tests[0]} will be trained on. Pass --eval for a test split.",
-            file=sys.stderr,
-        )
+    if held_out and not args.eval:
+        print(f"By its name, this is the eval split: {_some(held_out)}.")
+    if unused:
+        print(f"Left out, as a test split by its name: {_some(unused)}. --eval would score it.")
 
 
 def write(
@@ -68,25 +60,65 @@ def write(
     chunks: Iterable["Examples"],
     eval_chunks: Iterable["Examples"] | None = None,
 ) -> None:
+    """With `eval_chunks`, the data has its own split, and no more is held out unless asked for."""
     from ..data.store.writer import write_dataset
 
+    usual = _EVAL_FRACTION if eval_chunks is None else 0
     written = write_dataset(
         args.out,
         task,
         chunks,
-        eval_fraction=args.eval_fraction,
+        eval_fraction=usual if args.eval_fraction is None else args.eval_fraction,
         shards=args.shards,
         overwrite=args.overwrite,
-        eval_chunks=eval_chunks,
+        eval_chunks=eval_chunks or (),
     )
-    kept = " were kept" if eval_chunks else " were kept, each in the split of its first copy"
     print(
         f"Wrote {written.count('train'):,} train and {written.count('eval'):,} eval records "
         f"({', '.join(task.features)}) to {args.out}. {written.duplicates:,} duplicates"
-        f"{kept if written.duplicates else ''}."
+        f"{' were kept' if written.duplicates else ''}."
     )
     if eval_chunks is not None:
         print(f"Prompts that stand in both splits: {written.in_both:,}.")
+
+
+def _by_split(args: argparse.Namespace) -> tuple[list[str], list[str], list[str]]:
+    """Returns the files to train on, those to score, and those of any other held-out split."""
+    from ..data.importing.formats.rows import HELD_OUT
+    from ..data.importing.formats.sources import expand
+
+    files, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(x)) for x in files + held_out])
+    reserved = set(map(os.path.realpath, held_out))
+    if not (files := [file for file in files if os.path.realpath(file) not in reserved]):
+        raise UserError("--eval names every file, so none is left to train on.")
+    names = {file: os.path.relpath(file, root).lower() for file in files}
+    tests = [file for file, name in names.items() if HELD_OUT.search(name) and "train" not in name]
+    if not (train := [file for file in files if file not in tests]):
+        if args.eval_fraction == 1 or set(files) <= set(args.files):  # The user has chosen them.
+            return files, held_out, []
+        raise UserError(
+            f"By its name, every file is a test split: {_some(tests)}. To only score them, add "
+            "--eval_fraction=1. To train on some, name those files."
+        )
+    # A set's validation split is the one to score during research.
+    held_out = held_out or [file for file in tests if "test" not in names[file]] or tests
+    return train, held_out, [file for file in tests if file not in held_out]
+
+
+def _marks_test_rows(task: "Task", files: Iterable[str]) -> bool:
+    """Whether a `split` column marks any row. Only the files that have one are read to the end."""
+    for file in files:
+        for chunk in task.read(file, lambda message: None):
+            if any(chunk.held_out):
+                return True
+            if not chunk.usage or "split" not in chunk.usage.seen:
+                break
+    return False
+
+
+def _some(files: list[str]) -> str:
+    return files[0] + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
 
 class _Reader:
@@ -113,8 +145,8 @@ class _Reader:
                     self._files_by_usage[str(usage)].append(file)
 
     def report(self) -> None:
-        for usage, (file, *others) in self._files_by_usage.items():
-            print(f"{file}{f' and {len(others):,} more' if others else ''}: {usage}")
+        for usage, files in self._files_by_usage.items():
+            print(f"{_some(files)}: {usage}")
         print("The first example:")
         for role, text in self._first:
             print(f"  {role}: {text[:_SHOWN_CHARS]!r}{'…' if len(text) > _SHOWN_CHARS else ''}")
@@ -124,7 +156,8 @@ class _Reader:
     def _spelled_out(self, chunk: "Examples") -> list[tuple[str, str]]:
         pair = zip(self._task.features, (chunk.inputs[0], chunk.answers[0]), strict=True)
         others = chunk.other_answers[0][:3] if chunk.other_answers else ()
-        return [*chunk.turns(0)[:-1], *pair, *(("also right", text) for text in others)]
+        thought = [("thought", text) for text in chunk.thoughts[:1] if text]
+        return [*chunk.turns(0)[:-1], *pair, *thought, *(("also right", text) for text in others)]
 
     def _on_bad_row(self, message: str) -> None:
         import tqdm

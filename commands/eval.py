@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_evaluators(parser)
     arguments.add_sampler(parser)
+    arguments.add_max_tokens(parser)
     arguments.add_examples(parser, "score this file, not the run's own data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 
 from . import arguments, process
 
@@ -12,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_columns(parser)
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
+    arguments.add_max_tokens(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument("--trace", action="store_true", help="show every pass before each answer")
 
@@ -24,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
     trained = runs.open_run(args)
     names = args.eval_name and [args.eval_name]
     session = runs.admit(args, trained, names, args.file, just_one=True, need_answers=False)
-    ((name, admitted),) = session.requests.items()
-    engine = (evaluator := trained.sampling(name)).engine(trained.weights, admitted)
+    evaluator, admitted = runs.only_request(session)
+    engine = evaluator.engine(trained.weights, admitted)
     scores = evaluator.score(engine, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)
     if args.trace and not args.json:
@@ -44,3 +46,9 @@ def run(args: argparse.Namespace) -> None:
             print(json.dumps(row | {"trace": passes} if args.trace else row))
         else:
             print(*tracing.lines(passes), evaluator.scorer.show(row), sep="\n")
+    if cut := scores.metrics["unfinished"]:
+        print(
+            f"{cut:,} of {len(scores.rows):,} answers were cut at {evaluator.answer_limit:,} "
+            "tokens. --max_tokens sets that limit.",
+            file=sys.stderr,
+        )

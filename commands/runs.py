@@ -5,12 +5,21 @@ import sys
 from collections.abc import Sequence
 
 from ..common.errors import UserError
+from ..data.tokenizing.admission import Admitted
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import Session
 from ..inference.run import Run
 from ..inference.source import Source
+from . import arguments
 
-_CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop")
+_CHOOSE_RECORDS = (
+    "bagz_path",
+    "default_data",
+    "slice_start",
+    "slice_stop",
+    "random_slice",
+    "holdout",
+)
 _ONLY_IN_TRAINING = ("augment", "num_workers")
 _ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no batches.
 _FOR_BATCHES = ("seed", "rng_streams", "train_losses", "train_metrics", "train_summaries")
@@ -47,8 +56,19 @@ def admit(
     if any(getattr(each, "seed", None) == run.recipe.seed for each in evaluators):
         used.append("seed")
     warn_of_unused(args, run, used, unused)
-    columns = args.prompt_column, args.response_column
-    return run.admit(evaluators, file, columns, need_answers=need_answers)
+    if args.max_tokens:
+        if not any(isinstance(each, Evaluator) for each in evaluators):
+            raise UserError("--max_tokens needs an evaluator that samples.")
+        evaluators = [
+            each.replace(max_tokens=args.max_tokens) if isinstance(each, Evaluator) else each
+            for each in evaluators
+        ]
+    return run.admit(evaluators, file, arguments.reading(args), need_answers=need_answers)
+
+
+def only_request(session: Session) -> tuple[Evaluator, Admitted]:
+    (evaluator,) = session.evaluators
+    return evaluator, session.requests[evaluator.name]
 
 
 def warn_of_unused(

@@ -1,15 +1,17 @@
 """Paths that may be local or in a bucket."""
 
 import contextlib
+import hashlib
 import json
 import os
 import pathlib
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import fsspec
+import numpy as np
 from etils import epath
 
 from . import buckets
@@ -46,6 +48,17 @@ def cache_folder() -> pathlib.Path:
     """Returns the folder for generated data and copies of remote data. It is safe to delete."""
     root = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
     return pathlib.Path(root) / "diffcanvas"
+
+
+def cached_array(kind: str, key: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Computes an array once for each `key`, a JSON value, and keeps it in the cache folder."""
+    path = cache_folder() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.load(path)
+    array = compute()
+    with contextlib.suppress(OSError), _replacing(path) as partial, open(partial, "wb") as file:
+        np.save(file, array)
+    return array
 
 
 @contextlib.contextmanager

@@ -3,7 +3,10 @@
 from .errors import UserError
 
 MAX_INPUT_TOKENS = 1024
+MAX_ANSWER_TOKENS = 2**15  # For `max_tokens`. The engine reserves this much cache for each slot.
+DERIVED_ANSWER_TOKENS = 2048  # To train on a longer answer, the user must set the sizes.
 MAX_RECORD_BYTES = 2**20  # It also limits a line of a file. A longer line is never read whole.
+MAX_JSON_PART = 2**24  # Characters in one item of a JSON text, which may hold many nested rows.
 MAX_NESTING = 32  # Levels of lists and objects in a row, the row's own included.
 MAX_COLUMNS = 10_000
 MAX_TURNS = MAX_INPUT_TOKENS  # Each turn takes at least one token, so more could not fit a prompt.
@@ -16,12 +19,16 @@ class TooLongError(UserError):
     pass
 
 
+def too_long(where: str, what: str, length: int, limit: int, unit: str = "tokens") -> TooLongError:
+    return TooLongError(
+        f"{where}: the {what} has {length} {unit}, over the limit of {limit}. "
+        "Input is refused, never cut."
+    )
+
+
 def check_length(where: str, what: str, length: int, limit: int, unit: str = "tokens") -> None:
     if length > limit:
-        raise TooLongError(
-            f"{where}: the {what} has {length} {unit}, over the limit of {limit}. "
-            "Input is refused, never cut."
-        )
+        raise too_long(where, what, length, limit, unit)
 
 
 def check_expansion(path: str, packed: int, unpacked: int) -> None:

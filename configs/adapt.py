@@ -40,8 +40,10 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         "data": None,
         "checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "system_prompt": "",
+        "template_variables": None,  # Such as {"enable_thinking": False}.
+        "epochs": None,  # If it is set, it decides the number of steps.
         "prompt_len": 1024,
-        "num_canvases": 32,
+        "num_canvases": None,  # Enough for the data's answers.
         "canvas_size": 8,
     }
     aux = cfg.ref.aux
@@ -52,6 +54,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         "tokenizer": aux.tokenizer,
         "prompt_template": None,  # The checkpoint's own chat template.
         "system_prompt": aux.system_prompt,
+        "template_variables": aux.template_variables,
         "prompt_len": aux.prompt_len,
         "num_canvases": aux.num_canvases,
         "canvas_size": aux.canvas_size,
@@ -64,11 +67,12 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         training=False,
         batch_size=16,
         slice_stop=8 if quick else 256,
+        random_slice=True,
         **shared,
     )
 
     cfg.model = training.DiffusionModel(
-        # A loop over the layers compiles quickly, and batches of many shapes each need a program.
+        # A loop over the layers compiles quickly, and each shape of batch needs a program.
         backbone=model.Gemma(
             config=model.pretrained_config(aux.checkpoint),
             self_conditioning=False,

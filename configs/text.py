@@ -29,8 +29,10 @@ def get_config() -> konfig.ConfigDict:
         "data": None,
         "checkpoint": None,
         "system_prompt": "",
+        "template_variables": None,  # Such as {"enable_thinking": False}.
+        "epochs": None,  # If it is set, it decides the number of steps.
         "prompt_len": 1024,
-        "num_canvases": 4,
+        "num_canvases": None,  # Enough for the data's answers.
         "canvas_size": 64,
     }
     aux = cfg.ref.aux
@@ -45,6 +47,7 @@ def get_config() -> konfig.ConfigDict:
         "tokenizer": aux.tokenizer,
         "prompt_template": pretrained_or(None, "{text}"),  # None is the checkpoint's chat template.
         "system_prompt": aux.system_prompt,
+        "template_variables": aux.template_variables,
         "prompt_len": aux.prompt_len,
         "num_canvases": aux.num_canvases,
         "canvas_size": aux.canvas_size,

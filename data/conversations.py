@@ -1,6 +1,5 @@
 """Parses conversations in the common chat formats, such as OpenAI's and ShareGPT's."""
 
-import json
 import re
 from typing import Any, NamedTuple
 
@@ -16,9 +15,11 @@ _SPELLINGS = {
     **dict.fromkeys(("assistant", "gpt", "model", "chatgpt", "bard", "bing"), "assistant"),
 }
 _ARRAY = re.compile(r"\s*\[\s*[{\]]")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOLS = ("tool", "function", "function_call", "function_response", "observation", "ipython")
-_READ = {"role", "from", "content", "value", "weight"}
+_WEIGHTS = ("weight", "loss_weight", "train", "loss")  # With 0 or false, a turn is only context.
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+_READ = {"role", "from", "content", "value", *_WEIGHTS, *THOUGHT_KEYS}
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -28,6 +29,12 @@ class Turn(NamedTuple):
 
 
 type Turns = tuple[Turn, ...]
+
+
+class Marked(NamedTuple):
+    turn: Turn
+    learnt: bool = True
+    thought: str = ""
 
 
 def transcript(turns: Turns) -> str:
@@ -46,59 +53,53 @@ def is_turns(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
+def role_of(turn: Any) -> str:
+    spelt = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
+    return _SPELLINGS.get(role := str(spelt or "").strip().lower(), role)
+
+
 def parse_cell(text: str, column: str) -> Any:
-    try:
-        return parse_json(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"the {column!r} is not JSON ({error.msg}). pandas writes lists and objects into a "
-            "table in Python's spelling, so save it as JSON Lines or Parquet instead"
-        ) from None
+    advice = "pandas writes a list in Python's spelling, so save JSON Lines or Parquet instead"
+    return parse_json(text, f"the {column!r} is not JSON. {advice}")
 
 
-def read_turns(value: Any, column: str, usage: Usage) -> list[tuple[Turn, bool]]:
-    """Returns each turn and whether to train on it. OpenAI's `weight: 0` excludes a turn."""
+def read_turns(value: Any, column: str, usage: Usage) -> list[Marked]:
     value = parse_cell(value, column) if isinstance(value, str) else value
+    if isinstance(value, list) and all(type(pair) is list and len(pair) == 2 for pair in value):
+        value = [text for pair in value for text in pair]  # Questions and answers, as in Alpaca.
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):  # As in LIMA.
         value = [{"role": ROLES[1 + i % 2], "content": text} for i, text in enumerate(value)]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise UserError(f"the {column!r} is not a list of turns, each with a role and its content")
     if len(value) > MAX_TURNS:
-        raise UserError(
-            f"the conversation has {len(value):,} turns, over the limit of {MAX_TURNS:,}"
-        )
-    turns = []
-    for number, fields in enumerate(value, 1):
-        try:
-            turns.append((_turn(fields), fields.get("weight") not in (0, "0", "0.0")))
-        except UserError as error:
-            raise UserError(f"turn {number} of the {column!r} {error}") from None
-        if not fields.keys() <= _READ:
-            usage.see(f"{column}.{key}" for key in fields if fields[key] and key not in _READ)
-    return turns
+        raise UserError(f"there are {len(value):,} turns, over the limit of {MAX_TURNS:,}")
+    usage.see(f"{column}.{key}" for turn in value for key in turn.keys() - _READ if turn[key])
+    return [_turn(turn, f"turn {i} of the {column!r} ") for i, turn in enumerate(value, 1)]
 
 
-def _turn(fields: dict[str, Any]) -> Turn:
-    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+def _turn(fields: dict[str, Any], which: str) -> Marked:
+    role = role_of(fields)
     if role in _TOOLS or fields.get("tool_calls") or fields.get("function_call"):
-        raise UserError("is a tool's call or result, and only text can be learnt")
-    if role not in _SPELLINGS:
-        raise UserError(f"has the role {role[:60]!r}, which is not {', '.join(ROLES)}")
-    if len(fields) > 2 and (medium := next(filter(fields.get, MEDIA), None)):
-        raise UserError(f"has {medium}, and only text can be learnt")
+        raise UserError(f"{which}is a tool's call or result, and only text can be learnt")
+    if role not in ROLES:
+        raise UserError(f"{which}has the role {role[:60]!r}, which is not {', '.join(ROLES)}")
     content = fields.get("value") if fields.get("content") is None else fields["content"]
     if isinstance(content, list):
-        content = "".join(map(text_of_part, content))
+        content = "".join(text_of_part(part, which) for part in content)
     if not isinstance(content, str):
-        raise UserError("has no text as its 'content'")
-    return Turn(_SPELLINGS[role], content)
+        raise UserError(f"{which}has no text as its 'content'")
+    if medium := next(filter(fields.get, MEDIA), None):
+        raise UserError(f"{which}has {medium}, and only text can be learnt")
+    learnt = all(fields.get(key) not in (0, "0", "0.0", "false") for key in _WEIGHTS)
+    thought = next((x for x in map(fields.get, THOUGHT_KEYS) if x and isinstance(x, str)), "")
+    return Marked(Turn(role, content), learnt, thought)
 
 
-def text_of_part(part: Any) -> str:
+def text_of_part(part: Any, which: str) -> str:
     if isinstance(part, dict):
-        if (kind := part.get("type") or "text") not in _TEXT_PARTS:
-            raise UserError(f"has a part of type {str(kind)[:60]!r}, and only text can be learnt")
-        part = part.get("text")
+        if (kind := part.get("type") or "text") not in TEXT_PARTS:
+            raise UserError(f"{which}has a part of type {str(kind)[:60]!r}, which is not text")
+        part = part.get("value") if part.get("text") is None else part["text"]
     if not isinstance(part, str):
-        raise UserError("has a part with no 'text'")
+        raise UserError(f"{which}has a part with no 'text'")
     return part

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from .conversations import Turn, Turns
-from .importing.formats.rows import Usage
+from .importing.formats.rows import Content, Usage
 
 _MAX_REFERENCES = 50  # Pooled per prompt. Without a cap, scoring would take quadratic time.
 CHUNK_ROWS = 4096  # The most examples that a reader yields at once.
@@ -23,6 +24,8 @@ class Examples:
       where: maps an index to a location for error messages, such as "a.csv, line 7".
       earlier: the turns before each input, such as a system turn.
       other_answers: more correct answers for each example. Only scoring uses them.
+      thoughts: the reasoning that comes before each answer. Only training uses it.
+      held_out: whether the file marks each example as one of its test split.
       usage: which columns of the source file were used, and which were left out.
     """
 
@@ -32,6 +35,8 @@ class Examples:
     earlier: Sequence[Turns] = ()
     other_answers: Sequence[tuple[str, ...]] = ()
     usage: Usage | None = None
+    thoughts: Sequence[str] = ()
+    held_out: Sequence[bool] = ()
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -63,6 +68,8 @@ class Examples:
             lambda i: self.where(rows[i]),
             picked(self.earlier),
             picked(self.other_answers),
+            thoughts=picked(self.thoughts),
+            held_out=picked(self.held_out),
         )
 
     def in_parts(self) -> Iterator["Examples"]:
@@ -80,11 +87,20 @@ class Examples:
             yield self.take(list(rows))
 
 
+def from_file(
+    content: Content, numbers: Sequence[int], inputs: Sequence, answers: Sequence, **fields: Any
+) -> Examples:
+    """Builds the examples of a file's rows, which have these `numbers`."""
+    marked = content.usage.held_out
+    fields |= {"usage": content.usage, "held_out": [x in marked for x in numbers] if marked else ()}
+    return Examples(inputs, answers, lambda i: content.place(numbers[i]), **fields)
+
+
 def concatenate(chunks: Sequence[Examples]) -> Examples:
-    def optional(name: str) -> list:
+    def optional(name: str, empty: object = ()) -> list:
         if not any(getattr(chunk, name) for chunk in chunks):
             return []
-        return [x for chunk in chunks for x in getattr(chunk, name) or [()] * len(chunk)]
+        return [x for chunk in chunks for x in getattr(chunk, name) or [empty] * len(chunk)]
 
     places = [(chunk.where, i) for chunk in chunks for i in range(len(chunk))]
     return Examples(
@@ -93,4 +109,5 @@ def concatenate(chunks: Sequence[Examples]) -> Examples:
         lambda i: places[i][0](places[i][1]),
         optional("earlier"),
         optional("other_answers"),
+        thoughts=optional("thoughts", ""),
     )

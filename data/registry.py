@@ -1,15 +1,14 @@
 """The built-in tasks, by the names that `--task` takes."""
 
 import dataclasses
-import pathlib
+import io
 import pkgutil
 import sys
-import tempfile
+from collections.abc import Mapping
+from typing import Any
 
 from ..common.errors import UserError
 from ..common.plugins import look_in_current_folder
-from .importing import formats
-from .importing.formats.streams import peek_at_input
 from .task import Task
 
 # Without `--task`, the first task that recognises a file reads it, so the most general is last.
@@ -34,25 +33,20 @@ def find(name: str) -> Task:
         ) from None
 
 
-def with_columns(task: Task, prompt: str | None, response: str | None) -> Task:
-    named = {"prompt_column": prompt, "response_column": response}
-    changes: dict = {field: name for field, name in named.items() if name}
+def with_flags(task: Task, flags: Mapping[str, Any]) -> Task:
+    """Sets the fields that say how to read a file. `flags` has them by name, or None."""
+    if flags.get("encoding"):
+        try:
+            io.TextIOWrapper(io.BytesIO(), flags["encoding"])
+        except LookupError:
+            raise UserError(f"--encoding={flags['encoding']} is no encoding. Try cp1252.") from None
+    changes = {field: value for field, value in flags.items() if value}
     if changes and not type(task).read.__module__.startswith("diffcanvas."):
-        print(
-            "Warning: this task reads files itself, and may ignore their columns' flags.",
-            file=sys.stderr,
-        )
+        print("Warning: this task reads files itself, and may ignore flags.", file=sys.stderr)
     return dataclasses.replace(task, **changes) if changes else task
 
 
-def detect(path: str, prompt: str | None = None, response: str | None = None) -> Task:
-    """Finds the task that recognises a file. `prompt` and `response` may name its columns."""
-    if path == "-":  # Standard input can be read only once, so the tasks see a copy of its start.
-        with tempfile.TemporaryDirectory() as folder:
-            (sample := pathlib.Path(folder, "sample")).write_bytes(peek_at_input(2**16))
-            return detect(str(sample), prompt, response)
-    if pathlib.Path(path).is_fifo():
-        raise UserError(f"{path} is a pipe, which can be read only once. Pass --task, or use -.")
-    formats.read(path)  # If the file cannot be opened, fail here rather than in each task.
-    tasks = (with_columns(find(name), prompt, response) for name in TASKS)
+def detect(path: str, flags: Mapping[str, Any] | None = None) -> Task:
+    """Finds the task that recognises a file."""
+    tasks = (with_flags(find(name), flags or {}) for name in TASKS)
     return next(task for task in tasks if task.recognizes(path))

@@ -10,10 +10,10 @@ import numpy as np
 from ..common.errors import UserError
 from ..common.shapes import Int
 from .conversations import Turn, Turns, is_turns, read_turns
-from .examples import CHUNK_ROWS, PART_CHARS, Examples
+from .examples import CHUNK_ROWS, PART_CHARS, Examples, from_file
 from .importing import formats
 from .importing.columns import Wanted
-from .importing.formats.rows import Usage
+from .importing.formats.rows import Content, File, Usage
 from .importing.pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
@@ -38,11 +38,17 @@ class Task:
       features: the names of the two record features that hold the input and the answer.
       prompt_column, response_column: the file's columns to read. By default, the reader looks for
         the names in `features` and for common ones, such as "question" and "answer".
+      rows, encoding: the path to a file's nested rows or its sheet, and its text's encoding.
     """
 
     features: tuple[str, str] = ("prompt", "response")
     prompt_column: str = dataclasses.field(default="", repr=False)
     response_column: str = dataclasses.field(default="", repr=False)
+    rows: str = dataclasses.field(default="", repr=False)
+    encoding: str = dataclasses.field(default="", repr=False)
+
+    def file(self, path: str) -> File:
+        return File(str(path), self.rows, self.encoding)
 
     def recognizes(self, path: str) -> bool:
         """Whether a file that was given without `--task` looks like this task's."""
@@ -71,6 +77,18 @@ class Task:
         digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in inputs]
         return np.frombuffer(b"".join(digests), "<u8")
 
+    def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
+        """Hashes each whole prompt. A model that trained on one has seen all with the same key."""
+        keys = self.split_keys(examples.inputs)
+        if not examples.earlier:
+            return keys
+        earlier = Task().split_keys(list(map(repr, examples.earlier)))
+        return np.where(list(map(bool, examples.earlier)), keys ^ earlier, keys)
+
+    def is_complete(self, answer: str) -> bool:
+        """Whether an answer is whole without a stop token, as one of a fixed length may be."""
+        return False
+
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
         """Builds examples from Python values. It should normalise them just as `read` does."""
         turns = [_turns_of(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
@@ -84,19 +102,19 @@ class Task:
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
         """Streams a user's file in chunks."""
-        content, usage = formats.read(path), Usage()
+        content = formats.read(self.file(path))
         wanted = Wanted(self.features, self.prompt_column, self.response_column, need_answers)
         rows: list[tuple[int, Pair]] = []
         size = 0
-        for number, pair in read_pairs(content, wanted, on_bad_row, usage):
+        for number, pair in read_pairs(content, wanted, on_bad_row):
             rows.append((number, pair))
             size += len(pair.prompt) + sum(map(len, pair.responses))
             size += sum(len(turn.content) for turn in pair.earlier)
             if len(rows) == CHUNK_ROWS or size > PART_CHARS:
-                yield _from_rows(content.place, rows, usage)
+                yield _from_rows(content, rows)
                 rows, size = [], 0
         if rows:
-            yield _from_rows(content.place, rows, usage)
+            yield _from_rows(content, rows)
 
 
 def in_list(index: int) -> str:
@@ -109,7 +127,7 @@ def _turns_of(prompt: Prompt, where: str) -> Turns:
     if not is_turns(prompt):
         raise UserError(f"{where} is neither text nor a list of turns with a role and content.")
     try:
-        turns = tuple(turn for turn, _ in read_turns(prompt, "prompt", Usage()))
+        turns = tuple(each.turn for each in read_turns(prompt, "prompt", Usage()))
     except UserError as error:
         raise UserError(f"{where}: {error}.") from None
     if turns[-1].role != "user":
@@ -117,15 +135,11 @@ def _turns_of(prompt: Prompt, where: str) -> Turns:
     return turns
 
 
-def _from_rows(place: Callable[[int], str], rows: list[tuple[int, Pair]], usage: Usage) -> Examples:
+def _from_rows(content: Content, rows: list[tuple[int, Pair]]) -> Examples:
     numbers, pairs = zip(*rows, strict=True)
-    earlier, inputs, responses = zip(*pairs, strict=True)
+    earlier, inputs, responses, thoughts = zip(*pairs, strict=True)
     answers, others = tuple(each[0] for each in responses), [each[1:] for each in responses]
-    return Examples(
-        inputs,
-        answers,
-        lambda i: place(numbers[i]),
-        earlier if any(earlier) else (),
-        others if any(others) else (),
-        usage,
+    optional = {"earlier": earlier, "other_answers": others, "thoughts": thoughts}
+    return from_file(
+        content, numbers, inputs, answers, **{k: x for k, x in optional.items() if any(x)}
     )

@@ -3,6 +3,7 @@
 import typing
 
 from .scorers.countdown import CountdownScorer
+from .scorers.final_answers import same_final_answer
 from .scorers.scores import Scorer, Scores
 from .scorers.sudoku import SudokuRules, SudokuScorer
 from .scorers.task import TaskScorer
@@ -20,6 +21,7 @@ __all__ = [
     "SudokuScorer",
     "TaskScorer",
     "TextScorer",
+    "same_final_answer",
 ]
 
 

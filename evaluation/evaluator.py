@@ -1,27 +1,29 @@
 """The one evaluator: it samples a request through the engine, and has the task score it."""
 
+import contextlib
 import dataclasses
 import html
 import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import tqdm
+from jax.experimental import multihost_utils
 from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..common.limits import MAX_ANSWER_TOKENS
 from ..common.ranges import Count, Integer, check_value
 from ..common.shapes import Int
 from ..common.trees import short_hash
 from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
-from ..data.tokenizing.thoughts import read_reply
 from ..model.backbone import Params
 from ..model.engine.causal_slots import CausalDecoder
 from ..model.engine.engine import Completion, Engine, begins_with
@@ -29,11 +31,14 @@ from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
+from ..workdir.progress import Progress
 from . import provenance, sampling, throughput, tracing
 from .publishing import Outcome
-from .scorers.scores import Scorer, Scores
+from .scorers.scores import Scorer, Scores, Unfinished
 
 _SAMPLES = 4
+_TIMES = ("arrival", "first_canvas", "end")
+_DEFAULT_TOKENS = 512  # For an untuned model, if its config leaves the sizes to the training data.
 _ALL_ALIKE = (
     "drew the same answer every time. Either the model is sure, or the sampler leaves nothing to "
     "chance; docs/evaluation.md lists those that do."
@@ -64,6 +69,7 @@ class Evaluator(kd.evals.EvaluatorBase):
       cache_opening: encode the prefix that all prompts share, such as a system turn, only once.
       samples: how many answers to draw for each example. More than one adds pass@k and the
         accuracy of a majority vote to the figures of the first answer.
+      max_tokens: the longest answer. The default is as many tokens as the dataset's canvases hold.
     """
 
     sampler: Sampler | Autoregressive
@@ -76,6 +82,7 @@ class Evaluator(kd.evals.EvaluatorBase):
     dtype: str | None = None
     cache_opening: bool = False
     samples: int = 1
+    max_tokens: int | None = None
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> Outcome:
         """Kauldron's entry point. It scores the dataset, and logs the figures."""
@@ -86,16 +93,31 @@ class Evaluator(kd.evals.EvaluatorBase):
         return outcome
 
     def measure(
-        self, params: Params, request: Admitted, *, trace: bool, file: str | None = None
+        self,
+        params: Params,
+        request: Admitted,
+        *,
+        trace: bool,
+        file: str | None = None,
+        progress: Progress | None = None,
+        trained: Int[np.ndarray, "prompts"] | None = None,
     ) -> Outcome:
-        """Samples and scores, and writes nothing.
+        """Samples and scores.
 
         Args:
           trace: also record each pass of one answer.
           file: the source of the examples, if it is not `ds`.
+          progress: has the answers that an interrupted call finished, and keeps those of this one.
+          trained: the keys of the prompts that the weights were trained on, if they are known.
         """
         engine = self.engine(params, request)
-        scores, examples = self.score(engine, request), provenance.listed(request.examples)
+        scores, examples = (
+            self.score(engine, request, progress),
+            provenance.listed(request.examples),
+        )
+        if trained is not None:
+            seen = np.isin(self.ds.task.prompt_keys(request.examples), trained)
+            scores.metrics["trained_on"] = int(seen.sum())
         traced = {}
         if trace:
             # A solved example that took more passes than most is the most instructive.
@@ -125,12 +147,19 @@ class Evaluator(kd.evals.EvaluatorBase):
         own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
         values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}
         values |= {name: getattr(self, name) for name in own}
+        values["max_tokens"] = self.answer_limit
         values |= {n: getattr(self.ds, n) for n in ("batch_size", "num_canvases", "canvas_size")}
         values["dtype"] = self.dtype or getattr(self.base_cfg.model.backbone, "dtype", None)
         described = {name: describe(value) for name, value in values.items()}
         return {"sampler": type(self.sampler).__name__} | described
 
+    @property
+    def answer_limit(self) -> int:
+        held = self.ds.num_canvases and self.ds.num_canvases * self.ds.canvas_size
+        return self.max_tokens or held or _DEFAULT_TOKENS
+
     def decoder(self) -> Decoder:
+        check_value(f"evals.{self.name}.max_tokens", self.max_tokens, Count | None)
         check_value(f"evals.{self.name}.seed", self.seed, Integer)
         check_value(f"evals.{self.name}.samples", self.samples, Count)
         if not isinstance(self.ds, CanvasDataset):
@@ -143,14 +172,20 @@ class Evaluator(kd.evals.EvaluatorBase):
         if answer_tokens == ():
             raise UserError(f"{self.name} asks for answer tokens, and this task lists none.")
         backbone = self.base_cfg.model.backbone
+        canvases = -(-self.answer_limit // self.ds.canvas_size)
+        fixed = backbone.layout or getattr(backbone, "positions", None)
+        most = (self.ds.num_canvases or 1) * self.ds.canvas_size if fixed else MAX_ANSWER_TOKENS
+        if (self.max_tokens or 0) > most:
+            raise UserError(f"max_tokens can be at most {most:,} for this model.")
         kind: Any = CausalDecoder if isinstance(self.sampler, Autoregressive) else Decoder
         return kind(
             backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
             noise=self.base_cfg.model.objective.noise,
             sampler=self.sampler,
             canvas_size=self.ds.canvas_size,
-            num_canvases=self.ds.num_canvases,
-            stop_tokens=self.ds.loaded_tokenizer.stop_tokens,
+            num_canvases=canvases,
+            max_tokens=self.answer_limit,
+            stop_tokens=self.ds.admission.replies.stop_tokens,
             answer_tokens=answer_tokens,
         )
 
@@ -169,21 +204,26 @@ class Evaluator(kd.evals.EvaluatorBase):
         return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
-        replies = [read_reply(self.ds.loaded_tokenizer, answer.tokens) for answer in done]
-        scores = self.scorer.score(request.examples, [reply.answer for reply in replies])
+        replies = [self.ds.admission.replies.decode(answer.tokens) for answer in done]
+        texts = [
+            text if answer.stopped or self.ds.task.is_complete(text) else Unfinished(text)
+            for (text, _), answer in zip(replies, done, strict=True)
+        ]
+        scores = self.scorer.score(request.examples, texts)
         rows = [
-            row | ({} if thought is None else {"thought": thought}) | {"steps": answer.steps}
-            for row, (_, thought), answer in zip(scores.rows, replies, done, strict=True)
+            row
+            | ({} if thought is None else {"thought": thought})
+            | {"finish_reason": "length" if isinstance(text, Unfinished) else "stop"}
+            | {"steps": answer.steps}
+            for row, text, (_, thought), answer in zip(
+                scores.rows, texts, replies, done, strict=True
+            )
         ]
         return Scores(scores.metrics, rows)
 
-    def score(self, engine: Engine, request: Admitted) -> Scores:
-        count, prompts = len(request.prompts), list(request.prompts) * self.samples
-        draws = np.arange(self.samples).repeat(count).tolist()
-        stream = engine.stream(prompts, seed=self.seed, draws=draws)
-        quiet = jax.process_index() > 0
-        bar = tqdm.tqdm(stream, self.name, len(prompts), leave=False, disable=quiet, delay=1)
-        done = sorted(bar, key=lambda answer: answer.index)
+    def score(self, engine: Engine, request: Admitted, progress: Progress | None = None) -> Scores:
+        count, quiet = len(request.prompts), jax.process_index() > 0
+        done = self._answers(engine, request, progress)
         scores, *others = (self.judge(request, draw) for draw in itertools.batched(done, count))
         speed = throughput.measure(done)
         if others:
@@ -193,6 +233,7 @@ class Evaluator(kd.evals.EvaluatorBase):
                 print(f"Warning: {self.name} {_ALL_ALIKE}", file=sys.stderr)
         layout = engine.decoder.backbone.layout
         settings = {
+            "unfinished": sum(row["finish_reason"] == "length" for row in scores.rows),
             "compile_seconds": engine.compile_seconds,
             "layout": int(layout is not None),
             "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
@@ -203,9 +244,35 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | speed | settings, scores.rows)
 
+    def _answers(
+        self, engine: Engine, request: Admitted, progress: Progress | None
+    ) -> list[Completion]:
+        """Samples every draw of every prompt, apart from those that `progress` has."""
+        count, quiet = len(request.prompts), jax.process_index() > 0
+        done = {row["index"]: row for row in progress.read()} if progress else {}
+        if len(set(multihost_utils.process_allgather(np.array([len(done)])).ravel())) > 1:
+            done = {}  # The processes share no folder, and must all sample the same requests.
+        if done and not quiet:
+            print(f"{self.name} goes on after {len(done):,} saved answers.", file=sys.stderr)
+        left = [index for index in range(count * self.samples) if index not in done]
+        earlier = max((row["end"] for row in done.values()), default=0.0)
+
+        def rows() -> Generator[dict[str, Any]]:
+            prompts, draws = [request.prompts[i % count] for i in left], [i // count for i in left]
+            for each in engine.stream(prompts, seed=self.seed, draws=draws):
+                # The clock goes on from where the interrupted call's stopped.
+                times = {name: getattr(each, name) + earlier for name in _TIMES}
+                yield vars(each) | times | {"index": left[each.index]}
+
+        stream = progress.saving(rows()) if progress else rows()
+        bar = {"total": count * self.samples, "initial": len(done), "leave": False, "delay": 1}
+        with contextlib.closing(stream):
+            done |= {x["index"]: x for x in tqdm.tqdm(stream, self.name, disable=quiet, **bar)}
+        return [Completion(**done[index]) for index in sorted(done)]
+
     def passes(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
         """Returns what each pass did on the way to a prompt's answer."""
-        return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds.loaded_tokenizer)
+        return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds)
 
     def metric_names(self) -> set[str]:
         """Finds the names of its metrics without a model, by scoring empty answers."""
@@ -214,7 +281,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         scores = self.judge(request, done)
         if self.samples > 1:
             scores = sampling.combine([scores] * self.samples, self.scorer)
-        return {*scores.metrics, *throughput.measure(done)}
+        return {*scores.metrics, "unfinished", *throughput.measure(done)}
 
     def log(self, step: int, outcome: Outcome) -> None:
         """Writes the metrics and a few answers to TensorBoard."""

@@ -26,13 +26,21 @@ class Provenance:
     Attributes:
       source: a path, or the kind of data that was generated.
       part: which of the source's records, in words, if not all.
+      total: how many records the source has, if the examples are only some of them.
       fingerprint: equal for the same prompts and references in the same order, wherever they lie.
     """
 
     source: str = ""
     part: str = ""
     count: int
+    total: int | None = None
     fingerprint: str
+
+    @property
+    def size(self) -> str:
+        """As in "256 of 1,000 examples"."""
+        some = f"{self.count:,} of {self.total:,}" if self.total else f"{self.count:,}"
+        return f"{some} {'example' if some == '1' else 'examples'}"
 
 
 def listed(examples: Examples) -> list[Example]:
@@ -53,14 +61,17 @@ def hardware() -> str:
 
 def of(examples: list[Example], ds: "CanvasDataset", file: str | None = None) -> Provenance:
     """Describes examples that come from a user's `file`, or else from `ds`."""
+    total = None
     if not file:
         source, part = _source_of(ds)
+        if (whole := sum(map(len, ds.source.sources))) > len(ds.sliced):
+            total = whole
     elif file == "-":
         source, part = "standard input", ""
     else:
         source, part = absolute(file), _split(file) if user_input.is_dataset(file) else ""
-    mark = short_hash(examples)
-    return Provenance(source=source, part=part, count=len(examples), fingerprint=mark)
+    count, mark = len(examples), short_hash(examples)
+    return Provenance(source=source, part=part, count=count, total=total, fingerprint=mark)
 
 
 def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
@@ -72,7 +83,12 @@ def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
         generated = str(folder).startswith(str(cache_folder()))
         source = f"generated {folder.name.partition('-')[0]}" if generated else absolute(folder)
         part = f"{_split(str(folder), training=ds.training)} of {ds.default_data!r}"
-    if ds.slice_start or ds.slice_stop is not None:
+    if ds.holdout and not part:
+        part = "held-out records"
+    if any(map(ds.selection.is_sample, ds.source.sources)):
+        if len(ds.sliced) < sum(map(len, ds.source.sources)):
+            part = ", ".join(filter(None, (part, "a random sample")))
+    elif ds.slice_start or ds.slice_stop is not None:
         records = f"records {ds.slice_start or 0}:{'' if ds.slice_stop is None else ds.slice_stop}"
         part = ", ".join(filter(None, (part, records)))
     return source, part

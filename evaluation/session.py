@@ -1,10 +1,11 @@
 """Runs several evaluators on one step's weights: ours, which sample, and any of Kauldron's."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ from ..data.tokenizing.admission import Admitted
 from ..model.sharding import check_divides
 from ..workdir import results
 from ..workdir.folder import SIDE_EVENTS, Workdir
+from ..workdir.progress import Progress
 from . import provenance
 from .evaluator import Evaluator, describe
 from .mistakes import explaining_checks, explaining_keys
@@ -35,6 +37,7 @@ class Session:
       run_id: identifies the run whose weights it will score.
       examples, file: a user's own examples in place of each evaluator's dataset, and their source.
       ema: whether the weights will be an average.
+      trained_prompts: returns the keys of the prompts that they were trained on, if it can.
 
     Attributes:
       requests: the admitted examples of each evaluator that samples, by its name.
@@ -49,10 +52,11 @@ class Session:
         file: str | None = None,
         *,
         ema: bool = False,
+        trained_prompts: Callable[[], np.ndarray | None] = lambda: None,
     ) -> None:
         # Those that sample come first, so that one of them heads the result.
         self.evaluators = sorted(evaluators, key=lambda each: not isinstance(each, Evaluator))
-        self.file, self.ema = file, ema
+        self.file, self.ema, self._trained_prompts = file, ema, functools.cache(trained_prompts)
         self.requests: dict[str, Admitted] = {}
         self.keys: dict[str, str] = {}
         self._writing_to: dict[tuple[str, epath.Path | None], AnyEvaluator] = {}
@@ -96,9 +100,13 @@ class Session:
             each = self._with_writer(each, events)
             if isinstance(each, Evaluator):
                 params = each.base_cfg.model.weights(state.params, state.collections)
-                trace = home is not None and index == 0
                 outcome = each.measure(
-                    params, self.requests[each.name], trace=trace, file=self.file
+                    params,
+                    self.requests[each.name],
+                    trace=home is not None and index == 0,
+                    file=self.file,
+                    progress=self._progress(home, step, each.name) if home else None,
+                    trained=self._trained_prompts() if step else None,
                 )
                 each.log(step, outcome)
             else:
@@ -134,6 +142,8 @@ class Session:
             publish(
                 outcomes, details, out.path if out else self._folder(workdir, step), out or workdir
             )
+        for name in self.requests:
+            self._progress(out or workdir, step, name).delete()
         return outcomes
 
     def has_scored(self, workdir: Workdir, step: int) -> bool:
@@ -148,10 +158,17 @@ class Session:
         return f"{self._dataset}-ema" if self.ema else self._dataset
 
     @property
-    def _result_key(self) -> str:
+    def _machine(self) -> list[str]:
         """A result includes throughput, which also depends on the hardware and the mesh."""
-        trainer = self.evaluators[0].base_cfg
-        return short_hash([self.keys, provenance.hardware(), describe(trainer.mesh)])
+        return [provenance.hardware(), describe(self.evaluators[0].base_cfg.mesh)]
+
+    @property
+    def _result_key(self) -> str:
+        return short_hash([self.keys, *self._machine])
+
+    def _progress(self, home: Workdir, step: int, name: str) -> Progress:
+        key = short_hash([self.keys[name], *self._machine])
+        return home.progress(step, key, is_writer=jax.process_index() == 0)
 
     def _folder(self, workdir: Workdir, step: int) -> epath.Path:
         return workdir.result_folder(step, f"{self._label}-{self._result_key}")
@@ -202,9 +219,7 @@ def _admit_batches(evaluator: AnyEvaluator) -> str:
         check_divides(ds.batch_size, "eval_ds.batch_size")
         if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
             raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
-        if not ds.training:  # A training set is admitted a batch at a time.
-            ds.request()
-    sizes = (ds.batch_size, ds.prompt_len, ds.canvas_size, ds.sliced)
+    sizes = (ds.batch_size, ds.prompt_len, ds.canvas_size, _hash_arrays([np.asarray(ds.rows)]))
     return describe((ds.source.fingerprint, sizes, ds.prompt.template, ds.transforms, ds.seed))
 
 

@@ -8,9 +8,11 @@ import rich.console
 import rich.table
 
 from ..workdir.results import Result
+from .provenance import Provenance
 from .scorers.scores import ends_of, is_rate
 
 _ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
+_HEADINGS = {"final_number_match": "final-answer accuracy"}
 _OVER_SAMPLES = ("pass_at_1", "pass_at_k", "majority_accuracy")
 
 
@@ -51,19 +53,20 @@ def print_result(result: Result) -> None:
 
 def _print_sampled(result: Result) -> None:
     leading, first = next(iter(result.sampled.items()))
-    count = result.details["setups"][leading]["data"]["count"]
+    data = Provenance(**result.details["setups"][leading]["data"])
     layout = "with" if first["layout"] else "without"
     also = [name for name in list(first)[1:] if name in _ALSO_SHOWN]
     left_out = f" ({first['too_long']:,} more were too long)" if first.get("too_long") else ""
+    seen = f", {first['trained_on'] or 'none'} of them trained on" if "trained_on" in first else ""
     print_table(
-        f"Step {result.step}, {count:,} examples of "
-        f"{result.label}{left_out}, {layout} a layout, "
+        f"Step {result.step}, {data.size} of {result.label}{left_out}{seen}, {layout} a layout, "
         f"on {result.details['hardware']}",
         [
             "evaluator",
-            next(iter(first)),
+            _HEADINGS.get(headline := next(iter(first)), headline),
             "95% interval",
-            *also,
+            *(_HEADINGS.get(name, name) for name in also),
+            "unfinished",
             "steps",
             "tokens/forward",
             "examples/s",
@@ -75,6 +78,7 @@ def _print_sampled(result: Result) -> None:
                 f"{name} (answer tokens)" if m["answer_tokens_only"] > m["layout"] else name,
                 *_shown(m, next(iter(m))),
                 *(format(m[other], _ALSO_SHOWN[other]) if other in m else "" for other in also),
+                f"{m['unfinished']:,}",
                 f"{m['denoising_steps']:.1f}",
                 f"{m['tokens_per_forward']:.2f}",
                 f"{m['examples_per_second']:,.1f}",
@@ -84,6 +88,8 @@ def _print_sampled(result: Result) -> None:
             for name, m in result.sampled.items()
         ],
     )
+    if any(m["unfinished"] for m in result.sampled.values()):
+        print("An unfinished answer hit the length limit, which `eval --max_tokens=N` sets.")
 
 
 def _marked(change: str, may_be_noise: bool) -> str:

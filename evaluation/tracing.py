@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.tokenizing.thoughts import read_reply
-from ..data.tokenizing.tokenizer import Tokenizer
+from ..data.batching.pipeline import CanvasDataset
 from ..model.engine.trace import Pass
 from .scorers.scores import printable
 
@@ -19,7 +18,9 @@ _SHOWN = 12
 type Step = dict[str, Any]
 
 
-def as_data(passes: Iterable[Pass], tokenizer: Tokenizer) -> list[Step]:
+def as_data(passes: Iterable[Pass], ds: CanvasDataset) -> list[Step]:
+    tokenizer, replies = ds.loaded_tokenizer, ds.admission.replies
+
     def spell(token: int) -> str:
         """Names any token, even a control token or an id beyond the tokenizer's vocabulary."""
         pieces = tokenizer.pieces
@@ -29,7 +30,7 @@ def as_data(passes: Iterable[Pass], tokenizer: Tokenizer) -> list[Step]:
         {
             "step": each.step,
             "canvas": each.canvas,
-            "text": read_reply(tokenizer, each.answer).answer,
+            "text": replies.decode(each.answer).answer,
             "tokens": list(map(spell, each.tokens.tolist())),
             "states": each.states,
             "confidence": [

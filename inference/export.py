@@ -52,7 +52,8 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
             write_hub_folder(
                 partial, base.config, run.weights, base=base, dtype=dtype, settings=fields
             )
-        _add_tokenizer(epath.Path(partial), ds.loaded_tokenizer)
+        ending = {"stop_tokens": ds.admission.replies.stop_tokens}
+        _add_tokenizer(epath.Path(partial), ds.loaded_tokenizer.with_special(ending))
 
 
 def follows_chat_template(ds: CanvasDataset) -> bool:

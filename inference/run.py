@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kauldron import kd
@@ -13,7 +13,6 @@ from ..data.examples import Examples
 from ..data.importing import user_input
 from ..data.task import Prompt
 from ..data.tokenizing.admission import Admitted
-from ..data.tokenizing.thoughts import read_reply
 from ..evaluation import tracing
 from ..evaluation.evaluator import Evaluator, describe
 from ..evaluation.session import AnyEvaluator, Session
@@ -81,22 +80,29 @@ class Run:
 
     @as_a_guest()
     def generate(
-        self, prompts: Sequence[Prompt], *, evaluator: str | None = None, seed: int | None = None
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        evaluator: str | None = None,
+        seed: int | None = None,
+        max_tokens: int | None = None,
     ) -> list[str]:
         """Returns an answer for each prompt, the same that `diffcanvas predict` gives."""
         chosen = self.sampling(evaluator, seed)
+        if max_tokens is not None:
+            chosen = chosen.replace(max_tokens=max_tokens)
         if isinstance(prompts, str | bytes | Mapping):
             raise UserError("Give a list of prompts, even for one: generate([prompt]).")
         if not (prompts := list(prompts)):
             return []
         request = _admit(chosen, prompts)
         done = chosen.engine(self.weights, request).generate(request.prompts, seed=chosen.seed)
-        rows, tokenizer = chosen.judge(request, done).rows, chosen.ds.loaded_tokenizer
+        rows, replies = chosen.judge(request, done).rows, chosen.ds.admission.replies
         # A scorer gives a task's usual form of an answer, unless it cannot read the model's text.
         return [
-            found
+            str(found)
             if isinstance(found := row.get("prediction"), str)
-            else read_reply(tokenizer, each.tokens).answer
+            else replies.decode(each.tokens).answer
             for row, each in zip(rows, done, strict=True)
         ]
 
@@ -127,7 +133,7 @@ class Run:
         if examples is None or isinstance(examples, str | os.PathLike):
             session = self.admit(chosen, None if examples is None else os.fspath(examples))
         else:
-            session = Session(chosen, examples=[_from_pairs(chosen[0], examples)], ema=self.ema)
+            session = self._session(chosen, [_from_pairs(chosen[0], examples)], None)
         return {x.name: x.metrics for x in session.measure(self._state(session), self.step, None)}
 
     def sampling(self, name: str | None = None, seed: int | None = None) -> Evaluator:
@@ -153,27 +159,23 @@ class Run:
         self,
         evaluators: Sequence[AnyEvaluator],
         file: str | None = None,
-        columns: tuple[str | None, str | None] = (None, None),
+        reading: Mapping[str, str | None] | None = None,
         *,
         need_answers: bool = True,
     ) -> Session:
         """Reads and admits all of a file, or else each evaluator's own dataset.
 
         Args:
-          columns: the file's columns for the prompt and the response.
+          reading: the flags that say how to read the file, such as `prompt_column`.
         """
-        if any(columns) and (not file or user_input.is_dataset(file)):
-            raise UserError(
-                "--prompt_column and --response_column need a file of examples to read."
-            )
-        examples, workdir = None, self.source.workdir
+        flags = [name for name, value in (reading or {}).items() if value]
+        if flags and (not file or user_input.is_dataset(file)):
+            raise UserError(f"--{flags[0]} needs a file of examples to read.")
+        examples = None
         if file:
-            task = registry.with_columns(evaluators[0].ds.task, *columns)
+            task = registry.with_flags(evaluators[0].ds.task, reading or {})
             examples = user_input.read(file, task, need_answers)
-        # An untuned model belongs to no run, so its config identifies it.
-        untuned = [self.recipe.model, self.recipe.warm_start]
-        run_id = workdir.run_id if workdir.run else describe(untuned)
-        return Session(evaluators, run_id, examples, file, ema=self.ema)
+        return self._session(evaluators, examples, file)
 
     def score(self, session: Session, out: str | None = None) -> None:
         """Writes a session's result into the workdir, or into the folder `out`."""
@@ -189,13 +191,26 @@ class Run:
     def _params(self) -> Params:
         return self._stored.params(self.step, ema=self.ema)
 
+    def _session(
+        self,
+        evaluators: Sequence[AnyEvaluator],
+        examples: Iterable[Examples] | None,
+        file: str | None,
+    ) -> Session:
+        workdir = self.source.workdir
+        # An untuned model belongs to no run, so its config identifies it.
+        untuned = [self.recipe.model, self.recipe.warm_start]
+        run_id = workdir.run_id if workdir.run else describe(untuned)
+        trained = functools.partial(building.trained_prompts, workdir)
+        return Session(evaluators, run_id, examples, file, ema=self.ema, trained_prompts=trained)
+
     def _state(self, session: Session) -> kd.train.TrainState:
         return self._stored.for_session(self.step, session, self._params)
 
 
 def _admit(evaluator: Evaluator, prompts: Sequence[Prompt]) -> Admitted:
     """Refuses a long prompt even with `skip_long`, since a list of answers cannot show a gap."""
-    return evaluator.ds.admission.admit(evaluator.ds.task.examples_of(prompts))
+    return evaluator.ds.admission.admit(evaluator.ds.task.examples_of(prompts), answers=False)
 
 
 def _from_pairs(evaluator: AnyEvaluator, given: Any) -> Examples:

@@ -279,6 +279,7 @@ def check_result(page, folder, run):
     assert hardware == f"Timed on {details['hardware']}"
     facts = [first[SPEED], first["examples_per_second"], first["tokens_per_forward"]]
     expected = [[x] for x in (*facts, details["parameters"], details["step"])] + [[]]
+    expected += [[first[name]] for name in ("unfinished", "trained_on") if name in first]
     scored = list(first)[: list(first).index("examples_per_second")]
     scored = [name for name in scored if not name.endswith(("_low", "_high"))][1:]
     scored.sort(key=lambda name: name.endswith(("_easy", "_medium", "_hard")))
@@ -299,7 +300,8 @@ def check_result(page, folder, run):
         assert row["Evaluator"] == name
         rate = with_interval(m, next(iter(m)))
         assert_shows(next(filter(None, list(row.values())[2:])), *rate)
-        columns = {
+        columns = {"Unfinished": "unfinished"} if "unfinished" in m else {}
+        columns |= {
             "Passes": "denoising_steps",
             "Tokens/pass": "tokens_per_forward",
             "Examples/s": "examples_per_second",

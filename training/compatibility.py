@@ -122,14 +122,14 @@ def _check_canvases(objective: Objective, ds: CanvasDataset) -> None:
             f"The objective and the dataset disagree on {field}: {name} has {own}, and the "
             f"dataset {getattr(ds, field)}."
         )
-    if ds.batch_by_length and field == "num_canvases" and own > 1:
+    if ds.batch_by_length and field == "num_canvases" and own != 1:
         raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
 
 
 def _check_positions(
     positions: LearnedPositions, ds: CanvasDataset, *, reads_answers: bool
 ) -> None:
-    context = ds.prompt_len + (ds.num_canvases - (not reads_answers)) * ds.canvas_size
+    context = ds.prompt_len + ((ds.num_canvases or 1) - (not reads_answers)) * ds.canvas_size
     if positions.context < context or positions.canvas_size != ds.canvas_size:
         raise UserError(
             f"The model has learned positions for a context of {positions.context} and a canvas of "

@@ -1,6 +1,7 @@
 """One training job, from the checks that may refuse it to its closing evaluation."""
 
 import dataclasses
+import functools
 import uuid
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..workdir.folder import Workdir
 from ..workdir.record import Record, Settings
-from . import preflight, validation
+from . import data_checks, preflight, validation
 from .cfg import building, changes
 from .logs.messages import say
 from .loop import Loop
@@ -52,15 +53,24 @@ class _Job:
         recipe.check_fit()
 
         closing = list(recipe.evals.values()) if recipe.evaluate_at_end else []
-        for warning in preflight.data_warnings(recipe.train_ds, closing):
+        for warning in data_checks.warnings(recipe.train_ds, closing):
             say(f"Warning: {warning}")
-        self.run_id = workdir.run_id if self.before else uuid.uuid4().hex[:8]
-        self.closing, scheduled = Session(closing, self.run_id), []
         if not self.finished:
+            data_checks.admit(recipe, settings.links, closing)
+        earlier = self.origin and not self.before and Workdir(self.origin.workdir)
+        known = building.trained_prompts(earlier or workdir) if inherited else None
+        self.prompts = data_checks.prompt_keys(recipe.train_ds, known)
+        self.run_id = workdir.run_id if self.before else uuid.uuid4().hex[:8]
+        session = functools.partial(
+            Session, run_id=self.run_id, trained_prompts=lambda: self.prompts
+        )
+        self.closing, scheduled = session(closing), []
+        if not self.finished:
+            say(data_checks.describe(recipe))
             preflight.compile_first_step(recipe, self.last or 0)
             scheduled = [*validation.evaluators(recipe), *recipe.evals.values()]
             preflight.check_ranking(recipe, workdir, scheduled)
-        self.loop = Loop(recipe, workdir, scheduled, self.run_id)
+        self.loop = Loop(recipe, workdir, scheduled, session)
         self.weights = Weights(recipe, workdir, inherited)
 
     def run(self) -> Any:
@@ -77,6 +87,7 @@ class _Job:
         record = self._record(base_fingerprint)
         if self.finished or last is None:  # Otherwise it changes with the first new checkpoint.
             workdir.write_record(record)
+        workdir.write_trained_prompts(self.prompts)
         multihost_utils.sync_global_devices("recorded")
 
         if self.finished:
@@ -103,6 +114,8 @@ class _Job:
             "data": train_ds.source.fingerprint,
         }
         too_long = {f"evals.{n}.ds": x.too_long for n, x in self.closing.requests.items()}
+        if train_ds.skip_long:
+            too_long["train_ds"] = int((~train_ds.fits).sum())
         steered = [{"step": self.last, **change._asdict()} for change in self.steering]
         return Record(
             **dataclasses.asdict(self.settings),
@@ -112,7 +125,7 @@ class _Job:
             revision=pretrained.revision if pretrained else None,
             base_config=changes.base_config(recipe),
             fingerprints=fingerprints | ({"base": base_fingerprint} if base_fingerprint else {}),
-            too_long={n: x for n, x in ({"train_ds": train_ds.too_long} | too_long).items() if x},
+            too_long={name: count for name, count in too_long.items() if count},
             warm_start=dataclasses.asdict(self.origin) if self.origin else None,
             changes=[*before.changes, *steered] if before else [],
             run_id=self.run_id,

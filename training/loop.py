@@ -7,7 +7,7 @@ last step or on SIGTERM, and scores a resumed step again.
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,13 +28,21 @@ from .recipe import Recipe
 
 
 class Loop:
-    """Trains one job's steps. Each of `evaluators` runs at the steps that its `run` chooses."""
+    """Trains one job's steps. Each of `evaluators` runs at the steps that its `run` chooses.
+
+    Args:
+      session_of: makes the session of a list of evaluators.
+    """
 
     def __init__(
-        self, recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator], run_id: str
+        self,
+        recipe: Recipe,
+        workdir: Workdir,
+        evaluators: Sequence[AnyEvaluator],
+        session_of: Callable[[list[AnyEvaluator]], Session],
     ) -> None:
         self.recipe, self.workdir, self.evaluators = recipe, workdir, evaluators
-        self._run_id, self._ranking = run_id, recipe.checkpointer.ranking(workdir)
+        self._session_of, self._ranking = session_of, recipe.checkpointer.ranking(workdir)
         self._sessions: dict[str, Session] = {}
 
     def run(
@@ -164,5 +172,5 @@ class Loop:
 
     def _session(self, evaluator: AnyEvaluator) -> Session:
         if evaluator.name not in self._sessions:
-            self._sessions[evaluator.name] = Session([evaluator], self._run_id)
+            self._sessions[evaluator.name] = self._session_of([evaluator])
         return self._sessions[evaluator.name]

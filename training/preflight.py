@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 
 import jax
 from etils import epath
@@ -10,22 +11,23 @@ from kauldron import kd
 
 from ..common.errors import UserError
 from ..common.trees import Json
-from ..data.batching.pipeline import CanvasDataset
+from ..data.batching.canvases import Batch
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
+from ..model.engine.programs import Plan
 from ..model.networks.transformer import parameters
 from ..workdir.folder import Workdir
 from ..workdir.record import Record
 from . import warm_start
 from .cfg import building, changes, references
 from .cfg.changes import Change
-from .compatibility import datasets_of
 from .module import FROZEN
 from .recipe import Recipe
 from .step.train_step import Outputs
 
 _CPU_WEIGHTS = 5e9
+_WIDE = 1024  # Tokens in a packed row.
 _STATE = {
     "params": "the weights of another model",
     "opt_state": "the state of another optimizer",
@@ -117,26 +119,6 @@ def check_devices(recipe: Recipe) -> None:
         )
 
 
-def data_warnings(train: CanvasDataset, evaluators: Sequence[AnyEvaluator]) -> Iterator[str]:
-    """Opens every dataset, which refuses a missing or damaged one."""
-    rows = train.sliced
-    if train.prompt_template and train.system_prompt:
-        yield "system_prompt has no effect, since a prompt_template is the whole prompt."
-    for ds in datasets_of(evaluators):
-        shared = range(max(rows.start, ds.sliced.start), min(rows.stop, ds.sliced.stop))
-        if ds.source.paths == train.source.paths and shared:
-            yield (
-                f"{len(shared)} records of {train.source.name} are both trained on and evaluated. "
-                "`diffcanvas convert` makes a proper split."
-            )
-        readers = [e for e in evaluators if getattr(e, "ds", None) is ds]
-        idle = [] if ds.training else ["augment", "num_workers"]
-        if all(isinstance(reader, Evaluator) for reader in readers):  # They read no batches.
-            idle += ["transforms"]
-        for field in (field for field in idle if getattr(ds, field)):
-            yield f"{field} has no effect on the dataset of {readers[0].name}."
-
-
 def check_ranking(recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator]) -> None:
     """Refuses a misspelt `best_metric_path`, which would otherwise show only at the first save."""
     ranking = recipe.checkpointer.ranking(workdir)
@@ -167,13 +149,38 @@ def check_ranking(recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEval
 
 def compile_first_step(recipe: Recipe, step: int) -> None:
     """Makes the first batch and compiles its step, which the loop then finds ready."""
-    trainstep, state = recipe.trainstep, recipe.trainstep.state_shapes
+    state = recipe.trainstep.state_shapes
     if recipe.model.pretrained:
         recipe.model.pretrained.check(state.collections.get(FROZEN, state.params))
-    batch = kd.sharding.device_put(recipe.train_ds.training_batch(step), recipe.sharding.batch)
-    trainstep.executor(batch, Outputs(checks=recipe.checkify_error_categories))
+    _compile(recipe, recipe.train_ds.training_batch(step))
+    _check_memory(recipe)
     for evaluator in recipe.evals.values():
         if isinstance(evaluator, kd.evals.Evaluator):
             first = next(iter(evaluator.ds_iter))
             with explaining_keys():
                 jax.eval_shape(evaluator.step, step_nr=0, state=state, batch=first)
+
+
+def _compile(recipe: Recipe, batch: Batch) -> Plan:
+    placed = kd.sharding.device_put(batch, recipe.sharding.batch)
+    return recipe.trainstep.executor(placed, Outputs(checks=recipe.checkify_error_categories)).plan
+
+
+def _check_memory(recipe: Recipe) -> None:
+    """Compiles the widest batch now, since it might otherwise end the job hours from now."""
+    ds = recipe.train_ds
+    widest = ds.batcher.collator.shapes[-1:]
+    if not widest or widest[0].packed <= _WIDE:
+        return
+    plan = _compile(recipe, ds.widest_batch())
+    needed = plan.argument_bytes + plan.output_bytes + plan.temporary_bytes
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    memory = memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UserError(
+            f"A batch of the longest records needs {needed / 2**30:.1f} GiB, and the device has "
+            f"{memory / 2**30:.1f}. Take each batch in parts with --cfg.microbatches="
+            f"{max(1, ds.batch_size // jax.device_count())}, or leave those records out with a "
+            "lower --cfg.aux.num_canvases or --cfg.aux.prompt_len, and "
+            "--cfg.train_ds.skip_long=True."
+        )

@@ -1,5 +1,7 @@
 """The trainer that configs name. `python -m kauldron.main` calls its two methods."""
 
+import copy
+import functools
 from typing import Any
 
 from ..common.limits import PATIENCE_SECONDS
@@ -16,13 +18,18 @@ class Trainer(Recipe):
 
     def train(self) -> Any:
         """Trains or resumes, and evaluates. See `job.run`."""
-        return job.run(self, references.to_settings(self.raw_cfg))
+        cfg = copy.deepcopy(self.raw_cfg)
+        recipe = building.complete(cfg, Workdir(self.workdir), self)
+        return job.run(recipe, references.to_settings(cfg))
 
     def continuous_eval(self, names: str | list[str]) -> dict[str, Any]:
         """Does what `eval --follow` does. Kauldron's version waits for ever after a killed run."""
         watching.wait_for_first_step(workdir := Workdir(self.workdir), PATIENCE_SECONDS)
         building.require_run(workdir)
-        preflight.check_usable(self, references.to_json(self.raw_cfg), workdir)
-        evaluators = self.evaluators([names] if isinstance(names, str) else names)
-        following.follow(self, workdir, Session(evaluators, workdir.run_id), PATIENCE_SECONDS)
+        recipe = building.complete(cfg := copy.deepcopy(self.raw_cfg), workdir, self)
+        preflight.check_usable(recipe, references.to_json(cfg), workdir)
+        evaluators = recipe.evaluators([names] if isinstance(names, str) else names)
+        trained = functools.partial(building.trained_prompts, workdir)
+        session = Session(evaluators, workdir.run_id, trained_prompts=trained)
+        following.follow(recipe, workdir, session, PATIENCE_SECONDS)
         return {}

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 from etils import epath
 
 from ..common import lock
@@ -16,6 +17,7 @@ from ..common.files import absolute, folder_if_used, move, reach, write_atomical
 from ..common.trees import Json, short_hash
 from ..common.versions import read_plain, read_versioned
 from . import logs, migrations, record, results
+from .progress import Progress
 from .record import Record
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 REPORT = "report.html"
 SIDE_EVENTS = "events"  # TensorBoard's, for other examples or settings than an evaluator's first.
-_SWEEP, _SERIES = "sweep.json", "series.json"
+_SWEEP, _SERIES, _PROMPTS = "sweep.json", "series.json", "trained_prompts.bin"
 _EVENTS = "events.out.tfevents.*"
 _TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
 
@@ -89,6 +91,18 @@ class Workdir:
         if self.may_write():
             write_atomically(self.path / record.NAME, json.dumps(fields, indent=1))
         self.record = new
+
+    def trained_prompts(self) -> np.ndarray | None:
+        """The sorted `Task.prompt_keys` of all that the run and its warm start have trained on."""
+        path = self.path / _PROMPTS
+        return np.frombuffer(path.read_bytes(), "<u8") if self.run and path.exists() else None
+
+    def write_trained_prompts(self, keys: np.ndarray) -> None:
+        if self.may_write():
+            write_atomically(self.path / _PROMPTS, keys.astype("<u8").tobytes())
+
+    def progress(self, step: int, name: str, *, is_writer: bool) -> Progress:
+        return Progress(self.result_folder(step, "unfinished") / name, is_writer=is_writer)
 
     def write_log(self, name: str, rows: Iterable[logs.Row]) -> None:
         if self.may_write():
@@ -191,7 +205,7 @@ class Workdir:
     def _leftovers(self) -> Iterator[epath.Path]:
         """Yields what jobs have written here, and any other file that a job would overwrite."""
         names = [logs.CURVES, logs.HELD_OUT, "checkpoints/saved_steps.json", *_TOKENIZER]
-        names += [_SWEEP, REPORT]
+        names += [_SWEEP, REPORT, _PROMPTS]
         if had_job := (self.path / record.NAME).exists():
             names += ["sweeps", SIDE_EVENTS, record.NAME]
         # A job writes events only beside a record. An evaluation marks its own with a series.

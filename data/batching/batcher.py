@@ -16,12 +16,12 @@ import numpy as np
 from ...common.errors import UserError
 from ...common.shapes import Int
 from ..store.mixture import interleave
-from ..store.source import Source, read_examples
+from ..store.source import Rows, Source, read_examples
 from ..task import Task
 from ..tokenizing.admission import Admission
 from .canvases import Batch, Collator
 
-_SORTED_BATCHES = 64
+_GROUPED_BATCHES = 1024
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -29,14 +29,16 @@ class TrainingBatcher:
     """Maps a training step to its global batch.
 
     `parts` holds the record indices to draw from, with one sequence for each dataset of a mixture.
+    If `shape_of` gives the index of each record's shape, a batch's records mostly have the same.
     """
 
     source: Source
     task: Task
     admission: Admission
-    parts: Sequence[Sequence[int]]
+    parts: Sequence[Rows]
     weights: Sequence[float]
     collator: Collator
+    shape_of: Int[np.ndarray, "records"] | None
     batch_size: int
     seed: int
     augment: bool
@@ -48,7 +50,7 @@ class TrainingBatcher:
     )  # For each dataset: its current epoch, and that epoch's permutation.
     _window: tuple[int, list[list[int]]] | None = dataclasses.field(
         default=None, init=False, repr=False
-    )  # The first step of the latest window of length-sorted batches, and their record indices.
+    )  # The first step of the latest window of grouped batches, and their record indices.
 
     def __call__(self, step: int) -> Batch | UserError:
         """Returns a `UserError` rather than raising it, as Grain would wrap it in a traceback."""
@@ -66,13 +68,19 @@ class TrainingBatcher:
             return error
 
     def _indices(self, step: int) -> list[int]:
-        if not self.collator.tight:
+        if self.shape_of is None:
             return self._shuffled(step, 1)
-        count = max(1, min(_SORTED_BATCHES, sum(map(len, self.parts)) // self.batch_size))
-        first = step - step % count
+        # Records are regrouped within a window of steps. No window reaches into the next epoch.
+        records, size = sum(map(len, self.parts)), self.batch_size
+        epoch = step * size // records
+        start, stop = (-(-each * records // size) for each in (epoch, epoch + 1))
+        first = step - (step - start) % _GROUPED_BATCHES
         if (window := self._window) is None or window[0] != first:
-            window = self._window = first, self._by_length(first, count)
-        return window[1][step % count]
+            indices = np.array(self._shuffled(first, min(_GROUPED_BATCHES, stop - first)))
+            grouped = indices[self.shape_of[indices].argsort(stable=True)].reshape(-1, size)
+            rng = np.random.default_rng([self.seed, first, 2])
+            window = self._window = first, rng.permutation(grouped).tolist()
+        return window[1][step - first]
 
     def _shuffled(self, step: int, batches: int) -> list[int]:
         positions = range(step * self.batch_size, (step + batches) * self.batch_size)
@@ -87,16 +95,6 @@ class TrainingBatcher:
         if part not in self._epoch_orders or self._epoch_orders[part][0] != epoch:
             self._epoch_orders[part] = epoch, epoch_order(len(rows), self.seed, epoch, part)
         return int(rows[self._epoch_orders[part][1].item(offset)])
-
-    def _by_length(self, step: int, batches: int) -> list[list[int]]:
-        """Regroups the records of several batches by length, and shuffles the new batches."""
-        indices = self._shuffled(step, batches)
-        encoded = self.admission.admit(read_examples(self.source, self.task, indices))
-        pairs = zip(encoded.prompts, encoded.answers, strict=True)
-        sizes = [self.collator.sizes(len(prompt), len(answer)) for prompt, answer in pairs]
-        order = sorted(range(len(indices)), key=sizes.__getitem__)
-        grouped = np.array(indices)[order].reshape(batches, -1)
-        return np.random.default_rng([self.seed, step, 2]).permutation(grouped).tolist()
 
     @functools.cached_property
     def _mixture_schedule(self) -> Sequence[tuple[int, int]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...common.shapes import Bool, Int
+from .shapes import Shape
 
 type Batch = dict[str, np.ndarray]
 
@@ -18,6 +19,10 @@ def pad(
     padded = np.full(real.shape, token, np.int32)
     padded[real] = np.concatenate([np.zeros(0, np.int32), *rows])
     return padded, real
+
+
+def begins_with(prompt: Int[np.ndarray, "length"], prefix: tuple[int, ...]) -> bool:
+    return len(prompt) > len(prefix) and tuple(prompt[: len(prefix)].tolist()) == prefix
 
 
 def length_bucket(length: int, limit: int) -> int:
@@ -41,9 +46,10 @@ class Collator:
     """Pads examples into a batch. The sizes are those of `CanvasDataset`.
 
     Attributes:
-      tight: pad prompts and answers only a little beyond the batch's longest.
-      shared_prefix: the tokens that prompts are expected to start with. If every prompt of a batch
-        does, the batch also holds them as `shared_prompt`.
+      eos: the token that ends an answer, and fills the rest of its last canvas.
+      shapes: if given, a batch takes the first of these that holds it.
+      packs: add `packed_mask`, which tells the objective how wide a packed row must be.
+      shared_prefix: how many tokens all prompts have in common. They are added as `shared_prompt`.
     """
 
     prompt_len: int
@@ -52,17 +58,18 @@ class Collator:
     eos: int
     pad: int
     bucket_prompts: bool = False
-    tight: bool = False
-    shared_prefix: tuple[int, ...] = ()
+    shapes: Sequence[Shape] = ()
+    packs: bool = False
+    shared_prefix: int = 0
 
-    def sizes(self, prompt: int, answer: int) -> tuple[int, int]:
-        """Returns (number of canvases, prompt width) for the longest prompt and answer given."""
-        if not self.tight:
-            bucket = length_bucket(prompt, self.prompt_len)
-            return self.num_canvases, bucket if self.bucket_prompts else self.prompt_len
-        width = tight_width(prompt, len(self.shared_prefix), self.prompt_len)
-        canvases = rounded_up(answer // self.canvas_size + 1)
-        return min(canvases, self.num_canvases), width
+    def shape(self, needs: Shape) -> Shape:
+        """`needs` has arrays, with an entry for each example of a batch."""
+        if fitting := [shape for shape in self.shapes if shape.holds(needs).all()]:
+            return fitting[0]
+        width = self.prompt_len
+        if self.bucket_prompts:
+            width = length_bucket(int(np.max(needs.prompt)), width)
+        return Shape(width, self.num_canvases, width + 2 * self.num_canvases * self.canvas_size)
 
     def __call__(
         self,
@@ -70,13 +77,15 @@ class Collator:
         answers: Sequence[Int[np.ndarray, "length"]],
     ) -> Batch:
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        num_canvases, width = self.sizes(int(lengths.max()), max(map(len, answers)))
+        sizes = np.array([len(answer) for answer in answers], np.int32)
+        needs = Shape.of(lengths, sizes, self.canvas_size, self.num_canvases)
+        width, num_canvases, packed = self.shape(needs)
         prompt, in_prompt = pad(prompts, width, self.pad)
         canvas, in_answer = pad(answers, num_canvases * self.canvas_size, self.pad)
 
         # An answer that exactly fills a canvas puts its EOS in the next canvas, if there is one.
         canvas_id = np.arange(num_canvases, dtype=np.int32).repeat(self.canvas_size)
-        canvas_mask = canvas_id <= in_answer.sum(1, keepdims=True) // self.canvas_size
+        canvas_mask = canvas_id <= sizes[:, None] // self.canvas_size
         canvas[canvas_mask & ~in_answer] = self.eos
 
         tokens, real = np.hstack([prompt, canvas]), np.hstack([in_prompt, canvas_mask])
@@ -89,13 +98,14 @@ class Collator:
             "prompt": prompt,
             "prompt_length": lengths,
             "canvas": canvas[..., None],
-            "answer_length": in_answer.sum(1, dtype=np.int32),
+            "answer_length": sizes,
             "canvas_id": np.tile(canvas_id, (len(prompt), 1)),
             "canvas_mask": canvas_mask,
             "encoder_target": target,
             "encoder_target_mask": counted,
         }
-        head = prompt[:, : len(self.shared_prefix)]
-        if 0 < len(self.shared_prefix) < lengths.min() and (head == self.shared_prefix).all():
-            batch["shared_prompt"] = head
+        if self.packs:
+            batch["packed_mask"] = np.arange(packed) < np.c_[needs.packed]
+        if self.shared_prefix:
+            batch["shared_prompt"] = prompt[:, : self.shared_prefix]
         return batch

@@ -13,22 +13,26 @@ from etils import enp, epath
 from kauldron import kd
 
 from ...common.errors import UserError
-from ...common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
+from ...common.limits import MAX_INPUT_TOKENS, TooLongError
+from ...common.ranges import Count, Integer, Seed, Share, Whole, check_fields, check_value
 from ..examples import Examples
 from ..store import mixture
 from ..store.mixture import MixedSource
-from ..store.source import BagzSource, scan
+from ..store.source import BagzSource, Rows, read_examples, scan
 from ..task import Task
 from ..tokenizing import chat
 from ..tokenizing.admission import Admission, Admitted
 from ..tokenizing.loading import load_tokenizer
-from ..tokenizing.template import Prompt
+from ..tokenizing.template import Prompt, Template
 from ..tokenizing.tokenizer import Tokenizer
+from . import shapes, survey
 from . import transforms as transforms_lib
 from .batcher import TrainingBatcher, follow_parent
 from .canvases import Batch, Collator, pad
+from .selection import Selection
 
 _MIN_SHARED_PREFIX = 16
+_SAMPLE_SHAPES = 2  # A few batches are not worth more compilations.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,21 +49,26 @@ class CanvasDataset(kd.data.Pipeline):
       batch_size: the global batch size. When sampling, it is the engine's number of slots.
       prompt_len: the longest prompt, in tokens. Prompts over 1,024 are refused in any case, so a
         larger value only adds padding.
-      num_canvases, canvas_size: an answer may have up to `num_canvases * canvas_size` tokens.
+      num_canvases, canvas_size: a batch holds answers of up to `num_canvases * canvas_size` tokens.
+        If `num_canvases` is None, it comes from the data.
       slice_start, slice_stop: use only `records[start:stop]`. A mixture slices each dataset.
+      random_slice: in evaluation, a `slice_stop` without a `slice_start` takes a fixed random
+        sample of that size. By default it does so in a split, but not in a bare Bagz file.
+      holdout: splits a bare Bagz file as `convert` would, with this share for evaluation.
       prompt_template: the prompt, with `{text}` where a record's input goes. If it is None, the
         input is the user's turn in the tokenizer's chat template.
       system_prompt: the chat template's system turn, if any.
+      template_variables: for the chat template, as in `{"enable_thinking": False}`.
       num_workers: the number of processes that build training batches. With 0, this process does.
       tokenizer: anything that `load_tokenizer` accepts.
       special_tokens: overrides the tokenizer's own, as in `{"bos": None, "mask": "<unused0>"}`.
       task: the `Task` that names the records' features, and checks and augments the examples.
       transforms: `kd.data` or Grain map transforms, applied to each example after padding.
-      skip_long: skip and list the records that are too long. By default they raise an error.
+      skip_long: leave out the records that are too long. By default they raise an error.
       augment: apply the task's augmentation in training.
       bucket_prompts: pad a batch's prompts to a length bucket, not to `prompt_len`.
-      batch_by_length: in training, batch examples of similar length together. Each batch gets only
-        the prompt width and the number of canvases that it needs.
+      batch_by_length: in training, batch examples of similar length together, in at most eight
+        shapes that are chosen for the data.
       default_data: used when there is no `bagz_path`. Its `make()` returns a dataset folder.
     """
 
@@ -67,7 +76,7 @@ class CanvasDataset(kd.data.Pipeline):
     training: bool
     batch_size: Count
     prompt_len: Count
-    num_canvases: Count
+    num_canvases: Count | None
     canvas_size: Count
     slice_start: Integer | None = None
     slice_stop: Integer | None = None
@@ -83,13 +92,19 @@ class CanvasDataset(kd.data.Pipeline):
     bucket_prompts: bool = False
     default_data: Any = None
     batch_by_length: bool = False
+    random_slice: bool | None = None
+    holdout: Share = 0.0
+    template_variables: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
         if isinstance(self.seed, int | float | str):  # It may also be a reference to the trainer's.
             check_value("CanvasDataset.seed", self.seed, Seed)
-        if not isinstance(self.special_tokens or {}, Mapping):
-            raise UserError(f"special_tokens must be a dict, not {self.special_tokens!r}.")
+        for name in ("special_tokens", "template_variables"):
+            if not isinstance(getattr(self, name) or {}, Mapping):
+                raise UserError(f"{name} must be a dict, not {getattr(self, name)!r}.")
+        if self.template_variables and self.prompt_template:
+            raise UserError("template_variables are for a chat template, not a prompt_template.")
         for name, kind in (("prompt_template", str | Prompt | None), ("system_prompt", str)):
             if not isinstance(getattr(self, name), kind):
                 raise UserError(f"{name} must be text, not {getattr(self, name)!r}.")
@@ -105,9 +120,15 @@ class CanvasDataset(kd.data.Pipeline):
 
     @functools.cached_property
     def prompt(self) -> Prompt:
-        if not (given := self.prompt_template):
-            return chat.prompt_for(self.loaded_tokenizer, self.system_prompt)
-        return given if isinstance(given, Prompt) else Prompt(given)
+        if isinstance(self.prompt_template, Prompt):
+            return self.prompt_template
+        if self.prompt_template:
+            prompt = chat.written(self.loaded_tokenizer, self.prompt_template)
+        else:
+            given = self.system_prompt, self.template_variables
+            prompt = chat.prompt_for(self.loaded_tokenizer, *given)
+        has_own_eos = "eos" in (self.special_tokens or {})
+        return dataclasses.replace(prompt, end="") if has_own_eos else prompt
 
     @functools.cached_property
     def admission(self) -> Admission:
@@ -115,7 +136,7 @@ class CanvasDataset(kd.data.Pipeline):
             self.loaded_tokenizer,
             self.prompt,
             prompt_len=self.prompt_len,
-            answer_len=self.num_canvases * self.canvas_size,
+            answer_len=self.num_canvases and self.num_canvases * self.canvas_size,
         )
 
     @property
@@ -134,46 +155,75 @@ class CanvasDataset(kd.data.Pipeline):
         path = self.bagz_path or self.default_data.make()
         split = "train" if self.training else "eval"
         if parts := mixture.parse(path):
-            return MixedSource(parts, split, slice(self.slice_start, self.slice_stop))
+            return MixedSource(parts, split, self.selection)
         return BagzSource(path, split)
 
     @property
-    def sliced(self) -> range:
-        if isinstance(self.source, MixedSource):
-            return range(len(self.source))
-        return self.source.sliced(slice(self.slice_start, self.slice_stop))
+    def selection(self) -> Selection:
+        return Selection(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Selection)})
 
-    @property
-    def too_long(self) -> int:
-        """The number of records that `skip_long` leaves out."""
+    @functools.cached_property
+    def sliced(self) -> Rows:
+        """The records that it selects from `source`, whatever their lengths."""
+        source = self.source
+        return range(len(source)) if isinstance(source, MixedSource) else self.selection(source)
+
+    @functools.cached_property
+    def lengths(self) -> survey.Lengths:
+        """The lengths of the records in `sliced`."""
+        return survey.lengths(self.source, self.sliced, self.task, self.admission)
+
+    @functools.cached_property
+    def fits(self) -> np.ndarray:
+        """Whether a batch can hold each record in `sliced`."""
+        return ~self.admission.too_long(self.lengths.prompts, self.lengths.answers)
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The records that go into batches. One that is too long is refused, or skipped."""
+        if self.fits.all():
+            return self.sliced
+        first = self.refusal(int(self.fits.argmin()))
         if not self.skip_long:
-            return 0
-        return len(self.sliced) - len(self._rows) if self.training else self._admitted.too_long
+            raise first
+        _report_skipped(len(self.sliced), int(self.fits.sum()), first)
+        return np.asarray(self.sliced)[self.fits]
+
+    def refusal(self, index: int) -> TooLongError:
+        """Says why the record at `sliced[index]` is too long."""
+        lengths = self.lengths.prompts[index], self.lengths.answers[index]
+        return self.admission.refusal(self.source.where(int(self.sliced[index])), *lengths)
 
     def scan(self) -> Iterator[Examples]:
         """Yields every record of the slice in order, as chunks of examples."""
         return scan(self.source, self.task, self.sliced)
 
     def request(self, examples: Examples | Iterable[Examples] | None = None) -> Admitted:
-        """Tokenizes and length-checks all of `examples` up front. The default is this dataset."""
+        """Admits all of `examples` for a sampler, by their prompts. The default is this dataset."""
         if examples is None:
             return self._admitted
-        admitted = self.admission.admit(examples, _report_skip if self.skip_long else None)
-        _report_skipped(len(admitted.examples) + admitted.too_long, len(admitted.examples))
+        skipped: list[str] = []
+        on_skip = skipped.append if self.skip_long else self._refuse_prompt
+        admitted = self.admission.admit(examples, on_skip, answers=False)
+        if skipped:
+            _report_skipped(
+                len(admitted.examples) + len(skipped), len(admitted.examples), skipped[0]
+            )
         return admitted
 
     def answer_tokens(self) -> tuple[int, ...]:
         """Returns the tokens that an answer can contain, with stop tokens, or () if unknown."""
-        encoded = map(self.admission.plain_template.encode, self.task.answer_samples())
-        tokens = {int(token) for sample in encoded for token in sample}
-        return tuple(sorted(tokens | set(self.loaded_tokenizer.stop_tokens))) if tokens else ()
+        replies = self.admission.replies
+        tokens = {int(x) for sample in replies.encode(self.task.answer_samples()) for x in sample}
+        return tuple(sorted(tokens | set(replies.stop_tokens))) if tokens else ()
 
     @functools.cached_property
     def element_spec(self) -> Any:
         """A batch's shapes and dtypes. In training, a dummy example avoids loading any data."""
         if not self.training:
             return super().element_spec
-        collator = Collator(**self._sizes, eos=0, pad=0)
+        sizes = {"prompt_len": self.prompt_len, "canvas_size": self.canvas_size}
+        collator = Collator(**sizes, num_canvases=self.num_canvases or 1, eos=0, pad=0)  # type: ignore[arg-type]
         batch = self._transformed(collator([np.zeros(1, np.int32)], [np.zeros(0, np.int32)]), [0])
         return jax.tree.map(
             lambda x: enp.ArraySpec((self.host_batch_size, *x.shape[1:]), x.dtype), batch
@@ -186,25 +236,38 @@ class CanvasDataset(kd.data.Pipeline):
     def __len__(self) -> int:
         if self.training:
             raise TypeError("A training dataset has no end.")
-        return -(-len(self._rows) // self.batch_size)
+        return -(-len(self.rows) // self.batch_size)
 
     def training_batch(self, step: int) -> Batch:
         """Builds the batch of one step in this process, without workers."""
-        return self._host_shard(self._batcher(step))
+        return self._host_shard(self.batcher(step))
+
+    def widest_batch(self) -> Batch:
+        """Returns a batch in the largest of the shapes that `batch_by_length` chose."""
+        collator = self.batcher.collator
+        collator = dataclasses.replace(collator, shapes=collator.shapes[-1:])
+        return self._host_shard(dataclasses.replace(self.batcher, collator=collator)(0))
 
     def batches_from(self, other: "CanvasDataset", examples: int, size: int) -> list[Batch]:
-        """Draws a fixed sample of `other`'s records, and batches it like this training data."""
-        rows: Any = other.sliced
-        if other.skip_long:
-            rows = np.delete(rows, other.request().left_out)
-        if not len(rows):
-            raise UserError(f"{other.source.name} has no records")
-        draw = {"batch_size": size, "seed": 0, "augment": False, **other._records(rows)}
-        batcher = dataclasses.replace(self._batcher, **draw)
-        return [self._host_shard(batcher(i)) for i in range(-(-min(examples, len(rows)) // size))]
+        """Batches a fixed random sample of `other`'s records like this training data.
+
+        The sample leaves out the records that such a batch cannot hold.
+        """
+        lengths = survey.lengths(other.source, other.sliced, self.task, self.admission)
+        fitting = np.flatnonzero(~self.admission.too_long(lengths.prompts, lengths.answers))
+        if not len(fitting):
+            raise UserError(f"All records of {other.source.name} are too long.")
+        sample = np.sort(
+            np.random.RandomState(0).permutation(fitting)[: -(-examples // size) * size]
+        )
+        batcher = self._batcher_of(
+            other.source, np.asarray(other.sliced)[sample], lengths.take(sample), _SAMPLE_SHAPES
+        )
+        batcher = dataclasses.replace(batcher, batch_size=size, seed=0, augment=False)
+        return [self._host_shard(batcher(i)) for i in range(-(-len(sample) // size))]
 
     def training_batches(self, first_step: int) -> Generator[Batch]:
-        batches = grain.MapDataset.range(first_step, 2**62).map(self._batcher)
+        batches = grain.MapDataset.range(first_step, 2**62).map(self.batcher)
         stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         if self.num_workers:
             options = grain.multiprocessing.MultiprocessingOptions(num_workers=self.num_workers)
@@ -223,56 +286,59 @@ class CanvasDataset(kd.data.Pipeline):
         return self.request(self.scan())
 
     @functools.cached_property
-    def _batcher(self) -> TrainingBatcher:
+    def batcher(self) -> TrainingBatcher:
+        source, rows, lengths = self.source, self.rows, self.lengths.take(self.fits)
+        batcher = self._batcher_of(source, rows, lengths, shapes.MAX_SHAPES - self.augment)
+        if isinstance(source, MixedSource):
+            return dataclasses.replace(batcher, parts=source.split(rows), weights=source.weights)
+        return batcher
+
+    def _batcher_of(
+        self, source: BagzSource | MixedSource, rows: Rows, lengths: survey.Lengths, most: int
+    ) -> TrainingBatcher:
+        """`most` limits the number of shapes. Augmentation may need the widest beside them."""
+        collator, shape_of = self._collator(lengths), None
+        if self.batch_by_length:
+            # A transform or an augmentation may change the prompts.
+            shares = lengths.shared.all() and not (self.transforms or self.augment)
+            shared = len(self.shared_prefix) if shares else 0
+            needs = shapes.Shape.of(*lengths[:2], self.canvas_size, collator.num_canvases)
+            shape_of = np.zeros(len(source), np.uint8)
+            chosen, shape_of[rows] = shapes.choose(needs, self.canvas_size, shared, most)
+            collator = dataclasses.replace(
+                collator, shapes=chosen, packs=not self.transforms, shared_prefix=shared
+            )
         transform = functools.partial(transforms_lib.apply, self.transforms)
         return TrainingBatcher(
-            **self._records(self._rows),
+            source=source,
+            parts=[rows],
+            weights=(),
             task=self.task,
             admission=self.admission,
-            collator=self._collator,
+            collator=collator,
+            shape_of=shape_of,
             batch_size=self.batch_size,
             seed=self.seed,
             augment=self.augment,
             transform=transform if self.transforms else None,
         )
 
-    def _records(self, rows: Sequence[int]) -> dict[str, Any]:
-        """Returns the `TrainingBatcher` fields that make it draw from `rows`."""
-        source = self.source
-        parts = source.split(rows) if isinstance(source, MixedSource) else [rows]
-        return {"source": source, "parts": parts, "weights": getattr(source, "weights", ())}
-
-    @property
-    def _collator(self) -> Collator:
-        special = self.loaded_tokenizer.special_ids
-        tight = self.batch_by_length and self.training
+    def _collator(self, lengths: survey.Lengths) -> Collator:
         return Collator(
-            **self._sizes,
-            eos=special.eos,
-            pad=special.pad,
+            prompt_len=self.prompt_len,
+            num_canvases=self.num_canvases or int(lengths.answers.max()) // self.canvas_size + 1,
+            canvas_size=self.canvas_size,
+            eos=self.admission.replies.end,
+            pad=self.loaded_tokenizer.pad,
             bucket_prompts=self.bucket_prompts,
-            tight=tight,
-            # A transform may change the prompts, so they may no longer share the prefix.
-            shared_prefix=self.shared_prefix if tight and not self.transforms else (),
         )
 
-    @functools.cached_property
-    def _rows(self) -> Sequence[int]:
-        if not self.skip_long:
-            return self.sliced
-        fits = []
-        for chunk in self.scan():
-            refused = self.admission.refusals(self.admission.encode(chunk))
-            for error in refused.values():
-                _report_skip(str(error))
-            fits.append(~np.isin(np.arange(len(chunk)), list(refused)))
-        rows: Any = self.sliced.start + np.flatnonzero(np.concatenate(fits))
-        _report_skipped(len(self.sliced), len(rows))
-        return rows
-
-    @property
-    def _sizes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("prompt_len", "num_canvases", "canvas_size")}
+    def _refuse_prompt(self, message: str) -> None:
+        longer = f"--cfg.eval_ds.prompt_len={MAX_INPUT_TOKENS} admits up to that many tokens. "
+        raise TooLongError(
+            f"{message}\n{longer if self.prompt_len < MAX_INPUT_TOKENS else ''}"
+            "--cfg.eval_ds.skip_long=True leaves such prompts out, and counts them."
+        )
 
     def _transformed(self, batch: Batch, seed: Sequence[int]) -> Batch:
         return transforms_lib.apply(self.transforms, batch, seed) if self.transforms else batch
@@ -285,12 +351,14 @@ class CanvasDataset(kd.data.Pipeline):
         return jax.tree.map(lambda rows: rows[start : start + size], batch)
 
     def _evaluation_batches(self) -> Iterator[Batch]:
-        whole, collator = self.request(), self._collator
-        for start in range(0, len(whole.examples), self.batch_size):
-            part = whole.take(range(len(whole.examples))[start : start + self.batch_size])
+        collator = self._collator(self.lengths.take(self.fits))
+        plain = Template(self.loaded_tokenizer, Prompt("{text}", bos=False))
+        for start in range(0, len(self.rows), self.batch_size):
+            indices = self.rows[start : start + self.batch_size]
+            part = self.admission.admit(read_examples(self.source, self.task, indices))
             batch = collator(part.prompts, part.answers)
-            bare = (self.admission.plain_template.encode_all(part.examples.inputs), part.answers)
-            widths = (self.prompt_len, self.admission.answer_limit)
+            bare = (plain.encode_all(part.examples.inputs), part.answers)
+            widths = (self.prompt_len, collator.num_canvases * self.canvas_size)
             for name, rows, width in zip(self.task.features, bare, widths, strict=True):
                 batch[f"{name}_tokens"], real = pad(rows, width, collator.pad)
                 batch[f"{name}_tokens_length"] = real.sum(1, dtype=np.int32)
@@ -303,12 +371,11 @@ class CanvasDataset(kd.data.Pipeline):
         return np.pad(rows, [(0, self.batch_size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
-def _report_skip(message: str) -> None:
-    print(f"Skipped {message.partition(' Input is refused')[0]}", file=sys.stderr)
-
-
-def _report_skipped(total: int, kept: int) -> None:
+def _report_skipped(total: int, kept: int, first: object) -> None:
+    example = str(first).partition(" Input is refused")[0]
     if not kept:
-        raise UserError(f"All {total} records are too long.")
-    if kept < total:
-        print(f"Skipped {total - kept} of {total} records as too long.", file=sys.stderr)
+        raise UserError(f"All {total:,} records are too long. The first is {example}")
+    print(
+        f"Skipped {total - kept:,} of {total:,} records as too long. The first is {example}",
+        file=sys.stderr,
+    )

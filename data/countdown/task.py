@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
 from ..examples import CHUNK_ROWS, Examples
+from ..importing import formats
 from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from . import checker, generator, reader
@@ -29,7 +30,8 @@ class Countdown(Task):
     """An input is the numbers and then the target. Any arithmetic that reaches it is right."""
 
     def recognizes(self, path: str) -> bool:
-        return reader.holds_problems(path, self.prompt_column, self.response_column)
+        columns = self.prompt_column, self.response_column
+        return reader.holds_problems(formats.read(self.file(path)), columns)
 
     def generate(
         self,
@@ -54,6 +56,10 @@ class Countdown(Task):
         """Problems with the same numbers share a key, whatever their order and the target."""
         return super().split_keys([str(sorted(Problem.parse(text).numbers)) for text in inputs])
 
+    def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
+        problems = map(Problem.parse, examples.inputs)
+        return super().split_keys([f"{sorted(each.numbers)} {each.target}" for each in problems])
+
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
         examples = super().examples_of(list(map(str, prompts)), answers)
         self.check(examples)
@@ -64,8 +70,8 @@ class Countdown(Task):
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
-        columns = self.prompt_column, self.response_column
-        return reader.read_problems(path, *columns, on_bad_row, need_answers=need_answers)
+        content, columns = formats.read(self.file(path)), (self.prompt_column, self.response_column)
+        return reader.read_problems(content, columns, on_bad_row, need_answers=need_answers)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,10 @@
 """Finds a file's prompt and response columns by name. An ambiguous choice is an error."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...common.errors import UserError
-from ..conversations import holds_turns
+from ..conversations import holds_turns, is_turns, role_of
 from .formats.headers import FULL_MARKS
 from .formats.rows import Row, column_advice, column_key, listed
 
@@ -15,125 +14,110 @@ _PROMPTS = (
     ("prompt", "question", "instruction", "input", "inputs", "query", "problem"),
     ("source", "src", "text", "context", "document", "article", "dialogue", "conversation", "user"),
 )
-_RESPONSES = (
+RESPONSES = (
     ("response", "completion", "answer", "answers", "output", "target", "targets", "solution"),
     ("reference", "references", "responses", "outputs", "tgt", "summary", "assistant"),
+    ("chosen", "answerkey", "answer_key"),
 )
+CHOICES = ("choices", "options")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt", "system_message")
-_NESTED = (
-    ", and name a field inside a column as COLUMN.FIELD. JSON needs an object for each example, "
-    "with at most an array around them, as pandas writes with orient='records'"
-)
-
-
-class NoReadingError(UserError):
-    """This row lacks a needed column, but another row may have it."""
+_CONTEXT = dict.fromkeys(_SYSTEMS, "system") | {"history": "earlier turns"}
 
 
 class Columns(NamedTuple):
     """The columns chosen for a file. If `response` is None, a conversation holds the answers."""
 
-    prompt: tuple[str, ...]  # Joined by a blank line. A row may lack all but the first.
+    main: str  # The one of `prompt` that every row must have.
+    prompt: tuple[str, ...]  # Joined by a blank line.
     response: str | None
-    system: tuple[str, ...]
-    conversation: bool
+    conversation: bool  # Whether `main` is a list of turns.
+    roles: dict[str, str]  # Of every column that is read, if a row has it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """What the task and the user ask for.
-
-    Attributes:
-      features: the task's own column names, which take priority over the usual ones.
-      prompt, response: the columns that the user named, if any. `prompt` may list several.
-    """
+    """The task's own column names, which come before the usual ones, and those the user named."""
 
     features: tuple[str, str] = ("prompt", "response")
-    prompt: str = ""
+    prompt: str = ""  # It may list several.
     response: str = ""
     need_answers: bool = True
 
     @property
-    def named(self) -> bool:
-        return bool(self.prompt or self.response)
+    def named(self) -> list[str]:
+        return list(filter(None, map(column_key, [*self.prompt.split(","), self.response])))
 
     def rate(self, keys: list[str]) -> int:
         """Scores how much a line's cells look like the header, from 0 to `FULL_MARKS`."""
         prompt, response = bool(self._prompts(keys)), bool(self._responses(keys))
+        turns = not set(keys).isdisjoint(_CONVERSATIONS) and (prompt or not self.prompt)
         if prompt and response:
             return FULL_MARKS
-        turns = not set(keys).isdisjoint(_CONVERSATIONS) and (prompt or not self.prompt)
-        if turns or (prompt and not self.need_answers):
-            return FULL_MARKS - 1
-        return int(prompt or response)
+        return FULL_MARKS - 1 if turns or (prompt and not self.need_answers) else prompt + response
 
     def choose(self, row: Row) -> Columns:
-        keys = row.keys
-        for name in filter(None, (*self._named_prompts(keys), column_key(self.response))):
+        keys, named = row.keys, self._named_prompts(row.keys)
+        for name in filter(None, (*named, column_key(self.response))):
             if name not in keys:
-                raise NoReadingError(_advice(f"there is no column {name!r}", row))
-        chats = [key for key, value in zip(keys, row.values, strict=False) if holds_turns(value)]
+                raise UserError(_advice(f"there is no column {name!r}", row))
         prompts, responses = self._prompts(keys), self._responses(keys)
-
-        if self.prompt:
-            whole = prompts[0][0] in chats and (prompts[0][0] in _CONVERSATIONS or not responses)
-            chats = [prompts[0][0]] if whole else []
-        else:
-            chats = [key for key in chats if key in _CONVERSATIONS]
-        prompts = [prompt for prompt in prompts if prompt[0] not in chats]
-        if chats and self.response:  # Its turns are then only the prompt.
-            prompts, chats = prompts or [(key,) for key in chats], []
-        if chats:
+        chats = [key for key in named[:1] or _CONVERSATIONS if holds_turns(row.get(key))]
+        chats = [key for key in chats if key in _CONVERSATIONS or not responses]
+        prompts = [key for key in prompts if key not in chats]
+        turns: Any = row.get(chats[0]) if chats else None
+        # With a response beside them, turns that end in the user's are only the prompt.
+        asks = responses and is_turns(turns) and role_of(turns[-1]) == "user"
+        if chats and not (self.response or asks):
             # A `prompt` with no response beside it only repeats the first turn.
-            rivals = [prompt[0] for prompt in prompts if responses]
-            chat = _only("prompt", chats + rivals, row)
-            return Columns((chat,), None, _SYSTEMS, conversation=True)
+            chat = _only("prompt", chats + (prompts if responses else []), row)
+            return Columns(chat, (chat,), None, True, _CONTEXT | {chat: "turns"})
 
-        first = _only(self.features[0], [prompt[0] for prompt in prompts], row)
+        main = _only(self.features[0], prompts or chats, row)
         response = _only(self.features[1], responses, row) if self.need_answers else None
-        if first == response:
-            raise UserError(_advice(f"{first!r} cannot be the prompt and the response", row))
-        prompt = tuple(name for name in prompts[0] if name != response)
-        system = tuple(name for name in _SYSTEMS if name not in (*prompt, response))
-        return Columns(prompt, response, system, conversation=False)
+        if main == response:
+            raise UserError(_advice(f"{main!r} cannot be the prompt and the response", row))
+        after = ("input",) * (main == "instruction") + ("context", "passage", *CHOICES)
+        story = "body" in keys[: keys.index(main)]  # A body that comes first leads up to it.
+        usual = ("body", main, *after) if story else (main, "body", *after)
+        prompt = tuple(name for name in dict.fromkeys(named or usual) if name != response)
+        roles = dict.fromkeys(prompt, "prompt") | ({response: "response"} if response else {})
+        return Columns(main, prompt, response, main in chats, roles | _CONTEXT | roles)
 
     def _named_prompts(self, keys: list[str]) -> tuple[str, ...]:
         whole = column_key(self.prompt)
         return tuple(filter(None, [whole] if whole in keys else map(column_key, whole.split(","))))
 
-    def _prompts(self, keys: list[str]) -> list[tuple[str, ...]]:
-        """Returns each candidate prompt, as a tuple of the columns that make it up."""
+    def _prompts(self, keys: list[str]) -> list[str]:
         if named := self._named_prompts(keys):
-            return [named] if named[0] in keys else []
+            return [name for name in named[:1] if name in keys]
         free = [key for key in keys if not self.response or key != column_key(self.response)]
         found = _best(free, self.features[0], _PROMPTS)
-        if "instruction" in found:  # Alpaca's `input` is what the instruction is about.
-            found = [name for name in found if name != "input"]
-        extras = {"instruction": ("input", "context"), "context": ()}
-        return [(name, *extras.get(name, ("context",))) for name in found]
+        # Alpaca's `input` is what the instruction is about.
+        return [name for name in found if name != "input" or "instruction" not in found]
 
     def _responses(self, keys: list[str]) -> list[str]:
         if named := column_key(self.response):
             return [named] if named in keys else []
         taken = self._named_prompts(keys)
-        return _best([key for key in keys if key not in taken], self.features[1], _RESPONSES)
+        return _best([key for key in keys if key not in taken], self.features[1], RESPONSES)
 
 
-def _best(keys: list[str], feature: str, ranks: Sequence[tuple[str, ...]]) -> list[str]:
+def _best(keys: list[str], feature: str, ranks: tuple[tuple[str, ...], ...]) -> list[str]:
     own = () if feature == ranks[0][0] else (column_key(feature),)
     return next(filter(None, ([n for n in rank if n in keys] for rank in (own, *ranks))), [])
 
 
 def _only(role: str, names: list[str], row: Row) -> str:
-    if not names:
-        raise NoReadingError(_advice(f"no column has a usual name for the {role}", row))
     if len(names) > 1:
         raise UserError(_advice(f"the {role} could be {listed(names, ' or ')}", row))
+    if not names:
+        raise UserError(_advice(f"no column has a usual name for the {role}", row))
     return names[0]
 
 
 def _advice(cause: str, row: Row) -> str:
-    nested = any(isinstance(value, dict | list) for value in row.values)
-    named = [key for key in row.keys if key]
-    return f"{cause}. {column_advice(named)}{_NESTED if nested else ''}"
+    more = ". If the table has no header, give numbers, from 1" if row.flat else ""
+    if any(isinstance(value, dict | list) for value in row.values):
+        more = ", a field in a column as COLUMN.FIELD, and nested rows with --rows=FIELD.FIELD"
+    return f"{cause}. {column_advice(row.keys)}{more}"

@@ -7,223 +7,212 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
-from ..conversations import MEDIA, Turn, Turns, is_turns, parse_cell, read_turns, text_of_part
+from ..conversations import MEDIA, Marked, Turn, Turns, is_turns, parse_cell, read_turns
 from . import formats
-from .columns import Columns, NoReadingError, Wanted
+from .columns import CHOICES, Columns, Wanted
 from .formats.headers import rows_of
-from .formats.rows import Row, Usage, column_key, find_column
+from .formats.rows import Content, File, FileError, Row, Usage, column_key
+from .formats.streams import NOT_UTF_8, plain_name
+from .left_out import LeftOut
+from .values import answers_of, choices_of, first_number, label_of, text_of
 
 _ROWS_TO_CHOOSE_FROM = 20
 # Matches a table cell that holds serialized chat turns or SQuAD answers.
-_STRUCTURE = re.compile(
-    r"""\s*(\[\s*\{\s*["'](role|from|content)["']|\{\s*["'](text["']: *(\[|array)|answer_start))"""
-)
-
-type Marked = list[tuple[Turn, bool]]
-"""Turns, each with a flag that says whether to train on it."""
+_TURNS = r"""\[\s*\{\s*["'](role|from|content)["']"""
+_STRUCTURE = re.compile(rf"""\s*({_TURNS}|\{{\s*["'](text["']: *(\[|array)|answer_start))""")
 
 
 class Pair(NamedTuple):
     earlier: Turns
     prompt: str  # The user's last turn.
     responses: tuple[str, ...]  # All are correct. The model is trained on the first.
+    thought: str = ""
 
 
 def read_pairs(
-    content: formats.Content, wanted: Wanted, on_bad_row: Callable[[str], None], usage: Usage
+    content: Content, wanted: Wanted, on_bad_row: Callable[[str], None]
 ) -> Iterator[tuple[int, Pair]]:
     """Yields (row number, example). Without `need_answers`, each row gives exactly one example."""
-    rows = rows_of(content, wanted.rate, usage)
-    if "." in wanted.prompt + wanted.response:
-        rows = map(_with_inner_fields, rows)
-    columns, head = _choose(content, wanted, rows)
-    reader = _Reader(columns, wanted, usage)
+    columns, head, rows = _choose(content, wanted)
+    reader = _Reader(columns, wanted, content.usage, head)
     for row in itertools.chain(head, rows):
         try:
-            pairs = reader.read(row)
+            yield from ((row.number, pair) for pair in reader.read(row))
+        except FileError as error:
+            raise UserError(f"{content.place(row.number)}: {error}.") from None
         except UserError as error:
             on_bad_row(f"{content.place(row.number)}: {error}.")
-        else:
-            yield from ((row.number, pair) for pair in pairs)
 
 
-def usual_columns(path: str) -> tuple[str, ...]:
-    """Returns the prompt's columns if a file clearly holds prompts and responses, or else ()."""
+def usual_prompt(file: File) -> str:
+    """Returns the prompt's column if a file clearly holds prompts and responses, or else ""."""
     with contextlib.suppress(UserError):
-        content, wanted = formats.read(path), Wanted()
-        return _choose(content, wanted, rows_of(content, wanted.rate, Usage()))[0].prompt
-    return ()
+        return _choose(formats.read(file), Wanted())[0].main
+    return ""
+
+
+def _rows(content: Content, wanted: Wanted) -> Iterator[Row]:
+    """If no answers are needed, a text file with no header has a prompt on each line."""
+    is_table = content.unit != "line" or plain_name(content.path).endswith((".csv", ".tsv"))
+    if not (wanted.need_answers or wanted.named or is_table or content.rows):
+        top = list(itertools.islice(content.lines, _ROWS_TO_CHOOSE_FROM))
+        lines = itertools.chain(top, content.lines)
+        content, first = content._replace(lines=lines), "".join(top).lstrip().partition("\n")[0]
+        names = list(map(column_key, re.split("[,;|\t]", first)))
+        if not (wanted.rate(names) > 1 or any(re.match(r'\s*\{\s*"', line) for line in top)):
+            content.usage.note("Each line is a prompt.")
+            texts = enumerate((line.rstrip("\r\n") for line in lines), 1)
+            return (Row(number, ["prompt"], [text]) for number, text in texts if text.strip())
+    rows = rows_of(content, wanted.rate, wanted.named)
+    return map(_with_inner_fields, rows) if "." in wanted.prompt + wanted.response else rows
 
 
 def _with_inner_fields(row: Row) -> Row:
     """Flattens each object in a row into columns named `column.field`."""
-    if row.flat or row.fault:
-        return row
     fields: list[tuple[str, Any]] = []
     for key, value in zip(row.keys, row.values, strict=False):
-        if isinstance(value, dict):
-            fields += [(f"{key}.{column_key(name)}", inner) for name, inner in value.items()]
-        else:
-            fields.append((key, value))
-    return Row(row.number, [key for key, _ in fields], [value for _, value in fields])
+        inner = value.items() if isinstance(value, dict) else ()
+        fields += [(key, value), *((f"{key}.{column_key(name)}", x) for name, x in inner)]
+    return row._replace(keys=[key for key, _ in fields], values=[value for _, value in fields])
 
 
-def _choose(
-    content: formats.Content, wanted: Wanted, rows: Iterator[Row]
-) -> tuple[Columns, list[Row]]:
-    """Chooses the file's columns from its first usable row. Also returns the rows it consumed."""
+def _choose(content: Content, wanted: Wanted) -> tuple[Columns, list[Row], Iterator[Row]]:
+    """Chooses the file's columns. Also returns the rows that it looked at, and the rest."""
+    rows = _rows(content, wanted)
     head, causes = list(itertools.islice(rows, _ROWS_TO_CHOOSE_FROM)), []
     for row in head:
         for fuller in head:  # A JSON row may leave out a column that its neighbours have.
             row = fuller if row.keys and set(fuller.keys) > set(row.keys) else row
         try:
             if row.keys:
-                return wanted.choose(row), head
+                return wanted.choose(row), head, rows
             causes.append(f"{content.place(row.number)}: {row.fault or 'the row is empty'}.")
-        except NoReadingError as error:
-            causes.append(f"{content.path}: {error}.")
         except UserError as error:
-            raise UserError(f"{content.path}: {error}.") from None
+            causes.append(f"{content.path}: {error}.")
     raise UserError(causes[0] if causes else f"{content.path} has no rows.")
 
 
 class _Reader:
-    """Turns each row of one file into its examples."""
+    """Turns each row of one file into its examples. `head` has its first rows."""
 
-    def __init__(self, columns: Columns, wanted: Wanted, usage: Usage) -> None:
+    def __init__(self, columns: Columns, wanted: Wanted, usage: Usage, head: list[Row]) -> None:
         self._columns, self._wanted, self._usage = columns, wanted, usage
-        self._keys: list[str] = []
-        self._places: dict[str, int] = {}
-        self._roles = dict.fromkeys(columns.prompt, "turns" if columns.conversation else "prompt")
-        self._roles |= {columns.response: "response"} if columns.response else {}
-        self._roles |= dict.fromkeys(columns.system, "system")
-        self._media = MEDIA if columns.conversation or not wanted.named else ()
+        self._left_out = None if wanted.prompt else LeftOut(columns)
+        self._counts_from = first_number(head, columns.response)
 
     def read(self, row: Row) -> list[Pair]:
         if row.fault:
             raise UserError(row.fault)
-        fields, columns = self._fields(row), self._columns
-        if medium := next(filter(fields.get, self._media), None):
-            remedy = "" if columns.conversation else "; name the text's columns to do without it"
-            raise UserError(f"the row has {medium}, and only text can be learnt{remedy}")
-        for name in filter(None, (columns.prompt[0], columns.response)):
-            if fields.get(name) is None:
-                raise UserError(f"the {name!r} is missing")
-            if row.flat and _STRUCTURE.match(fields[name]):
-                fields[name] = parse_cell(fields[name], name)
-
-        turns, others = self._with_system(fields, self._prompt(fields)), list[str]()
-        if column := columns.response:
-            if is_turns(fields[column]):
-                reply = _after(turns, read_turns(fields[column], column, self._usage), column)
-            else:
-                first, *others = dict.fromkeys(self._answers(fields[column], column))
-                reply = [(Turn("assistant", first), True)]
-            turns = [(turn, False) for turn, _ in turns] + reply
+        fields, labels = self._fields(row), {"label", "kto_tag"} - self._columns.roles.keys()
+        is_kto = self._wanted.need_answers and self._wanted.response in ("", "completion")
+        if is_kto and str(row.get(row.first_of(sorted(labels)))).lower() == "false":
+            self._usage.note("Left out the rows whose label is false, as KTO's rejected answers.")
+            return []
+        turns, others = self._prompt(fields), list[str]()
+        if column := self._columns.response:
+            reply, others = self._reply(turns, fields, column)
+            turns = [each._replace(learnt=False) for each in turns] + reply
+        turns = self._with_context(fields, turns)
         try:
-            "".join([*(turn.content for turn, _ in turns), *others]).encode()
+            "".join([*(x.turn.content + x.thought for x in turns), *others]).encode()
         except UnicodeEncodeError:
-            raise UserError("the text is not UTF-8; save the file as UTF-8") from None
-        return _examples(turns, others) if self._wanted.need_answers else [_question(turns)]
+            raise UserError(NOT_UTF_8) from None
+        pairs = _examples(turns, others) if self._wanted.need_answers else [_question(turns)]
+        if self._left_out:
+            earlier, prompt, (answer, *_), _ = pairs[-1]
+            self._left_out.check(row, [*(turn.content for turn in earlier), prompt], answer)
+        return pairs
 
     def _fields(self, row: Row) -> dict[str, Any]:
-        if row.keys is not self._keys and row.keys != self._keys:
-            found = {name: find_column(row.keys, (name,)) for name in (*self._roles, *self._media)}
-            self._places = {name: index for name, index in found.items() if index is not None}
-            self._keys = row.keys
-            self._usage.see(row.keys)
-            self._usage.used |= {n: role for n, role in self._roles.items() if n in self._places}
-        return {name: row.values[i] for name, i in self._places.items() if i < len(row.values)}
+        columns, roles = self._columns, self._columns.roles
+        fields = {name: row.get(name) for name in row.keys if name in roles}
+        self._usage.see_row(row, roles)
+        medium = next((x for x in row.keys if x in MEDIA and row.get(x)), None)
+        if medium and (columns.conversation or not self._wanted.named):
+            remedy = "" if columns.conversation else "; name the text's columns to do without it"
+            raise UserError(f"the row has {medium}, and only text can be learnt{remedy}")
+        for name in filter(None, (columns.main, columns.response)):
+            if fields.get(name) is None:
+                raise UserError(f"the {name!r} is missing")
+        for name, text in fields.items() if row.flat else ():
+            is_list = name in (*CHOICES, "history") and (text or "").startswith(("[", "{"))
+            if is_list or _STRUCTURE.match(text or ""):
+                fields[name] = parse_cell(text, name)
+        return fields
 
-    def _prompt(self, fields: dict[str, Any]) -> Marked:
-        first, *others = self._columns.prompt
-        if self._columns.conversation or is_turns(fields[first]):
-            if other := next(filter(fields.get, others), None):
-                raise UserError(f"the {first!r} is a list of turns, so the {other!r} has no place")
-            return read_turns(fields[first], first, self._usage)
-        parts = [_text(fields[first], first)]
-        for name in (name for name in others if fields.get(name) is not None):
-            lines = fields[name] if isinstance(fields[name], list) else [fields[name]]
-            parts.append("\n".join(_text(line, name) for line in lines))  # Choices, or passages.
+    def _reply(self, prompt: list[Marked], fields: dict, name: str) -> tuple[list[Marked], list]:
+        """Returns the turns that follow the prompt, and any further right answers."""
+        value = [fields[name]] if is_turns([fields[name]]) else fields[name]
+        if not is_turns(value):
+            value, named = label_of(value, fields, self._counts_from), bool(self._wanted.response)
+            answers = filter(str.strip, dict.fromkeys(answers_of(value, name, named)))
+            return [Marked(Turn("assistant", next(answers, "")))], list(answers)
+        # Preference datasets repeat the prompt's turns before the answer.
+        known, (*turns, last) = {x.turn for x in prompt}, read_turns(value, name, self._usage)
+        reply = [*itertools.dropwhile(lambda marked: marked.turn in known, turns), last]
+        if reply[0].turn.role != "assistant":
+            raise UserError(f"the {name!r} does not follow the prompt; use it as --prompt_column")
+        return reply, []
+
+    def _prompt(self, fields: dict[str, Any]) -> list[Marked]:
+        main, names = self._columns.main, self._columns.prompt
+        if self._columns.conversation or is_turns(fields[main]):
+            if other := next((x for x in names if x != main and fields.get(x)), None):
+                raise UserError(f"the {main!r} is a list of turns, so the {other!r} has no place")
+            return read_turns(fields[main], main, self._usage)
+        parts = []
+        for name in (name for name in names if fields.get(name) is not None):
+            lines = fields[name]
+            if name in CHOICES and (choices := choices_of(lines, name)):
+                lines = list(choices.values())
+            elif not isinstance(lines, list) or (name == main and not self._wanted.prompt):
+                lines = [lines]
+            parts.append("\n".join(text_of(line, name) for line in lines))
         if not (text := "\n\n".join(part for part in parts if part.strip())):
-            raise UserError(f"the {first!r} is empty")
-        return [(Turn("user", text), False)]
+            raise UserError(f"the {main!r} is empty")
+        return [Marked(Turn("user", text))]
 
-    def _with_system(self, fields: dict[str, Any], turns: Marked) -> Marked:
-        texts = [_text(fields[name], name) for name in self._columns.system if fields.get(name)]
+    def _with_context(self, fields: dict[str, Any], turns: list[Marked]) -> list[Marked]:
+        """Adds the system turn, and the turns of a `history` column."""
+        roles = self._columns.roles
+        if fields.get("history") and roles["history"] == "earlier turns":
+            turns = read_turns(fields["history"], "history", self._usage) + turns
+        texts = [text_of(x, name) for name, x in fields.items() if x and roles[name] == "system"]
         if not (system := "\n\n".join(text for text in texts if text.strip())):
             return turns
-        if not turns or turns[0][0].role != "system":
-            return [(Turn("system", system), False), *turns]
-        if turns[0][0].content != system:
+        if not turns or turns[0].turn.role != "system":
+            return [Marked(Turn("system", system)), *turns]
+        if turns[0].turn.content != system:
             raise UserError("the row has a system column, and another system turn")
         return turns
 
-    def _answers(self, value: Any, name: str) -> list[str]:
-        """Lists a cell's answers. SQuAD has both `{"text": [...]}` and `[{"text": ...}]`."""
-        if not isinstance(value, list | dict):
-            return [_text(value, name)]
-        each = value if isinstance(value, list) else [value]
-        if each and all(isinstance(x, dict) and "type" in x for x in each):
-            try:
-                return ["".join(map(text_of_part, each))]
-            except UserError as error:
-                raise UserError(f"the {name!r} {error}") from None
-        if not (self._wanted.response or name.endswith("s") or name == "answer"):
-            raise UserError(
-                f"the {name!r} is not text; if it lists right answers, name it with "
-                "--response_column"
-            )
-        answers: list[Any] = []
-        for answer in each:
-            if isinstance(answer, dict):
-                self._usage.see(f"{name}.{key}" for key in answer if key != "text")
-                answer = answer.get("text")
-            answers += answer if isinstance(answer, list) else [answer]
-        return [_text(answer, name) for answer in answers] or [""]  # SQuAD 2 rows may have none.
 
-
-def _after(prompt: Marked, reply: Marked, name: str) -> Marked:
-    """Drops the prompt's turns from a reply. Preference datasets repeat them before the answer."""
-    known = {turn for turn, _ in prompt}
-    reply = list(itertools.dropwhile(lambda marked: marked[0] in known, reply[:-1])) + reply[-1:]
-    if reply[0][0].role != "assistant":
-        raise UserError(f"the {name!r} does not go on from the prompt; use it as --prompt_column")
-    return reply
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, bool | int):
-        return str(value).lower()
-    if not isinstance(value, str):
-        raise UserError(f"the {name!r} is not text")
-    return value
-
-
-def _examples(marked: Marked, others: list[str]) -> list[Pair]:
+def _examples(marked: list[Marked], others: list[str]) -> list[Pair]:
     """Makes an example of each assistant turn to train on, except a greeting before the user's."""
-    turns, pairs, asked = tuple(turn for turn, _ in marked), [], False
-    for i, (turn, learnt) in enumerate(marked):
-        asked = asked or turn.role == "user"
-        if turn.role == "assistant" and learnt and asked:
-            pairs.append(_pair(turns, i, (turn.content, *others)))
+    turns, pairs, asked = tuple(each.turn for each in marked), [], False
+    for i, ((role, text), learnt, thought) in enumerate(marked):
+        asked = asked or role == "user"
+        if role == "assistant" and learnt and asked:
+            if not text.strip():
+                raise UserError("the response is empty")
+            pairs.append(_pair(turns, i, (text, *(others if i == len(turns) - 1 else ())), thought))
     if not pairs:
         raise UserError("the conversation has no answer to a turn of the user's")
     return pairs
 
 
-def _question(marked: Marked) -> Pair:
+def _question(marked: list[Marked]) -> Pair:
     """Makes an example with no answer from the turns up to the user's last one."""
-    turns = tuple(turn for turn, _ in marked)
+    turns = tuple(each.turn for each in marked)
     if not (asked := [i for i, turn in enumerate(turns) if turn.role == "user"]):
         raise UserError("the conversation has no turn of the user's")
     return _pair(turns, asked[-1] + 1, ("",))
 
 
-def _pair(turns: Turns, index: int, responses: tuple[str, ...]) -> Pair:
+def _pair(turns: Turns, index: int, responses: tuple[str, ...], thought: str = "") -> Pair:
     role, prompt = turns[index - 1]
     if role != "user":
         raise UserError(f"turn {index + 1} is an answer, and the one before it is not the user's")
     if not prompt.strip():
         raise UserError(f"turn {index}, the user's, is empty")
-    return Pair(turns[: index - 1], prompt, responses)
+    return Pair(turns[: index - 1], prompt, responses, thought)

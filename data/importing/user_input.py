@@ -20,7 +20,8 @@ def is_dataset(name: str) -> bool:
 def read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
     """Yields the examples in the named files. For a dataset folder, it reads the `eval` split."""
     if is_dataset(name):
-        source = BagzSource(name, "eval")
+        if (source := BagzSource(name, "eval")).is_split:
+            print(f"Taking the eval split of {name}: {len(source):,} records.", file=sys.stderr)
         yield from scan(source, task, range(len(source)))
         return
     for file in expand(name):

@@ -30,7 +30,7 @@ class Manifest:
 
     Attributes:
       features: the task's two features, and then any list features that some records have.
-      duplicates: the number of records that repeat an earlier record's prompt.
+      duplicates: the number of records that repeat an earlier record.
       in_both: the number of distinct prompts that appear in both splits.
     """
 

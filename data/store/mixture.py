@@ -1,14 +1,17 @@
 """Weighted mixtures of datasets."""
 
 import bisect
+import hashlib
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...common.errors import UserError
-from .source import BagzSource, EmptySplitError
+from .source import BagzSource, EmptySplitError, Rows
 
 
 class Part(NamedTuple):
@@ -32,10 +35,12 @@ def parse(name: Any) -> list[Part]:
 
 
 class MixedSource:
-    """Concatenates the records of several datasets, after slicing each one with `cut`."""
+    """Concatenates the records of several datasets. `choose` selects those of each one."""
 
-    def __init__(self, mixture: Sequence[Part], split: str, cut: slice) -> None:
-        sources = []
+    def __init__(
+        self, mixture: Sequence[Part], split: str, choose: Callable[[BagzSource], Rows]
+    ) -> None:
+        sources = self.sources = list[BagzSource]()
         self.weights: list[float] = []
         for path, weight in mixture:
             try:
@@ -48,7 +53,7 @@ class MixedSource:
             raise EmptySplitError(f"No dataset of the mixture has an {split} split.")
         self.name = " + ".join(source.name for source in sources)
         self.paths = [path for source in sources for path in source.paths]
-        self._parts = [(source, source.sliced(cut)) for source in sources]
+        self._parts = [(source, choose(source)) for source in sources]
         self._starts = [0, *itertools.accumulate(len(rows) for _, rows in self._parts)]
 
     def __len__(self) -> int:
@@ -68,7 +73,13 @@ class MixedSource:
         parts = zip(self._parts, self.weights, strict=True)
         return ",".join(f"{source.fingerprint}:{weight:g}" for (source, _), weight in parts)
 
-    def split(self, rows: Sequence[int]) -> list[Sequence[int]]:
+    @property
+    def content(self) -> object:
+        return [
+            [x.content, hashlib.sha256(np.asarray(rows)).hexdigest()] for x, rows in self._parts
+        ]
+
+    def split(self, rows: Rows) -> list[Rows]:
         """Splits sorted record indices into one sequence for each dataset."""
         edges = [bisect.bisect_left(rows, start) for start in self._starts]
         for (source, _), (start, stop) in zip(self._parts, itertools.pairwise(edges), strict=True):
@@ -79,7 +90,7 @@ class MixedSource:
     def _place(self, index: int) -> tuple[BagzSource, int]:
         part = bisect.bisect_right(self._starts, index) - 1
         source, rows = self._parts[part]
-        return source, rows[index - self._starts[part]]
+        return source, int(rows[index - self._starts[part]])
 
 
 def interleave(weights: Sequence[float]) -> Any:

@@ -8,7 +8,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from ...common.errors import UserError
 
 # The optional list features that a record may have besides its task's two features.
-ROLES, TEXTS, OTHER_ANSWERS = "earlier_roles", "earlier_texts", "other_answers"
+ROLES, TEXTS, OTHER_ANSWERS, THOUGHT = "earlier_roles", "earlier_texts", "other_answers", "thought"
 
 # The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
 _SCHEMA = """

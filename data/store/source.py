@@ -1,7 +1,6 @@
 """Random access to Bagz records, checked against their manifest if they have one."""
 
 import bisect
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -11,22 +10,30 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import tqdm
 from etils import epath
 
 from ...common import files
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES, check_length
+from ...common.shapes import Int
 from ..conversations import ROLES, Turn
 from ..examples import Examples
 from ..task import Task
 from . import manifest, records
 
 _SCAN_CHUNK = 256
-_LISTS = (records.ROLES, records.TEXTS, records.OTHER_ANSWERS)
+_LISTS = (records.ROLES, records.TEXTS, records.OTHER_ANSWERS, records.THOUGHT)
+
+type Rows = Sequence[int] | Int[np.ndarray, "records"]  # Indices of records.
 
 
 class Source(Protocol):
+    @property
+    def content(self) -> object:
+        """A JSON value that identifies the record at each index."""
+
     def __getitem__(self, index: int) -> bytes: ...
 
     def where(self, index: int) -> str: ...
@@ -70,6 +77,7 @@ class BagzSource:
 
         known = {shard.name: shard for shard in listed.shards} if listed else {}
         self.name = f"{path} ({split})" if folder == path else str(path)
+        self.is_split = folder == path  # A bare file has no splits.
         self.paths = [manifest.locate(folder, name) for name in names]
         self._interleaved = all(name in known for name in names)
         self._local = [_checked_copy(path, known.get(path.name)) for path in self.paths]
@@ -96,21 +104,19 @@ class BagzSource:
         if self._checksums is None:
             return self._hash_records()
         # Hashing millions of records takes a while, so the cache keeps the result for these shards.
-        name = hashlib.sha256("".join(self._checksums).encode()).hexdigest()
-        with contextlib.suppress(OSError):
-            return (files.cache_folder() / "fingerprints" / name).read_text()
-        found = self._hash_records()
-        with contextlib.suppress(OSError):
-            files.write_atomically(files.cache_folder() / "fingerprints" / name, found)
-        return found
+        hashed = files.cached_array(
+            "hashes", self._checksums, lambda: np.array(self._hash_records())
+        )
+        return str(hashed)
 
-    def sliced(self, cut: slice) -> range:
-        if not (rows := range(len(self))[cut]):
-            raise UserError(
-                f"The slice {cut.start}:{cut.stop} of {self.name}, which has {len(self)} records, "
-                "is empty."
-            )
-        return rows
+    @property
+    def sources(self) -> list["BagzSource"]:
+        """A mixture has several."""
+        return [self]
+
+    @property
+    def content(self) -> object:
+        return self._checksums or self.fingerprint
 
     def __repr__(self) -> str:
         return f"BagzSource({self.name!r})"
@@ -154,25 +160,29 @@ class BagzSource:
         return readers
 
 
-def read_examples(source: Source, task: Task, indices: Sequence[int]) -> Examples:
+def read_examples(source: Source, task: Task, indices: Rows) -> Examples:
     rows = []
-    for index in indices:
+    for index in map(int, indices):
         record = source[index]
         try:
-            text, answer, roles, texts, others = records.parse(record, task.features, _LISTS)
+            fields = records.parse(record, task.features, _LISTS)
+            text, answer, roles, texts, others, thought = fields
             if (roles or texts) and (len(roles) != len(texts) or not set(roles) <= set(ROLES)):
                 raise UserError(f"its {records.ROLES} do not give each earlier turn a role")
         except UserError as error:
             raise UserError(f"{source.where(index)}: {error}.") from None
-        rows.append((text, answer, roles and tuple(map(Turn, roles, texts)), others))
-    inputs, answers, *lists = map(list, zip(*rows, strict=True)) if rows else ([], [])
-    optional: Any = [column if any(column) else () for column in lists]
-    examples = Examples(inputs, answers, lambda i: source.where(indices[i]), *optional)
+        rows.append(
+            (text, answer, roles and tuple(map(Turn, roles, texts)), others, "".join(thought))
+        )
+    inputs, answers, *lists = map(list, zip(*rows, strict=True)) if rows else [[]] * 5
+    names = ("earlier", "other_answers", "thoughts")
+    optional: Any = {name: each for name, each in zip(names, lists, strict=True) if any(each)}
+    examples = Examples(inputs, answers, lambda i: source.where(int(indices[i])), **optional)
     task.check(examples)
     return examples
 
 
-def scan(source: Source, task: Task, rows: range) -> Iterator[Examples]:
+def scan(source: Source, task: Task, rows: Rows) -> Iterator[Examples]:
     """Yields the records at `rows` in order, as chunks of examples."""
     for start in range(0, len(rows), _SCAN_CHUNK):
         yield from read_examples(source, task, rows[start : start + _SCAN_CHUNK]).in_parts()

@@ -5,7 +5,7 @@ import hashlib
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from etils import epath
 from ...common import files, lock
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES, check_length
-from ...common.shapes import Int
+from ...common.shapes import Bool, Int
 from ..examples import Examples
 from ..task import Task
 from . import manifest, records
@@ -32,9 +32,13 @@ def write_dataset(
     eval_fraction: float = 0.1,
     shards: int = 1,
     overwrite: bool = False,
-    eval_chunks: Iterable[Examples] | None = None,
+    eval_chunks: Iterable[Examples] = (),
 ) -> Manifest:
-    """Writes a dataset, split by `task.split_keys` unless given `eval_chunks`. Duplicates stay."""
+    """Writes a dataset. Duplicates stay.
+
+    The eval split has `eval_chunks`, the examples that are marked as held out, and a share of the
+    others that `task.split_keys` chooses.
+    """
     if not 0 <= eval_fraction <= 1:
         raise UserError(f"--eval_fraction must lie between 0 and 1, not {eval_fraction}.")
     if not 1 <= shards <= _MAX_SHARDS:
@@ -50,9 +54,7 @@ def write_dataset(
         for name in (manifest.NAME, *names["train"], *names["eval"]):
             if (out / name).exists() and not overwrite:
                 raise UserError(f"{out / name} exists. Pass --overwrite to replace the dataset.")
-        parts = (
-            [(chunks, eval_fraction)] if eval_chunks is None else [(chunks, 0), (eval_chunks, 1)]
-        )
+        parts = [(chunks, eval_fraction), (eval_chunks, 1)]
         digests, lists = _write_shards(scratch, names, task, parts)
         check_lock()
         splits: dict[str, list[Shard]] = {split: [] for split in names}
@@ -74,8 +76,11 @@ def _write_shards(
     names: dict[str, list[str]],
     task: Task,
     parts: Iterable[tuple[Iterable[Examples], float]],
-) -> tuple[dict[str, Int[np.ndarray, "records"]], list[str]]:
-    """Writes each (chunks, eval fraction). Returns prompt hashes and the list features used."""
+) -> tuple[dict[str, Int[np.ndarray, "records 2"]], list[str]]:
+    """Writes each (chunks, eval fraction).
+
+    Returns each split's hashes of the prompts and of the whole records, and the list features used.
+    """
     digests, lists = {split: bytearray() for split in names}, set[str]()
     bagz = records.import_bagz()
     with contextlib.ExitStack() as stack:
@@ -84,9 +89,7 @@ def _write_shards(
             for split in names
         }
         for chunk, fraction in ((chunk, share) for chunks, share in parts for chunk in chunks):
-            held_out = (
-                task.split_keys(_first_user_turns(chunk)) >> np.uint64(11)
-            ) < fraction * 2**53
+            held_out = is_held_out(task, chunk, fraction) | np.array(chunk.held_out or False)
             for i, split in enumerate(np.where(held_out, "eval", "train").tolist()):
                 features = dict(
                     zip(task.features, (chunk.inputs[i], chunk.answers[i]), strict=True)
@@ -94,19 +97,24 @@ def _write_shards(
                 lists.update(extras := _lists(chunk, i))
                 if len(record := records.serialize(features | extras)) > MAX_RECORD_BYTES:
                     check_length(chunk.where(i), "record", len(record), MAX_RECORD_BYTES, "bytes")
-                writers[split][len(digests[split]) // 8 % len(writers[split])].write(record)
+                writers[split][len(digests[split]) // 16 % len(writers[split])].write(record)
                 prompt = repr(chunk.turns(i)) if records.ROLES in extras else chunk.inputs[i]
-                digests[split] += hashlib.blake2b(prompt.encode(), digest_size=8).digest()
+                for hashed in (prompt.encode(), record):
+                    digests[split] += hashlib.blake2b(hashed, digest_size=8).digest()
     if not any(digests.values()):
         raise UserError("There is no good row to write.")
-    return {split: np.frombuffer(digests[split], np.uint64) for split in names}, sorted(lists)
+    return {
+        split: np.frombuffer(digests[split], np.uint64).reshape(-1, 2) for split in names
+    }, sorted(lists)
 
 
-def _first_user_turns(chunk: Examples) -> Sequence[str]:
-    """Returns each example's first user turn, which keeps a conversation within one split."""
-    if not chunk.earlier:
-        return chunk.inputs
-    return [next(t.content for t in chunk.turns(i) if t.role == "user") for i in range(len(chunk))]
+def is_held_out(task: Task, chunk: Examples, fraction: float) -> Bool[np.ndarray, "examples"]:
+    """Splits by a hash of the first user turn, which keeps a conversation within one split."""
+    inputs = chunk.inputs
+    if chunk.earlier:
+        turns = map(chunk.turns, range(len(chunk)))
+        inputs = [next(turn.content for turn in each if turn.role == "user") for each in turns]
+    return (task.split_keys(inputs) >> np.uint64(11)) < fraction * 2**53
 
 
 def _lists(chunk: Examples, index: int) -> dict[str, Any]:
@@ -115,20 +123,16 @@ def _lists(chunk: Examples, index: int) -> dict[str, Any]:
         found[records.ROLES], found[records.TEXTS] = zip(*chunk.earlier[index], strict=True)
     if chunk.other_answers and chunk.other_answers[index]:
         found[records.OTHER_ANSWERS] = chunk.other_answers[index]
+    if chunk.thoughts and chunk.thoughts[index]:
+        found[records.THOUGHT] = chunk.thoughts[index]
     return found
 
 
-def _distinct(digests: Int[np.ndarray, "records"]) -> Int[np.ndarray, "distinct"]:
-    """Works like `np.unique`, but sorts in place to save memory."""
-    digests.sort()
-    return np.delete(digests, np.flatnonzero(digests[1:] == digests[:-1]))
-
-
-def _repeats(*splits: Int[np.ndarray, "records"]) -> tuple[int, int]:
+def _repeats(*splits: Int[np.ndarray, "records 2"]) -> tuple[int, int]:
     """Computes the manifest's `duplicates` and `in_both`."""
-    train, held_out = map(_distinct, splits)
-    in_both = int((train.searchsorted(held_out, "right") - train.searchsorted(held_out)).sum())
-    return sum(map(len, splits)) - len(train) - len(held_out) + in_both, in_both
+    whole = np.sort(np.concatenate([split[:, 1] for split in splits]))
+    train, held_out = (np.unique(split[:, 0]) for split in splits)
+    return int((whole[1:] == whole[:-1]).sum()), int(np.isin(held_out, train).sum())
 
 
 @contextlib.contextmanager

@@ -10,17 +10,13 @@ from ..importing.formats.rows import Row
 from .cells import BETWEEN, BLANKS, CELLS, SPREADSHEET_NUMBER, Entry, digits_of
 
 COMMENT = re.compile(r"\s*(#|//|%|```)")
+_SECTION = re.compile(r"\[(puzzle|solution|state|pencilmarks|colou?rs|hints?)\]", re.IGNORECASE)
+_NO_CELL = re.compile("[^0-9.]+")
 _RULE = re.compile(r"(?>\W*?(--|==|__|[\u2500\u2501\u2550]))[\W_]*")  # Atomic, to stay linear.
 
 
 class LooseText:
-    """A parser that is fed a file's lines one at a time.
-
-    Args:
-      side: the side of a grid, 9 or 4.
-      from_row: parses a line that is a JSON object.
-      is_header: recognises a header line. Concatenated files may have one anywhere.
-    """
+    """Takes a file's lines in turn. `from_row` parses a line of JSON, if there is one."""
 
     def __init__(
         self, side: int, from_row: Callable[[Row], Entry], is_header: Callable[[str], object]
@@ -28,13 +24,15 @@ class LooseText:
         self._side, self._cells = side, side**2
         self._from_row, self._is_header = from_row, is_header
         self.started = False
-        self._delimited = False
+        self._delimited = self._skipping = False
         self.rows: list[str] = []  # The rows of the current grid so far.
         self._first_line = 0
 
     def feed(self, number: int, line: str) -> Iterator[Entry]:
         text = line.strip().lstrip("\ufeff")
-        if COMMENT.match(text):
+        if section := _SECTION.fullmatch(text):  # A saved game has more than its puzzle.
+            self._skipping = section[1].lower() not in ("puzzle", "solution")
+        if COMMENT.match(text) or self._skipping:
             return
         if row := self.row(text):
             self._first_line = self._first_line if self.rows else number
@@ -60,7 +58,7 @@ class LooseText:
 
     def row(self, text: str) -> str | None:
         """Returns the cells if the line is one row of a grid. An empty CSV field is a blank."""
-        if len(text) > 80:
+        if len(text := text.strip()) > 80:
             return None
         fields = re.split("[,;]", text)
         if len(fields) == self._side and all(len(field.strip()) < 2 for field in fields):
@@ -95,7 +93,7 @@ class LooseText:
         if number := SPREADSHEET_NUMBER.search(text) if "+" in text else None:
             digits_of(number[0], "grid", count)
         words = BETWEEN.split(text)
-        long = [w for w in words if len(w) >= damaged and w.count(".") + _digits(w) > len(w) / 2]
+        long = [w for w in words if len(w) >= damaged and len(_NO_CELL.sub("", w)) > len(w) / 2]
         long = long or [word for word in words if len(word) == count and CELLS.fullmatch(word)]
         if len(long) > 2:
             raise UserError(f"the line has {len(long)} grids; add a header that names the columns")
@@ -104,17 +102,9 @@ class LooseText:
         cells = "".join(word for word in words if CELLS.fullmatch(word))
         if len(cells) in (count, 2 * count):
             return [cells[i : i + count].translate(BLANKS) for i in range(0, len(cells), count)]
-        has_words = bool(re.search(r"[^\W\d_xX]", text))
-        if len(cells) >= damaged or (
-            not has_words and (self.started or self.rows or len(cells) > 12)
-        ):
-            raise UserError(
-                f"the line has {len(cells)} cells, not {count} or, in a grid's row, {self._side}"
-            )
+        is_title = re.search(r"[^\W\d_xX]", text) or not (self.started or self.rows or cells[12:])
+        if len(cells) >= damaged or not is_title:
+            raise UserError(f"the line has {len(cells)} cells, not {count} or a row's {self._side}")
         if self._delimited and re.search("[,;]", text) and not self._is_header(text):
             raise UserError("the row has no puzzle; start a comment with #")
         return []
-
-
-def _digits(word: str) -> int:
-    return len(word) if word.isdigit() else sum(map(str.isdigit, word))

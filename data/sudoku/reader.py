@@ -1,6 +1,5 @@
 """Reads puzzles: it validates what `parsing` finds, and solves those given without solutions."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,22 +9,19 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.shapes import Int
-from ..examples import CHUNK_ROWS, Examples
-from ..importing import formats
+from ..examples import CHUNK_ROWS, Examples, from_file
 from ..task import OnBadRow, in_list, refuse
 from . import grid, small
 from .cells import Entry, digits_of
 from .parsing import Parser
 
 
-def read_puzzles(path: str, parser: Parser, on_bad_row: OnBadRow) -> Iterator[Examples]:
-    found, content = False, formats.read(path)
-    for chunk in itertools.batched(_with_solutions_below(parser.entries(content)), CHUNK_ROWS):
-        found = True
-        examples = _check(content.place, chunk, parser.side, on_bad_row)
-        yield dataclasses.replace(examples, usage=parser.usage)
-    if not found:
-        raise UserError(f"{path} has no puzzles. docs/files.md lists the formats that are read.")
+def read_puzzles(parser: Parser, on_bad_row: OnBadRow) -> Iterator[Examples]:
+    content, chunk = parser.content, None
+    for chunk in itertools.batched(_with_solutions_below(parser.entries()), CHUNK_ROWS):
+        yield from_file(content, *_check(content.place, chunk, parser.side, on_bad_row))
+    if not chunk:
+        raise UserError(f"{content.path} has no puzzles. docs/files.md lists the formats.")
 
 
 def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> Examples:
@@ -39,7 +35,8 @@ def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> E
             return Entry(index, fault=str(error))
 
     rows = zip(puzzles, solutions, strict=True) if solutions else zip(puzzles)
-    return _check(in_list, [entry(i, *grids) for i, grids in enumerate(rows)], side, refuse)
+    entries = [entry(i, *grids) for i, grids in enumerate(rows)]
+    return Examples(*_check(in_list, entries, side, refuse)[1:], in_list)
 
 
 def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
@@ -61,7 +58,8 @@ def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
 
 def _check(
     place: Callable[[int], str], chunk: Sequence[Entry], side: int, on_bad_row: OnBadRow
-) -> Examples:
+) -> tuple[list[int], Sequence[str], Sequence[str]]:
+    """Returns the lines, puzzles and solutions of the valid entries."""
     none = "0" * side**2
     puzzles = grid.from_digits([entry.puzzle or none for entry in chunk], len(none))
     solutions = grid.from_digits([entry.solution or none for entry in chunk], len(none))
@@ -81,8 +79,7 @@ def _check(
         on_bad_row(f"{place(chunk[i].line)}: {faults[i]}.")
     good = [i for i in range(len(chunk)) if i not in faults]
     lines = [chunk[i].line for i in good]
-    inputs, answers = grid.to_spaced(puzzles[good]), grid.to_spaced(solutions[good])
-    return Examples(inputs, answers, lambda i: place(lines[i]))
+    return lines, grid.to_spaced(puzzles[good]), grid.to_spaced(solutions[good])
 
 
 def explain(

@@ -4,50 +4,44 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator
 
 from ...common.errors import UserError
 from ..importing import formats
-from ..importing.pairs import usual_columns
+from ..importing.formats.rows import File
+from ..importing.pairs import usual_prompt
 from . import grid
 from .parsing import Parser
 
-_SAMPLE_ROWS = 20
-_TOP_CHARS = 2**16
+_SAMPLE_ROWS, _TOP_CHARS = 20, 2**16
 _WORD = re.compile(r"[^\W\d_xX]{2}")
 _DAMAGED = re.compile(r"(?<![0-9.])[0-9.]{70,90}(?![0-9.])|\dE\+(79|80)\b")
 _HEADER = re.compile(r"\W*+(puzzles?|quizzes)\W++solutions?\W*", re.IGNORECASE)
 
 
-def holds_puzzles(path: str, parser: Parser) -> bool:
+def holds_puzzles(file: File, parser: Parser) -> bool:
     """Whether one of a file's first entries is clearly a grid, and not other text with digits."""
     with contextlib.suppress(UserError):
-        content, top = formats.read(path), list[str]()
+        content, top, size = parser.content, [], 0
         with contextlib.suppress(UserError):  # A later line's fault is for the reader to report.
-            top.extend(_top_lines(content.lines))
-        entries, side = parser.entries(content._replace(lines=iter(top))), parser.side
-        read_columns = functools.cache(usual_columns)  # It opens the file again, so once at most.
+            while not content.rows and size < _TOP_CHARS and (line := next(content.lines, "")):
+                top.append(line)
+                size += len(line)
+        parser.content = content._replace(lines=iter(top))
+        entries, side = parser.entries(), parser.side
+        prompt_of = functools.cache(usual_prompt)  # It opens the file again, so once at most.
         for entry in (entry for entry in itertools.islice(entries, _SAMPLE_ROWS) if entry.puzzle):
-            columns, obeys = read_columns(path), _obeys_the_rules(entry.puzzle, side)
-            if parser.usage.used:  # Its column has a puzzle's name.
-                found = obeys and columns[:1] != ("prompt",)
-            elif _WORD.search(top[entry.line - content.before - 1]):
-                found = obeys and not columns and side == 9  # Sixteen digits may well be an id.
-            elif columns:
-                found = obeys and side == 9 and columns[0] != "prompt" and bool(entry.solution)
+            prompt, obeys = prompt_of(file), _obeys_the_rules(entry.puzzle, side)
+            if content.usage.used:  # Its column has a puzzle's name.
+                found = obeys and prompt != "prompt"
+            elif _WORD.search(top[entry.line - 1]):
+                found = obeys and not prompt and side == 9  # Sixteen digits may well be an id.
+            elif prompt:
+                found = obeys and side == 9 and prompt != "prompt" and bool(entry.solution)
             else:
                 found = obeys or side == 9
             if found:
                 return True
     return False
-
-
-def _top_lines(lines: Iterator[str]) -> Iterator[str]:
-    size = 0
-    for line in lines:
-        yield line
-        if (size := size + len(line)) > _TOP_CHARS:
-            return
 
 
 def _obeys_the_rules(digits: str, side: int) -> bool:
@@ -56,14 +50,14 @@ def _obeys_the_rules(digits: str, side: int) -> bool:
     return not grid.repeats(grid.from_digits([digits], side**2)).any()
 
 
-def side_of_damaged_puzzles(path: str) -> int | None:
+def side_of_damaged_puzzles(file: File) -> int | None:
     """Returns the grid's side if a file looks like malformed puzzles, or else None."""
     with contextlib.suppress(UserError):
-        content = formats.read(path)
+        content = formats.read(file)
         rows = content.lines if content.rows is None else (repr(r.values) for r in content.rows)
         top = [row for row in itertools.islice(rows, _SAMPLE_ROWS) if not row.isspace()]
         damaged = sum(bool(_DAMAGED.search(row)) for row in top)
-        if 0 < len(top) <= 2 * damaged and usual_columns(path)[:1] in ((), ("question",)):
+        if 0 < len(top) <= 2 * damaged and usual_prompt(file) in ("", "question"):
             return 9
         if top and _HEADER.fullmatch(top[0]) and not _WORD.search("".join(top[1:])):
             return 4 if top[1:] and max(map(len, top[1:])) < 81 else 9

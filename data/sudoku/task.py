@@ -14,6 +14,7 @@ from ...common.ranges import Count, Seed, Share, Whole, check_fields
 from ...common.shapes import Int
 from ...layout import Layout
 from ..examples import Examples
+from ..importing import formats
 from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from ..tokenizing.built_in import CellTokenizer
@@ -57,9 +58,10 @@ class Sudoku(Task):
     features: tuple[str, str] = ("puzzle", "solution")
 
     def recognizes(self, path: str) -> bool:
-        if recognition.holds_puzzles(path, self._parser()):
+        file = self.file(path)
+        if recognition.holds_puzzles(file, self._parser(path)):
             return True
-        return recognition.side_of_damaged_puzzles(path) == self.side
+        return recognition.side_of_damaged_puzzles(file) == self.side
 
     def generate(
         self,
@@ -92,16 +94,20 @@ class Sudoku(Task):
         """Gives symmetric puzzles the same key, so augmentation cannot leak across the splits."""
         return symmetry.invariant(grids_of(inputs, self.side**2))
 
+    def is_complete(self, answer: str) -> bool:
+        return sum(map(str.isdigit, answer)) == self.side**2
+
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
         return puzzles_of(prompts, answers, self.side)
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
     ) -> Iterator[Examples]:
-        return read_puzzles(path, self._parser(), on_bad_row)
+        return read_puzzles(self._parser(path), on_bad_row)
 
-    def _parser(self) -> Parser:
-        return Parser(self.side, self.prompt_column, self.response_column)
+    def _parser(self, path: str) -> Parser:
+        content = formats.read(self.file(path))
+        return Parser(content, self.side, self.prompt_column, self.response_column)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

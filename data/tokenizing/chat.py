@@ -1,29 +1,34 @@
-"""Builds prompts from a checkpoint's chat template, rendered as `transformers` would render it.
+"""Derives a `Prompt` from a checkpoint's chat template, or from a template that the user wrote.
 
-For single-turn prompts, the template is rendered once, with a marker in place of the user's text.
+The chat template is rendered a few times, with markers in place of the user's text and the answer.
 This separates the template's text, which may hold control tokens, from the user's, which may not.
 A longer conversation is rendered whole, since a template may rewrite earlier turns.
 """
 
+import dataclasses
 import datetime
 import functools
-import json
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import jinja2.ext
-import jinja2.sandbox
+import jinja2
 import numpy as np
 
 from ...common.errors import UserError, first_line
+from ...common.limits import MAX_INPUT_TOKENS
 from ...common.shapes import Int
-from ..conversations import Turn, Turns, transcript
-from .template import Prompt, Template
+from ..conversations import THOUGHT_KEYS, Turn, Turns, transcript
+from . import jinja_process
+from .template import Prompt, Template, Trim, trimmed
 from .tokenizer import Tokenizer
 
-_MARKER = "\ue000text\ue000"
+ENOUGH_TO_REFUSE = 2 * MAX_INPUT_TOKENS  # Tokenizing a conversation may stop at this length.
+_TEXT, _THOUGHT = "\ue000text\ue000", "\ue000thought\ue000"
 _PROBE = " \n A 'b' <c> & \"d\"\n\n{é}\t"
 _REMEDY = "Write the prompt out in the datasets' prompt_template instead."
+_RESERVED = ("messages", "add_generation_prompt")
+_STARTED = datetime.datetime.now().isoformat(timespec="seconds")  # All datasets get the same.
 
 
 def gemma_turns(system: str = "") -> str:
@@ -31,53 +36,139 @@ def gemma_turns(system: str = "") -> str:
     return _gemma_turns(_with_system(system, [Turn("user", "{text}")]))
 
 
-def prompt_for(tokenizer: Tokenizer, system: str = "") -> Prompt:
+def written(tokenizer: Tokenizer, template: str, **fields: Any) -> Prompt:
+    """Returns the prompt for a template that is written out, with `{text}` for the input.
+
+    If a stop token ends the user's turn there, it ends the model's turn too.
+    """
+    pieces, after = tokenizer.pieces, template.partition("{text}")[2]
+    has_bos = tokenizer.bos is not None and template.lstrip().startswith(pieces[tokenizer.bos])
+    stops = [pieces[token] for token in tokenizer.stop_tokens if pieces[token] in after]
+    # After a word, the answer is a new word, as it is when it is tokenized by itself.
+    continues = after[-1:].isspace() or after.endswith(tuple(tokenizer.controls))
+    return Prompt(
+        template,
+        bos=not has_bos,
+        reply="{text}" if continues else None,
+        end=min(stops, key=after.index, default=""),
+        **fields,
+    )
+
+
+def prompt_for(
+    tokenizer: Tokenizer, system: str = "", variables: Mapping[str, Any] | None = None
+) -> Prompt:
     """Returns the prompt for one user turn. It also works if there is no chat template."""
     if "{text}" in system:
         raise UserError("A system_prompt cannot hold {text}. " + _REMEDY)
-    chat_prompt = functools.partial(Prompt, from_chat=True, system=system)
+    for name in variables or ():
+        if name in _RESERVED or not re.search(
+            rf"\b{re.escape(name)}\b", tokenizer.chat_template or ""
+        ):
+            raise UserError(
+                f"template_variables has {name!r}, which the chat template does not take."
+            )
     if not tokenizer.chat_template:
         if "<|turn>" in tokenizer.controls:
-            return chat_prompt(gemma_turns(system), trim=True)
+            return written(tokenizer, gemma_turns(system), trim=True, from_chat=True, system=system)
         plain = system + "\n\n{text}\n" if system else "{text}\n"  # The model has no chat format.
-        return Prompt(plain, trim=True)
-    marked, probed = (render(tokenizer, system, text) for text in (_MARKER, _PROBE))
-    for trim in (False, True, "end") if marked.count(_MARKER) == 1 else ():
-        # A chat template writes its own BOS, if it wants one.
-        prompt = chat_prompt(marked.replace(_MARKER, "{text}"), bos=False, trim=trim)
-        if probed == marked.replace(_MARKER, prompt.trimmed(_PROBE)):
-            return prompt
-    raise UserError(f"The chat template drops, repeats or rewrites the user's text. {_REMEDY}")
+        return written(tokenizer, plain, trim=True)
+
+    # A chat template writes its own BOS, if it wants one.
+    given: Any = {"system": system, "variables": variables or {}, "date": _STARTED}
+    prompt = Prompt("{text}", bos=False, from_chat=True, **given)
+
+    def ask(text: str) -> str:
+        return render(tokenizer, prompt, [Turn("user", text)])
+
+    if (trim := _trim_of(ask)) is None:
+        raise UserError(f"The chat template drops, repeats or rewrites the user's text. {_REMEDY}")
+    prompt = dataclasses.replace(prompt, template=ask(_TEXT).replace(_TEXT, "{text}"), trim=trim)
+    return dataclasses.replace(prompt, **_reply_fields(tokenizer, prompt))
 
 
 def encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
-    """Tokenizes a conversation. A prompt that is not a chat template gets it as a transcript."""
+    """Tokenizes a conversation, or only a part of it that has over `ENOUGH_TO_REFUSE` tokens.
+
+    Each answer of a long conversation is a record with all the turns before it, so tokenizing them
+    all would take quadratic time. The part that is tried doubles until it is enough.
+    """
+    size, enough = 0, 4 * ENOUGH_TO_REFUSE
+    for count, (role, content) in enumerate(turns[:-1], 1):
+        size += len(content) + 16  # A template adds some characters to each turn.
+        if role == "user" and size > enough:
+            if len(tokens := _encode_turns(template, turns[:count])) > ENOUGH_TO_REFUSE:
+                return tokens
+            enough = 2 * size
+    return _encode_turns(template, turns)
+
+
+def render(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    turns: Sequence[Turn],
+    answer: dict[str, str] | None = None,
+) -> str:
+    """Renders turns up to where the model begins. With an `answer`, it renders that turn too."""
+    messages = [turn._asdict() for turn in _with_system(prompt.system, list(turns))]
+    variables = {"tools": None, "documents": None, **tokenizer.named_tokens, **prompt.variables}
+    variables["messages"] = [*messages, {"role": "assistant", **answer}] if answer else messages
+    variables["add_generation_prompt"] = not answer
+    try:
+        return jinja_process.render(
+            tokenizer.chat_template or "", prompt.date or _STARTED, variables
+        )
+    except jinja2.TemplateError as error:
+        raise UserError(f"The chat template failed: {first_line(error)}\n{_REMEDY}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
+    """A prompt that is not a chat template gets the turns as a transcript."""
     if len(turns) == 1 or not template.prompt.from_chat:
         return template.encode(transcript(turns))
     protected = [Turn(role, template.protect(content)) for role, content in turns]
-    protected = _with_system(template.prompt.system, protected)
-    if not template.tokenizer.chat_template:
-        return template.encode_protected(_gemma_turns(protected))
-    return template.encode_protected(render_turns(template.tokenizer, protected))
+    if template.tokenizer.chat_template:
+        return template.encode_protected(render(template.tokenizer, template.prompt, protected))
+    return template.encode_protected(_gemma_turns(_with_system(template.prompt.system, protected)))
 
 
-def render(tokenizer: Tokenizer, system: str, text: str) -> str:
-    return render_turns(tokenizer, _with_system(system, [Turn("user", text)]))
+def _trim_of(rendered: Callable[[str], str]) -> Trim | None:
+    """Finds how a template trims a text. Returns None if it changes the text in any other way."""
+    marked, probed = rendered(_TEXT), rendered(_PROBE)
+    trims: tuple[Trim, ...] = (False, True, "end") if marked.count(_TEXT) == 1 else ()
+    return next((t for t in trims if probed == marked.replace(_TEXT, trimmed(_PROBE, t))), None)
 
 
-def render_turns(tokenizer: Tokenizer, turns: Sequence[Turn]) -> str:
-    try:
-        return _compiled(tokenizer.chat_template).render(
-            messages=[turn._asdict() for turn in turns],
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            raise_exception=_raise,
-            strftime_now=datetime.datetime.now().strftime,
-            **tokenizer.named_tokens,
-        )
-    except Exception as error:  # A template can raise anything that Python can.
-        raise UserError(f"The chat template failed: {first_line(error)}\n{_REMEDY}") from None
+def _reply_fields(tokenizer: Tokenizer, prompt: Prompt) -> dict[str, Any]:
+    """Finds what a rendered conversation has between the prompt and the end of the answer."""
+    opening, question = prompt.template.replace("{text}", "a"), [Turn("user", "a")]
+
+    def answered(text: str, thought: str = "") -> str:
+        thoughts = dict.fromkeys(THOUGHT_KEYS, thought) if thought else {}
+        return render(tokenizer, prompt, question, {"content": text, **thoughts})
+
+    def around(whole: str) -> tuple[str, str]:
+        """Returns the turn with `{text}` for its answer, and the control token that ends it."""
+        before, _, after = whole.partition(_TEXT)
+        # Some templates open a new turn in another way than they show a finished one.
+        before = before.removeprefix(opening) if before.startswith(opening) else ""
+        controls = (name for name in tokenizer.controls if name in after)
+        end = min(controls, key=lambda name: (after.index(name), -len(name)), default="")
+        return before + "{text}" + (after.partition(end)[0] if end else ""), end
+
+    reply, end = around(answered(_TEXT))
+    thinking = around(answered(_TEXT, _THOUGHT))[0]
+    if reply == "{text}" and opening.rstrip().endswith("<think>"):  # As DeepSeek-R1's does.
+        thinking = _THOUGHT + (reply := "\n</think>\n\n{text}")
+    return {
+        "reply": reply,
+        "reply_with_thought": thinking.replace(_THOUGHT, "{thought}")
+        if _THOUGHT in thinking
+        else None,
+        "trim_reply": _trim_of(answered) or False,
+        "end": end,
+    }
 
 
 def _with_system(system: str, turns: list[Turn]) -> list[Turn]:
@@ -88,32 +179,3 @@ def _with_system(system: str, turns: list[Turn]) -> list[Turn]:
 def _gemma_turns(turns: Sequence[Turn]) -> str:
     named = ((role.replace("assistant", "model"), content.strip()) for role, content in turns)
     return "".join(f"<|turn>{role}\n{text}<turn|>\n" for role, text in named) + "<|turn>model\n"
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> jinja2.Template:
-    """Compiles a chat template in Jinja's sandbox, because it is untrusted code."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    return environment.from_string(source)
-
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the model's turns for `transformers`, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's `tojson` filter, which would escape HTML characters."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

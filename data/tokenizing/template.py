@@ -11,10 +11,11 @@ The plain way is `encode(before + text + after)`. Two things complicate it:
 import dataclasses
 import functools
 import itertools
+import json
 import re
 import string
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,32 +26,53 @@ from .tokenizer import Tokenizer
 # No token spans such a space if `Tokenizer.splits_at_spaces` is true.
 _WORD_BOUNDARY = re.compile(r" (?<=[0-9A-Za-z] )(?=[0-9A-Za-z])")
 _CACHED_WORDS = 2**16
-_CUT = "\ud800"  # Half of a surrogate pair, so no text has it.
+CUT = "\ud800"  # Half of a surrogate pair, so no text has it.
 
 type Packed = bytes
 """Tokens as `int32` bytes, which join many times faster than small arrays do."""
 
+type Trim = bool | Literal["end"]
+"""True strips white space from both ends of a text, and "end" only from its end."""
+
+
+def trimmed(text: str, trim: Trim) -> str:
+    return text.rstrip() if trim == "end" else text.strip() if trim else text
+
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """Describes how a record's input becomes the model's prompt. It is saved with a run.
+    """Describes how a record becomes the model's prompt and its turn. It is saved with a run.
 
     Attributes:
       template: the prompt's text, with exactly one `{text}` where the input goes.
       bos: whether to start with the tokenizer's BOS, if it has one.
-      trim: True strips white space from both ends of the input, and "end" only from its end.
+      trim, trim_reply: how the input and the answer are trimmed.
       from_chat: whether `template` came from a chat template, which then renders conversations too.
-      system: the system turn that the chat template was rendered with.
+      system, variables, date: what the chat template was rendered with.
+      reply: the text that follows the prompt, with `{text}` where the answer goes. If it is None,
+        the answer is tokenized as a text of its own.
+      reply_with_thought: the same, with a `{thought}` too, if the chat template has a place for it.
+      end: the control token that ends the model's turn. If it is empty, that is EOS.
     """
 
     template: str
     bos: bool = True
-    trim: bool | Literal["end"] = False
+    trim: Trim = False
     from_chat: bool = dataclasses.field(default=False, compare=False)
     system: str = dataclasses.field(default="", compare=False)
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    date: str = dataclasses.field(default="", compare=False)
+    reply: str | None = dataclasses.field(default=None, compare=False)
+    reply_with_thought: str | None = dataclasses.field(default=None, compare=False)
+    trim_reply: Trim = dataclasses.field(default=False, compare=False)
+    end: str = dataclasses.field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        plain = json.loads(json.dumps(self.variables, default=dict))  # konfig freezes dicts.
+        object.__setattr__(self, "variables", plain)
 
     def trimmed(self, text: str) -> str:
-        return text.rstrip() if self.trim == "end" else text.strip() if self.trim else text
+        return trimmed(text, self.trim)
 
 
 class Template:
@@ -97,11 +119,11 @@ class Template:
 
     def protect(self, text: str) -> str:
         """Marks control-token strings in a user's text, so `encode_protected` keeps them text."""
-        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
+        return self._control.sub(lambda match: match[0][0] + CUT + match[0][1:], text)
 
     def encode_protected(self, whole: str) -> Int[np.ndarray, "length"]:
         """Encodes a fully rendered prompt, whose user texts have been through `protect`."""
-        *parts, last = whole.split(_CUT)
+        *parts, last = whole.split(CUT)
         cuts = list(itertools.accumulate(map(len, parts)))
         return np.frombuffer(
             self._bos + self._encode_in_parts("".join(parts) + last, cuts), np.int32

@@ -55,8 +55,7 @@ def group_by_set(runs: Sequence[Run]) -> list[ExampleSet]:
 
 def label(data: Provenance, names: dict[str, str]) -> str:
     source = JOINT.join(names.get(path, path) for path in data.source.split(JOINT))
-    examples = "example" if data.count == 1 else "examples"
-    return f"{source} · {data.count:,} {examples} · #{data.fingerprint}"
+    return f"{source} · {data.size} · #{data.fingerprint}"
 
 
 def in_full(data: Provenance) -> str:

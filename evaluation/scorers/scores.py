@@ -23,6 +23,10 @@ class Scores:
     rows: list[dict[str, Any]]
 
 
+class Unfinished(str):
+    """A generated text that the limit on its length has cut. A scorer may treat it as any other."""
+
+
 class Scorer(abc.ABC):
     @abc.abstractmethod
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:

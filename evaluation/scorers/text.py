@@ -1,9 +1,8 @@
 """Metrics for free text."""
 
 import dataclasses
-import decimal
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import regex
@@ -11,67 +10,67 @@ import regex
 from ...common.errors import UserError
 from ...data.conversations import transcript
 from ...data.examples import Examples
-from .scores import Scorer, Scores, rate_with_interval
+from ...data.thoughts import split_thought
+from .final_answers import final_answer, marks_final_answer, same_final_answer
+from .scores import Scorer, Scores, Unfinished, rate_with_interval
 
-_RATES = ("exact_match", "final_number_match")
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"  # A sign, not a subtraction: "3-5" ends with 5.
-    r"(?P<frac>\\[dt]?frac\{)?(?P<digits>\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
-    r"(?:(?(frac)\}\{|/)(?P<under>[1-9]\d*))?"
-)
-_MARKED = re.compile(rf"(?:####|\\boxed\{{)[ \\$]{{0,9}}?{_NUMBER.pattern}")
+_RATES = _EXACT, _FINAL = "exact_match", "final_number_match"
+_DIGIT = re.compile("[0-9]")
 _HAN = r"\p{Han}\p{Hiragana}\p{Katakana}"  # In these scripts, each character counts as a word.
 _WORD = regex.compile(rf"[{_HAN}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_HAN}]]+", regex.VERSION1)
 
 
 @dataclasses.dataclass(frozen=True)
 class TextScorer(Scorer):
-    """Reports exact match, final-number match, ROUGE-L, chrF and BLEU, against all references.
+    """Reports exact match, final-answer match, ROUGE-L, chrF and BLEU, against all references.
 
     Attributes:
       headline: the main metric, "exact_match" or "final_number_match". It decides `correct` too.
+        By default it is the second if most references mark a final answer.
     """
 
-    headline: str = "exact_match"
+    headline: str | None = None
 
     def __post_init__(self) -> None:
-        if self.headline not in _RATES:
+        if self.headline not in (None, *_RATES):
             raise UserError(f"headline must be {' or '.join(_RATES)}, not {self.headline!r}.")
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
-        references = examples.references()
+        references = [
+            tuple(split_thought(x).answer for x in each) for each in examples.references()
+        ]
         pairs = list(zip(texts, references, strict=True))
-        numbers = [set(map(final_number, each)) - {None} for each in references]
-        hits = {"exact_match": [text.strip() in map(str.strip, each) for text, each in pairs]}
-        if all(numbers) or self.headline == "final_number_match":
-            found = zip(map(final_number, texts), numbers, strict=True)
-            hits["final_number_match"] = [number in right for number, right in found]
+        headline = self.headline or (_FINAL if _mostly(marks_final_answer, references) else _EXACT)
+        hits = {_EXACT: [text.strip() in map(str.strip, each) for text, each in pairs]}
+        if headline == _FINAL or _mostly(_DIGIT.search, references, share=0.9):
+            hits[_FINAL] = [
+                not isinstance(text, Unfinished)
+                and (exact or any(same_final_answer(text, reference) for reference in each))
+                for exact, (text, each) in zip(hits[_EXACT], pairs, strict=True)
+            ]
 
         metrics: dict[str, float] = {}
-        for name in (self.headline, *hits):
+        for name in (headline, *hits):
             metrics |= rate_with_interval(name, hits[name])
         rows: list[dict[str, Any]] = [
-            {"prompt": transcript(examples.turns(i)), "response": answer, "prediction": text}
+            {"prompt": transcript(examples.turns(i)), "response": answer, "prediction": str(text)}
             for i, (answer, text) in enumerate(zip(examples.answers, texts, strict=True))
         ]
         several = any(len(each) > 1 for each in references)
-        for row, each, hit in zip(rows, references, hits[self.headline], strict=True):
+        for row, (text, each), hit in zip(rows, pairs, hits[headline], strict=True):
+            if headline == _FINAL:
+                row["final_answer"] = None if isinstance(text, Unfinished) else final_answer(text)
             row |= {"references": len(each), "correct": hit} if several else {"correct": hit}
         return Scores(metrics | _overlaps(texts, references) | {"text_count": len(rows)}, rows)
 
     def vote(self, row: dict[str, Any]) -> Hashable:
-        by_number = self.headline == "final_number_match"
-        return final_number(row["prediction"]) if by_number else super().vote(row)
+        return row["final_answer"] if "final_answer" in row else super().vote(row)
 
 
-def final_number(text: str) -> decimal.Decimal | None:
-    """Returns the last number marked by `####` or `\\boxed`, or else the text's last number."""
-    if not (found := list(_MARKED.finditer(text)) or list(_NUMBER.finditer(text))):
-        return None
-    last = found[-1]
-    value = decimal.Decimal(("-" if last["sign"] else "") + last["digits"].replace(",", ""))
-    under = last["under"]
-    return decimal.Context(traps=[]).divide(value, decimal.Decimal(under)) if under else value
+def _mostly(
+    holds: Callable[[str], object], references: list[tuple[str, ...]], share: float = 0.5
+) -> bool:
+    return sum(any(map(holds, each)) for each in references) > share * len(references)
 
 
 class _Words:

@@ -81,7 +81,7 @@ class CausalDecoder(Decoder):
 
     def fresh(self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Seeds) -> Slots:
         blank = (*self.stop_tokens, 0)[0]
-        answer = jnp.full((1, self.num_canvases * self.canvas_size), blank, jnp.int32)
+        answer = jnp.full((1, self.answer_limit), blank, jnp.int32)
         answer, seen = answer.at[:, :1].set(cache.layers.token), Seen.nothing(*answer.shape, 1)
         return Slots(
             active=jnp.ones(1, bool),

@@ -53,18 +53,20 @@ class Completion:
     first_canvas: float = 0.0
     end: float = 0.0
     turns: int = 0  # Steps that also encoded a finished canvas; see `Decoder.turn`.
+    stopped: bool = False  # Whether the model ended the answer, and not the limit on its length.
 
     @property
     def passes(self) -> int:
         """The passes after prefill: the steps, plus any separate ones that encode a canvas."""
         return self.steps + max(0, self.canvases - 1) - self.turns
 
-    def add(self, canvas: list[int], stop_tokens: Sequence[int]) -> bool:
-        """Appends a finished canvas up to its first stop token, and returns whether it has one."""
-        stops = [canvas.index(stop) for stop in stop_tokens if stop in canvas]
+    def add(self, canvas: list[int], decoder: Decoder) -> None:
+        """Appends a finished canvas, up to its first stop token or the limit on the length."""
+        canvas = canvas[: decoder.answer_limit - len(self.tokens)]
+        stops = [canvas.index(stop) for stop in decoder.stop_tokens if stop in canvas]
         self.tokens += canvas[: min(stops, default=None)]
         self.canvases += 1
-        return bool(stops)
+        self.stopped = bool(stops)
 
 
 class Engine:
@@ -176,7 +178,7 @@ class Engine:
             status = batch.denoise(1)
             slot, so_far = batch.first_slot(), copy.deepcopy(batch.running[0])
             after, step, canvas = written(self.decoder, slot), so_far.steps, so_far.canvases
-            so_far.add(slot.answer.tolist(), self.decoder.stop_tokens)
+            so_far.add(slot.answer.tolist(), self.decoder)
             doubt = None if np.isneginf(slot.seen.doubt) else float(jax.nn.sigmoid(slot.seen.doubt))
             positions = describe(before, after, slot)
             passes.append(Pass(step + int(slot.step), canvas, *positions, doubt, so_far.tokens))
@@ -296,12 +298,12 @@ class _Batch:
     def _commit(self, request: Completion, canvas: Int[np.ndarray, "canvas"], steps: int) -> bool:
         """Adds a finished canvas to a request, and says whether the request is complete."""
         decoder = self._engine.decoder
-        stopped = request.add(canvas.tolist(), decoder.stop_tokens)
+        request.add(canvas.tolist(), decoder)
         request.steps += steps
         request.end = self.now()
         if request.canvases == 1 and not decoder.token_by_token:
             request.first_canvas = request.end
-        return stopped or request.canvases == decoder.commits
+        return request.stopped or request.canvases == decoder.commits
 
     def _chunks(self, prompt: Unpadded) -> list[Padded]:
         """Splits a prompt for prefill. Without chunking, it is padded to the smallest bucket."""

@@ -87,6 +87,7 @@ class Decoder:
 
     Attributes:
       stop_tokens: an answer ends before the first of these.
+      max_tokens: cuts an answer before the end of its last canvas. A stop token counts.
       answer_tokens: if given, logits are computed for these tokens alone.
     """
 
@@ -96,6 +97,7 @@ class Decoder:
     sampler: Sampler
     canvas_size: int
     num_canvases: int = 1
+    max_tokens: int | None = None
     stop_tokens: tuple[int, ...] = ()
     answer_tokens: tuple[int, ...] | None = None
 
@@ -111,6 +113,10 @@ class Decoder:
     @property
     def reader(self) -> Reader:
         return Reader(self.backbone, self.answer_tokens)
+
+    @property
+    def answer_limit(self) -> int:
+        return self.max_tokens or self.num_canvases * self.canvas_size
 
     @property
     def mask_token(self) -> int:

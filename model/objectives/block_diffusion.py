@@ -100,7 +100,8 @@ class BlockDiffusion(Objective):
 
         # Both losses take one sweep over the vocabulary.
         readout, split = backbone.readout(params), functools.partial(jnp.split, axis=1)
-        both = cross_entropy(readout, jnp.hstack([denoised, encoded]), jnp.hstack([clean, targets]))
+        hidden, wanted = jnp.hstack([denoised, encoded]), [batch["canvas_mask"], part.take(counted)]
+        both = cross_entropy(readout, hidden, jnp.hstack([clean, targets]), jnp.hstack(wanted))
         canvas_loss, encoder_loss = split(both, [clean.shape[1]])
         losses = {
             "canvas": part.mean(canvas_loss, corrupted.weight),
@@ -128,8 +129,13 @@ class BlockDiffusion(Objective):
         packing = Packing(prompt_lengths(batch) - shared, prompt.shape[1] - shared)
         sequence = packing.pack(jnp.hstack([prompt[:, shared:], answer]))
         canvases = noisy.reshape(len(noisy), -1, self.canvas_size)
+        kept = None
+        if "packed_mask" in batch:  # The row's real tokens move to its front, and the rest is cut.
+            ends = packing.lengths + batch["answer_length"]
+            real = jnp.hstack([jnp.arange(sequence.shape[1]) < ends[:, None], batch["canvas_mask"]])
+            kept = jnp.argsort(~real, 1, stable=True)[:, : batch["packed_mask"].shape[1] - shared]
         encoded, denoised = backbone.denoise_all(
-            params, prompt[0, :shared], sequence, packing.lengths, canvases
+            params, prompt[0, :shared], sequence, packing.lengths, canvases, kept
         )
         places = jnp.maximum(packing.lengths[:, None] - 1 + jnp.arange(answer.shape[1]), 0)
         before_answer = jnp.take_along_axis(encoded, places[..., None], 1)

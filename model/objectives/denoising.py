@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.ranges import Count, NonNegative, Share
+from ...common.ranges import Count, NonNegative, Share, check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import Canvas, Hidden, RowMask
 from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
@@ -32,7 +32,8 @@ class Denoising(Objective):
 
     Attributes:
       noise: how tokens are corrupted, in training and in sampling.
-      num_canvases: the number of canvases in each example of a batch.
+      num_canvases: the number of canvases in each example of a batch. A config may give None, for
+        its job to fill in.
       self_conditioning: the fraction of examples whose denoiser sees its own prediction from a
         first pass. That pass has no gradient.
       encoder_weight: the weight of the encoder's next-token loss over the prompt and the canvases.
@@ -48,6 +49,9 @@ class Denoising(Objective):
     max_clean: Share = 1.0
     skew: NonNegative = 1.0
     score_prompt: bool = True
+
+    def __post_init__(self) -> None:
+        check_fields(self, num_canvases=Count | None)
 
     def corrupt(self, backbone: Backbone, batch: Batch, key: Key[Array, ""]) -> Corrupted:
         """Draws one of each example's canvases, and a noise level for it."""

@@ -22,6 +22,7 @@ from .projection import product, tensordot
 
 PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
 _KEPT_LOGITS = 2**26  # Up to 256 MiB of logits, a CPU saves them instead of recomputing them.
+_BLOCK = 256  # Where padding is skipped, this many positions are scored at once.
 NEVER = -1e30  # The logit of a padding row. -inf would turn 0 * logit into NaN.
 
 einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -88,14 +89,22 @@ class Readout:
 
 @jax.named_scope("readout")
 def cross_entropy(
-    readout: Readout, hidden: Hidden, targets: Tokens
+    readout: Readout,
+    hidden: Hidden,
+    targets: Tokens,
+    wanted: Bool[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length"]:
-    """Returns each target's loss. Both passes hold only a few pieces of the logits at a time."""
-    return by_example(_cross_entropy, readout, hidden, targets)
+    """Returns each target's loss. Both passes hold only a few pieces of the logits at a time.
+
+    Args:
+      wanted: marks the positions that are not padding. The others may be skipped, and give 0.
+    """
+    losses = by_example(_cross_entropy, readout, hidden, targets, wanted)
+    return losses if wanted is None else jnp.where(wanted, losses, 0)
 
 
 def _cross_entropy(
-    readout: Readout, hidden: Hidden, targets: Tokens
+    readout: Readout, hidden: Hidden, targets: Tokens, wanted: Bool[Array, "batch length"] | None
 ) -> Float[Array, "batch length"]:
     rows = readout.row_of(targets)
     if len(readout.table) <= PIECE:
@@ -113,10 +122,33 @@ def _cross_entropy(
         return jax.nn.logsumexp(readout.piece_logits(flat, piece), -1)
 
     few = current().kind is Kind.CPU and len(flat) * len(readout.table) <= _KEPT_LOGITS
-    each = piece_logsumexp if few else jax.checkpoint(piece_logsumexp)
-    logsumexp = jax.nn.logsumexp(jax.lax.map(each, readout.pieces()), 0)
+    if wanted is not None and len(flat) > 2 * _BLOCK and not few:
+        logsumexp = _logsumexp_where(readout, flat, wanted.ravel())
+    else:
+        each = piece_logsumexp if few else jax.checkpoint(piece_logsumexp)
+        logsumexp = jax.nn.logsumexp(jax.lax.map(each, readout.pieces()), 0)
     target_logits = readout.score("bld,bld->bl", hidden, readout.table[rows])
     return logsumexp.reshape(rows.shape) - target_logits
+
+
+def _logsumexp_where(
+    readout: Readout, hidden: Float[Array, "n embed"], wanted: Bool[Array, "n"]
+) -> Float[Array, "n"]:
+    """Moves the wanted positions to the front, and scores only the blocks that have any."""
+    order = jnp.argsort(~wanted, stable=True)
+    blocks = jnp.pad(order, (0, -len(order) % _BLOCK), mode="edge").reshape(-1, _BLOCK)
+
+    @jax.checkpoint
+    def of_block(
+        block: tuple[Float[Array, "block embed"], Bool[Array, ""]],
+    ) -> Float[Array, "block"]:
+        def scored(x: Float[Array, "block embed"]) -> Float[Array, "block"]:
+            return jax.nn.logsumexp(readout.score("nd,vd->nv", x, readout.table), -1)
+
+        return jax.lax.cond(block[1], scored, lambda _: jnp.zeros(_BLOCK), block[0])
+
+    found = jax.lax.map(of_block, (hidden[blocks], jnp.take(wanted, blocks[:, 0])))
+    return found.ravel()[jnp.argsort(order)]
 
 
 @jax.named_scope("readout")

@@ -85,3 +85,4 @@ def test_a_long_record_is_refused_unless_skipping_is_asked_for(tmp_path, trainin
     report = capsys.readouterr().err
     assert "record 2" in report
     assert "Skipped 1 of 3" in report
+    assert report.count("\n") == 1

@@ -14,8 +14,8 @@ from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import load_tokenizer
 from diffcanvas.data.conversations import Turn
 from diffcanvas.data.tokenizing import chat
-from diffcanvas.data.tokenizing.template import Template
-from diffcanvas.data.tokenizing.thoughts import read_reply
+from diffcanvas.data.tokenizing.replies import Replies
+from diffcanvas.data.tokenizing.template import Prompt, Template
 from diffcanvas.model.engine.engine import Completion
 
 CONTROLS = {
@@ -92,8 +92,9 @@ def test_a_prompt_is_the_whole_conversation_rendered_and_tokenized(
     tokenizer, template, system, text
 ):
     tokenizer = with_template(tokenizer, template)
-    found = Template(tokenizer, chat.prompt_for(tokenizer, system)).encode(text)
-    assert found.tolist() == tokenizer.encode(chat.render(tokenizer, system, text))
+    prompt = chat.prompt_for(tokenizer, system)
+    whole = chat.render(tokenizer, prompt, [Turn("user", text)])
+    assert Template(tokenizer, prompt).encode(text).tolist() == tokenizer.encode(whole)
 
 
 @pytest.mark.parametrize("system", ["", " Be brief.\n"])
@@ -153,9 +154,12 @@ def test_a_conversation_is_rendered_whole_and_its_own_system_turn_wins(
 )
 def test_no_turn_of_a_conversation_can_open_another(tokenizer, texts):
     turns = tuple(Turn(role, "".join(text)) for (role, _), text in zip(TALK, texts, strict=True))
-    found = chat.encode_turns(Template(tokenizer, chat.prompt_for(tokenizer)), turns).tolist()
+    found = chat.encode_turns(Template(tokenizer, prompt := chat.prompt_for(tokenizer)), turns)
+    found = found.tolist()
     assert [token for token in found if token in CONTROLS.values()] == [2, *[105, 106] * 3, 105]
-    assert "".join(map(tokenizer.pieces.__getitem__, found)) == chat.render_turns(tokenizer, turns)
+    assert "".join(map(tokenizer.pieces.__getitem__, found)) == chat.render(
+        tokenizer, prompt, turns
+    )
 
 
 def test_a_written_prompt_takes_a_conversation_as_a_transcript(tokenizer):
@@ -203,6 +207,13 @@ def test_a_template_may_stand_in_the_settings_and_a_workdir_keeps_it(tmp_path, s
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages[-1].content | upper }}", "rewrites"),
         ("{{ messages[-1].content * 2 }}", "repeats"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "seconds",
+        ),
+        ("{{ 'a' * 10**10 }}", "huge text"),
+        ("{{ 'a'.ljust(10**7) }}", "huge text"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_a_template_that_cannot_be_followed_is_refused(tokenizer, template, message):
@@ -224,11 +235,13 @@ def test_a_template_may_trim_the_system_s_text_and_the_user_s_together(tokenizer
         ("<|channel>thought\nNot Lyon.\n<channel|>Paris", "Paris", "Not Lyon."),
         ("<|channel>thought\nIt ran on", "", "It ran on"),
         ("Opened by the prompt<channel|>Paris", "Paris", "Opened by the prompt"),
+        ("<think>\nNot Lyon.\n</think>\n\nParis", "Paris", "Not Lyon."),
+        ("<think>It ran on", "", "It ran on"),
         ("Pa<|channel>thought\na<channel|>ri<|channel>thought\nb<channel|>s", "Paris", "a\nb"),
     ],
 )
 def test_a_thought_is_split_from_the_answer(tokenizer, text, answer, thought):
-    assert read_reply(tokenizer, tokenizer.encode(text)) == (answer, thought)
+    assert Replies(tokenizer, Prompt("{text}")).decode(tokenizer.encode(text)) == (answer, thought)
 
 
 @pytest.mark.parametrize("stop", ["<turn|>", "<eos>", "<|tool_response>"])
@@ -238,7 +251,8 @@ def test_an_answer_after_an_empty_thought_scores_as_itself(folder, tokenizer, st
     canvas = tokenizer.encode(f"<|channel>thought\n<channel|>Paris{stop}more")
     assert canvas[:4] == [100, 45518, 107, 101]
     done = Completion(0, 0.0)
-    assert done.add(canvas, evaluator.decoder().stop_tokens)
+    done.add(canvas, evaluator.decoder())
+    assert done.stopped
     scores = evaluator.judge(evaluator.ds.request(examples(["Capital?"], ["Paris"])), [done])
     assert scores.metrics["exact_match"] == 1
     assert (scores.rows[0]["prediction"], scores.rows[0]["thought"]) == ("Paris", "")

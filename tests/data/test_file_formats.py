@@ -9,12 +9,12 @@ import zipfile
 
 import pyarrow.parquet
 import pytest
+from fsspec.compression import zstd
 from helpers import puzzles
 from hypothesis import given
 from hypothesis import strategies as st
 
 from diffcanvas.data import Task
-from diffcanvas.data.importing.formats.streams import zstd
 from diffcanvas.data.sudoku import Sudoku
 
 PAIRS = puzzles(3, seed=5)
@@ -139,7 +139,7 @@ def test_a_bad_row_is_refused_by_line_and_cause_or_skipped(tmp_path, header, row
         (f'puzzle,note\n{P},"open\n{P},x', "line 2: this is not valid CSV"),
         (f"puzzle,solution\n#N/A,{S}\n{P},", "line 2: the puzzle has the character '#'"),
         (f"{P[:35]}\n{P}", "line 1: the line has 35 cells"),
-        (P.encode("utf-16"), "not UTF-8"),
+        (gzip.compress(P.encode()), "no text"),
         ("1" * (2**20 + 1), "line 1: the line is over the limit"),
     ],
     ids=range(8),
@@ -153,7 +153,7 @@ TEXT = st.text(st.sampled_from('ab ,;"\t\n\r{}#é\u2028=1'), max_size=12)
 
 
 @given(
-    st.lists(st.tuples(TEXT.filter(str.strip), TEXT), min_size=1, max_size=4),
+    st.lists(st.tuples(TEXT.filter(str.strip), TEXT.filter(str.strip)), min_size=1, max_size=4),
     st.sampled_from(",;\t{"),
 )
 def test_text_survives_csv_and_json_lines_exactly(tmp_path_factory, pairs, kind):
@@ -199,5 +199,5 @@ def test_parquet_serves_every_task_and_names_a_bad_row(tmp_path):
     (chunk,) = Task(features=("question", "id")).read(path)
     assert (chunk.answers, chunk.where(1)) == (("1", "3"), f"{path}, row 3")
     (tmp_path / "a.PARQUET").write_bytes((tmp_path / "a.PARQUET").read_bytes()[:-9])
-    with pytest.raises(ValueError, match=r"Cannot read .* as Parquet"):
+    with pytest.raises(ValueError, match=r"Cannot read .*PARQUET"):
         list(Task().read(path))

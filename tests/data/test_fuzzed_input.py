@@ -22,7 +22,6 @@ from diffcanvas.data.sudoku import Sudoku, Sudoku4x4
 from diffcanvas.data.tokenizing.admission import Admission
 from diffcanvas.data.tokenizing.built_in import ByteTokenizer
 from diffcanvas.evaluation import SudokuScorer
-from diffcanvas.evaluation.scorers.text import final_number
 from diffcanvas.model.checkpoints.tensors import Safetensors
 
 ((P, S),) = puzzles(1)
@@ -161,7 +160,6 @@ def test_a_long_run_of_one_thing(tmp_path, unit):
     for content in (f"{run}x\n{P}", f"question\tanswer\n{run}x\t{run}"):
         (path := tmp_path / "long").write_text(content)
         read_in_every_way(path)
-    assert final_number(f"{run} 7") == 7
     assert SudokuScorer(after_marker=True).extract(run) is None
 
 
@@ -199,7 +197,7 @@ def test_a_file_that_unpacks_to_too_much_is_refused(tmp_path, suffix):
 def test_admission_stops_at_the_first_prompt_that_is_too_long():
     admission = Admission(ByteTokenizer(), "{text}", prompt_len=9, answer_len=9)
     seen, encode = [], admission.encode
-    admission.encode = lambda part: seen.append(len(part)) or encode(part)
+    admission.encode = lambda part, **kw: seen.append(len(part)) or encode(part, **kw)
     with pytest.raises(UserError, match="record 0: the prompt has 600001 tokens"):
         admission.admit(examples(["a" * 600_000] * 200))
     assert seen == [1]

@@ -6,15 +6,13 @@ import io
 import json
 import os
 import sys
+import threading
 
 import pyarrow.parquet
 import pytest
 from helpers import puzzles, run
-from hypothesis import given
-from hypothesis import strategies as st
 
 from diffcanvas.data import BagzSource, Task, registry
-from diffcanvas.data.importing.formats import json_rows
 from diffcanvas.data.importing.formats.sources import expand
 from diffcanvas.data.store.source import read_examples
 
@@ -132,7 +130,7 @@ def test_each_shape_in_each_format_reaches_the_records(tmp_path, shape, name):
         ('id,messages\n1,"' + json.dumps(messages(TALK)).replace('"', '""') + '"', ANSWERED),
         ('{"prompt":"a","response":1.50}\n{"response":"d","prompt":"c","context":"x"}',
          [user("a", "1.50"), user("c\n\nx", "d")]),
-        ('// Mine\n```json\n[\n\n{"prompt": "a", "response": "b"},\n]\n```', [user("a", "b")]),
+        ('// Mine\n```json\n[\n\n{"prompt": "a", "response": "b"}\n]\n```', [user("a", "b")]),
         ("```csv\nprompt,response\na,b\n```", [user("a", "b")]),
     ],
 )  # fmt: skip
@@ -140,23 +138,12 @@ def test_a_file_as_people_save_it(tmp_path, content, expected):
     assert read(tmp_path / "f", content) == expected
 
 
-@given(
-    st.lists(st.text(st.sampled_from('a[]{},"\\ \n'), min_size=1), min_size=1), st.integers(0, 2)
-)
-def test_an_array_is_read_alike_wherever_its_pieces_end(texts, indent):
-    rows = [{"a": text[:8]} for text in texts]
-    pieces = iter(json.dumps(rows, indent=indent or None))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "MAX_RECORD_BYTES", 40)
-        assert [row.values for row in json_rows.array_rows("f", pieces)] == [[r["a"]] for r in rows]
-
-
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("text,source,target\na,web,b", "could be 'source' or 'text'.*'target'.*--prompt_column"),
         ("facts,sentence\na,b", "usual name for the prompt.*'facts', 'sentence'.*--prompt_column"),
-        ("prompt,chosen\na,b", "usual name for the response.*--response_column"),
+        ("prompt,best\na,b", "usual name for the response.*--response_column"),
         ("problem,solution,answer\na,b,c", "response could be 'answer' or 'solution'"),
         (jsonl([{"prompt": "a", "response": "b", "messages": []}]), "'messages' or 'prompt'"),
         (
@@ -171,15 +158,15 @@ def test_an_array_is_read_alike_wherever_its_pieces_end(texts, indent):
         ),
         ("en,fr\nproblem,solution\na,b", "columns are 'en', 'fr'"),
         ("question,answers\na,\"{'text': ['b']}\"", "line 2: .*Python's spelling"),
-        ('{"prompt": "a", "output": [1, 1, 2]}', "'output' is not text"),
+        ('{"prompt": "a", "output": [1, 1, 2]}', "add --response_column=output"),
         ('{"prompt": "a", "output": "b", "image": "c.png"}', "line 1: the row has image"),
-        ('{"data": [{"prompt": "a", "output": "b"}]}', "orient='records'"),
+        ('{"a": [{"prompt": "a"}], "b": [{"prompt": "b"}]}', "under 'a', 'b'.*--rows"),
         ("puzzle,answer\nWhat has keys?,A piano", "'puzzle', 'answer'.*--prompt_column"),
-        ("A line of prose.\nAnother one.", "neither JSON Lines"),
+        ("A line of prose.\nAnother one.", "neither JSON nor a table"),
         ('[{"prompt": "a", "response": "b"}, {"prompt"', "row 2: this is not valid JSON"),
-        ('[{"prompt": "a", "response": "b"}][]', "goes on after"),
-        ('[{"prompt": "' + "a" * 2**22, "row 1: the row is over the limit"),
-        ('prompt,response\n"' + "a\n" * 2**20, "line 2: the row is over the limit"),
+        ('[{"prompt": "a", "response": "b"}][]', "trailing garbage"),
+        ('[{"prompt": "' + "a" * 2**25, "row 1: the row is over the limit"),
+        ('prompt,response\n"' + "a\n" * 2**20, "line 2: the quoted row .* over the limit"),
         ('{"prompt": ' + "[" * 500 + "]" * 500 + "}", "limit of 32 levels"),
         ('[{"prompt": ' + "[" * 10**5, "limit of 32 levels"),
         ("", "no rows"),
@@ -242,8 +229,8 @@ def test_with_no_answers_needed_each_row_gives_one_prompt(tmp_path):
 
 
 def test_named_columns_may_lie_inside_others_or_be_lists(tmp_path):
-    row = {"pair": {"de": "Ja", "EN": "Yes"}, "choices": ["Yes", "No"], "image": "a.png"}
-    columns = {"prompt_column": "pair.de,choices", "response_column": "pair.en"}
+    row = {"pair": {"de": "Ja", "EN": "Yes"}, "hints": ["Yes", "No"], "image": "a.png"}
+    columns = {"prompt_column": "pair.de,hints", "response_column": "pair.en"}
     assert read(tmp_path / "f", jsonl([row]), **columns) == [user("Ja\n\nYes\nNo", "Yes")]
 
 
@@ -254,9 +241,10 @@ def test_a_row_with_stray_quotes_can_be_skipped(tmp_path):
 
 
 def test_a_pipe_is_not_used_up_to_tell_its_task(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ValueError, match="Pass --task"):
-        run("convert", tmp_path / "pipe", f"--out={tmp_path}/out")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=["prompt,response\na,b"], daemon=True).start()
+    run("convert", pipe, f"--out={tmp_path}/out", "--eval_fraction=0")
+    assert listed([records(tmp_path / "out", "train")]) == [user("a", "b")]
 
 
 def test_a_turn_of_weight_0_is_context_only(tmp_path):
@@ -286,7 +274,7 @@ def test_a_set_keeps_its_own_split_and_its_further_answers(tmp_path, capsys):
     assert records(tmp_path / "out", "train").inputs == list("cabb")
     assert records(tmp_path / "out", "eval").references() == [("b", "x")] * 2 + [("d", "x")]
     run("convert", folder.parent, f"--out={tmp_path}/all")
-    assert "test.jsonl will be trained on" in capsys.readouterr().err
+    assert records(tmp_path / "all", "train").inputs == list("cabb")
     assert expand(f"{tmp_path}/*/**/train-*") == [f"{folder}/train-{i}.jsonl" for i in (0, 1)]
     with pytest.raises(ValueError, match="no files of examples"):
         expand(f"{tmp_path}/*.csv")
@@ -315,5 +303,5 @@ def test_the_task_is_told_from_the_content(tmp_path, monkeypatch, on_input):
     }.items():
         (tmp_path / "f").write_text(content)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-        assert type(registry.detect("-" if on_input else str(tmp_path / "f"))).__name__ == task
-        assert sys.stdin.buffer.read() == content.encode()
+        (path,) = expand("-" if on_input else str(tmp_path / "f"))
+        assert type(registry.detect(path)).__name__ == task

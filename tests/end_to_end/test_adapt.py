@@ -167,20 +167,6 @@ def test_the_limit_counts_what_the_template_renders(checkpoint, sums_data):
         admission.admit(examples(["a" * (1025 - rendered)]))
 
 
-def test_batches_by_length_cover_an_epoch_with_little_padding(checkpoint, tmp_path):
-    rng = np.random.default_rng(0)
-    pairs = [(f"{i} " + "a" * rng.integers(40), "b" * rng.integers(60)) for i in range(512)]
-    flags = flags_for(checkpoint, write_pairs(tmp_path, pairs, eval_fraction=0))
-    ds = trainer_of(*flags, "--cfg.aux.num_canvases=32").train_ds
-    batches = [ds.training_batch(step) for step in range(64)]
-    rows = [ds.loaded_tokenizer.decode(row) for batch in batches for row in batch["prompt"]]
-    assert sorted(int(row.split()[5]) for row in rows) == list(range(512))
-    real = sum(batch["prompt_length"].sum() + batch["answer_length"].sum() for batch in batches)
-    assert real / sum(batch["prompt"].size + batch["canvas"].size for batch in batches) > 0.8
-    assert {batch["shared_prompt"].shape for batch in batches} == {(8, 24)}
-    np.testing.assert_equal(dataclasses.replace(ds).training_batch(40), batches[40])
-
-
 @given(st.integers(0, 10**6))
 def test_sizes_are_rounded_up_by_less_than_half(count):
     assert count <= rounded_up(count) == rounded_up(rounded_up(count)) <= max(1, 1.5 * count)
@@ -219,6 +205,9 @@ def test_one_pass_gives_the_losses_of_each_canvas_by_itself(name):
     found = per_token(OBJECTIVE, batch | {"shared_prompt": batch["prompt"][:, :3]})
     whole = per_token(dataclasses.replace(OBJECTIVE, score_prompt=True), batch)["encoder"]
     noisy = OBJECTIVE.corrupt(base.backbone, batch, key).noisy
+    packed = per_token(OBJECTIVE, batch | {"packed_mask": np.ones((2, 4 + 9 + 12), bool)})
+    for name, each in packed.items():
+        np.testing.assert_allclose(each.loss, found[name].loss, atol=1e-4)
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         clean = batch["canvas"][row, :, 0]
         text = np.pad([*prompt, *clean], (0, 8 - len(prompt)))[None]

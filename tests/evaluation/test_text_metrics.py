@@ -1,35 +1,67 @@
+import concurrent.futures
 import dataclasses
-import decimal
 
 import pytest
 import sacrebleu
 from helpers import examples
+from hypothesis import given
+from hypothesis import strategies as st
 
 from diffcanvas.data import Task
 from diffcanvas.data.conversations import Turn
-from diffcanvas.evaluation import TaskScorer, TextScorer
-from diffcanvas.evaluation.scorers.text import final_number
+from diffcanvas.evaluation import TaskScorer, TextScorer, same_final_answer
+from diffcanvas.evaluation.scorers.scores import Unfinished
+
+FORMULAS = [r"2\sqrt{7}", r"\frac{\pi}{3}", "(1, -2)", "4 + 3i", r"\text{Ann}", "x^2 + 1", "12"]
 
 
 @pytest.mark.parametrize(
-    ("text", "number"),
+    ("prediction", "reference", "right"),
     [
-        ("3 * 400 = <<3*400=1200>>1200\n#### 1,200", "1200"),
-        ("#### 18\nQuestion 2", "18"),
-        ("So she has $1,234.50.", "1234.5"),
-        ("It falls to -4", "-4"),
-        ("a loss of -$4", "-4"),
-        ("pages 3-5", "5"),
-        ("1,2,3", "3"),
-        ("#### Step 1\nso 42", "42"),
-        (r"$\boxed{-\frac{3}{2}}$ in 7 steps", "-1.5"),
-        ("It is 1/4.", "0.25"),
-        ("#### $5", "5"),
-        ("No idea.", None),
+        ("3 * 400 = <<3*400=1200>>1200\n#### 1,200", "3 of 400\n#### 1200", True),
+        ("So she has $1,234.50.", "#### 1234.5", True),
+        ("It falls to -4", "-4", True),
+        ("It falls to 4", "-4", False),
+        ("#### 18\nQuestion 2", "#### 18", True),
+        ("**48**", "48", True),
+        ("答案是48", "48", True),
+        (r"It is \boxed{even}", "even", True),
+        ("#### Step 1\nso 42", "#### 42", True),
+        ("The answer is 7.\n#### 8", "#### 7", False),
+        (r"$\boxed{-\frac{3}{2}}$ in 7 steps", "-1.5", True),
+        (r"\boxed{3{,}600}", "#### 3", False),
+        (r"It costs $3{,}600$.", "#### 3600", True),
+        ("#### $5", "They pay 5 dollars.", True),
+        ("2", r"\boxed{2\sqrt{7}}", False),
+        (r"2\sqrt{7}", r"so \boxed{\sqrt{28}}", True),
+        ("8:00", "10:00", False),
+        (r"<think>\boxed{1}</think>It is 2.", "#### 2", True),
+        ("<think>It is 2", "#### 2", False),
+        ("No idea.", "#### 0", False),
+        ("", "", False),
     ],
 )
-def test_the_final_number(text, number):
-    assert final_number(text) == (number and decimal.Decimal(number))
+def test_final_answers_are_compared_as_mathematics(prediction, reference, right):
+    assert same_final_answer(prediction, reference) == right
+
+
+@given(st.sampled_from(FORMULAS), st.sampled_from(FORMULAS))
+def test_a_boxed_formula_matches_itself_and_no_other(found, expected):
+    assert same_final_answer(f"By 2 steps, $\\boxed{{{found}}}$.", expected) == (found == expected)
+
+
+def test_final_answers_can_be_compared_in_any_thread():
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert pool.submit(same_final_answer, "It is 0.125", r"\frac18").result()
+
+
+def test_marked_references_make_final_answers_the_headline_and_a_cut_one_earns_none():
+    asked = examples(["a", "b"], ["2 + 2\n#### 4", r"So \boxed{5}"])
+    scores = TextScorer().score(asked, ["It is 4", Unfinished("It is 5")])
+    assert next(iter(scores.metrics.items())) == ("final_number_match", 0.5)
+    assert [TextScorer().vote(row) for row in scores.rows] == ["4", None]
+    headed = examples(["a"], ["#### Plan\nTake 2"])
+    assert next(iter(TextScorer().score(headed, ["2"]).metrics)) == "exact_match"
 
 
 def test_the_headline_decides_which_rows_are_correct():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from diffcanvas.model.ops import readout as readout_lib
 from diffcanvas.model.ops.readout import Readout, argmax
 from diffcanvas.model.ops.softmax import summarize
 
@@ -46,3 +47,22 @@ def test_a_restricted_readout_answers_in_the_listed_tokens():
     hidden = jnp.array([[[9.0, 0, 1, 0, 0, 3, 0, 2, 0, 0]]])
     belief = summarize(readout, hidden, jnp.ones(1), jax.random.split(jax.random.key(0), 1), 3)
     assert belief.top_tokens.ravel().tolist() == [5, 7, 2]
+
+
+def test_skipping_padding_changes_no_loss_and_no_gradient(monkeypatch):
+    monkeypatch.setattr(readout_lib, "_KEPT_LOGITS", 0)
+    rng = np.random.default_rng(0)
+    table, hidden = rng.normal(size=(2100, 4)), rng.normal(size=(3, 300, 4))
+    targets, wanted = rng.integers(0, 2100, (3, 300)), rng.random((3, 300)) < 0.4
+
+    def ours(table, hidden):
+        return readout_lib.cross_entropy(Readout(table, None, None), hidden, targets, wanted)
+
+    def plain(table, hidden):
+        return wanted * (-jax.nn.log_softmax(hidden @ table.T) * np.eye(2100)[targets]).sum(-1)
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(lambda *x, f=f: (f(*x) ** 2).mean(), (0, 1)))(table, hidden)
+        for f in (ours, plain)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), found, expected)

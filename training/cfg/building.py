@@ -1,10 +1,12 @@
 """Builds a trainer from a config file, or from the record of a run that has a checkpoint."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from kauldron import konfig
 
 from ...common.errors import UserError
@@ -15,9 +17,9 @@ from ...model.checkpoints.pretrained import Unfetched
 from ...workdir import record
 from ...workdir.folder import Workdir
 from ...workdir.record import Record, Settings
-from .. import warm_start
+from .. import data_checks, warm_start
 from ..recipe import Recipe
-from . import files, overrides, references
+from . import files, from_data, overrides, references
 
 type Flags = Mapping[str, str]  # The value of each `--cfg.FIELD`, as text.
 
@@ -29,18 +31,47 @@ def for_training(name: str | None, flags: Flags) -> tuple[Recipe, Settings]:
     if name:
         cfg = files.load(name, flags)
         workdir, derived = Workdir(cfg.workdir), {}
-        recorded = workdir.run and workdir.run.config["train_ds"].get("bagz_path")
-        if recorded and "data" in cfg.get("aux", {}) and not cfg.train_ds.get("bagz_path"):
-            cfg.aux.data = recorded  # A config that names no data asks for no change.
     else:
         if "workdir" not in flags:
             raise UserError("Name a config with --cfg=FILE, or a run with --cfg.workdir=DIR.")
         workdir = Workdir(flags["workdir"])
         cfg, derived = from_record(workdir, flags), require_run(workdir).derived
+    from_data.choose_length(cfg, flags)
+    recipe = complete(cfg, workdir)
+    if not name:
+        _check_derived(cfg, workdir, flags)
     settings = references.to_settings(cfg)
     derived = {key: sorted({*x, *settings.derived.get(key, ())}) for key, x in derived.items()}
     settings = dataclasses.replace(settings, derived=settings.derived | derived)
-    return build(settings.config, workdir), settings
+    return recipe, settings
+
+
+def complete(cfg: konfig.ConfigDict, workdir: Workdir, recipe: Recipe | None = None) -> Recipe:
+    """Writes into `cfg` what it leaves to its data, and builds it.
+
+    Args:
+      recipe: is returned, if nothing was left.
+    """
+    before = references.to_json(cfg)
+    if workdir.run:
+        from_data.keep_recorded(cfg, workdir.run)
+    if recipe is None or references.to_json(cfg) != before:
+        recipe = build(references.to_json(cfg), workdir)
+    while from_data.fill_next(cfg, recipe, is_new=not workdir.run):
+        recipe = build(references.to_json(cfg), workdir)
+    return recipe
+
+
+def trained_prompts(workdir: Workdir) -> np.ndarray | None:
+    """Returns the keys of a run's training prompts, or None if they cannot be known."""
+    if (keys := workdir.trained_prompts()) is not None or not workdir.run:
+        return keys
+    with contextlib.suppress(UserError):  # Its data may be gone.
+        run = workdir.run
+        ds = resolve(references.from_json(_with_stored(run.config, run, workdir)["train_ds"]))
+        if run.fingerprints.get("data") in (None, ds.source.fingerprint):
+            return data_checks.prompt_keys(ds)
+    return None
 
 
 def from_record(workdir: Workdir, flags: Flags, unused: tuple[str, ...] = ()) -> konfig.ConfigDict:
@@ -52,8 +83,12 @@ def from_record(workdir: Workdir, flags: Flags, unused: tuple[str, ...] = ()) ->
     if flags.get("checkpointer.best_metric_path", ranked_by) != ranked_by:
         flags = {"checkpointer.best_mode": "None", **flags}  # The mode was another metric's.
     overrides.apply_all(cfg, {**flags, "workdir": str(workdir)})
-    references.check_derived(run, references.to_json(cfg), [*flags, *unused])
+    _check_derived(cfg, workdir, [*flags, *unused])
     return cfg
+
+
+def _check_derived(cfg: konfig.ConfigDict, workdir: Workdir, given: Collection[str]) -> None:
+    references.check_derived(require_run(workdir), references.to_json(cfg), given)
 
 
 def require_run(workdir: Workdir) -> Record:
@@ -81,7 +116,10 @@ def build(config: Json, workdir: Workdir) -> Recipe:
 
 
 def for_planning(cfg: konfig.ConfigDict) -> Recipe:
-    """Returns a trainer to measure. It fetches neither a tokenizer nor a Hub's weights."""
+    """Returns a trainer to measure. It fetches no weights, and a tokenizer only to measure data."""
+    if cfg.train_ds.get("num_canvases", 1) is None:
+        recipe = _recipe(cfg) if cfg.train_ds.get("bagz_path") else None
+        from_data.set_canvases(cfg, from_data.canvases_for(recipe) if recipe else None)
     config = references.to_json(cfg)
     for ds in (config.get("train_ds"), config.get("eval_ds")):
         if ds and "tokenizer" in ds and not ds.get("special_tokens"):
@@ -135,9 +173,11 @@ def _with_stored(config: Json, run: Record, workdir: Workdir) -> Json:
             return node
         if isinstance(node["tokenizer"], str) or not is_built_in:  # A user's class saves no copy.
             node["tokenizer"] = tokenizer
-        same_system = (node.get("system_prompt") or "") == (trained.get("system_prompt") or "")
-        if run.prompt and same_system and not node.get("prompt_template", True):
-            node |= {"prompt_template": prompt, "system_prompt": ""}
+        given = ("prompt_template", "system_prompt", "template_variables")
+        own, old = ([each.get(name) or None for name in given] for each in (node, trained))
+        if run.prompt and own == old and "prompt_template" in node:
+            system = node.get("system_prompt", "") if node["prompt_template"] else ""
+            node |= {"prompt_template": prompt, "system_prompt": system, "template_variables": None}
         return node
 
     return map_nodes(with_stored, config)

@@ -46,7 +46,10 @@ _PLACES = (
     "init_transform.tokenizer",
 )
 _BASE = "model.pretrained.source"
-_PROMPT = ("train_ds.prompt_template", "train_ds.system_prompt", "train_ds.canvas_size")
+_PROMPT = tuple(
+    f"train_ds.{name}"
+    for name in ("prompt_template", "system_prompt", "template_variables", "canvas_size")
+)
 # What gives the weights their meaning. They keep it under another objective.
 _NETWORK = ("model.backbone", "model.lora", "model.pretrained", "tokenizer", "base")
 _TRAINED_PARTS = ("model.backbone.recurrence.carry", "model.backbone.recurrence.doubt")

@@ -17,6 +17,7 @@ from . import shorthand
 
 ARGS = "__args__."  # The prefix of the fields of a config's `ConfigArgs`.
 SAMPLERS = "samplers"  # This is no field. It stands for `--sampler`, with one value or a list.
+_EPOCHS = "aux.epochs"  # Every config takes this field.
 _OPEN = ("evals", "train_losses", "train_metrics", "train_summaries")  # Any name is a new entry.
 _TEXT = ("workdir", "warm_start", "tracker", "aux.data", "aux.checkpoint", "aux.tokenizer")
 # In these text fields, `None` unsets the value that a config or a record has.
@@ -45,7 +46,7 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
         listed = parse_value(text) if text.startswith("[") else [text]
         return shorthand.set_samplers(cfg, listed)
     try:
-        if parent_path in _OPEN and not cfg.get(parent_path):
+        if (parent_path in _OPEN or field == _EPOCHS) and not cfg.get(parent_path):
             cfg[parent_path] = {}
         if "*" not in field:
             parent = kontext.get_by_path(cfg, parent_path) if parent_path else cfg
@@ -100,7 +101,7 @@ def _takes_an_object(parent: konfig.ConfigDict, key: str) -> bool:
 
 
 def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
-    if key in parent or field.rpartition(".")[0] in _OPEN:
+    if key in parent or field == _EPOCHS or field.rpartition(".")[0] in _OPEN:
         return
     known = [name for name in parent if not name.startswith("_")]
     if "__qualname__" in parent:

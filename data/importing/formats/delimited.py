@@ -1,5 +1,6 @@
 """CSV with any of the usual separators, and TSV."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -7,10 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....common.errors import UserError
-from ....common.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TooLongError
-from .rows import Row, Usage, column_key
+from ....common.limits import MAX_COLUMNS, MAX_RECORD_BYTES, too_long
+from .rows import Content, Row, column_key
 
-_DELIMITERS = ",;\t|"
 _ESCAPED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 _OPENING = re.compile(r'(?:^|\t)"(?!")')
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
@@ -19,8 +19,8 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
 class Header(NamedTuple):
     delimiter: str
     names: list[str]  # As they are written.
-    spaced: bool  # A space follows every separator.
-    quoted: bool
+    spaced: bool = False  # A space follows every separator.
+    quoted: bool = False
 
     @property
     def keys(self) -> list[str]:
@@ -30,109 +30,81 @@ class Header(NamedTuple):
 def headers(line: str) -> Iterator[Header]:
     """Yields each way to parse a line as a header of several columns, the likeliest first."""
     line = line.rstrip("\r\n")
-    for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+    for delimiter in sorted(",;\t|", key=line.count, reverse=True):
         if 0 < (count := line.count(delimiter)) < MAX_COLUMNS:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if len(names) > 1:
                 yield Header(delimiter, names, line.count(f"{delimiter} ") == count, '"' in line)
 
 
-def upcoming(lines: Iterator[str]) -> Iterator[str]:
-    """Peeks at the rest of `lines`, which must come from `itertools.tee`, without consuming it.
-
-    Drop the result after use. While it lives, every line that it has not yielded stays in memory.
-    """
-    return itertools.tee(lines)[1]
-
-
-def table_rows(
-    path: str, lines: Iterator[str], before: int, header: Header, usage: Usage
-) -> Iterator[Row]:
-    """Yields a table's non-empty rows. `before` is the number of lines that were already read."""
-    [lines] = itertools.tee(lines, 1)
-    number, keys = before, header.keys
-    tabs = _Tabs(len(keys), usage) if header.delimiter == "\t" and not header.quoted else None
+def table_rows(content: Content, header: Header, number: int) -> Iterator[Row]:
+    """Yields the non-empty rows in `content.lines`, which follow the line `number`."""
+    [lines], keys, width = itertools.tee(content.lines, 1), header.keys, len(header.names)
+    has_quoting = False  # Whether a TSV file has had a quoted cell.
     for line in lines:
         number += 1
-        if line.isspace():
-            continue
-        cells, taken, fault = line.rstrip("\r\n").split(header.delimiter), 1, ""
-        if tabs and '"' in line and not tabs.is_quoted(line, lines):
-            cells = list(map(tabs.unescaped, cells))
-        elif '"' in line or header.spaced:
-            cells, taken, fault = _csv_row(f"{path}, line {number}", line, lines, header)
-        if fault or any(map(str.strip, cells)):
+        cells, taken, fault = line.rstrip("\r\n").split(header.delimiter), [line], ""
+        if header.delimiter != "\t" or header.quoted:
+            if '"' in line or header.spaced:
+                cells, taken, fault = _csv_row(content.place(number), line, lines, header)
+        elif '"' in line:
+            # TSV has no quoting, but spreadsheets quote a cell with a quote, tab or line break.
+            joined, span = _tsv_row(line, itertools.tee(lines)[1], width)
+            are_rows = all(x.count("\t") == width - 1 and x[0] != "\t" for x in span)
+            if joined and (has_quoting or not are_rows):
+                cells, has_quoting = joined, True
+                taken += itertools.islice(lines, len(span) - 1)
+            else:
+                has_quoting |= any(map(_ESCAPED.fullmatch, cells))
+                cells = [x[1:-1].replace('""', '"') if _ESCAPED.fullmatch(x) else x for x in cells]
+                if joined:
+                    content.usage.note("Quotes that pair up across whole rows were kept as text.")
+        if len(cells) > width and any(map(str.strip, cells[width:])):
+            fault = f"the row has {len(cells)} fields and the header {width}; quote its text"
+        if cells[-1:] == header.names[-1:] and [x.lstrip("\ufeff") for x in cells] == header.names:
+            content.usage.note("Passed over exact copies of the header, as in joined files.")
+        elif fault or (any(map(str.strip, cells)) and cells != ["```"]):  # Markdown's fence.
             yield Row(number, keys, cells, fault, flat=True)
-        number += taken - 1
+        number += len(taken) - 1
 
 
-class _Tabs:
-    """Tells quoted cells from literal quotes in TSV, which has no quoting of its own.
+def _tsv_row(line: str, ahead: Iterator[str], width: int) -> tuple[list[str], list[str]]:
+    """Returns a row's cells and lines, if a quoted cell in it spans a tab or a line break."""
 
-    Spreadsheets and pandas quote a cell as in CSV if it holds a quote, a tab or a line break. Any
-    other quote is literal text.
-    """
-
-    def __init__(self, width: int, usage: Usage) -> None:
-        self._width, self._usage, self._has_quoted = width, usage, False
-
-    def unescaped(self, cell: str) -> str:
-        if not _ESCAPED.fullmatch(cell):
-            return cell
-        self._has_quoted = True
-        return cell[1:-1].replace('""', '"')
-
-    def is_quoted(self, line: str, rest: Iterator[str]) -> bool:
-        """Whether the line has a quoted cell that contains a tab or a line break."""
-        if not any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
-            return False
-        taken: list[str] = []
-        try:
-            cells = next(csv.reader(self._span(line, rest, taken), delimiter="\t", strict=True))
-        except csv.Error:
-            return False
-        if len(cells) != self._width:
-            return False
-        plain = [each.rstrip("\r\n").split("\t") for each in taken]
-        if not self._has_quoted and all(len(row) == self._width and row[0] for row in plain):
-            self._usage.notes["Quotes that pair up across whole rows were kept as text."] = None
-            return False
-        self._has_quoted = True
-        return True
-
-    def _span(self, line: str, rest: Iterator[str], taken: list[str]) -> Iterator[str]:
+    def span() -> Iterator[str]:
         """Yields only as many lines as one row could span, so that look-ahead takes linear time."""
         size = openings = 0
-        for each in itertools.chain([line], upcoming(rest)):
-            if size > MAX_RECORD_BYTES or openings > 2 * self._width:
+        for each in itertools.chain([line], ahead):
+            if size > MAX_RECORD_BYTES or openings > 2 * width:
                 return
             size, openings = size + len(each), openings + len(_OPENING.findall(each))
             taken.append(each)
             yield each
 
+    cells, taken = [], list[str]()
+    if any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader(span(), delimiter="\t", strict=True))
+    return cells if len(cells) == width else [], taken
 
-def _csv_row(
-    place: str, line: str, rest: Iterator[str], header: Header
-) -> tuple[list[str], int, str]:
-    """Parses the row that starts at `line`. Returns its cells, its line count and any error."""
 
-    def limited() -> Iterator[str]:
+def _csv_row(place: str, line: str, rest: Iterator[str], header: Header) -> tuple[list, list, str]:
+    """Parses the row that starts at `line`. Returns its cells, its lines and any error."""
+
+    def span() -> Iterator[str]:
         size = 0
         for each in itertools.chain([line], rest):
             if (size := size + len(each)) > MAX_RECORD_BYTES:
-                raise TooLongError(
-                    f"{place}: the row is over the limit of {MAX_RECORD_BYTES:,} characters. "
-                    "Check its quotes."
-                )
+                raise too_long(place, "quoted row", size, MAX_RECORD_BYTES, "characters")
+            taken.append(each)
             yield each
 
-    reader = csv.reader(
-        limited(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
-    )
+    taken, delimiter, spaced = list[str](), header.delimiter, header.spaced
     try:
-        return next(reader), reader.line_num, ""
+        rows = csv.reader(span(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        return next(rows), taken, ""
     except csv.Error as error:
         fault = f"this is not valid CSV ({error}). Check the row's quotes"
-        if reader.line_num > 1:  # There is no telling where the next row begins.
+        if len(taken) > 1:  # There is no telling where the next row begins.
             raise UserError(f"{place}: {fault}.") from None
-        return [], 1, fault
+        return [], taken, fault

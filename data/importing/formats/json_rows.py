@@ -1,133 +1,184 @@
-"""JSON Lines, and a JSON array of objects."""
+"""JSON Lines, and JSON texts that hold rows: in an array, under keys, or inside a wrapper."""
 
+import functools
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
-from ....common.errors import UserError
-from ....common.limits import MAX_NESTING, MAX_RECORD_BYTES, TooLongError
-from .rows import Row, column_key, too_deep
+import fsspec
+import ijson
 
-_NOT_JSON_LINES = (
-    "JSON Lines needs one whole object on each line, and other JSON an array of objects"
-)
-_GAP = re.compile(r"\s*")
-_TOO_LONG = f"the row is over the limit of {MAX_RECORD_BYTES:,} characters"
+from ....common.errors import UserError, first_line
+from ....common.limits import MAX_JSON_PART, MAX_NESTING
+from . import streams
+from .rows import File, Row, column_key, listed
 
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        twice = next(a for a, b in itertools.pairwise(sorted(k for k, _ in pairs)) if a == b)
-        raise UserError(f"an object has two keys named {twice[:60]!r}; keep one")
-    return fields
+NO_DATA = re.compile(r"(#|//|```).{0,200}\s*|\s*")
+_TOO_DEEP = f"its lists and objects are nested over the limit of {MAX_NESTING} levels"
+_NAN = re.compile(r'(?<=[^\s\\\[,:]": )NaN(?=\s*[,}]|\s*$)')  # How Python writes a missing value.
+_PART_KEYS = {"type", "text", "value", "label"}
 
 
-class _Decoder(json.JSONDecoder):
-    """Deep nesting or a repeated key is a `UserError`, and bad syntax a `ValueError`."""
-
-    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
-        try:
-            value, end = super().raw_decode(s, idx)
-        except RecursionError:
-            raise too_deep() from None
-        if s.count("[", idx, end) + s.count("{", idx, end) >= MAX_NESTING:
-            _check_nesting([value])
-        return value, end
+def parse_json(text: str, syntax: str = "this is not JSON") -> Any:
+    """Numbers with a point become `Decimal`s, which keep their digits. NaN becomes None."""
+    try:
+        value = _DECODER.decode(text.lstrip("\ufeff"))
+    except RecursionError:
+        raise UserError(_TOO_DEEP) from None
+    except (ValueError, ArithmeticError) as error:
+        raise UserError(f"{syntax} ({first_line(error)})") from None
+    return check_nesting(value) if text.count("[") + text.count("{") >= MAX_NESTING else value
 
 
-# Numbers stay strings, exactly as they were written.
-_DECODER = _Decoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
-parse_json = _DECODER.decode
-
-
-def _check_nesting(values: list[Any]) -> None:
-    for _ in range(MAX_NESTING):
-        nested = (x.values() if type(x) is dict else x for x in values if type(x) in (list, dict))
-        if not (values := [inner for each in nested for inner in each]):
-            return
-    raise too_deep()
+def check_nesting(value: Any, depth: int = 1) -> Any:
+    if isinstance(value, list | dict):
+        if depth > MAX_NESTING:
+            raise UserError(_TOO_DEEP)
+        for inner in value.values() if isinstance(value, dict) else value:
+            check_nesting(inner, depth + 1)
+    return value
 
 
 def line_row(number: int, line: str) -> Row:
     try:
-        value = parse_json(line.lstrip("\ufeff"))
+        return _row(number, parse_json(line, "JSON Lines needs one whole object on each line"))
     except UserError as error:
         return Row(number, [], [], str(error))
-    except json.JSONDecodeError as error:
-        return Row(number, [], [], f"{_NOT_JSON_LINES} ({error.msg}: character {error.pos + 1})")
-    return _row(number, value, _NOT_JSON_LINES)
 
 
-def array_rows(path: str, pieces: Iterator[str]) -> Iterator[Row]:
-    """Streams a JSON array's rows. It buffers a bounded amount of text, even of one long line."""
-    text = _Window(pieces)
-    text.take("[")
-    number, more = 0, not text.take("]")
-    while more:
-        number += 1
-        try:
-            value = text.value()
-            if not (more := text.take(",") and text.next_char() != "]") and not text.take("]"):
-                raise UserError("a comma or the array's closing bracket must follow this row")
-        except UserError as error:
-            if str(error).endswith("."):  # A whole message, from reading the file itself.
-                raise
-            raise type(error)(f"{path}, row {number}: {error}.") from None
-        yield _row(number, value, "each row of the array must be an object")
-    while text.take("`"):  # Markdown's fence.
-        pass
-    if text.next_char():
-        raise UserError(f"{path} goes on after its array has ended. Save each array in a file.")
+def line_rows(lines: Iterator[str]) -> Iterator[Row]:
+    return (line_row(i, line) for i, line in enumerate(lines, 1) if not NO_DATA.fullmatch(line))
 
 
-def _row(number: int, value: Any, otherwise: str) -> Row:
-    if not isinstance(value, dict):
-        return Row(number, [], [], otherwise)
-    return Row(number, list(map(column_key, value)), list(value.values()))
+def is_one_row(lines: list[str]) -> bool:
+    """Whether a file's lines are a single one, which is a row and holds no rows."""
+    values = line_row(1, lines[0]).values
+    holds_rows = _are_keyed(values) or any(x and type(x) is list and _is_row(x[0]) for x in values)
+    return len(lines) == 1 and lines[0].rstrip().endswith("}") and not holds_rows
 
 
-class _Window:
-    """A cursor in streamed text. It buffers enough text ahead to hold the longest allowed row."""
+def nested(rows: Iterator[Row], path: str) -> Iterator[Row]:
+    """Replaces each row by the rows at a path inside it, if there is a path."""
+    for row in rows:
+        fields = dict(zip(row.keys, row.values, strict=False)) if path else None
+        inside = (_row(row.number, each) for each in _inside(fields, path.split("."), {}))
+        yield from inside if fields else [row]
 
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces, self._text, self._at, self._ended = pieces, "", 0, False
 
-    def next_char(self) -> str:
-        """Skips white space and returns the next character, or "" at the end."""
-        while True:
-            self._at = _GAP.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._ended or len(self._text) - self._at > MAX_RECORD_BYTES:
-                return self._text[self._at : self._at + 1]
-            self._refill()
+def document_rows(file: File) -> Iterator[Row]:
+    def items(wanted: str | None) -> Iterator[Any]:
+        return (value for key, _, value in _parts(file) if wanted in (None, key))
 
-    def take(self, char: str) -> bool:
-        found = self.next_char() == char
-        self._at += found
-        return found
+    fields, lists = _outline(file, fsspec.url_to_fs(file.path)[0].ukey(file.path))
+    if len(lists) > 1 and not file.rows:
+        raise UserError(f"{file.path} has rows under {listed(lists)}. Name one with --rows.")
+    top = fields | {key: items(key) for key in lists} or items(None)
+    path = file.rows.split(".") if file.rows else lists
+    yield from map(_row, itertools.count(1), _inside(top, path, {}))
 
-    def value(self) -> Any:
-        self.next_char()
-        start = self._at
-        try:
-            value, self._at = _DECODER.raw_decode(self._text, start)
-        except json.JSONDecodeError as error:
-            # An open string is reported where it starts, and anything else where it breaks off.
-            end = len(self._text) if error.msg.startswith("Unterminated") else error.pos
-            if end - start > MAX_RECORD_BYTES:
-                raise TooLongError(_TOO_LONG) from None
-            raise UserError(f"this is not valid JSON ({error.msg}), or the file is cut") from None
-        if self._at - start > MAX_RECORD_BYTES:
-            raise TooLongError(_TOO_LONG)
-        return value
 
-    def _refill(self) -> None:
-        parts, size = [self._text[self._at :]], 0
-        for piece in self._pieces:
-            parts.append(piece)
-            if (size := size + len(piece)) > MAX_RECORD_BYTES:
-                break
-        else:
-            self._ended = True
-        self._text, self._at = "".join(parts), 0
+@functools.lru_cache(maxsize=2)
+def _outline(file: File, version: str) -> tuple[dict[str, Any], list[str]]:
+    """Returns a wrapper's other fields and the keys of its lists of rows, if the text is one."""
+    fields, lists = dict[str, Any](), list[str]()
+    for key, is_item, value in _parts(file):
+        if not key or (len(fields) == 100 and _are_keyed([*fields.values()])):
+            return {}, []
+        if key not in lists and is_item and _is_row(value):
+            lists.append(key)
+        elif key not in lists and is_item:
+            fields.setdefault(key, []).append(value)
+        elif not is_item:
+            fields[key] = value
+    return fields, lists
+
+
+def _is_row(value: Any) -> bool:
+    """Whether an item of a list is an object, and not a turn, a part or an answer of one row."""
+    keys = set(value) if isinstance(value, dict) else set()
+    return not (keys & {"role", "from", "answer_start"} or keys <= _PART_KEYS)
+
+
+def _are_keyed(values: list[Any]) -> bool:
+    return len(values) > 1 and all(isinstance(value, dict) for value in values)
+
+
+def _inside(value: Any, path: list[str], around: dict, is_item: bool = False) -> Iterator[Any]:
+    """Yields the objects at a path, each with the fields of those around it, or else an error."""
+    fields = {column_key(k): x for k, x in value.items()} if isinstance(value, dict) else {}
+    if path and (inner := fields.pop(column_key(path[0]), None)) is not None:
+        others = {key: x for key, x in fields.items() if not isinstance(x, Iterator)}
+        yield from _inside(inner, path[1:], around | others)
+    elif not is_item and (isinstance(value, list | Iterator) or _are_keyed([*fields.values()])):
+        for each in fields.values() or value:
+            yield from _inside(each, path, around, is_item=True)
+    elif path:
+        yield UserError(f"--rows names {path[0]!r}, and the fields there are {listed([*fields])}")
+    else:
+        yield {k: x for k, x in around.items() if k not in fields} | value if fields else value
+
+
+def _row(number: int, value: Any) -> Row:
+    if isinstance(value, dict):
+        return Row(number, list(map(column_key, value)), list(value.values()))
+    return Row(number, [], [], str(value) if type(value) is UserError else "the row is no object")
+
+
+def _parts(file: File) -> Iterator[tuple[str, bool, Any]]:
+    """Streams the top array's items, or the top object's values and the items of its arrays.
+
+    Yields (key, whether it is an item, value). In a top array, the key is empty.
+    """
+    size = count = 0
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal size
+        for line in streams.read_lines(file):
+            if (size := size + len(line)) > MAX_JSON_PART:
+                raise ValueError(f"the row is over the limit of {MAX_JSON_PART:,} characters")
+            if not line.startswith(("#", "//", "```")) or len(line) > 200:
+                yield (_NAN.sub("null", line) if "NaN" in line else line).encode()
+
+    def members() -> Iterator[tuple[str, str, Any]]:
+        """Yields the key and the first event of each value in the open array or object."""
+        for event, value in iter(events.__next__, ("end_array", None)):
+            if event == "end_map":
+                return
+            yield (value, *next(events)) if event == "map_key" else ("", event, value)
+
+    def built(event: str, value: Any, depth: int = 1) -> Any:
+        if event not in ("start_map", "start_array"):
+            return value
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        pairs = [(key, built(event, value, depth + 1)) for key, event, value in members()]
+        return _object(pairs) if event == "start_map" else [inner for _, inner in pairs]
+
+    try:
+        first = next(events := ijson.basic_parse(ijson.from_iter(pieces())))
+        for key, *start in members() if first[0] == "start_map" else [("", *first)]:
+            is_array = start[0] == "start_array"
+            for _, event, value in members() if is_array else [("", *start)]:
+                yield key, is_array, built(event, value)
+                size, count = 0, count + 1
+        next(events, None)  # Fails if the text goes on.
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+        cause = streams.NOT_UTF_8 if isinstance(error, UnicodeError) else first_line(error)
+        if isinstance(error, ijson.JSONError):
+            cause = f"this is not valid JSON ({cause})"
+        raise UserError(f"{file.path}, row {count + 1}: {cause.rstrip('.')}.") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has two keys named {twice[:60]!r}; keep one")
+    return fields
+
+
+_HOOKS: Any = {"object_pairs_hook": _object, "parse_float": Decimal, "parse_constant": {}.get}
+_DECODER = json.JSONDecoder(**_HOOKS)

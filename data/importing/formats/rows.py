@@ -3,21 +3,43 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ....common.errors import UserError
-from ....common.limits import MAX_NESTING
 
+HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|eval)(ing|set|u?ation)?(?![a-z])", re.I)
 _LISTED = 30
+
+
+class FileError(UserError):
+    """A row shows that the whole file is misread, so skipping that row would not help."""
+
+
+class File(NamedTuple):
+    """A user's file, with the flags `--rows` and `--encoding`."""
+
+    path: str
+    rows: str = ""
+    encoding: str = ""
 
 
 class Row(NamedTuple):
     number: int  # Counted from 1, for messages.
     keys: list[str]  # The column names, normalised by `column_key`.
-    values: list[Any]  # Text, lists, dicts, or None if missing. Numbers are kept as text.
+    values: list[Any]  # Text, numbers, lists, dicts, or None if missing.
     fault: str = ""  # Why this row cannot be read, although later ones can.
-    flat: bool = False  # True for a CSV or TSV row, where even a list is stored as text.
+    flat: bool = False  # True for a table's row, where even a list is stored as text.
+
+    def first_of(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if name in self.keys), None)
+
+    def get(self, name: str | None) -> Any:
+        if name not in self.keys:
+            return None
+        if self.keys.count(name) > 1:
+            raise UserError(f"there are several columns named {name!r}; keep one")
+        return self.values[index] if (index := self.keys.index(name)) < len(self.values) else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,11 +48,13 @@ class Format:
 
     Attributes:
       suffixes: the endings of its files' names, in lower case.
-      read: streams a file's rows, and raises `UserError` for a file that is damaged.
+      read: streams the rows at a path, and raises `UserError` for a file that is damaged.
+      lines: in place of `read`, gives a table whose header is still to be found, as lines of CSV.
     """
 
     suffixes: tuple[str, ...]
-    read: Callable[[str], Iterator[Row]]
+    read: Callable[[str], Iterator[Row]] | None = None
+    lines: Callable[[File], Iterator[str]] | None = None
 
 
 @dataclasses.dataclass
@@ -40,22 +64,47 @@ class Usage:
     used: dict[str, str] = dataclasses.field(default_factory=dict)  # Each column's role.
     seen: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    held_out: set[int] = dataclasses.field(default_factory=set)  # Rows that a `split` column marks.
 
     def see(self, keys: Iterable[str]) -> None:
         if len(self.seen) <= _LISTED:
             self.seen.update(dict.fromkeys(keys))
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def note_title(self, last_line: int) -> None:
+        if last_line:
+            self.note(f"Passed over a title, up to line {last_line}.")
+
+    def see_row(self, row: Row, roles: Mapping[Any, str]) -> None:
+        self.see(row.keys)
+        self.used |= {key: role for key, role in roles.items() if key in row.keys}
+        if "split" in row.keys and self.used.setdefault("split", "split") == "split":
+            self.held_out.update([row.number] if HELD_OUT.search(str(row.get("split"))) else ())
 
     @property
     def left_out(self) -> list[str]:
         return [key for key in self.seen if key and key not in self.used]
 
     def __str__(self) -> str:
-        roles = {
-            role: [k for k, r in self.used.items() if r == role] for role in self.used.values()
-        }
+        roles = {r: [k for k in self.used if self.used[k] == r] for r in self.used.values()}
         used = "; ".join(f"{role} from {listed(keys, ' + ')}" for role, keys in roles.items())
         left = listed(self.left_out) or "no column"
         return " ".join([f"{used}. Left out: {left}." if used else "no columns.", *self.notes])
+
+
+class Content(NamedTuple):
+    """A file's parsed `rows`, or its raw `lines` if it is text that is still to be parsed."""
+
+    path: str
+    usage: Usage
+    rows: Iterator[Row] | None
+    lines: Iterator[str] = iter(())
+    unit: str = "row"
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {self.unit} {number}"
 
 
 def listed(keys: list[str], separator: str = ", ") -> str:
@@ -64,24 +113,11 @@ def listed(keys: list[str], separator: str = ", ") -> str:
 
 
 def column_advice(keys: list[str]) -> str:
-    return f"The columns are {listed(keys)}. Choose with --prompt_column and --response_column"
+    named = listed(list(filter(None, keys)))
+    return f"The columns are {named}. Choose with --prompt_column and --response_column"
 
 
 @functools.lru_cache(maxsize=64)
 def column_key(name: str) -> str:
     """Normalises a column name or JSON key, so that case, quotes and spacing do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\"'#\ufeff\xa0").lower())
-
-
-def find_column(keys: list[str], names: tuple[str, ...]) -> int | None:
-    """Returns the index of the column that matches the earliest of `names`, or None."""
-    for name in names:
-        if name in keys:
-            if keys.count(name) > 1:
-                raise UserError(f"there are {keys.count(name)} columns named {name!r}; keep one")
-            return keys.index(name)
-    return None
-
-
-def too_deep() -> UserError:
-    return UserError(f"its lists and objects are nested over the limit of {MAX_NESTING} levels")

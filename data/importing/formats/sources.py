@@ -1,8 +1,13 @@
 """Expands a name into files. It may name a file, a folder, a glob or a dataset on the Hub."""
 
+import atexit
 import glob
 import os
 import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import fsspec
 
@@ -11,20 +16,18 @@ from ....common.errors import UserError
 from . import format_of
 from .streams import plain_name
 
-_HUB = re.compile(r"hf://datasets/([^/]+/[^/]+)/?(.*)")
 _TEXT = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state|manifest)\.\w+")
 
 
 def expand(name: str) -> list[str]:
     """Returns the files, sorted by name. A folder is searched recursively, without hidden files."""
-    if name == "-":
-        return [name]
+    if name == "-" or Path(name).is_fifo():
+        return [_spooled(name)]
     on_hub = name.startswith("hf://")
     local = _download(name) if on_hub else name
     if (path := files.reach(local)).is_dir():
-        pattern = f"{glob.escape(local.rstrip('/'))}/**"
-        found = list(filter(_is_data, _matches(pattern)))
+        found = list(filter(_is_data, _matches(f"{glob.escape(local.rstrip('/'))}/**")))
     elif path.exists() or not (on_hub or re.search(r"[*?[]", name)):
         return [local]
     else:
@@ -50,8 +53,21 @@ def _is_data(path: str) -> bool:
 
 def _download(name: str) -> str:
     """Downloads an `hf://` path and returns the corresponding path in the Hub's local cache."""
-    if not (parts := _HUB.fullmatch(name)):
-        raise UserError(f"{name} must have the form hf://datasets/OWNER/NAME[@REVISION]/PATH.")
-    inner = parts[2].rstrip("/")
+    import huggingface_hub
+
+    try:
+        uri = huggingface_hub.parse_hf_uri(name)
+    except ValueError as error:
+        raise UserError(f"{error} Write hf://datasets/OWNER/NAME[@REVISION]/PATH.") from None
+    inner = uri.path_in_repo.rstrip("/")
     patterns = [inner, inner.replace("**/", ""), f"{inner}/*"] if inner else ["*"]
-    return os.path.join(hub.download(parts[1], patterns, kind="dataset"), inner)
+    return f"{hub.download(hub.at_revision(uri.id, uri.revision), patterns, 'dataset')}/{inner}"
+
+
+def _spooled(name: str) -> str:
+    """Copies a pipe into the temporary folder, since a file is read more than once."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    path = os.path.join(folder, "standard input" if name == "-" else os.path.basename(name))
+    with open(path, "wb") as copy, sys.stdin.buffer if name == "-" else open(name, "rb") as pipe:
+        shutil.copyfileobj(pipe, copy)
+    return path

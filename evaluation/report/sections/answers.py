@@ -51,6 +51,8 @@ def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) 
 def answer(evaluation: Evaluation, index: int) -> Answer:
     row = dict(evaluation.rows[index])
     facts = [f"{row['steps']:,} pass{'es' * (row['steps'] != 1)}"]
+    if row.pop("finish_reason", None) == "length":
+        facts.append("cut at the length limit")
     example = evaluation.examples[index] if evaluation.examples else ()
     fields: dict[str, Any] = {}
     if evaluation.is_sudoku:
@@ -64,7 +66,7 @@ def answer(evaluation: Evaluation, index: int) -> Answer:
         fields["Other references"] = list(example[2:])
     # The rest keep the scorer's names, unless they only repeat the example.
     for key, value in row.items():
-        repeats = key not in ("majority", "thought") and value in example[:2]
+        repeats = key not in ("majority", "thought", "final_answer") and value in example[:2]
         if key not in ("correct", "steps") and value is not None and not repeats:
             fields[key] = value
     texts = {title: None if value is None else _text(value) for title, value in fields.items()}

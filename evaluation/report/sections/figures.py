@@ -46,6 +46,7 @@ def card(examples: ExampleSet, group: Group) -> Card:
         "Step": Cell(number(first.step)),
         "Layout": Cell("with" if m["layout"] else "without"),
     }
+    facts |= {terms.title(x): Cell(number(m[x])) for x in ("unfinished", "trained_on") if x in m}
     return Card(
         evaluation=first,
         data=examples.label,
@@ -88,6 +89,7 @@ def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[st
     if pairs:
         row["Change"] = dataclasses.replace(pairs.change, note=pairs.p_text)
     return row | {
+        "Unfinished": number(m["unfinished"]) if "unfinished" in m else "",
         "Passes": number(m["denoising_steps"]),
         "Tokens/pass": number(m["tokens_per_forward"]),
         "Examples/s": number(m["examples_per_second"]),

@@ -197,25 +197,34 @@ class Gemma:
         tokens: Tokens,
         count: Lengths,
         canvases: Int[Array, "batch canvases canvas"],
+        kept: Int[Array, "batch packed"] | None = None,
     ) -> list[Float[Array, "batch _ embed"]]:
         """Encodes `tokens` and denoises every canvas, each given the clean text before it.
 
         Args:
           shared_prefix: the tokens that begin every prompt. It may be empty.
           tokens: the remaining `count` tokens of each prompt, followed by the clean answer.
+          kept: the places to compute, among `tokens` followed by the canvases. Others give zeros.
 
         Returns:
           The encoder's hidden states, and the denoiser's.
         """
         start, mask = jnp.full(len(tokens), len(shared_prefix)), self.vocab_size
         last = jnp.full((len(tokens), 1), shared_prefix[-1] if len(shared_prefix) else mask)
-        row: Any = shifted.arrange(tokens, canvases, start=start, count=count, last=last, mask=mask)
+        row: Any = shifted.arrange(
+            tokens, canvases, start=start, count=count, last=last, mask=mask, kept=kept
+        )
         if len(shared_prefix):
             ways = current().example_ways
             row = shifted.Joined.of(shared_prefix, row, 1 if len(tokens) % ways else ways)
         x = self._embed(params, row.tokens, None)
         hidden = self._blocks(params, row.tokens, x, start[: len(x)], None, False, row)[0]
         hidden = row.split(hidden)[1] if len(shared_prefix) else hidden
+        if kept is not None:
+            shape = (tokens.shape[1] + canvases[0].size, hidden.shape[-1])
+            hidden = jax.vmap(
+                lambda at, x: jnp.zeros(shape, x.dtype).at[at].set(x, unique_indices=True)
+            )(kept, hidden)
         return jnp.split(hidden, [tokens.shape[1]], 1)
 
     def feed_back(self, state: State, expected: CanvasHidden) -> State:

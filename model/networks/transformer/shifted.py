@@ -9,7 +9,7 @@ more than that token.
 The encoder and the denoiser share every weight, so the same pass can also encode clean tokens.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +85,7 @@ def arrange(
     count: Lengths,
     last: Int[Array, "batch 1"],
     mask: int,
+    kept: Int[Array, "batch packed"] | None = None,
 ) -> Shifted:
     """Lays out one pass, in which each canvas sees the clean text before it and no other canvas.
 
@@ -92,6 +93,7 @@ def arrange(
       clean: the clean tokens that follow the `start` tokens in the cache.
       count: how many of `clean` precede the first canvas. The rest are the clean canvases.
       last: the last token in the cache, or `mask` if the cache is empty.
+      kept: if given, the pass has only these of its places, which leaves out padding.
     """
     (batch, number, size), width = canvases.shape, clean.shape[1]
     offsets = count[:, None] + size * jnp.arange(number)
@@ -103,15 +105,16 @@ def arrange(
     masked, places = canvases == mask, jnp.arange(size)
     causal = masked.any(-1, keepdims=True) & (places <= masked.argmax(-1, keepdims=True))
 
-    def joined(of_clean: Array, of_canvases: Array) -> Int[Array, "batch length"]:
+    def joined(of_clean: Any, of_canvases: Any) -> Int[Array, "batch length"]:
         of_canvases = jnp.broadcast_to(of_canvases, canvases.shape).reshape(batch, -1)
-        return jnp.hstack([jnp.broadcast_to(of_clean, clean.shape), of_canvases])
+        whole = jnp.hstack([jnp.broadcast_to(of_clean, clean.shape), of_canvases])
+        return whole if kept is None else jnp.take_along_axis(whole, kept, 1)
 
     in_order = start[:, None] + jnp.arange(width)
     positions = joined(in_order, begins + places)
     first = joined(start[:, None], begins)[..., None]  # Where each token's segment starts.
     reach = joined(in_order, begins + jnp.where(causal, places, size))[..., None]
-    run, keys = np.repeat(np.arange(number + 1), [width] + [size] * number), positions[:, None]
-    sees = jnp.where(run[:, None] == run, keys <= reach, (run == 0) & (keys < first))
+    run, keys = joined(0, np.c_[1 : number + 1])[:, None], positions[:, None]
+    sees = jnp.where(run.mT == run, keys <= reach, (run == 0) & (keys < first))
     cached = jnp.minimum(first[..., 0], start[:, None])
     return Shifted(joined(clean, shifted), positions, sees, cached)

@@ -1,0 +1,54 @@
+"""Which records of its files a dataset uses."""
+
+import dataclasses
+
+import numpy as np
+
+from ...common.errors import UserError
+from ..store.source import BagzSource, EmptySplitError, Rows
+from ..task import Task
+from . import survey
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Selection:
+    """`CanvasDataset` describes the fields."""
+
+    training: bool
+    slice_start: int | None
+    slice_stop: int | None
+    random_slice: bool | None
+    holdout: float
+    task: Task
+
+    def __call__(self, source: BagzSource) -> Rows:
+        rows = self._split(source)
+        if self.is_sample(source):
+            # NumPy promises that this generator's numbers never change.
+            order = np.random.RandomState(0).permutation(len(rows))
+            chosen: Rows = np.asarray(rows)[np.sort(order[: self.slice_stop])]
+        else:
+            chosen = rows[self.slice_start : self.slice_stop]
+        if not len(chosen):
+            raise UserError(
+                f"The slice {self.slice_start}:{self.slice_stop} of {source.name}, which has "
+                f"{len(rows)} records, is empty."
+            )
+        return chosen
+
+    def is_sample(self, source: BagzSource) -> bool:
+        if self.training or self.slice_start is not None or self.slice_stop is None:
+            return False
+        is_split = source.is_split or bool(self.holdout)
+        return is_split if self.random_slice is None else self.random_slice
+
+    def _split(self, source: BagzSource) -> Rows:
+        if source.is_split or not self.holdout:
+            return range(len(source))
+        held_out = survey.held_out(source, range(len(source)), self.task, self.holdout)
+        if not len(rows := np.flatnonzero(held_out != self.training)):
+            raise EmptySplitError(
+                f"{source.name} has too few records to hold out {self.holdout:.0%} of them. Name "
+                "another file to score with --cfg.eval_ds.bagz_path."
+            )
+        return rows

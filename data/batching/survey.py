@@ -1,0 +1,85 @@
+"""Passes over all the records of a dataset. The cache folder keeps what they find."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tqdm
+
+from ...common.files import cached_array
+from ...common.shapes import Bool, Int
+from ...common.trees import Json
+from ..examples import Examples
+from ..store.source import Rows, Source, scan
+from ..store.writer import is_held_out
+from ..task import Task
+from ..tokenizing.admission import Admission
+from .canvases import begins_with
+
+
+class Lengths(NamedTuple):
+    """Each record's numbers of tokens."""
+
+    prompts: Int[np.ndarray, "records"]
+    answers: Int[np.ndarray, "records"]
+    shared: Int[np.ndarray, "records"]  # 1 if the prompt begins with the template's shared prefix.
+    thoughts: Int[np.ndarray, "records"]  # 1 if the record has a thought.
+
+    def take(self, rows: np.ndarray) -> "Lengths":
+        return Lengths(*(column[rows] for column in self))
+
+
+def lengths(source: Source, rows: Rows, task: Task, admission: Admission) -> Lengths:
+    """Checks and tokenizes every record."""
+    template = admission.prompt_template
+    prefix, tokenizer = template.shared_prefix, template.tokenizer
+
+    def measure(examples: Examples) -> np.ndarray:
+        encoded = admission.encode(examples)
+        columns = (
+            list(map(len, encoded.prompts)),
+            list(map(len, encoded.answers)),
+            [bool(prefix) and begins_with(prompt, prefix) for prompt in encoded.prompts],
+            list(map(bool, examples.thoughts or [""] * len(examples))),
+        )
+        return np.array(columns, np.int32).T
+
+    # The first records' tokens reveal a change that no name shows, such as another normaliser.
+    first = admission.encode(next(scan(source, task, rows)))
+    settings: Json = vars(template.prompt) | {"date": "", "chat": tokenizer.chat_template}
+    key = [tokenizer.fingerprint, settings, _digest(*first.prompts, *first.answers)]
+    return Lengths(*_of_each("admit", source, rows, task, measure, key).T)
+
+
+def prompt_keys(source: Source, rows: Rows, task: Task) -> Int[np.ndarray, "records"]:
+    return _of_each("index", source, rows, task, task.prompt_keys)
+
+
+def held_out(source: Source, rows: Rows, task: Task, share: float) -> Bool[np.ndarray, "records"]:
+    """Marks the records that `convert` would put in the evaluation split."""
+    return _of_each("split", source, rows, task, lambda x: is_held_out(task, x, share), share)
+
+
+def _of_each(
+    name: str,
+    source: Source,
+    rows: Rows,
+    task: Task,
+    measure: Callable[[Examples], np.ndarray],
+    key: Any = None,
+) -> np.ndarray:
+    def compute() -> np.ndarray:
+        parts = []
+        with tqdm.tqdm(desc=name, total=len(rows), unit=" records", delay=1) as bar:
+            for chunk in scan(source, task, rows):
+                parts.append(measure(chunk))
+                bar.update(len(chunk))
+        return np.concatenate(parts)
+
+    which = repr(rows) if isinstance(rows, range) else _digest(np.asarray(rows))
+    return cached_array(name, [source.content, which, repr(task), key], compute)
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"\n".join(array.tobytes() for array in arrays)).hexdigest()

@@ -1,0 +1,65 @@
+"""Refuses to leave out a column that may hold a part of the question.
+
+Such a column has sentences or a list that the example lacks, is named like an option of a
+multiple-choice question, or tells apart rows that have the same prompt and different answers.
+"""
+
+import re
+from typing import Any
+
+from .columns import RESPONSES, Columns
+from .formats.rows import FileError, Row
+
+_NEVER = ["q?id|idx|index|uu?id|no|split|unnamed.*|^", "explanation|rationale|reasoning|equation"]
+_NEVER += ["rejected", *(name for rank in RESPONSES for name in rank)]
+_NO_QUESTION = re.compile(f"(^|_)({'|'.join(_NEVER)})$")
+_LABELS = "source|url|licen[cs]e|authors?|meta(data)?|tags|keywords|category|subject|type|notes?"
+_LABEL = re.compile(f"(^|_)({_LABELS}|comments?)$")  # Words in these are no sign of a question.
+_OPTION = re.compile(r"(option|choice|op|ending)_?[a-j0-9]|[a-d]")
+_WORD = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{3}|[^\W\d]{2,}")
+_NEW_WORDS, _REMEMBERED = 4, 100_000
+_BY_CHANCE = 0.05  # In a large set, this share of the rows may differ in a column that is a label.
+
+
+class LeftOut:
+    """Watches the rows of one file, whose prompt's columns the user has not named."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._rows, self._told_apart = columns, 0, 0
+        self._first: dict[int, dict[Any, int]] = {}  # For each prompt, its first row's hashes.
+
+    def check(self, row: Row, prompt: list[str], answer: str) -> None:
+        marks: dict[Any, int] = {None: hash(answer or row.number)}
+        for key, value in zip(row.keys, row.values, strict=False):
+            if key in self._columns.roles or value is None or _NO_QUESTION.search(key):
+                continue
+            text = _text(value)
+            if prompt[-1].partition("\n\n")[0] in text and answer in text[-len(answer) - 30 :]:
+                continue  # It is the whole example again.
+            new = set(_WORD.findall(text.lower())) if not _LABEL.search(key) else set()
+            enough = 1 if isinstance(value, list) and len(value) > 1 else _NEW_WORDS
+            if len(new) >= enough:
+                new -= set(_WORD.findall("\n".join([*prompt, answer]).lower()))
+            if len(new) >= enough or _OPTION.fullmatch(key):
+                names = [name for name in row.keys if name == key or _OPTION.fullmatch(name)]
+                raise self._refusal(row, names, "may hold a part of the question")
+            marks[key] = hash(text)
+        first, self._rows = self._first.get(known := hash(tuple(prompt)), marks), self._rows + 1
+        if len(marks) > 1 and len(self._first) < _REMEMBERED:
+            self._first[known] = first
+        differing = [key for key in marks if first.get(key) != marks[key]]
+        self._told_apart += len(differing) > 1 and differing[0] is None  # So does the answer.
+        if self._told_apart > _BY_CHANCE * self._rows:
+            raise self._refusal(row, differing[1:], "tells apart rows that have the same prompt")
+
+    def _refusal(self, row: Row, names: list[str], reason: str) -> FileError:
+        prompt = [name for name in self._columns.prompt if name in row.keys]
+        add = f"To add it to the prompt, pass --prompt_column={','.join(prompt + names[:30])!r}. "
+        leave = f"To leave it out, pass --prompt_column={','.join(prompt)!r}"
+        advice = leave if self._columns.conversation else add + leave
+        return FileError(f"the column {names[0][:60]!r} {reason}. {advice}")
+
+
+def _text(value: Any) -> str:
+    inner = value.values() if isinstance(value, dict) else value
+    return "\n".join(map(_text, inner)) if isinstance(value, dict | list) else str(value)

@@ -1,0 +1,67 @@
+"""What a job takes from its data, and says about it, before the first step."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import SUMS, TINY_TEXT, opened, record_of, run, start_without_training, write_pairs
+
+from diffcanvas.training import data_checks
+from diffcanvas.training.cfg import building
+
+UNSIZED = [flag for flag in TINY_TEXT if "num_canvases" not in flag]
+
+
+def built(*flags):
+    fields = dict(str(flag).removeprefix("--cfg").lstrip(".").split("=", 1) for flag in flags)
+    return building.for_training(fields.pop("", None), fields)
+
+
+@pytest.mark.parametrize("choice", [0, 1])
+def test_long_records_are_refused_at_the_start_with_flags_that_work(tmp_path, capsys, choice):
+    pairs = [*SUMS, ("a" * 20, "1"), ("b" * 1024, "1"), ("c", "1" * 9)]
+    flags = [*TINY_TEXT, f"--cfg.aux.data={write_pairs(tmp_path / 'data', pairs, 0.4)}"]
+    flags += [f"--cfg.workdir={tmp_path}/run"]
+    with pytest.raises(ValueError, match="too long") as refusal:
+        run("train", *flags)
+    assert not (tmp_path / "run").exists()
+    recipe, settings = built(*flags, *re.findall("add: (.*)", str(refusal.value))[choice].split())
+    data_checks.admit(recipe, settings.links, list(recipe.evals.values()))
+    recipe.check_fit()
+    kept = len(recipe.train_ds.rows) + len(recipe.eval_ds.request().prompts)
+    assert kept == len(pairs) - 1 if choice == 0 else kept < len(pairs) - 1
+    assert capsys.readouterr().err.count("Skipped") <= 2
+
+
+def test_unset_sizes_come_from_the_data_and_stay_with_the_run(tmp_path, capsys):
+    data = write_pairs(tmp_path / "data", [*SUMS, ("long", "x" * 399)], 0)
+    flags = [*UNSIZED, f"--cfg.aux.data={data}", "--cfg.evals={}", f"--cfg.workdir={tmp_path}/run"]
+    start_without_training(*flags)
+    tokens = sum(len(prompt) + len(answer) + 2 for prompt, answer in SUMS) + 4 + 399 + 2
+    assert f"has 50 records and {tokens} tokens" in capsys.readouterr().err
+    assert record_of(tmp_path / "run").config["aux"]["num_canvases"] == 1.25 * 400 / 4
+    assert built(*flags)[0].model.objective.num_canvases == 125
+
+    again = f"--cfg.workdir={tmp_path}/run"
+    recipe, _ = built(again, "--cfg.aux.epochs=2.5")
+    assert recipe.num_train_steps == 16  # 125 records, in batches of 8.
+    assert recipe.schedules["learning_rate"](15) < recipe.schedules["learning_rate"](8)
+    assert "16 steps of 8 will see 128 records" in data_checks.describe(recipe)
+    assert "2.56 epochs" in data_checks.describe(recipe)
+    with pytest.raises(ValueError, match="either"):
+        built(again, "--cfg.aux.epochs=2", "--cfg.num_train_steps=3")
+
+
+def test_a_bare_file_is_not_both_trained_on_and_scored(tmp_path):
+    file = write_pairs(tmp_path / "data", [(f"a{i}", "b") for i in range(200)], 0) / "train.bagz"
+    flags = [*TINY_TEXT, f"--cfg.aux.data={file}", f"--cfg.workdir={tmp_path}/run"]
+    start_without_training(*flags)
+    for recipe in (built(*flags)[0], opened(tmp_path / "run").recipe):
+        trained, scored = recipe.train_ds.rows, recipe.eval_ds.sliced
+        assert 10 < len(scored) < 30
+        assert sorted([*trained, *scored]) == list(range(200))
+    slices = ["--cfg.train_ds.slice_start=50", "--cfg.eval_ds.slice_stop=50"]
+    recipe, _ = built(*flags[:-1], *slices, "--cfg.eval_ds.random_slice=True")
+    np.testing.assert_equal(
+        [recipe.eval_ds.sliced, recipe.train_ds.rows], [range(50), range(50, 200)]
+    )

@@ -1,0 +1,104 @@
+"""Fills in the settings that a config leaves to its data. The run's record keeps their values."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+from kauldron import konfig
+
+from ...common.errors import UserError
+from ...common.limits import DERIVED_ANSWER_TOKENS
+from ...common.ranges import Positive, check_value
+from ...common.trees import Json
+from ...data.batching.pipeline import CanvasDataset
+from ...workdir.record import Record
+from ..data_checks import batched_datasets, overlap
+from ..recipe import Recipe
+
+_HOLDOUT = 0.1  # As in `convert`.
+# Samplers stop at this size too, so it leaves room for an answer longer than any in training.
+_MARGIN, _FEWEST_TOKENS = 1.25, 256
+
+
+def keep_recorded(cfg: konfig.ConfigDict, run: Record) -> None:
+    """A config that leaves these settings unset asks for no change to its run."""
+    trained: Json = run.config["train_ds"]
+    if (
+        trained.get("bagz_path")
+        and "data" in cfg.get("aux", {})
+        and not cfg.train_ds.get("bagz_path")
+    ):
+        cfg.aux.data = trained["bagz_path"]
+    if cfg.train_ds.get("num_canvases", 1) is None:
+        set_canvases(cfg, trained["num_canvases"])
+    if trained.get("holdout") and not cfg.train_ds.get("holdout"):
+        _set_holdout(cfg, trained["holdout"])
+
+
+def choose_length(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:
+    """A flag for the number of steps replaces the epochs of a config or a record."""
+    if "num_train_steps" in flags and cfg.get("aux", {}).get("epochs") is not None:
+        if "aux.epochs" in flags:
+            raise UserError("Give either --cfg.aux.epochs or --cfg.num_train_steps.")
+        with cfg.aux.ignore_type():
+            cfg.aux.epochs = None
+
+
+def fill_next(cfg: konfig.ConfigDict, recipe: Recipe, *, is_new: bool) -> bool:
+    """Fills in one setting, and returns whether there was any. `recipe` is built from `cfg`."""
+    ds = recipe.train_ds
+    if is_new and _split_bare_file(cfg, ds, recipe.eval_ds):
+        return True
+    if ds.num_canvases is None:
+        set_canvases(cfg, canvases_for(recipe))
+        return True
+    if (epochs := cfg.get("aux", {}).get("epochs")) is not None:
+        check_value("cfg.aux.epochs", epochs, Positive)
+        records = int(ds.fits.sum()) if ds.skip_long else len(ds.sliced)
+        steps = math.ceil(round(epochs * records / ds.batch_size, 6))
+        cfg.num_train_steps = steps
+        return steps != recipe.num_train_steps
+    return False
+
+
+def canvases_for(recipe: Recipe) -> int:
+    longest = 0
+    for ds in batched_datasets(recipe).values():
+        answers = ds.lengths.answers
+        longest = max(longest, int(answers[answers <= DERIVED_ANSWER_TOKENS].max(initial=0)))
+    tokens = min(max(_MARGIN * (longest + 1), _FEWEST_TOKENS), DERIVED_ANSWER_TOKENS)
+    return math.ceil(tokens / recipe.train_ds.canvas_size)
+
+
+def _split_bare_file(cfg: konfig.ConfigDict, train: CanvasDataset, scored: object) -> bool:
+    """Keeps training and evaluation apart, if both name the same file and it has no splits."""
+    if not (isinstance(scored, CanvasDataset) and train.bagz_path) or scored.training:
+        return False
+    if scored.bagz_path != train.bagz_path or train.holdout or scored.holdout:
+        return False
+    if all(source.is_split for source in train.source.sources):
+        return False
+    in_order = dataclasses.replace(scored, random_slice=False)
+    if overlap(train, in_order):
+        _set_holdout(cfg, _HOLDOUT)
+    elif scored.random_slice:  # The slices keep them apart, which a random sample would not.
+        cfg.eval_ds.random_slice = False
+    else:
+        return False
+    return True
+
+
+def set_canvases(cfg: konfig.ConfigDict, count: int | None) -> None:
+    """Sets every `num_canvases` that is None. A `count` of None gives that for short answers."""
+    count = count or math.ceil(_FEWEST_TOKENS / cfg.train_ds.canvas_size)
+    if cfg.get("aux", {}).get("num_canvases", 1) is None:
+        cfg.aux.num_canvases = count
+    for node in (cfg.train_ds, cfg.get("eval_ds") or {}, cfg.model.objective):
+        if node.get("num_canvases", 1) is None:
+            node["num_canvases"] = count
+
+
+def _set_holdout(cfg: konfig.ConfigDict, share: float) -> None:
+    cfg.train_ds.holdout = share
+    if cfg.get("eval_ds") and cfg.eval_ds.get("bagz_path") == cfg.train_ds.get("bagz_path"):
+        cfg.eval_ds.holdout = share
