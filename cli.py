@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from diffcanvas.commands import process
 from diffcanvas.commands.arguments import split_overrides
-from diffcanvas.common.errors import UserError
+from diffcanvas.common.errors import UserError, explaining_a_full_disk
 
 _COMMANDS = {
     "train": "Start a run from a config, or continue one, and evaluate the last step.",
@@ -44,7 +44,7 @@ def run(argv: Sequence[str]) -> None:
     args.overrides = {"samplers": repr(samplers)} | overrides if samplers else overrides
     from diffcanvas.common import buckets
 
-    with buckets.explaining():
+    with buckets.explaining(), explaining_a_full_disk():
         args.run(args)
 
 

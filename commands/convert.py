@@ -3,6 +3,7 @@
 import argparse
 import collections
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -84,16 +85,15 @@ def write(
 
 def _by_split(args: argparse.Namespace) -> tuple[list[str], list[str], list[str]]:
     """Returns the files to train on, those to score, and those of any other held-out split."""
-    from ..data.importing.formats.rows import HELD_OUT
     from ..data.importing.formats.sources import expand
 
     files, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(x)) for x in files + held_out])
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
     reserved = set(map(os.path.realpath, held_out))
     if not (files := [file for file in files if os.path.realpath(file) not in reserved]):
         raise UserError("--eval names every file, so none is left to train on.")
-    names = {file: os.path.relpath(file, root).lower() for file in files}
-    tests = [file for file, name in names.items() if HELD_OUT.search(name) and "train" not in name]
+    names = {file: _split_named(os.path.relpath(file, root)) for file in files}
+    tests = [file for file in files if names[file]]
     if not (train := [file for file in files if file not in tests]):
         if args.eval_fraction == 1 or set(files) <= set(args.files):  # The user has chosen them.
             return files, held_out, []
@@ -106,13 +106,25 @@ def _by_split(args: argparse.Namespace) -> tuple[list[str], list[str], list[str]
     return train, held_out, [file for file in tests if file not in held_out]
 
 
+def _split_named(path: str) -> str:
+    """Returns the held-out split that the innermost telling part of a path names, or ""."""
+    from ..data.importing.formats.rows import HELD_OUT
+
+    for part in reversed(re.sub("(?<=[a-z])(?=[A-Z])", "_", path).lower().split("/")):
+        if re.search("(?<![a-z])train", part):
+            return ""
+        if found := HELD_OUT.search(part):
+            return found[0]
+    return ""
+
+
 def _marks_test_rows(task: "Task", files: Iterable[str]) -> bool:
     """Whether a `split` column marks any row. Only the files that have one are read to the end."""
     for file in files:
         for chunk in task.read(file, lambda message: None):
             if any(chunk.held_out):
                 return True
-            if not chunk.usage or "split" not in chunk.usage.seen:
+            if not chunk.usage or "split" not in chunk.usage.used.values():
                 break
     return False
 

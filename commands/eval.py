@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if args.follow:
         watching.wait_for_first_step(source.workdir, args.patience)
     trained = runs.open_run(args, source)
-    used = ["tracker", "num_train_steps"] if args.follow else ["tracker"]
+    used = ["tracker", "num_train_steps", "aux.epochs"] if args.follow else ["tracker"]
     session = runs.admit(args, trained, args.eval_names, args.examples, also_used=used)
     if args.follow:
         trained.follow(session, args.patience)

@@ -1,6 +1,10 @@
 """Errors for mistakes that the user can fix."""
 
+import contextlib
+import re
 from collections.abc import Iterator
+
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 class UserError(ValueError):
@@ -16,6 +20,20 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk() -> Iterator[None]:
+    """Bagz and safetensors raise no `OSError` for a failed write, so its text must tell."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not (cause := _NO_ROOM.search(str(error))):
+            raise
+        raise UserError(
+            f"A file could not be written: {cause[0]}. Free some disk space, or write to another "
+            "disk, and run the same command again."
+        ) from None
 
 
 def first_line(error: BaseException) -> str:

@@ -83,7 +83,7 @@ def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
         generated = str(folder).startswith(str(cache_folder()))
         source = f"generated {folder.name.partition('-')[0]}" if generated else absolute(folder)
         part = f"{_split(str(folder), training=ds.training)} of {ds.default_data!r}"
-    if ds.holdout and not part:
+    if any(map(ds.selection.splits, ds.source.sources)) and not part:
         part = "held-out records"
     if any(map(ds.selection.is_sample, ds.source.sources)):
         if len(ds.sliced) < sum(map(len, ds.source.sources)):

@@ -38,9 +38,15 @@ class Source:
     def config(self) -> Json:
         if self._file is None or self.workdir.checkpoints.steps():
             cfg = building.from_record(self.workdir, self.flags, _TRAINING_ONLY)
+            if "aux.epochs" in self.flags:  # `eval --follow` waits for the last step.
+                with contextlib.suppress(UserError):
+                    building.complete(cfg, self.workdir)
             return references.to_json(cfg)
         if self._fault:
             raise self._fault
+        if self._file.train_ds.get("bagz_path"):  # Score the untuned model as its run will be.
+            with contextlib.suppress(UserError):  # A command may have no use for that data.
+                building.complete(self._file, self.workdir)
         return references.to_json(self._file)
 
     def without_effect(self, used: Sequence[str], unused: Sequence[str] = ()) -> Iterator[str]:

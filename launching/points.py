@@ -59,6 +59,8 @@ def expand(
         flags = [f"--cfg={config}", *(f"--cfg.{field}={value}" for field, value in fields.items())]
         # The record still has the old length while a job that extends the run waits in a queue.
         length = f"--cfg.num_train_steps={cfg.num_train_steps}"
+        if aux.get("epochs") is not None and "num_train_steps" not in fields:
+            length = f"--cfg.aux.epochs={aux.epochs}"
         commands = {
             "train": ["train", *flags, "--cfg.evaluate_at_end=False"],
             "eval": ["eval", *flags, length, "--follow", f"--patience={_PATIENCE[cloud]}"],

@@ -67,10 +67,8 @@ def describe(recipe: Recipe) -> str:
         f"{ds.batch_size:,} will see {drawn:,} records and about {seen:,.0f} tokens, which is "
         f"{drawn / records:,.2f} epochs."
     )
-    if ds.holdout:
-        text += (
-            f"\nA bare file has no splits, so about {ds.holdout:.0%} of it is held out to score."
-        )
+    if ds.split_files:
+        text += "\nA bare file has no splits, so about a tenth of it is held out to score."
     if ds.batch_by_length:
         shapes = len(ds.batcher.collator.shapes)
         text += f"\nBatches have {shapes} {'shapes' if shapes > 1 else 'shape'} to compile."

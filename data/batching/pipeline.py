@@ -14,7 +14,7 @@ from kauldron import kd
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, TooLongError
-from ...common.ranges import Count, Integer, Seed, Share, Whole, check_fields, check_value
+from ...common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
 from ..examples import Examples
 from ..store import mixture
 from ..store.mixture import MixedSource
@@ -54,7 +54,8 @@ class CanvasDataset(kd.data.Pipeline):
       slice_start, slice_stop: use only `records[start:stop]`. A mixture slices each dataset.
       random_slice: in evaluation, a `slice_stop` without a `slice_start` takes a fixed random
         sample of that size. By default it does so in a split, but not in a bare Bagz file.
-      holdout: splits a bare Bagz file as `convert` would, with this share for evaluation.
+      split_files: the fingerprints of bare Bagz files of which a tenth is held out for evaluation.
+        A job sets this if it would otherwise score records that it trains on.
       prompt_template: the prompt, with `{text}` where a record's input goes. If it is None, the
         input is the user's turn in the tokenizer's chat template.
       system_prompt: the chat template's system turn, if any.
@@ -93,7 +94,7 @@ class CanvasDataset(kd.data.Pipeline):
     default_data: Any = None
     batch_by_length: bool = False
     random_slice: bool | None = None
-    holdout: Share = 0.0
+    split_files: Sequence[str] = ()
     template_variables: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """Which records of its files a dataset uses."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class Selection:
     slice_start: int | None
     slice_stop: int | None
     random_slice: bool | None
-    holdout: float
+    split_files: Sequence[str]
     task: Task
 
     def __call__(self, source: BagzSource) -> Rows:
@@ -39,16 +40,19 @@ class Selection:
     def is_sample(self, source: BagzSource) -> bool:
         if self.training or self.slice_start is not None or self.slice_stop is None:
             return False
-        is_split = source.is_split or bool(self.holdout)
+        is_split = source.is_split or self.splits(source)
         return is_split if self.random_slice is None else self.random_slice
 
+    def splits(self, source: BagzSource) -> bool:
+        return bool(self.split_files) and source.fingerprint in self.split_files
+
     def _split(self, source: BagzSource) -> Rows:
-        if source.is_split or not self.holdout:
+        if source.is_split or not self.splits(source):
             return range(len(source))
-        held_out = survey.held_out(source, range(len(source)), self.task, self.holdout)
+        held_out = survey.held_out(source, range(len(source)), self.task)
         if not len(rows := np.flatnonzero(held_out != self.training)):
             raise EmptySplitError(
-                f"{source.name} has too few records to hold out {self.holdout:.0%} of them. Name "
+                f"{source.name} has too few records to hold out a tenth of them. Name "
                 "another file to score with --cfg.eval_ds.bagz_path."
             )
         return rows

@@ -12,7 +12,7 @@ from ...common.shapes import Bool, Int
 from ...common.trees import Json
 from ..examples import Examples
 from ..store.source import Rows, Source, scan
-from ..store.writer import is_held_out
+from ..store.writer import split_keys
 from ..task import Task
 from ..tokenizing.admission import Admission
 from .canvases import begins_with
@@ -56,9 +56,10 @@ def prompt_keys(source: Source, rows: Rows, task: Task) -> Int[np.ndarray, "reco
     return _of_each("index", source, rows, task, task.prompt_keys)
 
 
-def held_out(source: Source, rows: Rows, task: Task, share: float) -> Bool[np.ndarray, "records"]:
-    """Marks the records that `convert` would put in the evaluation split."""
-    return _of_each("split", source, rows, task, lambda x: is_held_out(task, x, share), share)
+def held_out(source: Source, rows: Rows, task: Task) -> Bool[np.ndarray, "records"]:
+    """Marks a tenth of the records. `convert` may have split by these keys, so they are mixed."""
+    keys = _of_each("split", source, rows, task, lambda chunk: split_keys(task, chunk))
+    return keys * np.uint64(0x9E3779B97F4A7C15) < 2**64 // 10
 
 
 def _of_each(

@@ -1,6 +1,7 @@
 """Finds a file's prompt and response columns by name. An ambiguous choice is an error."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
@@ -10,7 +11,7 @@ from .formats.rows import Row, column_advice, column_key, listed
 
 # The second tuple's names are used only if the file has none from the first. For example, next to
 # a `prompt` column, a `source` column only says where the row came from.
-_PROMPTS = (
+PROMPTS = (
     ("prompt", "question", "instruction", "input", "inputs", "query", "problem"),
     ("source", "src", "text", "context", "document", "article", "dialogue", "conversation", "user"),
 )
@@ -19,7 +20,8 @@ RESPONSES = (
     ("reference", "references", "responses", "outputs", "tgt", "summary", "assistant"),
     ("chosen", "answerkey", "answer_key"),
 )
-CHOICES = ("choices", "options")
+CHOICES = ("choices", "options", "endings")
+OPTION = re.compile(r"(option|choice|op|ending|answer|sol)_?[a-j0-9]|[a-d]")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _CONTEXT = dict.fromkeys(_SYSTEMS, "system") | {"history": "earlier turns"}
@@ -92,7 +94,7 @@ class Wanted:
         if named := self._named_prompts(keys):
             return [name for name in named[:1] if name in keys]
         free = [key for key in keys if not self.response or key != column_key(self.response)]
-        found = _best(free, self.features[0], _PROMPTS)
+        found = _best(free, self.features[0], PROMPTS)
         # Alpaca's `input` is what the instruction is about.
         return [name for name in found if name != "input" or "instruction" not in found]
 

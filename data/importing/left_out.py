@@ -7,16 +7,14 @@ multiple-choice question, or tells apart rows that have the same prompt and diff
 import re
 from typing import Any
 
-from .columns import RESPONSES, Columns
+from .columns import OPTION, PROMPTS, RESPONSES, Columns
 from .formats.rows import FileError, Row
 
-_NEVER = ["q?id|idx|index|uu?id|no|split|unnamed.*|^", "explanation|rationale|reasoning|equation"]
-_NEVER += ["rejected", *(name for rank in RESPONSES for name in rank)]
-_NO_QUESTION = re.compile(f"(^|_)({'|'.join(_NEVER)})$")
+_IDS = "q?id|idx|index|uu?id|no|split|unnamed.*|canary|^"
+_NO_QUESTION = re.compile(f"(^|_)({_IDS}|explanation|rationale|reasoning|solution|rejected)$")
 _LABELS = "source|url|licen[cs]e|authors?|meta(data)?|tags|keywords|category|subject|type|notes?"
-_LABEL = re.compile(f"(^|_)({_LABELS}|comments?)$")  # Words in these are no sign of a question.
-_OPTION = re.compile(r"(option|choice|op|ending)_?[a-j0-9]|[a-d]")
-_WORD = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{3}|[^\W\d]{2,}")
+_LABEL = re.compile(f"(^|_)({_LABELS}|comments?|equation)$")  # Their words prove nothing.
+_WORD = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{3}|\w(?:\S{0,99}\w)?")
 _NEW_WORDS, _REMEMBERED = 4, 100_000
 _BY_CHANCE = 0.05  # In a large set, this share of the rows may differ in a column that is a label.
 
@@ -26,22 +24,23 @@ class LeftOut:
 
     def __init__(self, columns: Columns) -> None:
         self._columns, self._rows, self._told_apart = columns, 0, 0
+        self._read = {name.partition(".")[0] for name in columns.roles}.union(*RESPONSES)
         self._first: dict[int, dict[Any, int]] = {}  # For each prompt, its first row's hashes.
 
     def check(self, row: Row, prompt: list[str], answer: str) -> None:
         marks: dict[Any, int] = {None: hash(answer or row.number)}
         for key, value in zip(row.keys, row.values, strict=False):
-            if key in self._columns.roles or value is None or _NO_QUESTION.search(key):
+            if key.partition(".")[0] in self._read or value is None or _NO_QUESTION.search(key):
                 continue
             text = _text(value)
             if prompt[-1].partition("\n\n")[0] in text and answer in text[-len(answer) - 30 :]:
                 continue  # It is the whole example again.
             new = set(_WORD.findall(text.lower())) if not _LABEL.search(key) else set()
-            enough = 1 if isinstance(value, list) and len(value) > 1 else _NEW_WORDS
+            enough = 1 if key in PROMPTS[1] or (type(value) is list and value[1:]) else _NEW_WORDS
             if len(new) >= enough:
                 new -= set(_WORD.findall("\n".join([*prompt, answer]).lower()))
-            if len(new) >= enough or _OPTION.fullmatch(key):
-                names = [name for name in row.keys if name == key or _OPTION.fullmatch(name)]
+            if len(new) >= enough or OPTION.fullmatch(key):
+                names = [name for name in row.keys if name == key or OPTION.fullmatch(name)]
                 raise self._refusal(row, names, "may hold a part of the question")
             marks[key] = hash(text)
         first, self._rows = self._first.get(known := hash(tuple(prompt)), marks), self._rows + 1

@@ -14,10 +14,12 @@ from .formats.headers import rows_of
 from .formats.rows import Content, File, FileError, Row, Usage, column_key
 from .formats.streams import NOT_UTF_8, plain_name
 from .left_out import LeftOut
-from .values import answers_of, choices_of, first_number, label_of, text_of
+from .values import answers_of, first_number, label_of, part_of, text_of
 
 _ROWS_TO_CHOOSE_FROM = 20
+_KEPT_IF = ("label", "kto_tag", "weight")  # In most files, a `label` of 0 is only a class.
 # Matches a table cell that holds serialized chat turns or SQuAD answers.
+_LIST = re.compile(r"""[\[{]\s*["'\[{\]]|\[[\d, .]+\]$""")
 _TURNS = r"""\[\s*\{\s*["'](role|from|content)["']"""
 _STRUCTURE = re.compile(rf"""\s*({_TURNS}|\{{\s*["'](text["']: *(\[|array)|answer_start))""")
 
@@ -68,12 +70,10 @@ def _rows(content: Content, wanted: Wanted) -> Iterator[Row]:
 
 
 def _with_inner_fields(row: Row) -> Row:
-    """Flattens each object in a row into columns named `column.field`."""
-    fields: list[tuple[str, Any]] = []
-    for key, value in zip(row.keys, row.values, strict=False):
-        inner = value.items() if isinstance(value, dict) else ()
-        fields += [(key, value), *((f"{key}.{column_key(name)}", x) for name, x in inner)]
-    return row._replace(keys=[key for key, _ in fields], values=[value for _, value in fields])
+    """Adds the fields of each object in a row as columns named `column.field`."""
+    objects = (x for x in zip(row.keys, row.values, strict=False) if isinstance(x[1], dict))
+    inner = {f"{key}.{column_key(name)}": x for key, each in objects for name, x in each.items()}
+    return row._replace(keys=[*row.keys, *inner], values=[*row.values, *inner.values()])
 
 
 def _choose(content: Content, wanted: Wanted) -> tuple[Columns, list[Row], Iterator[Row]]:
@@ -103,10 +103,11 @@ class _Reader:
     def read(self, row: Row) -> list[Pair]:
         if row.fault:
             raise UserError(row.fault)
-        fields, labels = self._fields(row), {"label", "kto_tag"} - self._columns.roles.keys()
-        is_kto = self._wanted.need_answers and self._wanted.response in ("", "completion")
-        if is_kto and str(row.get(row.first_of(sorted(labels)))).lower() == "false":
-            self._usage.note("Left out the rows whose label is false, as KTO's rejected answers.")
+        fields, completes = self._fields(row), self._columns.response == "completion"
+        marks = {x: str(row.get(x)).lower() for x in _KEPT_IF if x in row.keys and x not in fields}
+        marks = {k: x for k, x in marks.items() if k != "label" or x == "false" or completes}
+        if self._wanted.need_answers and not {"false", "0", "0.0"}.isdisjoint(marks.values()):
+            self._usage.note("Left out the rows that are marked as rejected, as in KTO.")
             return []
         turns, others = self._prompt(fields), list[str]()
         if column := self._columns.response:
@@ -135,7 +136,7 @@ class _Reader:
             if fields.get(name) is None:
                 raise UserError(f"the {name!r} is missing")
         for name, text in fields.items() if row.flat else ():
-            is_list = name in (*CHOICES, "history") and (text or "").startswith(("[", "{"))
+            is_list = name in (*CHOICES, "history", "answers") and _LIST.match(text or "")
             if is_list or _STRUCTURE.match(text or ""):
                 fields[name] = parse_cell(text, name)
         return fields
@@ -160,14 +161,9 @@ class _Reader:
             if other := next((x for x in names if x != main and fields.get(x)), None):
                 raise UserError(f"the {main!r} is a list of turns, so the {other!r} has no place")
             return read_turns(fields[main], main, self._usage)
-        parts = []
-        for name in (name for name in names if fields.get(name) is not None):
-            lines = fields[name]
-            if name in CHOICES and (choices := choices_of(lines, name)):
-                lines = list(choices.values())
-            elif not isinstance(lines, list) or (name == main and not self._wanted.prompt):
-                lines = [lines]
-            parts.append("\n".join(text_of(line, name) for line in lines))
+        if not (self._wanted.prompt or isinstance(fields[main], str | dict)):
+            fields[main] = text_of(fields[main], main)  # A list is a prompt only if it is named.
+        parts = [part_of(fields[x], x, main) for x in names if fields.get(x) is not None]
         if not (text := "\n\n".join(part for part in parts if part.strip())):
             raise UserError(f"the {main!r} is empty")
         return [Marked(Turn("user", text))]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...common.errors import UserError
 from ..conversations import MEDIA, TEXT_PARTS, text_of_part
-from .columns import CHOICES
+from .columns import CHOICES, OPTION
 from .formats.rows import FileError, Row
 
 
@@ -19,7 +19,19 @@ def text_of(value: Any, name: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def choices_of(value: Any, name: str) -> dict[str, str]:
+def part_of(value: Any, name: str, main: str) -> str:
+    """Returns what a column adds to a prompt. `main` is the prompt's first column."""
+    if name.rpartition(".")[2] in CHOICES and (choices := _choices(value, name)):
+        return "\n".join(choices.values())
+    if isinstance(value, dict):
+        raise UserError(f"the {name!r} is an object. Name its fields, as in COLUMN.FIELD")
+    if isinstance(value, list):
+        return "\n".join(part_of(each, name, name) for each in value)
+    is_option = OPTION.fullmatch(name) and not OPTION.fullmatch(main) and value != ""
+    return f"{name[-1].upper()}. {text_of(value, name)}" if is_option else text_of(value, name)
+
+
+def _choices(value: Any, name: str) -> dict[str, str]:
     """Returns a question's options as lines, by their labels, which are letters by default."""
     pairs: Any = value.items() if isinstance(value, dict) else ()
     if isinstance(value, dict) and all(isinstance(value.get(x), list) for x in ("label", "text")):
@@ -44,7 +56,7 @@ def first_number(head: list[Row], response: str | None) -> int | None:
 
 def label_of(answer: Any, fields: dict[str, Any], first: int | None) -> Any:
     """Replaces the number of a choice by its label."""
-    labels = [label for name in CHOICES for label in choices_of(fields.get(name), name)]
+    labels = [label for name in CHOICES for label in _choices(fields.get(name), name)]
     if first is None or not labels or str(answer) in labels or not str(answer).isdecimal():
         return answer
     if not 0 <= (index := int(str(answer)[:9]) - first) < len(labels):
@@ -62,6 +74,8 @@ def answers_of(value: Any, name: str, is_named: bool) -> list[str]:
         # SQuAD has both `{"text": [...]}` and `[{"text": ...}]`.
         texts = (x["text"] if isinstance(x["text"], list) else [x["text"]] for x in objects)
         each = [text for some in texts for text in some]
+    elif objects and isinstance(objects[0].get("aliases"), list) and is_plural:  # As in TriviaQA.
+        each = [objects[0].get("value"), *objects[0]["aliases"]]
     elif objects:
         return [json.dumps(value, ensure_ascii=False, default=_plain)]
     elif isinstance(value, list) and not (is_named or is_plural):

@@ -14,7 +14,7 @@ from etils import epath
 from ...common import files, lock
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES, check_length
-from ...common.shapes import Bool, Int
+from ...common.shapes import Int
 from ..examples import Examples
 from ..task import Task
 from . import manifest, records
@@ -89,7 +89,8 @@ def _write_shards(
             for split in names
         }
         for chunk, fraction in ((chunk, share) for chunks, share in parts for chunk in chunks):
-            held_out = is_held_out(task, chunk, fraction) | np.array(chunk.held_out or False)
+            held_out = (split_keys(task, chunk) >> np.uint64(11)) < fraction * 2**53
+            held_out |= np.array(chunk.held_out or False)
             for i, split in enumerate(np.where(held_out, "eval", "train").tolist()):
                 features = dict(
                     zip(task.features, (chunk.inputs[i], chunk.answers[i]), strict=True)
@@ -108,13 +109,13 @@ def _write_shards(
     }, sorted(lists)
 
 
-def is_held_out(task: Task, chunk: Examples, fraction: float) -> Bool[np.ndarray, "examples"]:
-    """Splits by a hash of the first user turn, which keeps a conversation within one split."""
+def split_keys(task: Task, chunk: Examples) -> Int[np.ndarray, "examples"]:
+    """Hashes the first user turn, which keeps a conversation within one split."""
     inputs = chunk.inputs
     if chunk.earlier:
         turns = map(chunk.turns, range(len(chunk)))
         inputs = [next(turn.content for turn in each if turn.role == "user") for each in turns]
-    return (task.split_keys(inputs) >> np.uint64(11)) < fraction * 2**53
+    return task.split_keys(inputs)
 
 
 def _lists(chunk: Examples, index: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from .template import Prompt, Template, Trim, trimmed
 from .tokenizer import Tokenizer
 
 ENOUGH_TO_REFUSE = 2 * MAX_INPUT_TOKENS  # Tokenizing a conversation may stop at this length.
-_TEXT, _THOUGHT = "\ue000text\ue000", "\ue000thought\ue000"
+_TEXT, _THOUGHT, _QUESTION = (f"\ue000{name}\ue000" for name in ("text", "thought", "question"))
 _PROBE = " \n A 'b' <c> & \"d\"\n\n{é}\t"
 _REMEDY = "Write the prompt out in the datasets' prompt_template instead."
 _RESERVED = ("messages", "add_generation_prompt")
@@ -142,7 +142,8 @@ def _trim_of(rendered: Callable[[str], str]) -> Trim | None:
 
 def _reply_fields(tokenizer: Tokenizer, prompt: Prompt) -> dict[str, Any]:
     """Finds what a rendered conversation has between the prompt and the end of the answer."""
-    opening, question = prompt.template.replace("{text}", "a"), [Turn("user", "a")]
+    opening = _QUESTION + prompt.template.partition("{text}")[2]
+    question = [Turn("user", _QUESTION)]
 
     def answered(text: str, thought: str = "") -> str:
         thoughts = dict.fromkeys(THOUGHT_KEYS, thought) if thought else {}
@@ -152,7 +153,8 @@ def _reply_fields(tokenizer: Tokenizer, prompt: Prompt) -> dict[str, Any]:
         """Returns the turn with `{text}` for its answer, and the control token that ends it."""
         before, _, after = whole.partition(_TEXT)
         # Some templates open a new turn in another way than they show a finished one.
-        before = before.removeprefix(opening) if before.startswith(opening) else ""
+        _, found, before = before.rpartition(opening)
+        before = before if found else ""
         controls = (name for name in tokenizer.controls if name in after)
         end = min(controls, key=lambda name: (after.index(name), -len(name)), default="")
         return before + "{text}" + (after.partition(end)[0] if end else ""), end

@@ -12,6 +12,7 @@ _BOXED = re.compile(r"\\(boxed|fbox)\b")
 _LATEX_WORDS = re.compile(r"\\(text\w*|math\w+|mbox|operatorname|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
 _HAN = re.compile(r"[\u2e80-\uffff]+")  # These scripts put no space between a word and a number.
 _WORD = re.compile(rf"[^\W\d_]{{2}}([^\W\d_]| +\w)|[a-zA-Z]: |{_HAN.pattern}")
+_CODE = re.compile(r"[0-9]+(-[0-9]+)+|[0-9]+(/[0-9]+){2}")  # A date or a code is no subtraction.
 _SECONDS = 5
 
 
@@ -24,6 +25,9 @@ def same_final_answer(prediction: str, reference: str) -> bool:
     import math_verify
 
     found, expected = _parsed(prediction), _parsed(reference)
+    if found and expected and re.fullmatch(r"[^\W\d_]{2,}", word := str(expected[-1]).lower()):
+        # As a product of letters, "on" would equal "no".
+        return re.sub(r"\\\w+|\W", "", str(found[-1])).lower() == word
     return math_verify.verify(list(expected), list(found), timeout_seconds=_timeout())
 
 
@@ -44,8 +48,11 @@ def final_answer(text: str) -> str | None:
 def _parsed(text: str) -> tuple[Any, ...]:
     import math_verify
 
-    answer = split_thought(text).answer.strip()
+    answer = re.sub("</?answer>", " ", split_thought(text).answer).strip()
+    answer = re.sub(r"\u2212\$?|(?<!\S)-\$(?=\d)", "-", answer)
     answer = (_after_hashes(answer) or answer).strip("* ")
+    if _CODE.fullmatch(answer):
+        return (answer,)
     found = []
     if _BOXED.search(answer) or not _is_formula(answer):
         found = math_verify.parse(_HAN.sub(r" \g<0> ", answer), parsing_timeout=_timeout())
@@ -56,9 +63,9 @@ def _parsed(text: str) -> tuple[Any, ...]:
 
 
 def _after_hashes(text: str) -> str:
-    """A heading has words, and text below it."""
-    found = (x[1] for x in _HASHES.finditer(text) if x.end() == len(text) or _is_formula(x[1]))
-    return ["", *found][-1].strip()
+    """A heading has words and text below it, or comes before a box."""
+    marks = [x for x in _HASHES.finditer(text) if x.end() == len(text) or _is_formula(x[1])]
+    return marks[-1][1].strip() if marks and not _BOXED.search(text, marks[-1].end()) else ""
 
 
 def _is_formula(text: str) -> bool:

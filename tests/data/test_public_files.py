@@ -100,6 +100,12 @@ READ = {
         [("a", "b")],
     ),
     "several references": ("id,prompt,response\n1,a,b\n2,a,c\n", [("a", "b"), ("a", "c")]),
+    "pandas": (
+        '{"prompt": {"0": "a", "2": "c"}, "response": {"0": "b", "2": "d"}}',
+        [("a", "b"), ("c", "d")],
+    ),
+    "aliases": (lines({"question": "a", "answer": {"aliases": ["c"], "value": "b"}}), [("a", "b")]),
+    "rejected rows": ("prompt,completion,label,weight\na,b,1,1\nc,d,0,1\ne,f,1,0\n", [("a", "b")]),
     "utf-16": (FRENCH.encode("utf-16"), [("Où ça?", "À l'école")]),
 }  # fmt: skip
 
@@ -136,8 +142,11 @@ def test_flags_name_nested_rows_and_columns_with_no_header(tmp_path, content, fl
     ("content", "first"),
     [
         (lines({"question": "Q", "story": STORY, "answer": "9"}), (f"Q\n\n{STORY}", "9")),
-        (lines({"question": "Q", "endings": ["up", "on"], "answer": "up"}), ("Q\n\nup\non", "up")),
-        ("question,A,B,answer\nQ,1,2,B\n", ("Q\n\n1\n\n2", "B")),
+        (lines({"question": "Q", "hints": ["up", "on"], "answer": "up"}), ("Q\n\nup\non", "up")),
+        ("question,A,B,answer\nQ,1,2,B\n", ("Q\n\nA. 1\n\nB. 2", "B")),
+        ("question,answer0,answer1,output\nQ,x,y,1\n", ("Q\n\n0. x\n\n1. y", "1")),
+        (lines({"question": "Sum", "values": [3, 4], "answer": 7}), ("Sum\n\n3\n4", "7")),
+        ("instruction,text,output\nTranslate,yes,oui\n", ("Translate\n\nyes", "oui")),
         ("prompt,Into Language,response\nyes,de,ja\nyes,fr,oui\n", ("yes\n\nde", "ja")),
         ("instruction,input,type,output\na,b,x,c\na,b,y,d\n", ("a\n\nb\n\nx", "c")),
         (lines({"prompt": "a", "output": ["b", "c"]}), ("a", "b")),
@@ -249,6 +258,14 @@ def test_no_held_out_file_of_a_folder_is_trained_on(tmp_path, capsys):
     (tmp_path / "set/train/0.csv").unlink()
     with pytest.raises(ValueError, match=r"every file is a test split.*--eval_fraction=1"):
         run("convert", tmp_path / "set", f"--out={tmp_path}/other")
+
+
+@pytest.mark.parametrize("name", ["training/test", "constraint_test", "myTest", "testmini"])
+def test_a_test_file_is_known_by_the_innermost_word_of_its_path(tmp_path, name):
+    for each in ("train", name):
+        (path := tmp_path / "f" / f"{each}.csv").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"prompt,response\n{each},b")
+    assert convert(tmp_path, None) == [("train", "b")]
 
 
 def test_only_whole_copies_are_called_duplicates(tmp_path, capsys):

@@ -1,8 +1,10 @@
+import contextlib
 import dataclasses
 import itertools
 import json
 import random
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 from helpers import (
     COMMAND,
     ONE_EVALUATOR,
+    REFERENCE,
     TINY,
     TINY_TEXT,
     flip,
@@ -413,3 +416,20 @@ def test_evaluators_with_datasets_of_their_own_score_those(sums_data):
     whole, some, again = Session([first, *others]).requests.values()
     assert (len(some.examples), some is again) == (3, True)
     assert len(whole.examples) > 3
+
+
+@pytest.mark.parametrize("command", ["convert", "export"])
+def test_a_full_disk_gives_a_message_and_leaves_nothing(tmp_path, command):
+    if command == "convert":
+        rows = (f"{random.Random(i).random()},b" for i in range(5000))
+        (tmp_path / "f").write_text("\n".join(["prompt,response", *rows]))
+        arguments = [tmp_path / "f"]
+    else:
+        arguments = ["--cfg=text", f"--cfg.aux.checkpoint={REFERENCE}", "--cfg.aux.tokenizer=cells"]
+        arguments += [f"--cfg.workdir={tmp_path}/run", "--step=0"]
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with contextlib.ExitStack() as stack, pytest.raises(UserError, match="Free some disk space"):
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, usual)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, usual[1]))
+        run(command, *arguments, f"--out={tmp_path}/out")
+    assert not (tmp_path / "out").exists()

@@ -2,10 +2,11 @@
 
 import re
 
-import numpy as np
 import pytest
 from helpers import SUMS, TINY_TEXT, opened, record_of, run, start_without_training, write_pairs
 
+from diffcanvas.inference.run import Run
+from diffcanvas.inference.source import Source
 from diffcanvas.training import data_checks
 from diffcanvas.training.cfg import building
 
@@ -52,16 +53,28 @@ def test_unset_sizes_come_from_the_data_and_stay_with_the_run(tmp_path, capsys):
         built(again, "--cfg.aux.epochs=2", "--cfg.num_train_steps=3")
 
 
-def test_a_bare_file_is_not_both_trained_on_and_scored(tmp_path):
-    file = write_pairs(tmp_path / "data", [(f"a{i}", "b") for i in range(200)], 0) / "train.bagz"
-    flags = [*TINY_TEXT, f"--cfg.aux.data={file}", f"--cfg.workdir={tmp_path}/run"]
+@pytest.fixture
+def bare_file(tmp_path):
+    """It is a training split, from which `convert`'s own hash would hold nothing more out."""
+    return write_pairs(tmp_path / "data", [(f"a{i}", "b") for i in range(300)]) / "train.bagz"
+
+
+def test_a_bare_file_is_not_both_trained_on_and_scored(tmp_path, bare_file):
+    flags = [*TINY_TEXT, f"--cfg.aux.data={bare_file}", f"--cfg.workdir={tmp_path}/run"]
+    fields = dict(flag.removeprefix("--cfg.").split("=", 1) for flag in flags[1:])
+    untuned = Run(Source("text", fields), 0).recipe
     start_without_training(*flags)
-    for recipe in (built(*flags)[0], opened(tmp_path / "run").recipe):
+    for recipe in (untuned, built(*flags)[0], opened(tmp_path / "run").recipe):
         trained, scored = recipe.train_ds.rows, recipe.eval_ds.sliced
-        assert 10 < len(scored) < 30
-        assert sorted([*trained, *scored]) == list(range(200))
-    slices = ["--cfg.train_ds.slice_start=50", "--cfg.eval_ds.slice_stop=50"]
-    recipe, _ = built(*flags[:-1], *slices, "--cfg.eval_ds.random_slice=True")
-    np.testing.assert_equal(
-        [recipe.eval_ds.sliced, recipe.train_ds.rows], [range(50), range(50, 200)]
-    )
+        assert 10 < len(scored) < 35
+        assert sorted([*trained, *scored]) == list(range(len(recipe.train_ds.source)))
+    other = opened(tmp_path / "run", **{"aux.data": str(bare_file.with_name("eval.bagz"))}).recipe
+    assert len(other.eval_ds.sliced) == len(other.eval_ds.source)
+
+
+def test_slices_that_part_a_bare_file_stay_apart_on_a_resume(tmp_path, bare_file):
+    flags = [*TINY_TEXT, f"--cfg.aux.data={bare_file}", f"--cfg.workdir={tmp_path}/run"]
+    flags += ["--cfg.train_ds.slice_start=50", "--cfg.eval_ds.slice_stop=50"]
+    start_without_training(*flags, "--cfg.eval_ds.random_slice=True")
+    recipe, _ = built(*flags, "--cfg.eval_ds.random_slice=True")
+    assert (recipe.eval_ds.sliced, recipe.train_ds.rows[0]) == (range(50), 50)

@@ -18,6 +18,7 @@ from ...workdir import record
 from ...workdir.folder import Workdir
 from ...workdir.record import Record, Settings
 from .. import data_checks, warm_start
+from ..logs.messages import say
 from ..recipe import Recipe
 from . import files, from_data, overrides, references
 
@@ -118,8 +119,12 @@ def build(config: Json, workdir: Workdir) -> Recipe:
 def for_planning(cfg: konfig.ConfigDict) -> Recipe:
     """Returns a trainer to measure. It fetches no weights, and a tokenizer only to measure data."""
     if cfg.train_ds.get("num_canvases", 1) is None:
-        recipe = _recipe(cfg) if cfg.train_ds.get("bagz_path") else None
-        from_data.set_canvases(cfg, from_data.canvases_for(recipe) if recipe else None)
+        count = None
+        try:
+            count = from_data.canvases_for(_recipe(cfg)) if cfg.train_ds.get("bagz_path") else None
+        except UserError as error:
+            say(f"Planning for short answers, since the data cannot be measured: {error}")
+        from_data.set_canvases(cfg, count)
     config = references.to_json(cfg)
     for ds in (config.get("train_ds"), config.get("eval_ds")):
         if ds and "tokenizer" in ds and not ds.get("special_tokens"):

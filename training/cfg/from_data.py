@@ -15,7 +15,6 @@ from ...workdir.record import Record
 from ..data_checks import batched_datasets, overlap
 from ..recipe import Recipe
 
-_HOLDOUT = 0.1  # As in `convert`.
 # Samplers stop at this size too, so it leaves room for an answer longer than any in training.
 _MARGIN, _FEWEST_TOKENS = 1.25, 256
 
@@ -31,8 +30,8 @@ def keep_recorded(cfg: konfig.ConfigDict, run: Record) -> None:
         cfg.aux.data = trained["bagz_path"]
     if cfg.train_ds.get("num_canvases", 1) is None:
         set_canvases(cfg, trained["num_canvases"])
-    if trained.get("holdout") and not cfg.train_ds.get("holdout"):
-        _set_holdout(cfg, trained["holdout"])
+    if trained.get("split_files"):
+        _set_split_files(cfg, trained["split_files"])
 
 
 def choose_length(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:
@@ -47,13 +46,15 @@ def choose_length(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:
 def fill_next(cfg: konfig.ConfigDict, recipe: Recipe, *, is_new: bool) -> bool:
     """Fills in one setting, and returns whether there was any. `recipe` is built from `cfg`."""
     ds = recipe.train_ds
-    if is_new and _split_bare_file(cfg, ds, recipe.eval_ds):
+    if _keep_apart(cfg, ds, recipe.eval_ds, is_new):
         return True
     if ds.num_canvases is None:
         set_canvases(cfg, canvases_for(recipe))
         return True
     if (epochs := cfg.get("aux", {}).get("epochs")) is not None:
         check_value("cfg.aux.epochs", epochs, Positive)
+        with cfg.aux.ignore_type():
+            cfg.aux.epochs = float(epochs)  # So that a later flag may give a fraction.
         records = int(ds.fits.sum()) if ds.skip_long else len(ds.sliced)
         steps = math.ceil(round(epochs * records / ds.batch_size, 6))
         cfg.num_train_steps = steps
@@ -70,22 +71,21 @@ def canvases_for(recipe: Recipe) -> int:
     return math.ceil(tokens / recipe.train_ds.canvas_size)
 
 
-def _split_bare_file(cfg: konfig.ConfigDict, train: CanvasDataset, scored: object) -> bool:
+def _keep_apart(cfg: konfig.ConfigDict, train: CanvasDataset, scored: object, is_new: bool) -> bool:
     """Keeps training and evaluation apart, if both name the same file and it has no splits."""
     if not (isinstance(scored, CanvasDataset) and train.bagz_path) or scored.training:
         return False
-    if scored.bagz_path != train.bagz_path or train.holdout or scored.holdout:
+    if scored.bagz_path != train.bagz_path or train.split_files:
         return False
-    if all(source.is_split for source in train.source.sources):
+    if not (bare := [source for source in train.source.sources if not source.is_split]):
         return False
-    in_order = dataclasses.replace(scored, random_slice=False)
-    if overlap(train, in_order):
-        _set_holdout(cfg, _HOLDOUT)
-    elif scored.random_slice:  # The slices keep them apart, which a random sample would not.
+    if overlap(train, dataclasses.replace(scored, random_slice=False)):
+        if is_new:
+            _set_split_files(cfg, [source.fingerprint for source in bare])
+        return is_new
+    if scored.random_slice:  # The slices keep them apart, which a random sample would not.
         cfg.eval_ds.random_slice = False
-    else:
-        return False
-    return True
+    return bool(scored.random_slice)
 
 
 def set_canvases(cfg: konfig.ConfigDict, count: int | None) -> None:
@@ -98,7 +98,7 @@ def set_canvases(cfg: konfig.ConfigDict, count: int | None) -> None:
             node["num_canvases"] = count
 
 
-def _set_holdout(cfg: konfig.ConfigDict, share: float) -> None:
-    cfg.train_ds.holdout = share
-    if cfg.get("eval_ds") and cfg.eval_ds.get("bagz_path") == cfg.train_ds.get("bagz_path"):
-        cfg.eval_ds.holdout = share
+def _set_split_files(cfg: konfig.ConfigDict, fingerprints: list[str]) -> None:
+    for name in ("train_ds", "eval_ds"):
+        if cfg.get(name):
+            cfg[name].split_files = tuple(fingerprints)

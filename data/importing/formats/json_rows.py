@@ -76,7 +76,10 @@ def document_rows(file: File) -> Iterator[Row]:
     fields, lists = _outline(file, fsspec.url_to_fs(file.path)[0].ukey(file.path))
     if len(lists) > 1 and not file.rows:
         raise UserError(f"{file.path} has rows under {listed(lists)}. Name one with --rows.")
-    top = fields | {key: items(key) for key in lists} or items(None)
+    columns = list(fields.values())
+    if _are_keyed(columns) and all(key.isdigit() for each in columns for key in each):  # pandas'.
+        fields = {"": [{name: x.get(i) for name, x in fields.items()} for i in columns[0]]}
+    top = fields.get("") or fields | {key: items(key) for key in lists} or items(None)
     path = file.rows.split(".") if file.rows else lists
     yield from map(_row, itertools.count(1), _inside(top, path, {}))
 
@@ -84,17 +87,17 @@ def document_rows(file: File) -> Iterator[Row]:
 @functools.lru_cache(maxsize=2)
 def _outline(file: File, version: str) -> tuple[dict[str, Any], list[str]]:
     """Returns a wrapper's other fields and the keys of its lists of rows, if the text is one."""
-    fields, lists = dict[str, Any](), list[str]()
+    fields, lists = dict[str, Any](), dict[str, None]()
     for key, is_item, value in _parts(file):
         if not key or (len(fields) == 100 and _are_keyed([*fields.values()])):
             return {}, []
-        if key not in lists and is_item and _is_row(value):
-            lists.append(key)
-        elif key not in lists and is_item:
-            fields.setdefault(key, []).append(value)
-        elif not is_item:
+        if not is_item:
             fields[key] = value
-    return fields, lists
+        elif key in lists or _is_row(value):
+            lists[key] = None
+        else:
+            fields.setdefault(key, []).append(value)
+    return fields, list(lists)
 
 
 def _is_row(value: Any) -> bool:

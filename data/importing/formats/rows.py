@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ....common.errors import UserError
 
-HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|eval)(ing|set|u?ation)?(?![a-z])", re.I)
+_TESTS = "(test|dev|val|valid|eval|h[eo]ld.?out)(ing|set|data|mini|u?ation)?"
+HELD_OUT = re.compile(f"(?<![a-z]){_TESTS}(?![a-z])", re.IGNORECASE)
 _LISTED = 30
 
 
@@ -80,8 +81,9 @@ class Usage:
     def see_row(self, row: Row, roles: Mapping[Any, str]) -> None:
         self.see(row.keys)
         self.used |= {key: role for key, role in roles.items() if key in row.keys}
-        if "split" in row.keys and self.used.setdefault("split", "split") == "split":
-            self.held_out.update([row.number] if HELD_OUT.search(str(row.get("split"))) else ())
+        key = row.first_of(("split", "data_split", "dataset_split"))
+        if key and self.used.setdefault(key, "split") == "split":
+            self.held_out.update([row.number] if HELD_OUT.search(str(row.get(key))) else ())
 
     @property
     def left_out(self) -> list[str]:
@@ -113,8 +115,8 @@ def listed(keys: list[str], separator: str = ", ") -> str:
 
 
 def column_advice(keys: list[str]) -> str:
-    named = listed(list(filter(None, keys)))
-    return f"The columns are {named}. Choose with --prompt_column and --response_column"
+    flags = "--prompt_column, which must list all parts of the question, and --response_column"
+    return f"The columns are {listed(list(filter(None, keys)))}. Choose with {flags}"
 
 
 @functools.lru_cache(maxsize=64)
