@@ -12,14 +12,7 @@ from ..inference.run import Run
 from ..inference.source import Source
 from . import arguments
 
-_CHOOSE_RECORDS = (
-    "bagz_path",
-    "default_data",
-    "slice_start",
-    "slice_stop",
-    "random_slice",
-    "holdout",
-)
+_CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop", "random_slice")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
 _ONLY_IN_BATCHES = ("bucket_prompts", "seed", "transforms")  # Samplers read no batches.
 _FOR_BATCHES = ("seed", "rng_streams", "train_losses", "train_metrics", "train_summaries")

@@ -9,11 +9,8 @@ from .importing.formats.json_rows import parse_json
 from .importing.formats.rows import Usage
 
 ROLES = ("system", "user", "assistant")
-_SPELLINGS = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "chatgpt", "bard", "bing"), "assistant"),
-}
+_SPELLINGS = {"developer": "system", "human": "user"}
+_SPELLINGS |= dict.fromkeys(("gpt", "model", "chatgpt", "bard", "bing"), "assistant")
 _ARRAY = re.compile(r"\s*\[\s*[{\]]")
 TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOLS = ("tool", "function", "function_call", "function_response", "observation", "ipython")

@@ -126,6 +126,12 @@ def result_file(folder, name="metrics.json"):
     return json.loads(path.read_text())
 
 
+def answers_in(folder):
+    """The predictions, without the field that earlier releases did not write."""
+    rows = result_file(folder, "predictions.jsonl")
+    return [{key: x for key, x in row.items() if key != "finish_reason"} for row in rows]
+
+
 def small_config(**changes):
     sizes = {"num_embed": 40, "embed_dim": 16, "hidden_dim": 24, "num_heads": 2, "head_dim": 8}
     return model.GemmaConfig(

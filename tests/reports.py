@@ -297,11 +297,11 @@ def check_result(page, folder, run):
         assert (
             row["Run"].removesuffix(f", {details['hardware']}") == f"{run} step {details['step']:,}"
         )
-        assert row["Evaluator"] == name
+        cut = m.get("unfinished")
+        assert row["Evaluator"] == (f"{name} {cut:,} unfinished" if cut else name)
         rate = with_interval(m, next(iter(m)))
         assert_shows(next(filter(None, list(row.values())[2:])), *rate)
-        columns = {"Unfinished": "unfinished"} if "unfinished" in m else {}
-        columns |= {
+        columns = {
             "Passes": "denoising_steps",
             "Tokens/pass": "tokens_per_forward",
             "Examples/s": "examples_per_second",

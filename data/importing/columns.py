@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.errors import UserError
 from ..conversations import holds_turns, is_turns, role_of
@@ -62,14 +62,14 @@ class Wanted:
         keys, named = row.keys, self._named_prompts(row.keys)
         for name in filter(None, (*named, column_key(self.response))):
             if name not in keys:
-                raise UserError(_advice(f"there is no column {name!r}", row))
+                raise _refusal(f"there is no column {name!r}", row)
         prompts, responses = self._prompts(keys), self._responses(keys)
         chats = [key for key in named[:1] or _CONVERSATIONS if holds_turns(row.get(key))]
         chats = [key for key in chats if key in _CONVERSATIONS or not responses]
         prompts = [key for key in prompts if key not in chats]
-        turns: Any = row.get(chats[0]) if chats else None
         # With a response beside them, turns that end in the user's are only the prompt.
-        asks = responses and is_turns(turns) and role_of(turns[-1]) == "user"
+        lists = filter(is_turns, map(row.get, chats))
+        asks = responses and any(role_of(turns[-1]) == "user" for turns in lists)
         if chats and not (self.response or asks):
             # A `prompt` with no response beside it only repeats the first turn.
             chat = _only("prompt", chats + (prompts if responses else []), row)
@@ -78,7 +78,7 @@ class Wanted:
         main = _only(self.features[0], prompts or chats, row)
         response = _only(self.features[1], responses, row) if self.need_answers else None
         if main == response:
-            raise UserError(_advice(f"{main!r} cannot be the prompt and the response", row))
+            raise _refusal(f"{main!r} cannot be the prompt and the response", row)
         after = ("input",) * (main == "instruction") + ("context", "passage", *CHOICES)
         story = "body" in keys[: keys.index(main)]  # A body that comes first leads up to it.
         usual = ("body", main, *after) if story else (main, "body", *after)
@@ -112,14 +112,14 @@ def _best(keys: list[str], feature: str, ranks: tuple[tuple[str, ...], ...]) -> 
 
 def _only(role: str, names: list[str], row: Row) -> str:
     if len(names) > 1:
-        raise UserError(_advice(f"the {role} could be {listed(names, ' or ')}", row))
+        raise _refusal(f"the {role} could be {listed(names, ' or ')}", row)
     if not names:
-        raise UserError(_advice(f"no column has a usual name for the {role}", row))
+        raise _refusal(f"no column has a usual name for the {role}", row)
     return names[0]
 
 
-def _advice(cause: str, row: Row) -> str:
+def _refusal(cause: str, row: Row) -> UserError:
     more = ". If the table has no header, give numbers, from 1" if row.flat else ""
     if any(isinstance(value, dict | list) for value in row.values):
         more = ", a field in a column as COLUMN.FIELD, and nested rows with --rows=FIELD.FIELD"
-    return f"{cause}. {column_advice(row.keys)}{more}"
+    return UserError(f"{cause}. {column_advice(row.keys)}{more}")

@@ -28,7 +28,7 @@ class LeftOut:
         self._first: dict[int, dict[Any, int]] = {}  # For each prompt, its first row's hashes.
 
     def check(self, row: Row, prompt: list[str], answer: str) -> None:
-        marks: dict[Any, int] = {None: hash(answer or row.number)}
+        marks: dict[Any, int] = {None: hash((answer := answer.strip()) or row.number)}
         for key, value in zip(row.keys, row.values, strict=False):
             if key.partition(".")[0] in self._read or value is None or _NO_QUESTION.search(key):
                 continue

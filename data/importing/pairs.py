@@ -62,7 +62,7 @@ def _rows(content: Content, wanted: Wanted) -> Iterator[Row]:
         content, first = content._replace(lines=lines), "".join(top).lstrip().partition("\n")[0]
         names = list(map(column_key, re.split("[,;|\t]", first)))
         if not (wanted.rate(names) > 1 or any(re.match(r'\s*\{\s*"', line) for line in top)):
-            content.usage.note("Each line is a prompt.")
+            content.usage.notes.add("Each line is a prompt.")
             texts = enumerate((line.rstrip("\r\n") for line in lines), 1)
             return (Row(number, ["prompt"], [text]) for number, text in texts if text.strip())
     rows = rows_of(content, wanted.rate, wanted.named)
@@ -97,8 +97,7 @@ class _Reader:
 
     def __init__(self, columns: Columns, wanted: Wanted, usage: Usage, head: list[Row]) -> None:
         self._columns, self._wanted, self._usage = columns, wanted, usage
-        self._left_out = None if wanted.prompt else LeftOut(columns)
-        self._counts_from = first_number(head, columns.response)
+        self._left_out, self._counts_from = LeftOut(columns), first_number(head, columns.response)
 
     def read(self, row: Row) -> list[Pair]:
         if row.fault:
@@ -107,7 +106,7 @@ class _Reader:
         marks = {x: str(row.get(x)).lower() for x in _KEPT_IF if x in row.keys and x not in fields}
         marks = {k: x for k, x in marks.items() if k != "label" or x == "false" or completes}
         if self._wanted.need_answers and not {"false", "0", "0.0"}.isdisjoint(marks.values()):
-            self._usage.note("Left out the rows that are marked as rejected, as in KTO.")
+            self._usage.notes.add("Left out the rows that are marked as rejected, as in KTO.")
             return []
         turns, others = self._prompt(fields), list[str]()
         if column := self._columns.response:
@@ -119,7 +118,7 @@ class _Reader:
         except UnicodeEncodeError:
             raise UserError(NOT_UTF_8) from None
         pairs = _examples(turns, others) if self._wanted.need_answers else [_question(turns)]
-        if self._left_out:
+        if not self._wanted.prompt:
             earlier, prompt, (answer, *_), _ = pairs[-1]
             self._left_out.check(row, [*(turn.content for turn in earlier), prompt], answer)
         return pairs
@@ -199,10 +198,9 @@ def _examples(marked: list[Marked], others: list[str]) -> list[Pair]:
 
 def _question(marked: list[Marked]) -> Pair:
     """Makes an example with no answer from the turns up to the user's last one."""
-    turns = tuple(each.turn for each in marked)
-    if not (asked := [i for i, turn in enumerate(turns) if turn.role == "user"]):
+    if not (asked := [i for i, each in enumerate(marked) if each.turn.role == "user"]):
         raise UserError("the conversation has no turn of the user's")
-    return _pair(turns, asked[-1] + 1, ("",))
+    return _pair(tuple(each.turn for each in marked), asked[-1] + 1, ("",))
 
 
 def _pair(turns: Turns, index: int, responses: tuple[str, ...], thought: str = "") -> Pair:

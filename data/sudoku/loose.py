@@ -23,8 +23,7 @@ class LooseText:
     ) -> None:
         self._side, self._cells = side, side**2
         self._from_row, self._is_header = from_row, is_header
-        self.started = False
-        self._delimited = self._skipping = False
+        self.started = self._delimited = self._skipping = False
         self.rows: list[str] = []  # The rows of the current grid so far.
         self._first_line = 0
 
@@ -77,19 +76,17 @@ class LooseText:
         if text.startswith("{"):
             return self._from_row(line_row(number, text))
         try:
-            grids = self._grids(text.partition(" #")[0])
+            if not (grids := self._grids(text.partition(" #")[0])):
+                return None
         except UserError as error:
             return Entry(number, fault=str(error))
-        if not grids:
-            return None
         self._delimited = bool(re.search("[,;]", text))
         if len(grids) == 1 and "0" not in grids[0] and re.search("[,;\t]", line.strip("\r\n")):
             return Entry(number, fault="the row has a full grid but no puzzle")
         return Entry(number, *sorted(grids, key=lambda grid: "0" not in grid))
 
     def _grids(self, text: str) -> list[str]:
-        count = self._cells
-        damaged = max(count // 2, 12)  # This many cell characters suggest a damaged grid.
+        count, damaged = self._cells, max(self._cells // 2, 12)  # So many cells suggest a grid.
         if number := SPREADSHEET_NUMBER.search(text) if "+" in text else None:
             digits_of(number[0], "grid", count)
         words = BETWEEN.split(text)

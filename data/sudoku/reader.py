@@ -44,16 +44,11 @@ def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
     waiting = None
     for entry in found:
         if waiting and entry.puzzle and not entry.solution and "0" not in entry.puzzle:
-            yield waiting._replace(solution=entry.puzzle)
-            waiting = None
-            continue
-        if waiting:
-            yield waiting
+            entry, waiting = waiting._replace(solution=entry.puzzle), None
+        yield from [waiting] if waiting else []
         waiting = entry if "0" in entry.puzzle and not entry.solution else None
-        if not waiting:
-            yield entry
-    if waiting:
-        yield waiting
+        yield from [] if waiting else [entry]
+    yield from [waiting] if waiting else []
 
 
 def _check(

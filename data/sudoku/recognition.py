@@ -1,7 +1,6 @@
 """Detects Sudoku files when there is no `--task`. It must never mistake text data for grids."""
 
 import contextlib
-import functools
 import itertools
 import re
 
@@ -28,9 +27,8 @@ def holds_puzzles(file: File, parser: Parser) -> bool:
                 size += len(line)
         parser.content = content._replace(lines=iter(top))
         entries, side = parser.entries(), parser.side
-        prompt_of = functools.cache(usual_prompt)  # It opens the file again, so once at most.
         for entry in (entry for entry in itertools.islice(entries, _SAMPLE_ROWS) if entry.puzzle):
-            prompt, obeys = prompt_of(file), _obeys_the_rules(entry.puzzle, side)
+            prompt, obeys = usual_prompt(file), _obeys_the_rules(entry.puzzle, side)
             if content.usage.used:  # Its column has a puzzle's name.
                 found = obeys and prompt != "prompt"
             elif _WORD.search(top[entry.line - 1]):

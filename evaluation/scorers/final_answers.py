@@ -38,10 +38,14 @@ def marks_final_answer(text: str) -> bool:
 
 def final_answer(text: str) -> str | None:
     """Returns a text's final answer in a normal form, or None if it has none."""
+    import sympy
+
+    value = next(iter(_parsed(text)), "")
     try:
-        return next(map(str, _parsed(text)), None)
+        found = str(sympy.Rational(str(value)) if isinstance(value, sympy.Float) else value)
     except ValueError:  # Python prints no number of over 4,300 digits.
-        return str(_parsed(text)[-1])
+        found = str(_parsed(text)[-1])
+    return found if re.search(r"\w", found) else None
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -39,8 +39,8 @@ SHAPES = {
     "translation": ([{"source": "a", "target": "b"}], [user("a", "b")]),
     "alpaca": (
         [
-            {"instruction": "Sing.", "input": "", "output": "La", "text": "all"},
-            {"instruction": "Add.", "input": "1 2", "output": "3", "text": "all"},
+            {"instruction": "Sing.", "input": "", "output": "La", "text": "Do: Sing. La"},
+            {"instruction": "Add.", "input": "1 2", "output": "3", "text": "Do: Add. 1 2 is 3"},
         ],
         [user("Sing.", "La"), user("Add.\n\n1 2", "3")],
     ),

@@ -362,7 +362,7 @@ def test_text_goes_from_a_file_to_a_report_and_a_bad_last_prompt_runs_nothing(
         "--cfg.aux.canvas_size=8",
     ]
     run("check", *flags)
-    assert re.search(r"response +14 +14 +14 +14 +14 +32 +56.2%", said := capsys.readouterr().out)
+    assert re.search(r"response +14 +14 +14 +14 +14 +2048", said := capsys.readouterr().out)
     assert re.search(r"prompt_len=\d+, and num_canvases=2 with canvas_size=8", said)
     with pytest.raises(ValueError, match="30 records would be refused"):
         run("check", *flags, "--cfg.aux.prompt_len=9")

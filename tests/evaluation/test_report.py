@@ -361,7 +361,7 @@ def test_every_set_s_card_has_speed_size_and_each_metric(tmp_path):
     save(tmp_path, TEXTS, {"margin": range(25)})
     save(tmp_path, TEXTS[:9], {"margin": range(5)})
     cards = page_of(tmp_path).cards
-    wanted = {"Tokens/s", "Parameters", "Final number match", "ROUGE-L", "chrF", "BLEU"}
+    wanted = {"Tokens/s", "Parameters", "Final-answer accuracy", "ROUGE-L", "chrF", "BLEU"}
     assert [wanted <= card.keys() for card in cards] == [True, True]
 
 

@@ -9,11 +9,11 @@ import pytest
 import safetensors.numpy
 from helpers import (
     FIXTURES,
+    answers_in,
     copy_fixtures,
     opened,
     read_curves,
     record_of,
-    result_file,
     run,
     saved_steps,
     snapshot,
@@ -34,7 +34,7 @@ def in_a_copy(tmp_path, monkeypatch):
 
 def test_the_small_gemma_and_its_dataset_evaluate_as_they_did_and_resume():
     run("eval", "--cfg.workdir=run", "--cfg.aux.data=data", "--out=now")
-    assert result_file("now", "predictions.jsonl") == result_file("run", "predictions.jsonl")
+    assert answers_in("now") == answers_in("run")
     run("report", "run")
     run(
         "train",
@@ -48,10 +48,10 @@ def test_the_small_gemma_and_its_dataset_evaluate_as_they_did_and_resume():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_workdir_evaluates_as_it_did_and_resumes_from_its_record_with_the_same_loss(name, capsys):
-    before = result_file(name, "predictions.jsonl")
+    before = answers_in(name)
     run("report", name)
     run("eval", f"--cfg.workdir={name}", "--out=now")
-    assert result_file("now", "predictions.jsonl") == before
+    assert answers_in("now") == before
 
     flags = [f"--cfg.workdir={name}"]
     flags += [] if name == "lattice" else ["--cfg.validation_examples=0"]  # It compiles for long.

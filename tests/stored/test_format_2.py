@@ -6,7 +6,15 @@ import pathlib
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FIXTURES, copy_fixtures, read_curves, read_results, record_of, run, scalars
+from helpers import (
+    FIXTURES,
+    copy_fixtures,
+    read_curves,
+    read_results,
+    record_of,
+    run,
+    scalars,
+)
 from reports import check_sweep, page_of
 
 from diffcanvas import model
@@ -36,7 +44,8 @@ def test_a_workdir_answers_as_it_did_and_resumes_from_its_record_alone(name, cap
     run("eval", f"--cfg.workdir={name}", "--out=now", f"--eval_names={','.join(evaluators)}")
     (now,) = read_results("now")
     for each in evaluators:
-        assert now.rows(each) == before.rows(each)
+        rows = [{k: x for k, x in row.items() if k != "finish_reason"} for row in now.rows(each)]
+        assert rows == before.rows(each)
 
     flags = [
         "--cfg.num_train_steps=6",
@@ -91,8 +100,11 @@ def test_the_export_gives_the_logits_that_it_did():
 
 def test_the_run_exports_the_adapter_that_it_did():
     run("export", "--cfg.workdir=adapt", "--adapter", "--out=now")
-    for name in ("adapter_config.json", "diffcanvas.json", "diffcanvas_mask.json"):
+    for name in ("adapter_config.json", "diffcanvas_mask.json"):
         assert stored(f"now/{name}") == stored(f"adapter/{name}")
+    own, before = (stored(f"{x}/diffcanvas.json") for x in ("now", "adapter"))
+    assert own.pop("prompt").items() >= before.pop("prompt").items()  # It has more fields now.
+    assert own == before
     new, old = (
         safetensors.numpy.load_file(f"{x}/adapter_model.safetensors") for x in ("now", "adapter")
     )

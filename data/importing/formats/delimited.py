@@ -58,11 +58,11 @@ def table_rows(content: Content, header: Header, number: int) -> Iterator[Row]:
                 has_quoting |= any(map(_ESCAPED.fullmatch, cells))
                 cells = [x[1:-1].replace('""', '"') if _ESCAPED.fullmatch(x) else x for x in cells]
                 if joined:
-                    content.usage.note("Quotes that pair up across whole rows were kept as text.")
+                    content.usage.notes.add("Quotes that pair up across rows were kept as text.")
         if len(cells) > width and any(map(str.strip, cells[width:])):
             fault = f"the row has {len(cells)} fields and the header {width}; quote its text"
         if cells[-1:] == header.names[-1:] and [x.lstrip("\ufeff") for x in cells] == header.names:
-            content.usage.note("Passed over exact copies of the header, as in joined files.")
+            content.usage.notes.add("Passed over exact copies of the header, as in joined files.")
         elif fault or (any(map(str.strip, cells)) and cells != ["```"]):  # Markdown's fence.
             yield Row(number, keys, cells, fault, flat=True)
         number += len(taken) - 1

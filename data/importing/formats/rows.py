@@ -64,19 +64,16 @@ class Usage:
 
     used: dict[str, str] = dataclasses.field(default_factory=dict)  # Each column's role.
     seen: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
-    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    notes: set[str] = dataclasses.field(default_factory=set)
     held_out: set[int] = dataclasses.field(default_factory=set)  # Rows that a `split` column marks.
 
     def see(self, keys: Iterable[str]) -> None:
         if len(self.seen) <= _LISTED:
             self.seen.update(dict.fromkeys(keys))
 
-    def note(self, text: str) -> None:
-        self.notes[text] = None
-
     def note_title(self, last_line: int) -> None:
         if last_line:
-            self.note(f"Passed over a title, up to line {last_line}.")
+            self.notes.add(f"Passed over a title, up to line {last_line}.")
 
     def see_row(self, row: Row, roles: Mapping[Any, str]) -> None:
         self.see(row.keys)
@@ -92,8 +89,8 @@ class Usage:
     def __str__(self) -> str:
         roles = {r: [k for k in self.used if self.used[k] == r] for r in self.used.values()}
         used = "; ".join(f"{role} from {listed(keys, ' + ')}" for role, keys in roles.items())
-        left = listed(self.left_out) or "no column"
-        return " ".join([f"{used}. Left out: {left}." if used else "no columns.", *self.notes])
+        left, notes = listed(self.left_out) or "no column", sorted(self.notes)
+        return " ".join([f"{used}. Left out: {left}." if used else "no columns.", *notes])
 
 
 class Content(NamedTuple):

@@ -79,17 +79,17 @@ def tables(examples: ExampleSet) -> list[Table]:
 
 def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[str, Cell | str]:
     m, details = each.metrics, each.result.details
+    cut = m.get("unfinished")
     pairs = None if each is first else paired.pair(first, each)
     where = f"step {each.step:,}, {details['hardware']}" if name_hardware else f"step {each.step:,}"
     row: dict[str, Cell | str] = {
         "Run": Cell(each.model, where, colour=each.run.colour),
-        "Evaluator": each.label,
+        "Evaluator": Cell(each.label, f"{cut:,} unfinished" if cut else ""),
         terms.title(each.headline): metric(m, each.headline),
     }
     if pairs:
         row["Change"] = dataclasses.replace(pairs.change, note=pairs.p_text)
     return row | {
-        "Unfinished": number(m["unfinished"]) if "unfinished" in m else "",
         "Passes": number(m["denoising_steps"]),
         "Tokens/pass": number(m["tokens_per_forward"]),
         "Examples/s": number(m["examples_per_second"]),
