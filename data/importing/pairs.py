@@ -162,10 +162,10 @@ class _Reader:
             return read_turns(fields[main], main, self._usage)
         if not (self._wanted.prompt or isinstance(fields[main], str | dict)):
             fields[main] = text_of(fields[main], main)  # A list is a prompt only if it is named.
-        parts = [part_of(fields[x], x, main) for x in names if fields.get(x) is not None]
-        if not (text := "\n\n".join(part for part in parts if part.strip())):
+        parts = {x: part_of(fields[x], x, main) for x in names if fields.get(x) is not None}
+        if not any(text.strip() for name, text in parts.items() if name not in {*CHOICES} - {main}):
             raise UserError(f"the {main!r} is empty")
-        return [Marked(Turn("user", text))]
+        return [Marked(Turn("user", "\n\n".join(filter(str.strip, parts.values()))))]
 
     def _with_context(self, fields: dict[str, Any], turns: list[Marked]) -> list[Marked]:
         """Adds the system turn, and the turns of a `history` column."""

@@ -48,18 +48,18 @@ def first_number(head: list[Row], response: str | None) -> int | None:
     """Returns the number that answers give the first choice, or None if they spell choices out."""
     pairs = [(row.get(response), row.get(row.first_of(CHOICES))) for row in head]
     lists = [(answer, some) for answer, some in pairs if isinstance(some, list)]
-    if lists and all(x in some and (type(x) is not int or x > len(some)) for x, some in lists):
+    if lists and all(x in some and (not isinstance(x, int) or x > len(some)) for x, some in lists):
         return None
-    has_0 = any(str(answer) == "0" for answer, _ in pairs)
-    return int(not has_0 and any(str(answer) == str(len(some)) for answer, some in lists))
+    has_0 = any(_whole(answer) == "0" for answer, _ in pairs)
+    return int(not has_0 and any(_whole(answer) == str(len(some)) for answer, some in lists))
 
 
 def label_of(answer: Any, fields: dict[str, Any], first: int | None) -> Any:
     """Replaces the number of a choice by its label."""
     labels = [label for name in CHOICES for label in _choices(fields.get(name), name)]
-    if first is None or not labels or str(answer) in labels or not str(answer).isdecimal():
+    if first is None or not labels or (whole := _whole(answer)) in labels or not whole.isdecimal():
         return answer
-    if not 0 <= (index := int(str(answer)[:9]) - first) < len(labels):
+    if not 0 <= (index := int(whole[:9]) - first) < len(labels):
         raise FileError(f"the answer is no choice's number, from {first} on. Write it as a letter")
     return labels[index]
 
@@ -85,3 +85,7 @@ def answers_of(value: Any, name: str, is_named: bool) -> list[str]:
 
 def _plain(value: Any) -> Any:
     return float(value) if isinstance(value, Decimal) else str(value)
+
+
+def _whole(number: Any) -> str:
+    return str(number).removesuffix(".0")  # As pandas writes a column that has gaps.

@@ -15,7 +15,7 @@ _PUZZLES = ["puzzle", "puzzles", "quizzes", "quiz", "question", "problem", "sudo
 _PUZZLES += ["board", "input"]
 _SOLUTIONS = ["solution", "solutions", "answer", "answers", "solved", "output"]
 # A comment but no spreadsheet's error, such as #N/A, or a sentence, with which QQWing ends a table.
-_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|[\w. ]{0,99} [a-z]{3,}\.\s*$")
+_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|[,;]{0,9}[\w. ]{0,99} [a-z]{3,}\.[\s,;]*$")
 
 
 class Parser:

@@ -139,7 +139,7 @@ def test_a_bad_row_is_refused_by_line_and_cause_or_skipped(tmp_path, header, row
         (f'puzzle,note\n{P},"open\n{P},x', "line 2: this is not valid CSV"),
         (f"puzzle,solution\n#N/A,{S}\n{P},", "line 2: the puzzle has the character '#'"),
         (f"{P[:35]}\n{P}", "line 1: the line has 35 cells"),
-        (gzip.compress(P.encode()), "no text"),
+        (gzip.compress(P.encode()), "NUL"),
         ("1" * (2**20 + 1), "line 1: the line is over the limit"),
     ],
     ids=range(8),

@@ -51,6 +51,11 @@ READ = {
         lines(*({"question": "Q", "options": ["x", "y"], "answer": i} for i in (1, 2))),
         [("Q\n\nA. x\nB. y", "A"), ("Q\n\nA. x\nB. y", "B")],
     ),
+    "index with a point": (
+        lines({"question": "Q", "choices": ["x", "y"], "answer": 0.0}),
+        [("Q\n\nA. x\nB. y", "A")],
+    ),
+    "old Mac lines": ('{"prompt": "a", "response": "b"}\r' * 2, [("a", "b")] * 2),
     "choice spelt out": (
         lines({"question": "Q", "choices": ["1", "0"], "answer": "1"}),
         [("Q\n\nA. 1\nB. 0", "1")],
@@ -171,6 +176,7 @@ def test_a_label_that_differs_on_a_rare_repeat_is_left_out(tmp_path):
     [
         ("prompt,response\na,b\nc, \n", "line 3: the response is empty"),
         (lines({"question": "a", "answers": {"text": []}}), "line 1: the response is empty"),
+        (lines({"question": "", "choices": ["x"], "answer": 0}), "the 'question' is empty"),
         ("Who?,Ann,B\nWhy?,So,A\n", "no header"),
     ],
 )
@@ -277,7 +283,7 @@ def test_a_saved_game_and_a_closing_line_are_no_puzzles(tmp_path):
     puzzle, solution = ("\n".join(re.findall(".{9}", x)) for x in (P, P[:80] + S[80]))
     for content in (
         f"[Puzzle]\n{puzzle}\n[State]\n{solution}\n",
-        f"Puzzle,Solution,\n{P},{S},\n1 puzzle made in 0.2 seconds.\n",
+        f"Puzzle,Solution,\n{P},{S},\n1 puzzle made in 0.2 seconds.,,\n",
     ):
         (tmp_path / "f").write_text(content)
         assert [chunk.inputs for chunk in Sudoku().read(str(tmp_path / "f"))] == [[" ".join(P)]]

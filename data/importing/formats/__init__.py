@@ -25,7 +25,7 @@ def read(file: File) -> Content:
     while len(start) < 3 and len(head) < 100 and (piece := next(pieces, "")):
         head.append(piece)
         start += [] if json_rows.NO_DATA.fullmatch(piece) else [piece]
-    top = "".join(start)
+    top = "".join(start).replace("\r", "\n")
     if _ARRAY.match(top) or (_OBJECT.match(top) and not json_rows.is_one_row(start)):
         return Content(path, usage, json_rows.document_rows(file))
     lines = streams.whole_lines(path, itertools.chain(head, pieces))

@@ -27,7 +27,9 @@ def expand(name: str) -> list[str]:
     on_hub = name.startswith("hf://")
     local = _download(name) if on_hub else name
     if (path := files.reach(local)).is_dir():
-        found = list(filter(_is_data, _matches(f"{glob.escape(local.rstrip('/'))}/**")))
+        found = _matches(f"{glob.escape(local.rstrip('/'))}/**")
+        found = [x for x in found if plain_name(x).endswith(_TEXT) or format_of(x)]
+        found = [x for x in found if not _NOT_DATA.fullmatch(plain_name(os.path.basename(x)))]
     elif path.exists() or not (on_hub or re.search(r"[*?[]", name)):
         return [local]
     else:
@@ -44,11 +46,6 @@ def _matches(pattern: str) -> list[str]:
     found = system.glob(inner, detail=True).items()
     shown = (name for name, about in found if about["type"] == "file" and "/." not in name)
     return sorted(f"{pattern.partition('://')[0]}://{name}" for name in shown)
-
-
-def _is_data(path: str) -> bool:
-    name = plain_name(os.path.basename(path))
-    return not _NOT_DATA.fullmatch(name) and (name.endswith(_TEXT) or bool(format_of(path)))
 
 
 def _download(name: str) -> str:

@@ -35,7 +35,7 @@ def read_lines(file: File) -> Iterator[str]:
 def whole_lines(path: str, pieces: Iterator[str]) -> Iterator[str]:
     for number, line in enumerate(pieces, 1):
         if "\0" in line:
-            raise UserError(f"{path}, line {number}: this is no text. Give the file its suffix.")
+            raise UserError(f"{path}, line {number}: text has no NUL. Is the suffix right?")
         if len(line) > MAX_RECORD_BYTES:
             limit = f"the line is over the limit of {MAX_RECORD_BYTES:,} characters"
             raise UserError(f"{path}, line {number}: {limit}.")
