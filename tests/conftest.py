@@ -1,5 +1,6 @@
 import gc
 import os
+import pathlib
 
 import emulator
 
@@ -43,6 +44,15 @@ def private_home(tmp_path_factory):
         patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program keeps memory maps, and Linux allows a process 65,530 of them."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

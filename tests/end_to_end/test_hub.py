@@ -107,6 +107,7 @@ def test_a_dataset_on_the_hub_converts(site, tmp_path, capsys, inner):
 def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference, sums_data):
     flags = ["--cfg=text", "--cfg.aux.checkpoint=owner/name", "--cfg.aux.tokenizer=cells"]
     flags += [f"--cfg.workdir={tmp_path}/run", f"--cfg.aux.data={sums_data}"]
+    flags += ["--cfg.aux.num_canvases=4"]  # If it were unset, `train` would build from the record.
     start_without_training(*flags)
     assert record_of(tmp_path / "run").revision == FIRST
 
