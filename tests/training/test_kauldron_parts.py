@@ -21,7 +21,6 @@ from helpers import (
     REFERENCE,
     TINY,
     TINY_TEXT,
-    opened,
     read_curves,
     record_of,
     result_file,
@@ -123,8 +122,8 @@ def test_kauldron_s_own_main_trains_and_follows_and_records_absolute_paths(tmp_p
     config = record_of(tmp_path / "run").config
     assert config["aux"]["data"] == config["eval_ds"]["bagz_path"] == str(tmp_path / "data")
     # What `kauldron.main --eval_names` calls, from another folder.
-    trainer = opened(f"{tmp_path}/run").recipe
-    trainer.continuous_eval(["entropy_bound"])
+    places = [f"--cfg.aux.data={tmp_path}/data", f"--cfg.workdir={tmp_path}/run"]
+    trainer_of(*flags, *places).continuous_eval(["entropy_bound"])
     assert result_file(tmp_path / "run/eval/step_1")["entropy_bound"]["text_count"] > 0
 
 
