@@ -22,6 +22,7 @@ from ..tokenizing.admission import Admission
 from .canvases import Batch, Collator
 
 _GROUPED_BATCHES = 1024
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -79,7 +80,7 @@ class TrainingBatcher:
             indices = np.array(self._shuffled(first, min(_GROUPED_BATCHES, stop - first)))
             grouped = indices[self.shape_of[indices].argsort(stable=True)].reshape(-1, size)
             rng = np.random.default_rng([self.seed, first, 2])
-            window = self._window = first, rng.permutation(grouped).tolist()
+            window = self._window = first, grouped[even_order(len(grouped), rng)].tolist()
         return window[1][step - first]
 
     def _shuffled(self, step: int, batches: int) -> list[int]:
@@ -105,6 +106,16 @@ def epoch_order(count: int, seed: int, epoch: int, part: int = 0) -> Int[np.ndar
     """Returns an epoch's permutation. Grain's shuffle would add about 50% to a record's cost."""
     entropy = [seed, epoch, count, part] if part else [seed, epoch, count]
     return np.random.default_rng(entropy).permutation(count)
+
+
+def even_order(count: int, rng: np.random.Generator) -> Int[np.ndarray, "count"]:
+    """Returns a permutation that spreads every run of neighbouring indices evenly.
+
+    Records of one length are often of one kind. A plain shuffle of batches that are sorted by
+    length would show the model some kinds in bursts, and others not at all for many steps.
+    Multiples of the golden ratio, modulo 1, leave no such gaps.
+    """
+    return np.argsort((rng.random() + _GOLDEN_RATIO * np.arange(count)) % 1)
 
 
 def follow_parent(worker: int, workers: int) -> None:

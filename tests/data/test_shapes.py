@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from diffcanvas.data import CanvasDataset
 from diffcanvas.data.batching import shapes
+from diffcanvas.data.batching.batcher import even_order
 from diffcanvas.data.tokenizing.admission import Admission
 
 LENGTHS = {
@@ -49,6 +50,15 @@ def test_each_example_gets_a_shape_that_holds_it_and_the_last_holds_all(lengths)
     assert len(chosen) <= 8
     assert chosen[-1].holds(needs).all()
     assert all(chosen[place].holds(needs)[i] for i, place in enumerate(places))
+
+
+@given(st.integers(100, 1024), st.integers(0, 2**32), st.floats(0, 0.9))
+def test_a_tenth_of_the_batches_never_waits_over_twice_its_usual_time(count, seed, start):
+    order = even_order(count, np.random.default_rng(seed))
+    assert sorted(order) == list(range(count))
+    first = int(start * count)
+    steps = np.flatnonzero((order >= first) & (order <= first + count // 10))
+    assert np.diff(steps).max() <= 21
 
 
 def test_the_lengths_of_a_dataset_are_measured_once(tmp_path, monkeypatch):
