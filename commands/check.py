@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _smallest_sizes(prompt: int, answer: int, canvas_size: int) -> str:
-    canvases = f"num_canvases={answer // canvas_size + 1} with canvas_size={canvas_size}"
+    from ..data.batching.shapes import canvases_for
+
+    canvases = f"num_canvases={canvases_for(answer, canvas_size)} with canvas_size={canvas_size}"
     if prompt > MAX_INPUT_TOKENS:
         return (
             f"No prompt_len holds over {MAX_INPUT_TOKENS:,} tokens. The responses need {canvases}."

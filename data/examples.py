@@ -110,4 +110,5 @@ def concatenate(chunks: Sequence[Examples]) -> Examples:
         optional("earlier"),
         optional("other_answers"),
         thoughts=optional("thoughts", ""),
+        held_out=optional("held_out", False),
     )

@@ -17,6 +17,7 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.errors import UserError
+from ..common.host_arrays import continues
 from ..common.limits import MAX_ANSWER_TOKENS
 from ..common.ranges import Count, Integer, check_value
 from ..common.shapes import Int
@@ -26,7 +27,7 @@ from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.causal_slots import CausalDecoder
-from ..model.engine.engine import Completion, Engine, begins_with
+from ..model.engine.engine import Completion, Engine
 from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
@@ -198,7 +199,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
         sizes = {length_bucket(length, limit) for length in lengths}
         shared_prefix = self.ds.shared_prefix if self.cache_opening else ()
-        if shared_prefix and all(begins_with(prompt, shared_prefix) for prompt in request.prompts):
+        if shared_prefix and all(continues(prompt, shared_prefix) for prompt in request.prompts):
             sizes = {tight_width(length, len(shared_prefix), limit) for length in lengths}
             options["shared_prefix"] = shared_prefix
         return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)

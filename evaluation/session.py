@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from kauldron import kd
 from kauldron.train.metric_writer import NoopWriter
 
 from ..common.errors import UserError
+from ..common.host_arrays import digest
 from ..common.trees import short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.examples import Examples
@@ -68,7 +68,7 @@ class Session:
                     examples, own = (None, None) if examples is None else itertools.tee(examples)
                     request = each.ds.request(own)
                     listed = short_hash(provenance.listed(request.examples))
-                    admitted[each.ds] = request, listed + _hash_arrays(request.prompts)
+                    admitted[each.ds] = request, listed + digest(request.prompts)
                 self.requests[each.name], data = admitted[each.ds]
                 settings = each.settings()
             else:
@@ -212,19 +212,12 @@ def _admit_batches(evaluator: AnyEvaluator) -> str:
     """Checks the dataset of a Kauldron evaluator, and returns text that identifies its batches."""
     ds, name = getattr(evaluator, "ds", None), f"evals.{evaluator.name}"
     if not isinstance(ds, CanvasDataset):
-        return _hash_arrays(jax.tree.leaves(ds)) if isinstance(ds, tuple) else describe(ds)
+        return digest(jax.tree.leaves(ds)) if isinstance(ds, tuple) else describe(ds)
     if isinstance(evaluator, kd.evals.Evaluator):
         if (ds.training or evaluator.cache) and not evaluator.num_batches:
             raise UserError(f"{name} needs num_batches, to read a training set or to cache.")
         check_divides(ds.batch_size, "eval_ds.batch_size")
         if ds.num_canvases != evaluator.base_cfg.train_ds.num_canvases:
             raise UserError(f"The dataset of {name} and the objective disagree on num_canvases.")
-    sizes = (ds.batch_size, ds.prompt_len, ds.canvas_size, _hash_arrays([np.asarray(ds.rows)]))
+    sizes = (ds.batch_size, ds.prompt_len, ds.canvas_size, digest([np.asarray(ds.rows)]))
     return describe((ds.source.fingerprint, sizes, ds.prompt.template, ds.transforms, ds.seed))
-
-
-def _hash_arrays(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(repr(array.shape).encode() + array.tobytes())
-    return digest.hexdigest()

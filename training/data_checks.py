@@ -9,6 +9,7 @@ from ..common.limits import MAX_INPUT_TOKENS
 from ..common.shapes import Int
 from ..data.batching import survey
 from ..data.batching.pipeline import CanvasDataset
+from ..data.batching.shapes import canvases_for
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.session import AnyEvaluator
 from .compatibility import datasets_of
@@ -28,7 +29,9 @@ def admit(recipe: Recipe, links: Links, evaluators: Sequence[AnyEvaluator]) -> N
     batched, faults = batched_datasets(recipe), []
     prompt, answer, skips = 0, 0, []
     for name, ds in (datasets := _named(recipe, evaluators) | batched).items():
-        prompts, answers = ds.lengths.prompts, ds.lengths.answers * (name in batched)
+        prompts, answers = ds.lengths.prompts, ds.lengths.answers
+        if name not in batched:
+            answers = np.zeros_like(answers)
         if ds.skip_long or not (long := ds.admission.too_long(prompts, answers)).any():
             continue
         faults.append(
@@ -45,7 +48,8 @@ def admit(recipe: Recipe, links: Links, evaluators: Sequence[AnyEvaluator]) -> N
     if prompt > min(each.prompt_len for each in datasets.values()):
         sizes += _flags(recipe, links, datasets, "prompt_len", max(prompt, ds.prompt_len))
     if answer > min(each.admission.answer_limit or answer for each in batched.values()):
-        sizes += _flags(recipe, links, datasets, "num_canvases", answer // ds.canvas_size + 1)
+        canvases = canvases_for(answer, ds.canvas_size)
+        sizes += _flags(recipe, links, datasets, "num_canvases", canvases)
     advice = [f"To leave them out, add: {' '.join(flag for flag, _ in skips)}"]
     if sizes and not recipe.model.backbone.layout:
         still = [flag for flag, all_possible in skips if not all_possible]

@@ -172,8 +172,7 @@ def _check_memory(recipe: Recipe) -> None:
     widest = ds.batcher.collator.shapes[-1:]
     if not widest or widest[0].packed <= _WIDE:
         return
-    plan = _compile(recipe, ds.widest_batch())
-    needed = plan.argument_bytes + plan.output_bytes + plan.temporary_bytes
+    needed = _compile(recipe, ds.widest_batch()).total_bytes
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     memory = memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:

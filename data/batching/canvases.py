@@ -21,10 +21,6 @@ def pad(
     return padded, real
 
 
-def begins_with(prompt: Int[np.ndarray, "length"], prefix: tuple[int, ...]) -> bool:
-    return len(prompt) > len(prefix) and tuple(prompt[: len(prefix)].tolist()) == prefix
-
-
 def length_bucket(length: int, limit: int) -> int:
     """Rounds a length up to a power of two, which is at least 64, and caps it at `limit`."""
     return min(limit, max(64, 1 << (length - 1).bit_length()))

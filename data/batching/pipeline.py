@@ -13,6 +13,7 @@ from etils import enp, epath
 from kauldron import kd
 
 from ...common.errors import UserError
+from ...common.host_arrays import fixed_sample
 from ...common.limits import MAX_INPUT_TOKENS, TooLongError
 from ...common.ranges import Count, Integer, Seed, Whole, check_fields, check_value
 from ..examples import Examples
@@ -258,9 +259,7 @@ class CanvasDataset(kd.data.Pipeline):
         fitting = np.flatnonzero(~self.admission.too_long(lengths.prompts, lengths.answers))
         if not len(fitting):
             raise UserError(f"All records of {other.source.name} are too long.")
-        sample = np.sort(
-            np.random.RandomState(0).permutation(fitting)[: -(-examples // size) * size]
-        )
+        sample = fitting[fixed_sample(len(fitting), -(-examples // size) * size)]
         batcher = self._batcher_of(
             other.source, np.asarray(other.sliced)[sample], lengths.take(sample), _SAMPLE_SHAPES
         )
@@ -289,7 +288,9 @@ class CanvasDataset(kd.data.Pipeline):
     @functools.cached_property
     def batcher(self) -> TrainingBatcher:
         source, rows, lengths = self.source, self.rows, self.lengths.take(self.fits)
-        batcher = self._batcher_of(source, rows, lengths, shapes.MAX_SHAPES - self.augment)
+        # An augmented example may outgrow every chosen shape, and then needs one of its own.
+        most = shapes.MAX_SHAPES - 1 if self.augment else shapes.MAX_SHAPES
+        batcher = self._batcher_of(source, rows, lengths, most)
         if isinstance(source, MixedSource):
             return dataclasses.replace(batcher, parts=source.split(rows), weights=source.weights)
         return batcher
@@ -297,7 +298,7 @@ class CanvasDataset(kd.data.Pipeline):
     def _batcher_of(
         self, source: BagzSource | MixedSource, rows: Rows, lengths: survey.Lengths, most: int
     ) -> TrainingBatcher:
-        """`most` limits the number of shapes. Augmentation may need the widest beside them."""
+        """`most` limits the number of shapes."""
         collator, shape_of = self._collator(lengths), None
         if self.batch_by_length:
             # A transform or an augmentation may change the prompts.
@@ -325,9 +326,10 @@ class CanvasDataset(kd.data.Pipeline):
         )
 
     def _collator(self, lengths: survey.Lengths) -> Collator:
+        longest = int(lengths.answers.max())
         return Collator(
             prompt_len=self.prompt_len,
-            num_canvases=self.num_canvases or int(lengths.answers.max()) // self.canvas_size + 1,
+            num_canvases=self.num_canvases or shapes.canvases_for(longest, self.canvas_size),
             canvas_size=self.canvas_size,
             eos=self.admission.replies.end,
             pad=self.loaded_tokenizer.pad,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.host_arrays import fixed_sample
 from ..store.source import BagzSource, EmptySplitError, Rows
 from ..task import Task
 from . import survey
@@ -25,9 +26,7 @@ class Selection:
     def __call__(self, source: BagzSource) -> Rows:
         rows = self._split(source)
         if self.is_sample(source):
-            # NumPy promises that this generator's numbers never change.
-            order = np.random.RandomState(0).permutation(len(rows))
-            chosen: Rows = np.asarray(rows)[np.sort(order[: self.slice_stop])]
+            chosen: Rows = np.asarray(rows)[fixed_sample(len(rows), self.slice_stop)]
         else:
             chosen = rows[self.slice_start : self.slice_stop]
         if not len(chosen):

@@ -16,6 +16,11 @@ _READOUT = 0.3  # What a canvas token costs in the readout, in tokens of the pac
 _WIDTHS, _COUNTS = 64, 12  # How many widths and numbers of canvases are tried.
 
 
+def canvases_for(answer: Any, canvas_size: int) -> Any:
+    """Returns how many canvases hold an answer of this many tokens, and its EOS."""
+    return answer // canvas_size + 1
+
+
 class Shape(NamedTuple):
     """Each field is a number or, for what many examples need, an array."""
 
@@ -26,7 +31,7 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, prompt: Any, answer: Any, canvas_size: int, limit: int | None) -> "Shape":
         """What an example needs, given its lengths."""
-        canvases = np.minimum(answer // canvas_size + 1, limit or 2**30)  # EOS needs a place too.
+        canvases = np.minimum(canvases_for(answer, canvas_size), limit or 2**30)
         return cls(prompt, canvases, prompt + answer + canvases * canvas_size)
 
     def holds(self, other: "Shape") -> Any:

@@ -1,6 +1,5 @@
 """Passes over all the records of a dataset. The cache folder keeps what they find."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import tqdm
 
 from ...common.files import cached_array
+from ...common.host_arrays import continues, digest
 from ...common.shapes import Bool, Int
 from ...common.trees import Json
 from ..examples import Examples
@@ -15,7 +15,6 @@ from ..store.source import Rows, Source, scan
 from ..store.writer import split_keys
 from ..task import Task
 from ..tokenizing.admission import Admission
-from .canvases import begins_with
 
 
 class Lengths(NamedTuple):
@@ -40,7 +39,7 @@ def lengths(source: Source, rows: Rows, task: Task, admission: Admission) -> Len
         columns = (
             list(map(len, encoded.prompts)),
             list(map(len, encoded.answers)),
-            [bool(prefix) and begins_with(prompt, prefix) for prompt in encoded.prompts],
+            [bool(prefix) and continues(prompt, prefix) for prompt in encoded.prompts],
             list(map(bool, examples.thoughts or [""] * len(examples))),
         )
         return np.array(columns, np.int32).T
@@ -48,7 +47,7 @@ def lengths(source: Source, rows: Rows, task: Task, admission: Admission) -> Len
     # The first records' tokens reveal a change that no name shows, such as another normaliser.
     first = admission.encode(next(scan(source, task, rows)))
     settings: Json = vars(template.prompt) | {"date": "", "chat": tokenizer.chat_template}
-    key = [tokenizer.fingerprint, settings, _digest(*first.prompts, *first.answers)]
+    key = [tokenizer.fingerprint, settings, digest([*first.prompts, *first.answers])]
     return Lengths(*_of_each("admit", source, rows, task, measure, key).T)
 
 
@@ -78,9 +77,5 @@ def _of_each(
                 bar.update(len(chunk))
         return np.concatenate(parts)
 
-    which = repr(rows) if isinstance(rows, range) else _digest(np.asarray(rows))
+    which = repr(rows) if isinstance(rows, range) else digest([np.asarray(rows)])
     return cached_array(name, [source.content, which, repr(task), key], compute)
-
-
-def _digest(*arrays: np.ndarray) -> str:
-    return hashlib.sha256(b"\n".join(array.tobytes() for array in arrays)).hexdigest()

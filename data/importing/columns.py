@@ -21,6 +21,7 @@ RESPONSES = (
     ("chosen", "answerkey", "answer_key"),
 )
 CHOICES = ("choices", "options", "endings")
+_AFTER_PROMPT = ("context", "passage", *CHOICES)
 OPTION = re.compile(r"(option|choice|op|ending|answer|sol)_?[a-j0-9]|[a-d]")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt", "system_message")
@@ -79,12 +80,13 @@ class Wanted:
         response = _only(self.features[1], responses, row) if self.need_answers else None
         if main == response:
             raise _refusal(f"{main!r} cannot be the prompt and the response", row)
-        after = ("input",) * (main == "instruction") + ("context", "passage", *CHOICES)
+        after = ("input", *_AFTER_PROMPT) if main == "instruction" else _AFTER_PROMPT
         story = "body" in keys[: keys.index(main)]  # A body that comes first leads up to it.
         usual = ("body", main, *after) if story else (main, "body", *after)
         prompt = tuple(name for name in dict.fromkeys(named or usual) if name != response)
         roles = dict.fromkeys(prompt, "prompt") | ({response: "response"} if response else {})
-        return Columns(main, prompt, response, main in chats, roles | _CONTEXT | roles)
+        roles |= {name: role for name, role in _CONTEXT.items() if name not in roles}
+        return Columns(main, prompt, response, main in chats, roles)
 
     def _named_prompts(self, keys: list[str]) -> tuple[str, ...]:
         whole = column_key(self.prompt)

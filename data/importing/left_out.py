@@ -25,10 +25,11 @@ class LeftOut:
     def __init__(self, columns: Columns) -> None:
         self._columns, self._rows, self._told_apart = columns, 0, 0
         self._read = {name.partition(".")[0] for name in columns.roles}.union(*RESPONSES)
-        self._first: dict[int, dict[Any, int]] = {}  # For each prompt, its first row's hashes.
+        # By a prompt's hash: the hashes of its first row's answer and left-out columns.
+        self._first: dict[int, tuple[int, dict[str, int]]] = {}
 
     def check(self, row: Row, prompt: list[str], answer: str) -> None:
-        marks: dict[Any, int] = {None: hash((answer := answer.strip()) or row.number)}
+        answer, hashes = answer.strip(), dict[str, int]()
         for key, value in zip(row.keys, row.values, strict=False):
             if key.partition(".")[0] in self._read or value is None or _NO_QUESTION.search(key):
                 continue
@@ -42,14 +43,16 @@ class LeftOut:
             if len(new) >= enough or OPTION.fullmatch(key):
                 names = [name for name in row.keys if name == key or OPTION.fullmatch(name)]
                 raise self._refusal(row, names, "may hold a part of the question")
-            marks[key] = hash(text)
-        first, self._rows = self._first.get(known := hash(tuple(prompt)), marks), self._rows + 1
-        if len(marks) > 1 and len(self._first) < _REMEMBERED:
-            self._first[known] = first
-        differing = [key for key in marks if first.get(key) != marks[key]]
-        self._told_apart += len(differing) > 1 and differing[0] is None  # So does the answer.
+            hashes[key] = hash(text)
+        own, self._rows = (hash(answer or row.number), hashes), self._rows + 1
+        first_answer, first_hashes = self._first.get(known := hash(tuple(prompt)), own)
+        if hashes and len(self._first) < _REMEMBERED:
+            self._first.setdefault(known, own)
+        differing = [key for key in hashes if first_hashes.get(key) != hashes[key]]
+        if differing and first_answer != own[0]:
+            self._told_apart += 1
         if self._told_apart > _BY_CHANCE * self._rows:
-            raise self._refusal(row, differing[1:], "tells apart rows that have the same prompt")
+            raise self._refusal(row, differing, "tells apart rows that have the same prompt")
 
     def _refusal(self, row: Row, names: list[str], reason: str) -> FileError:
         prompt = [name for name in self._columns.prompt if name in row.keys]

@@ -1,7 +1,6 @@
 """Weighted mixtures of datasets."""
 
 import bisect
-import hashlib
 import itertools
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.host_arrays import digest
 from .source import BagzSource, EmptySplitError, Rows
 
 
@@ -75,9 +75,7 @@ class MixedSource:
 
     @property
     def content(self) -> object:
-        return [
-            [x.content, hashlib.sha256(np.asarray(rows)).hexdigest()] for x, rows in self._parts
-        ]
+        return [[source.content, digest([np.asarray(rows)])] for source, rows in self._parts]
 
     def split(self, rows: Rows) -> list[Rows]:
         """Splits sorted record indices into one sequence for each dataset."""

@@ -40,8 +40,8 @@ class LooseText:
                 yield Entry(self._first_line, "".join(self.rows))
                 self.rows, self.started = [], True
         elif _RULE.fullmatch(text) or not BETWEEN.sub("", text):
-            if len(self.rows) % math.isqrt(self._side):  # Rules and gaps belong between bands.
-                yield from () if text else self.end_grid()
+            if not text and len(self.rows) % math.isqrt(self._side):  # Gaps belong between bands.
+                yield from self.end_grid()
         else:
             entry = self._line(number, line)
             yield from self.end_grid()

@@ -41,14 +41,13 @@ def puzzles_of(puzzles: Sequence[Any], solutions: Sequence[Any], side: int) -> E
 
 def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
     """Pairs a puzzle with a full grid that follows it, which is how QQWing prints solutions."""
-    waiting = None
-    for entry in found:
-        if waiting and entry.puzzle and not entry.solution and "0" not in entry.puzzle:
-            entry, waiting = waiting._replace(solution=entry.puzzle), None
-        yield from [waiting] if waiting else []
-        waiting = entry if "0" in entry.puzzle and not entry.solution else None
-        yield from [] if waiting else [entry]
-    yield from [waiting] if waiting else []
+    [entries] = itertools.tee(found, 1)  # A copy of this iterator can look ahead.
+    for entry in entries:
+        below = next(itertools.tee(entries)[1], entry)
+        is_full = below.puzzle and not below.solution and "0" not in below.puzzle
+        if is_full and "0" in entry.puzzle and not entry.solution:
+            entry = entry._replace(solution=next(entries).puzzle)
+        yield entry
 
 
 def _check(

@@ -1,6 +1,7 @@
 """Detects Sudoku files when there is no `--task`. It must never mistake text data for grids."""
 
 import contextlib
+import functools
 import itertools
 import re
 
@@ -26,9 +27,9 @@ def holds_puzzles(file: File, parser: Parser) -> bool:
                 top.append(line)
                 size += len(line)
         parser.content = content._replace(lines=iter(top))
-        entries, side = parser.entries(), parser.side
+        entries, side, prompt_of = parser.entries(), parser.side, functools.cache(usual_prompt)
         for entry in (entry for entry in itertools.islice(entries, _SAMPLE_ROWS) if entry.puzzle):
-            prompt, obeys = usual_prompt(file), _obeys_the_rules(entry.puzzle, side)
+            prompt, obeys = prompt_of(file), _obeys_the_rules(entry.puzzle, side)
             if content.usage.used:  # Its column has a puzzle's name.
                 found = obeys and prompt != "prompt"
             elif _WORD.search(top[entry.line - 1]):

@@ -21,6 +21,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ...common.errors import UserError
+from ...common.host_arrays import continues
 from ...common.shapes import Int
 from ..backbone import Cache, Params
 from ..placement import for_sampling, place
@@ -189,7 +190,7 @@ class Engine:
     def _check(self, prompts: Sequence[Unpadded]) -> None:
         if (longest := max(map(len, prompts), default=0)) > self.buckets[-1]:
             raise UserError(f"A prompt has {longest} tokens; the limit is {self.buckets[-1]}.")
-        if len(self.shared_prefix) and not all(begins_with(p, self.shared_prefix) for p in prompts):
+        if len(self.shared_prefix) and not all(continues(p, self.shared_prefix) for p in prompts):
             raise UserError("A prompt does not continue the prefix that this engine has cached.")
 
 
@@ -311,11 +312,6 @@ class _Batch:
         shared = len(self._engine.shared_prefix)
         size, prompt = self._engine.prefill_chunk or fitting - shared, prompt[shared:]
         return [_padded(prompt[i : i + size], size) for i in range(0, len(prompt) or 1, size)]
-
-
-def begins_with(prompt: Unpadded, shared_prefix: Any) -> bool:
-    size = len(shared_prefix)
-    return len(prompt) > size and np.array_equal(prompt[:size], shared_prefix)
 
 
 @jax.jit

@@ -50,6 +50,10 @@ class Plan:
     output_bytes: int  # Excludes outputs that reuse a donated argument.
     temporary_bytes: int
 
+    @property
+    def total_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes
+
 
 @dataclasses.dataclass(frozen=True)
 class Unsupported:

@@ -32,8 +32,7 @@ class Compiled:
     @classmethod
     def of(cls, program: Program) -> "Compiled":
         plan, text = require(prepare(program)), program.compiled.as_text() or ""
-        total = plan.argument_bytes + plan.output_bytes + plan.temporary_bytes
-        return cls(total, plan.argument_bytes, plan.flops, collective_bytes(text), text)
+        return cls(plan.total_bytes, plan.argument_bytes, plan.flops, collective_bytes(text), text)
 
     def seconds_at_roofline(self, chip: Chip, devices: int) -> float:
         """Returns the time if every weight is read once, and nothing else takes any."""

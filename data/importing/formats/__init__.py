@@ -24,7 +24,8 @@ def read(file: File) -> Content:
     pieces, head, start = streams.read_lines(file), list[str](), list[str]()
     while len(start) < 3 and len(head) < 100 and (piece := next(pieces, "")):
         head.append(piece)
-        start += [] if json_rows.NO_DATA.fullmatch(piece) else [piece]
+        if not json_rows.NO_DATA.fullmatch(piece):
+            start.append(piece)
     top = "".join(start).replace("\r", "\n")
     if _ARRAY.match(top) or (_OBJECT.match(top) and not json_rows.is_one_row(start)):
         return Content(path, usage, json_rows.document_rows(file))

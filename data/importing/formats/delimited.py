@@ -3,12 +3,13 @@
 import contextlib
 import csv
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....common.errors import UserError
-from ....common.limits import MAX_COLUMNS, MAX_RECORD_BYTES, too_long
+from ....common.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TooLongError, check_length
 from .rows import Content, Row, column_key
 
 _ESCAPED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
@@ -70,41 +71,33 @@ def table_rows(content: Content, header: Header, number: int) -> Iterator[Row]:
 
 def _tsv_row(line: str, ahead: Iterator[str], width: int) -> tuple[list[str], list[str]]:
     """Returns a row's cells and lines, if a quoted cell in it spans a tab or a line break."""
-
-    def span() -> Iterator[str]:
-        """Yields only as many lines as one row could span, so that look-ahead takes linear time."""
-        size = openings = 0
-        for each in itertools.chain([line], ahead):
-            if size > MAX_RECORD_BYTES or openings > 2 * width:
-                return
-            size, openings = size + len(each), openings + len(_OPENING.findall(each))
-            taken.append(each)
-            yield each
-
     cells, taken = [], list[str]()
     if any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
-        with contextlib.suppress(csv.Error):
-            cells = next(csv.reader(span(), delimiter="\t", strict=True))
+        with contextlib.suppress(csv.Error, TooLongError):
+            span = _span("", itertools.chain([line], ahead), taken, 2 * width)
+            cells = next(csv.reader(span, delimiter="\t", strict=True))
     return cells if len(cells) == width else [], taken
 
 
 def _csv_row(place: str, line: str, rest: Iterator[str], header: Header) -> tuple[list, list, str]:
     """Parses the row that starts at `line`. Returns its cells, its lines and any error."""
-
-    def span() -> Iterator[str]:
-        size = 0
-        for each in itertools.chain([line], rest):
-            if (size := size + len(each)) > MAX_RECORD_BYTES:
-                raise too_long(place, "quoted row", size, MAX_RECORD_BYTES, "characters")
-            taken.append(each)
-            yield each
-
-    taken, delimiter, spaced = list[str](), header.delimiter, header.spaced
+    span = _span(place, itertools.chain([line], rest), taken := list[str]())
+    rows = csv.reader(span, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:
-        rows = csv.reader(span(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         return next(rows), taken, ""
     except csv.Error as error:
         fault = f"this is not valid CSV ({error}). Check the row's quotes"
         if len(taken) > 1:  # There is no telling where the next row begins.
             raise UserError(f"{place}: {fault}.") from None
         return [], taken, fault
+
+
+def _span(place: str, lines: Iterator[str], taken: list, quotes: float = math.inf) -> Iterator[str]:
+    """Yields and records a row's lines. Stopping after so many opening `quotes` keeps it linear."""
+    size = 0
+    for line in lines:
+        check_length(place, "quoted row", size := size + len(line), MAX_RECORD_BYTES, "characters")
+        taken.append(line)
+        yield line
+        if (quotes := quotes - len(_OPENING.findall(line))) < 0:
+            return

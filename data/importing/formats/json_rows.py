@@ -143,7 +143,7 @@ def _parts(file: File) -> Iterator[tuple[str, bool, Any]]:
         for line in streams.read_lines(file):
             if (size := size + len(line)) > MAX_JSON_PART:
                 raise ValueError(f"the row is over the limit of {MAX_JSON_PART:,} characters")
-            if not line.startswith(("#", "//", "```")) or len(line) > 200:
+            if not NO_DATA.fullmatch(line):
                 yield (_NAN.sub("null", line) if "NaN" in line else line).encode()
 
     def members() -> Iterator[tuple[str, str, Any]]:

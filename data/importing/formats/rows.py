@@ -79,8 +79,9 @@ class Usage:
         self.see(row.keys)
         self.used |= {key: role for key, role in roles.items() if key in row.keys}
         key = row.first_of(("split", "data_split", "dataset_split"))
-        if key and self.used.setdefault(key, "split") == "split":
-            self.held_out.update([row.number] if HELD_OUT.search(str(row.get(key))) else ())
+        is_split = key and self.used.setdefault(key, "split") == "split"
+        if is_split and HELD_OUT.search(str(row.get(key))):
+            self.held_out.add(row.number)
 
     @property
     def left_out(self) -> list[str]:

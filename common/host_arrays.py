@@ -1,0 +1,27 @@
+"""Arrays on the host: comparing their beginnings, hashing them, and sampling from them."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from .shapes import Int
+
+
+def continues(tokens: Int[np.ndarray, "length"], prefix: Sequence[int] | np.ndarray) -> bool:
+    """Whether `tokens` are `prefix` followed by at least one more token."""
+    return len(tokens) > len(prefix) and np.array_equal(tokens[: len(prefix)], prefix)
+
+
+def digest(arrays: Iterable[np.ndarray]) -> str:
+    """Returns a hash of the arrays' shapes and bytes."""
+    sha = hashlib.sha256()
+    for array in arrays:
+        sha.update(repr(array.shape).encode() + array.tobytes())
+    return sha.hexdigest()
+
+
+def fixed_sample(total: int, count: int | None) -> Int[np.ndarray, "count"]:
+    """Returns a random sample of `range(total)`, in order. It is the same in every process."""
+    # NumPy promises that this generator's numbers never change.
+    return np.sort(np.random.RandomState(0).permutation(total)[:count])
