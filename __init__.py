@@ -31,9 +31,14 @@ def load(
     from .inference.hosting import as_a_guest
 
     with as_a_guest():  # The imports take seconds, which no other use of the package should pay.
+        from .common import compilation_cache
         from .inference.run import Run
         from .inference.source import Source
+        from .model.doctor import idle_gpu
 
+        compilation_cache.turn_on()
+        if (idle := idle_gpu.explain(idle_gpu.start_jax())) and not idle_gpu.chosen_off():
+            warnings.warn(idle, stacklevel=2)
         flags = {field: str(value) for field, value in (overrides or {}).items()}
         run = Run(Source(None, flags | {"workdir": os.fspath(workdir)}), step, ema=ema)
         for warning in run.source.without_effect(_USED):

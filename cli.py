@@ -22,6 +22,7 @@ _COMMANDS = {
     "bench": "Sweep concurrency and arrival rate through the sampler.",
     "report": "Write a page about one run or several.",
     "launch": "Start train and evaluation jobs with XManager.",
+    "doctor": "Show the devices, and check this machine's kernels.",
 }
 
 
@@ -42,7 +43,7 @@ def run(argv: Sequence[str]) -> None:
         parser.error(f"this command takes no --cfg.{next(iter(overrides))}")
     samplers = getattr(args, "sampler", None)  # First, so that overrides reach their evaluators.
     args.overrides = {"samplers": repr(samplers)} | overrides if samplers else overrides
-    from diffcanvas.common import buckets
+    from diffcanvas.common.storage import buckets
 
     with buckets.explaining(), explaining_a_full_disk():
         args.run(args)

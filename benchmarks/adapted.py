@@ -48,9 +48,9 @@ def compare_logits(source, ask, request, file):
         print(f"{name}: logits differ by {max(abs(a[: len(b)] - b).max() for a, b in pairs):.1e}")
 
 
-def compare_answers(trainer, weights, names, ask, request):
-    engines = {name: trainer.evals[name].engine(weights, request, slots=1) for name in names}
-    ds, seconds, texts = trainer.eval_ds, collections.Counter(), collections.defaultdict(list)
+def compare_answers(parts, weights, names, ask, request):
+    engines = {name: parts.evals[name].engine(weights, request, slots=1) for name in names}
+    ds, seconds, texts = parts.eval_ds, collections.Counter(), collections.defaultdict(list)
     ask("Warm up.", 4)
     for text, prompt in zip(request.examples.inputs, request.prompts, strict=True):
         for name, engine in engines.items():
@@ -86,16 +86,16 @@ def main(scratch):
     else:
         short = {"workdir": str(scratch), "aux.num_canvases": "6"}
         run = Run(Source("adapt", short), step=0)
-        source, names = run.recipe.model.pretrained.source, ["autoregressive"]
-    examples = concatenate(list(run.recipe.eval_ds.task.read(args.file, need_answers=False)))
+        source, names = run.parts.model.pretrained.source, ["autoregressive"]
+    examples = concatenate(list(run.parts.eval_ds.task.read(args.file, need_answers=False)))
     rows = np.random.default_rng(0).permutation(len(examples))[: args.count]
-    request = run.recipe.eval_ds.admission.encode(examples.take(rows))
+    request = run.parts.eval_ds.admission.encode(examples.take(rows))
     command = [args.peer_python, pathlib.Path(__file__).with_name("decoder_peer.py"), source]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as peer:
         if not args.workdir:
             compare_logits(source, asker(peer), request, scratch / "logits.npy")
-        compare_answers(run.recipe, run.weights, names, asker(peer), request)
+        compare_answers(run.parts, run.weights, names, asker(peer), request)
 
 
 if __name__ == "__main__":

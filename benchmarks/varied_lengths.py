@@ -41,9 +41,9 @@ def write(folder, tokenizer, draw):
 
 
 def print_padding(name, flags, steps):
-    from diffcanvas.training.cfg import building
+    from diffcanvas.training.cfg import building, files
 
-    ds = building.for_training("adapt", flags)[0].train_ds
+    ds = building.for_training(files.load("adapt", flags), flags, is_recorded=False)[0].train_ds
     batches, shared = [ds.training_batch(step) for step in range(steps)], len(ds.shared_prefix)
     rows = [batch["packed_mask"][:, shared:] for batch in batches]
     widest = ds.lengths.prompts.max() - shared + 2 * max(x["canvas"].shape[1] for x in batches)

@@ -39,10 +39,8 @@ def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in ("concurrency", "rates", "variants", "requests")}
     limits = Limits(ttft_ms=args.ttft_limit_ms, time_per_token_ms=args.token_limit_ms)
     sweep = Sweep(limits=limits, **{name: value for name, value in given.items() if value})
-    trained, names = runs.open_run(args), args.eval_name and [args.eval_name]
-    evaluator, pool = runs.only_request(
-        runs.admit(args, trained, names, args.examples, just_one=True)
-    )
+    trained = runs.open_run(args)
+    evaluator, pool = runs.one_request(args, trained, args.examples)
     seeds = tuple((evaluator.seed + offset) % 2**32 for offset in sweep.seeds)
     measured = dataclasses.replace(sweep, seeds=seeds).run(evaluator, trained.weights, pool)
     data = provenance.of(provenance.listed(pool.examples), evaluator.ds, args.examples)

@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.store.source import EmptySplitError
-    from ..training.cfg import building, files
+    from ..training.cfg import files, recorded
 
     cfg, refused, skips = files.load(args.cfg, args.overrides), 0, list[str]()
     prompt = answer = 0
     scored = cfg.get("evals") and cfg.get("evaluate_at_end", True)
     for name in (name for name in ("train_ds", "eval_ds") if name in cfg):
-        ds = building.resolve(cfg[name])
+        ds = recorded.resolve(cfg[name])
         if ds.num_canvases is None:
             ds = dataclasses.replace(ds, num_canvases=-(-DERIVED_ANSWER_TOKENS // ds.canvas_size))
         try:

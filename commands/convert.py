@@ -4,11 +4,11 @@ import argparse
 import collections
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
+from ..common.phases import Phase, say
 from . import arguments
 
 if TYPE_CHECKING:
@@ -142,13 +142,11 @@ class _Reader:
         self._first: list[tuple[str, str]] = []
 
     def chunks(self, files: Iterable[str]) -> Iterator["Examples"]:
-        import tqdm
-
-        with tqdm.tqdm(desc="convert", unit=" examples", unit_scale=True, delay=0.5) as bar:
+        with Phase("converting", unit="examples") as phase:
             for file in files:
                 usage = None
                 for chunk in self._task.read(file, self._on_bad_row):
-                    bar.update(len(chunk))
+                    phase.advance(len(chunk))
                     usage = chunk.usage
                     if len(chunk) and not self._first:
                         self._first = self._spelled_out(chunk)
@@ -172,9 +170,7 @@ class _Reader:
         return [*chunk.turns(0)[:-1], *pair, *thought, *(("also right", text) for text in others)]
 
     def _on_bad_row(self, message: str) -> None:
-        import tqdm
-
         if not self._skip_invalid:
             raise UserError(f"{message}\n--skip_invalid leaves such rows out, and lists them.")
         self._skipped += 1
-        tqdm.tqdm.write(f"Skipped {message}", file=sys.stderr)
+        say(f"Skipped {message}")

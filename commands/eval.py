@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
         watching.wait_for_first_step(source.workdir, args.patience)
     trained = runs.open_run(args, source)
     used = ["tracker", "num_train_steps", "aux.epochs"] if args.follow else ["tracker"]
-    session = runs.admit(args, trained, args.eval_names, args.examples, also_used=used)
+    session = runs.session(args, trained, used)
     if args.follow:
-        trained.follow(session, args.patience)
+        trained.scoring.follow(session, args.patience)
     else:
-        trained.score(session, args.out)
+        trained.scoring.score(session, args.out)

@@ -26,5 +26,5 @@ def run(args: argparse.Namespace) -> None:
     runs.warn_of_unused(args, trained)
     export.write(trained, out, dtype=args.dtype, adapter=args.adapter)
     print(f"Wrote {'the averaged weights of ' if args.ema else ''}step {trained.step} to {out}.")
-    if not export.follows_chat_template(ds := trained.recipe.train_ds):
+    if not export.follows_chat_template(ds := trained.parts.train_ds):
         print(f"Its chat template alone does not give the run's prompt, {ds.prompt.template!r}.")

@@ -7,6 +7,7 @@ import pathlib
 from typing import Any
 
 from ..common.errors import UserError
+from ..common.phases import Phase
 from . import arguments
 
 _GIB = 2**30
@@ -16,7 +17,7 @@ _JAX_GPU_SHARE = 0.75  # Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTIO
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser, required=True)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--target", help="such as h100:1, h100:8, a100:1 or v6e:2x4")
+    where.add_argument("--target", help="such as t4:1, rtx4090:1, h100:8 or v6e:2x4")
     where.add_argument("--devices", type=arguments.positive, help="of this machine's backend")
     parser.add_argument(
         "--memory_gib", type=arguments.non_negative, help="of one device; default: the target's"
@@ -34,18 +35,24 @@ def run(args: argparse.Namespace) -> None:
     target = _choose_devices(args)
     import jax
 
-    from ..training.cfg import building, files
-    from ..training.step import sizing
+    from ..training.cfg import files
 
-    trainer = building.for_planning(files.load(args.cfg, args.overrides))
+    cfg = files.load(args.cfg, args.overrides)
+    with Phase("importing Kauldron"):
+        from ..training.cfg import building
+        from ..training.step import sizing
+
+    trainer = building.for_planning(cfg, target and target.chip.device_kind)
     optimizer = sizing.bytes_per_device(trainer.trainstep.state_shapes.opt_state)
-    weights = sizing.bytes_per_device(trainer.trainstep.weight_shapes)
+    weights = sizing.bytes_per_device([trainer.weight_shapes.trained, trainer.weight_shapes.frozen])
     if args.dump:  # Before the minutes of compiling, in case it cannot be made.
         pathlib.Path(args.dump).mkdir(parents=True, exist_ok=True)
     devices, slots = target and target.devices(), args.slots or 1
-    sampler = sizing.sampler_pass(trainer, slots, devices) if target else None
-    step = sizing.train_step(trainer, devices)
-    for name, program in (("train_step", step), ("sampler_pass", sampler)):
+    with Phase("compiling the sampler"):
+        sampler = sizing.sampling(trainer, slots, devices) if target else None
+    with Phase("compiling a training step"):
+        step = sizing.train_step(trainer, devices)
+    for name, program in (("train_step", step), ("sampler_pass", sampler and sampler.one_pass)):
         if args.dump and program:
             (pathlib.Path(args.dump) / f"{name}.txt").write_text(program.text)
 
@@ -63,9 +70,12 @@ def run(args: argparse.Namespace) -> None:
         plan["sampler"] = sampler and {
             "slots": slots,
             "total_bytes": sampler.total_bytes,
-            "flops": sampler.flops,
-            "collective_bytes": sampler.collective_bytes,
-            "seconds_at_roofline": sampler.seconds_at_roofline(target.chip, target.count),
+            "pass_bytes": sampler.one_pass.total_bytes,
+            "prefill_bytes": sampler.prefill_bytes,
+            "original_bytes": sampler.original_bytes,
+            "flops": sampler.one_pass.flops,
+            "collective_bytes": sampler.one_pass.collective_bytes,
+            "seconds_at_roofline": sampler.one_pass.seconds_at_roofline(target.chip, target.count),
         }
     most = max(step.total_bytes, sampler.total_bytes if sampler else 0)
     memory = target and target.chip.memory_bytes
@@ -124,8 +134,9 @@ def _print(plan: dict[str, Any], devices: int, batch_size: int) -> None:
     )
     if sampler := plan.get("sampler"):
         figures = [f"{sampler['flops']:.3g}", f"{sampler['seconds_at_roofline'] * 1e3:.3g}"]
+        parts = ("pass", "prefill", "original", "total", "collective")
         print_table(
-            "A sampler's pass",
-            ["canvases", "total", "between devices", "FLOPs", "ms at the roofline"],
-            [[str(sampler["slots"]), *gib(sampler, "total", "collective"), *figures]],
+            "A sampler's pass. The total adds the originals of fused weights to the larger program",
+            ["canvases", *parts[:-1], "between devices", "FLOPs", "ms at the roofline"],
+            [[str(sampler["slots"]), *gib(sampler, *parts), *figures]],
         )

@@ -24,9 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from . import runs
 
     trained = runs.open_run(args)
-    names = args.eval_name and [args.eval_name]
-    session = runs.admit(args, trained, names, args.file, just_one=True, need_answers=False)
-    evaluator, admitted = runs.only_request(session)
+    evaluator, admitted = runs.one_request(args, trained, args.file, need_answers=False)
     engine = evaluator.engine(trained.weights, admitted)
     scores = evaluator.score(engine, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)

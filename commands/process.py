@@ -16,10 +16,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 def quieten() -> None:
     """Hides the libraries' start-up notes and warnings, unless DIFFCANVAS_VERBOSE is set."""
-    os.environ.setdefault("TQDM_DELAY", "1")  # The Hub's client draws a bar for cached files too.
-    if not sys.stderr.isatty():  # In a log, every redrawn progress bar stays.
-        os.environ.setdefault("TQDM_MININTERVAL", "15")
-        os.environ.setdefault("TQDM_MAXINTERVAL", "60")
     if os.environ.get("DIFFCANVAS_VERBOSE"):
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -49,19 +45,35 @@ def keep_freed_memory() -> None:
 
 def start(args: argparse.Namespace) -> None:
     """Readies the process to run a model, and says on what."""
+    idle = start_devices(args)
+    import jax
+
+    from ..model.doctor import idle_gpu
+
+    device, count, processes = jax.devices()[0], jax.device_count(), jax.process_count()
+    share = f"; this is process {jax.process_index()} of {processes}" if processes > 1 else ""
+    print(f"Devices: {count} × {device.device_kind}{share}", file=sys.stderr)
+    if idle and not idle_gpu.chosen_off():
+        print(f"Warning: {idle}\nSet JAX_PLATFORMS=cpu if the CPU is meant.", file=sys.stderr)
+
+
+def start_devices(args: argparse.Namespace) -> str | None:
+    """Starts JAX. Returns why it does not use a GPU that is present, if that is so."""
     keep_freed_memory()
     import jax
 
+    from ..common import compilation_cache
+    from ..model.doctor import idle_gpu
+
+    compilation_cache.turn_on()
     _join_cluster(args)
     try:
-        device, count, processes = jax.devices()[0], jax.device_count(), jax.process_count()
+        return idle_gpu.explain(idle_gpu.start_jax())
     except (RuntimeError, AssertionError) as error:  # The second if it skipped every platform.
         raise UserError(
             f"JAX cannot start on {jax.config.jax_platforms or 'this machine'}: "
             f"{first_line(error)}\nCheck the driver, and that the cuda or tpu extra is installed."
         ) from None
-    share = f"; this is process {jax.process_index()} of {processes}" if processes > 1 else ""
-    print(f"Devices: {count} × {device.device_kind}{share}", file=sys.stderr)
 
 
 def _join_cluster(args: argparse.Namespace) -> None:

@@ -3,14 +3,17 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
 from ..data.tokenizing.admission import Admitted
-from ..evaluation.evaluator import Evaluator
-from ..evaluation.session import Session
-from ..inference.run import Run
+from ..evaluation.predictor import Predictor
+from ..inference.run import Run, read
 from ..inference.source import Source
 from . import arguments
+
+if TYPE_CHECKING:
+    from ..evaluation.session import Session
 
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop", "random_slice")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
@@ -22,46 +25,62 @@ def open_run(args: argparse.Namespace, source: Source | None = None) -> Run:
     return Run(source or Source(args.cfg, args.overrides), args.step, ema=args.ema)
 
 
-def admit(
+def one_request(
+    args: argparse.Namespace, run: Run, file: str | None, *, need_answers: bool = True
+) -> tuple[Predictor, Admitted]:
+    """Chooses one evaluator that samples, and admits a file or else its dataset."""
+    if not args.eval_name and len(args.sampler or ()) > 1:
+        raise UserError("This command takes one --sampler.")
+    (chosen,) = _with_flags(args, run, [run.sampling(args.eval_name)], file)
+    chosen.decoder()  # Refuses a sampler that does not suit the model.
+    examples = read(file, chosen.ds.task, arguments.reading(args), need_answers=need_answers)
+    return chosen, chosen.ds.request(examples)
+
+
+def session(args: argparse.Namespace, run: Run, also_used: Sequence[str]) -> "Session":
+    """Chooses the evaluators of `eval`, and admits their input."""
+    names, file, task = args.eval_names, args.examples, run.parts.train_ds.task
+    if unknown := [name for name in names or () if name not in run.evaluators]:
+        listed = ", ".join(run.evaluators)
+        raise UserError(f"There is no evaluator {unknown[0]!r}; there are {listed}.")
+    if not names and args.sampler:
+        names = list(run.parts.evals)
+    if file is not None:  # Only those that sample can score a file.
+        sampling = [run.sampling(name) for name in names or [None]]
+        names, task = [each.name for each in sampling], sampling[0].ds.task
+    examples = read(file, task, arguments.reading(args))
+    if not args.follow:
+        run.step  # noqa: B018  A step that was not saved is refused before the slow import.
+    chosen = _with_flags(args, run, run.scoring.choose(names), file, also_used)
+    return run.scoring.admit(chosen, examples, file)
+
+
+def _with_flags(
     args: argparse.Namespace,
     run: Run,
-    names: list[str] | None,
+    evaluators: list[Any],
     file: str | None,
-    *,
-    just_one: bool = False,
-    need_answers: bool = True,
     also_used: Sequence[str] = (),
-) -> Session:
-    """Chooses the evaluators, warns of flags that they do not use, and admits their input."""
-    if not names and args.sampler:
-        if len(args.sampler) > 1 and just_one:
-            raise UserError("This command takes one --sampler.")
-        names = [name for name, each in run.recipe.evals.items() if isinstance(each, Evaluator)]
-    evaluators = run.choose(names, must_sample=just_one or file is not None)
-
+) -> list[Any]:
+    """Warns of the flags that these evaluators do not use, and gives them `--max_tokens`."""
     used = [*also_used, "allow_cpu", "eval_ds", *(f"evals.{each.name}" for each in evaluators)]
     unused = [f"eval_ds.{field}" for field in _ONLY_IN_TRAINING + (_CHOOSE_RECORDS if file else ())]
     unused += [f"evals.{each.name}.run" for each in evaluators]
-    if all(isinstance(each, Evaluator) for each in evaluators):
+    if all(isinstance(each, Predictor) for each in evaluators):
         unused += [f"eval_ds.{field}" for field in _ONLY_IN_BATCHES]
     else:
         used += [*_FOR_BATCHES, "checkify_error_categories", "model"]
-    if any(getattr(each, "seed", None) == run.recipe.seed for each in evaluators):
+    if any(getattr(each, "seed", None) == run.parts.seed for each in evaluators):
         used.append("seed")
     warn_of_unused(args, run, used, unused)
-    if args.max_tokens:
-        if not any(isinstance(each, Evaluator) for each in evaluators):
-            raise UserError("--max_tokens needs an evaluator that samples.")
-        evaluators = [
-            each.replace(max_tokens=args.max_tokens) if isinstance(each, Evaluator) else each
-            for each in evaluators
-        ]
-    return run.admit(evaluators, file, arguments.reading(args), need_answers=need_answers)
-
-
-def only_request(session: Session) -> tuple[Evaluator, Admitted]:
-    (evaluator,) = session.evaluators
-    return evaluator, session.requests[evaluator.name]
+    if not args.max_tokens:
+        return evaluators
+    if not any(isinstance(each, Predictor) for each in evaluators):
+        raise UserError("--max_tokens needs an evaluator that samples.")
+    return [
+        each.replace(max_tokens=args.max_tokens) if isinstance(each, Predictor) else each
+        for each in evaluators
+    ]
 
 
 def warn_of_unused(

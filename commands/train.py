@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..common.phases import Phase
 from . import arguments, process
 
 
@@ -13,7 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     process.start(args)
-    from ..training import job
-    from ..training.cfg import building
+    from ..training.cfg import recorded
 
-    job.run(*building.for_training(args.cfg, args.overrides))
+    cfg = recorded.for_job(args.cfg, args.overrides)
+    with Phase("importing Kauldron"):
+        from ..training import job
+        from ..training.cfg import building
+
+    with Phase("reading the config"):
+        recipe, settings = building.for_training(cfg, args.overrides, is_recorded=not args.cfg)
+    job.run(recipe, settings)

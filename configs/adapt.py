@@ -76,7 +76,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         backbone=model.Gemma(
             config=model.pretrained_config(aux.checkpoint),
             self_conditioning=False,
-            dtype="bfloat16",
+            dtype="auto",  # bfloat16 if the chip has it, or else float32.
             remat=True,
             remat_matmuls=False,
         ),

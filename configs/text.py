@@ -70,7 +70,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.model = training.DiffusionModel(
         backbone=model.Gemma(
             config=pretrained_or(model.pretrained_config(aux.checkpoint), small),
-            dtype=pretrained_or("bfloat16", "float32"),
+            dtype=pretrained_or("auto", "float32"),
             remat=pretrained_or(True, False),
         ),
         objective=model.Denoising(num_canvases=aux.num_canvases),

@@ -3,18 +3,15 @@
 import dataclasses
 import os
 import platform
-from typing import TYPE_CHECKING
 
-from ..common.files import absolute, cache_folder
+from ..common.storage.files import absolute, cache_folder
 from ..common.trees import short_hash
+from ..data.batching.tokenized import TokenizedDataset
 from ..data.conversations import transcript
 from ..data.examples import Examples
 from ..data.importing import user_input
 from ..data.store import mixture
 from ..workdir.results import Example
-
-if TYPE_CHECKING:
-    from ..data.batching.pipeline import CanvasDataset
 
 JOINT = " + "  # Between the sources of a mixture.
 
@@ -54,12 +51,15 @@ def listed(examples: Examples) -> list[Example]:
 def hardware() -> str:
     import jax
 
+    from ..model.chips import wants_plain_kernels
+
+    kernels = ", plain kernels" if wants_plain_kernels() else ""
     if jax.default_backend() == "cpu":
-        return f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
-    return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+        return f"CPU ({platform.machine()}, {os.cpu_count()} cores){kernels}"
+    return f"{jax.device_count()} × {jax.devices()[0].device_kind}{kernels}"
 
 
-def of(examples: list[Example], ds: "CanvasDataset", file: str | None = None) -> Provenance:
+def of(examples: list[Example], ds: TokenizedDataset, file: str | None = None) -> Provenance:
     """Describes examples that come from a user's `file`, or else from `ds`."""
     total = None
     if not file:
@@ -74,7 +74,7 @@ def of(examples: list[Example], ds: "CanvasDataset", file: str | None = None) ->
     return Provenance(source=source, part=part, count=count, total=total, fingerprint=mark)
 
 
-def _source_of(ds: "CanvasDataset") -> tuple[str, str]:
+def _source_of(ds: TokenizedDataset) -> tuple[str, str]:
     if ds.bagz_path:
         paths = [part.path for part in mixture.parse(ds.bagz_path)] or [str(ds.bagz_path)]
         source, part = JOINT.join(map(absolute, paths)), _split(paths[0], training=ds.training)

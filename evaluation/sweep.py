@@ -8,17 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
-import tqdm
 
 from ..common.errors import UserError
 from ..common.intervals import wilson
+from ..common.phases import Phase
 from ..common.shapes import Int
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.engine import Clock, Completion, Engine
 from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
-from .evaluator import Evaluator
+from .predictor import Predictor
 from .provenance import hardware
 from .throughput import SPEED, VARIANTS, Limits, Measured, points_of
 
@@ -47,14 +47,14 @@ class Sweep:
         if any(not rate > 0 for rate in self.rates):
             raise UserError("An arrival rate must be above zero.")
 
-    def run(self, evaluator: Evaluator, params: Params, pool: Admitted) -> dict[str, Any]:
+    def run(self, evaluator: Predictor, params: Params, pool: Admitted) -> dict[str, Any]:
         chunk = -(-max(map(len, pool.prompts)) // 4)
         input_axes = evaluator.decoder().backbone.input_axes
         points: list[Measured] = []
         sizes, rates, serving = {}, list(self.rates), 0
         variants = ["default", *(name for name in self.variants if name != "default")]
         each = len(self.concurrency) + len(self.rates or _LOADS)
-        bar = tqdm.tqdm(total=len(variants) * each, desc="bench", unit=" points")
+        phase = Phase("measuring", len(variants) * each, "points")
 
         def judge(picks: Sequence[int], done: Sequence[Completion]) -> list[bool]:
             return [row["correct"] for row in evaluator.judge(pool.take(picks), done).rows]
@@ -62,26 +62,28 @@ class Sweep:
         def add(variant: str, engine: Engine, **level: float) -> None:
             figures = self.measure(engine, pool.prompts, judge, level.get("rate"))
             points.append({"variant": variant, **level, **figures})
-            bar.update()
+            phase.advance()
 
-        for variant in variants:
-            weights = params
-            if variant in FORMATS:
-                weights = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
-            engines = {}
-            options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
-            for slots in sorted(self.concurrency):
-                engines[slots] = evaluator.engine(weights, pool, slots, **options)
-                weights = engines[slots].params  # Already placed, so the engines share one copy.
-                add(variant, engines[slots], concurrency=slots)
-            sizes[variant] = size_in_bytes(weights)
-            if variant == "default":
-                best = max(points, key=lambda point: point["examples_per_second"]["median"])
-                serving, capacity = best["concurrency"], best["examples_per_second"]["median"]
-                rates = rates or [float(f"{load * capacity:.3g}") for load in _LOADS]
-            for rate in rates:
-                add(variant, engines[serving], rate=rate)
-        bar.close()
+        with phase:
+            for variant in variants:
+                weights = params
+                if variant in FORMATS:
+                    weights = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
+                engines = {}
+                options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
+                for slots in sorted(self.concurrency):
+                    engines[slots] = evaluator.engine(weights, pool, slots, **options)
+                    weights = engines[
+                        slots
+                    ].params  # Already placed, so the engines share one copy.
+                    add(variant, engines[slots], concurrency=slots)
+                sizes[variant] = size_in_bytes(weights)
+                if variant == "default":
+                    best = max(points, key=lambda point: point["examples_per_second"]["median"])
+                    serving, capacity = best["concurrency"], best["examples_per_second"]["median"]
+                    rates = rates or [float(f"{load * capacity:.3g}") for load in _LOADS]
+                for rate in rates:
+                    add(variant, engines[serving], rate=rate)
         return {
             "evaluator": evaluator.name,
             "hardware": hardware(),

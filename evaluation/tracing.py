@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batching.pipeline import CanvasDataset
+from ..data.batching.tokenized import TokenizedDataset
 from ..model.engine.trace import Pass
 from .scorers.scores import printable
 
@@ -18,7 +18,7 @@ _SHOWN = 12
 type Step = dict[str, Any]
 
 
-def as_data(passes: Iterable[Pass], ds: CanvasDataset) -> list[Step]:
+def as_data(passes: Iterable[Pass], ds: TokenizedDataset) -> list[Step]:
     tokenizer, replies = ds.loaded_tokenizer, ds.admission.replies
 
     def spell(token: int) -> str:

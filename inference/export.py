@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from ..common import files
 from ..common.errors import UserError
+from ..common.phases import Phase
+from ..common.storage import files
 from ..common.trees import Json
 from ..data import Tokenizer, load_tokenizer
-from ..data.batching.pipeline import CanvasDataset
+from ..data.batching.tokenized import TokenizedDataset
 from ..data.tokenizing import chat
 from ..model.checkpoints.adapter import write_adapter
 from ..model.checkpoints.export import write_hub_folder
@@ -29,7 +30,7 @@ def destination(name: str) -> epath.Path:
 
 
 def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> None:
-    model = run.recipe.model
+    model = run.parts.model
     if (base := model.pretrained) is None:
         raise UserError(
             f"{run.workdir} was not fine-tuned from a pretrained checkpoint, so its model has no "
@@ -42,8 +43,8 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
         )
     if adapter and (dtype or not model.lora):
         raise UserError("--adapter writes a run's LoRA, in float32. It needs one, and no --dtype.")
-    ds, own = run.recipe.train_ds, _settings(run, base.revision)
-    with _staging(out) as partial:
+    ds, own = run.parts.train_ds, _settings(run, base.revision)
+    with _staging(out) as partial, Phase("exporting"):
         if adapter:
             write_adapter(partial, run.weights, base)
             (partial / "diffcanvas.json").write_text(json.dumps(own, indent=2))
@@ -56,7 +57,7 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
         _add_tokenizer(epath.Path(partial), ds.loaded_tokenizer.with_special(ending))
 
 
-def follows_chat_template(ds: CanvasDataset) -> bool:
+def follows_chat_template(ds: TokenizedDataset) -> bool:
     with contextlib.suppress(UserError):
         tokenizer = ds.loaded_tokenizer
         return not tokenizer.chat_template or ds.prompt == chat.prompt_for(tokenizer)
@@ -65,7 +66,7 @@ def follows_chat_template(ds: CanvasDataset) -> bool:
 
 def _settings(run: Run, revision: str | None) -> Json:
     """Says how the weights were trained, and so how they should be prompted."""
-    ds = run.recipe.train_ds
+    ds = run.parts.train_ds
     sizes = {name: getattr(ds, name) for name in ("prompt_len", "num_canvases", "canvas_size")}
     origin = {"step": run.step, "base_revision": revision} | ({"ema": True} if run.ema else {})
     return {"prompt": dataclasses.asdict(ds.prompt), **sizes, **origin}

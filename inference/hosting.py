@@ -2,9 +2,14 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 
-from ..common import buckets
+from ..common.phases import Phase
+from ..common.storage import buckets
+
+# These hide the notes that TensorFlow prints when it is imported.
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 @contextlib.contextmanager
@@ -17,3 +22,17 @@ def as_a_guest() -> Iterator[None]:
             yield
     finally:
         logging.root.removeHandler(placeholder)
+
+
+@contextlib.contextmanager
+def importing_the_trainer() -> Iterator[None]:
+    """Names that wait, and keeps TensorFlow quiet during it."""
+    added = {} if os.environ.get("DIFFCANVAS_VERBOSE") else _QUIET
+    added = {name: value for name, value in added.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        with Phase("importing Kauldron"):
+            yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -1,28 +1,30 @@
 """`Run`: a trained model, as `diffcanvas.load` and every command after training use it."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-from kauldron import kd
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
 from ..data import registry
 from ..data.examples import Examples
 from ..data.importing import user_input
-from ..data.task import Prompt
+from ..data.task import Prompt, Task
 from ..data.tokenizing.admission import Admitted
 from ..evaluation import tracing
-from ..evaluation.evaluator import Evaluator, describe
-from ..evaluation.session import AnyEvaluator, Session
+from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
-from ..training import following, preflight
-from ..training.cfg import building
-from ..training.weights import Weights
-from ..workdir.folder import Workdir
-from .hosting import as_a_guest
+from ..training import compatibility
+from ..training.cfg import changes
+from ..training.weights.stored import Weights
+from ..workdir.best import Ranking
+from . import parts
+from .hosting import as_a_guest, importing_the_trainer
 from .source import Source
+
+if TYPE_CHECKING:
+    from .scoring import Scoring
 
 type Pairs = Sequence[tuple[Prompt, str]]
 
@@ -30,9 +32,9 @@ type Pairs = Sequence[tuple[Prompt, str]]
 class Run:
     """One step's weights, with the run's tokenizer, prompt and evaluators.
 
-    The weights are loaded on first use, so a bad request is refused before that. Only `score` and
-    `follow` write anything. Where a method takes an `evaluator`, that is a name, and the default
-    is the first evaluator that samples.
+    The weights are loaded on first use, so a bad request is refused before that. Only `scoring`
+    imports the trainer, or writes anything. Where a method takes an `evaluator`, that is a name,
+    and the default is the first evaluator that samples.
 
     Args:
       step: a saved step, or "best". The default is the latest.
@@ -49,34 +51,42 @@ class Run:
         runs_model: bool = True,
     ) -> None:
         self.source, self.ema, self._step = source, ema, step
-        self.recipe = building.build(source.config, source.workdir)
-        self.workdir = source.workdir.path
+        self.parts, self.workdir = parts.build(source.config, source.workdir), source.workdir.path
+        model, ds = self.parts.model, self.parts.train_ds
         if runs_model:
-            preflight.check_devices(self.recipe)
-        preflight.check_usable(self.recipe, source.config, source.workdir)
-        self._stored = Weights(self.recipe, source.workdir, source.workdir.run)
+            compatibility.check_devices(model, self.parts.allow_cpu)
+        changes.check_usable(source.workdir, source.config, model, ds)
+        compatibility.check(model, ds, self.parts.evals.values())
+        self._stored = Weights(self.parts, source.workdir, source.workdir.run)
 
     def __repr__(self) -> str:
         return f"Run({str(self.workdir)!r}, step={self.step}{', ema=True' if self.ema else ''})"
 
     @functools.cached_property
     def step(self) -> int:
-        recipe, workdir = self.recipe, self.source.workdir
+        pretrained, workdir = self.parts.model.pretrained, self.source.workdir
         if self._step == "best":
-            return recipe.checkpointer.ranking(workdir).best_step()
-        if self._step == 0 and (recipe.model.pretrained or recipe.warm_start):
+            return Ranking.of(workdir, self.source.config).best_step()
+        if self._step == 0 and (pretrained or self.parts.warm_start):
             return 0
-        untuned = ", or pass --step=0 for the untuned model" if recipe.model.pretrained else ""
+        untuned = ", or pass --step=0 for the untuned model" if pretrained else ""
         return workdir.checkpoints.choose(self._step, untuned)  # type: ignore[arg-type]
 
     @functools.cached_property
     def weights(self) -> Params:
         """What the backbone runs on: the trained weights, attached to a LoRA's frozen base."""
-        return self.recipe.model.weights(self._params, self._stored.base.collections)
+        return self.parts.model.weights(self._params, self._stored.base.collections)
 
     @property
     def evaluators(self) -> list[str]:
-        return list(self.recipe.evals)
+        return list(self.source.config.get("evals") or ())
+
+    @functools.cached_property
+    def scoring(self) -> "Scoring":
+        with importing_the_trainer():
+            from .scoring import Scoring
+
+        return Scoring(self.source, self._stored, lambda: (self.step, self._params), ema=self.ema)
 
     @as_a_guest()
     def generate(
@@ -129,17 +139,20 @@ class Run:
           evaluators: the default is all of them or, with `examples`, the first that samples.
         """
         names = [evaluators] if isinstance(evaluators, str) else evaluators
-        chosen = self.choose(names, must_sample=examples is not None)
-        if examples is None or isinstance(examples, str | os.PathLike):
-            session = self.admit(chosen, None if examples is None else os.fspath(examples))
+        if examples is None:
+            return self.scoring.measure(self.scoring.admit(self.scoring.choose(names)))
+        chosen = [self.sampling(name) for name in names or [None]]  # type: ignore[list-item]
+        task, file = chosen[0].ds.task, None
+        if isinstance(examples, str | os.PathLike):
+            chunks = read(file := os.fspath(examples), task)
         else:
-            session = self._session(chosen, [_from_pairs(chosen[0], examples)], None)
-        return {x.name: x.metrics for x in session.measure(self._state(session), self.step, None)}
+            chunks = [_from_pairs(task, examples)]
+        scorers = self.scoring.choose([each.name for each in chosen])
+        return self.scoring.measure(self.scoring.admit(scorers, chunks, file))
 
-    def sampling(self, name: str | None = None, seed: int | None = None) -> Evaluator:
+    def sampling(self, name: str | None = None, seed: int | None = None) -> Predictor:
         """Returns an evaluator that samples."""
-        found = {n: each for n, each in self.recipe.evals.items() if isinstance(each, Evaluator)}
-        if not found:
+        if not (found := self.parts.evals):
             raise UserError("The run has no evaluator that samples.")
         if (name := name or next(iter(found))) not in found:
             exists = name in self.evaluators
@@ -147,74 +160,44 @@ class Run:
             raise UserError(f"{fault}. Choose among: {', '.join(found)}.")
         return found[name] if seed is None else found[name].replace(seed=seed)
 
-    def choose(self, names: Sequence[str] | None, *, must_sample: bool) -> list[AnyEvaluator]:
-        """Without names, it returns all evaluators or, if they must sample, the first that does."""
-        if must_sample:
-            return [self.sampling(name) for name in names] if names else [self.sampling()]
-        if not self.evaluators:
-            raise UserError("The run has no evaluators.")
-        return self.recipe.evaluators(list(names or self.evaluators))
-
-    def admit(
-        self,
-        evaluators: Sequence[AnyEvaluator],
-        file: str | None = None,
-        reading: Mapping[str, str | None] | None = None,
-        *,
-        need_answers: bool = True,
-    ) -> Session:
-        """Reads and admits all of a file, or else each evaluator's own dataset.
-
-        Args:
-          reading: the flags that say how to read the file, such as `prompt_column`.
-        """
-        flags = [name for name, value in (reading or {}).items() if value]
-        if flags and (not file or user_input.is_dataset(file)):
-            raise UserError(f"--{flags[0]} needs a file of examples to read.")
-        examples = None
-        if file:
-            task = registry.with_flags(evaluators[0].ds.task, reading or {})
-            examples = user_input.read(file, task, need_answers)
-        return self._session(evaluators, examples, file)
-
-    def score(self, session: Session, out: str | None = None) -> None:
-        """Writes a session's result into the workdir, or into the folder `out`."""
-        workdir, state = self.source.workdir, self._state(session)
-        with self.recipe.tracker.job(workdir, "eval"):
-            session.run(state, self.step, workdir, Workdir(out) if out else None)
-
-    def follow(self, session: Session, patience: float) -> None:
-        """Scores every saved step, for as long as a job trains in the workdir."""
-        following.follow(self.recipe, self.source.workdir, session, patience)
-
     @functools.cached_property
     def _params(self) -> Params:
-        return self._stored.params(self.step, ema=self.ema)
-
-    def _session(
-        self,
-        evaluators: Sequence[AnyEvaluator],
-        examples: Iterable[Examples] | None,
-        file: str | None,
-    ) -> Session:
-        workdir = self.source.workdir
-        # An untuned model belongs to no run, so its config identifies it.
-        untuned = [self.recipe.model, self.recipe.warm_start]
-        run_id = workdir.run_id if workdir.run else describe(untuned)
-        trained = functools.partial(building.trained_prompts, workdir)
-        return Session(evaluators, run_id, examples, file, ema=self.ema, trained_prompts=trained)
-
-    def _state(self, session: Session) -> kd.train.TrainState:
-        return self._stored.for_session(self.step, session, self._params)
+        stored = self._stored
+        if not stored.is_saved(self.step) and self.source.config.get("init_transform"):
+            workdir = self.source.workdir  # Only a trainer can apply that transform.
+            stored = Weights(self.scoring.recipe, workdir, workdir.run)
+        return stored.params(self.step, ema=self.ema)
 
 
-def _admit(evaluator: Evaluator, prompts: Sequence[Prompt]) -> Admitted:
+def read(
+    file: str | None,
+    task: Task,
+    flags: Mapping[str, str | None] | None = None,
+    *,
+    need_answers: bool = True,
+) -> Iterable[Examples] | None:
+    """Returns the chunks of examples in a user's file, if there is one.
+
+    Args:
+      flags: those that say how to read it, such as `prompt_column`.
+    """
+    given = [name for name, value in (flags or {}).items() if value]
+    if given and (not file or user_input.is_dataset(file)):
+        raise UserError(f"--{given[0]} needs a file of examples to read.")
+    if not file:
+        return None
+    chunks = user_input.read(file, registry.with_flags(task, flags or {}), need_answers)
+    first = list(itertools.islice(chunks, 1))  # A missing or misread file is refused at once.
+    return itertools.chain(first, chunks)
+
+
+def _admit(evaluator: Predictor, prompts: Sequence[Prompt]) -> Admitted:
     """Refuses a long prompt even with `skip_long`, since a list of answers cannot show a gap."""
     return evaluator.ds.admission.admit(evaluator.ds.task.examples_of(prompts), answers=False)
 
 
-def _from_pairs(evaluator: AnyEvaluator, given: Any) -> Examples:
+def _from_pairs(task: Task, given: Any) -> Examples:
     pairs = list(given)
     if not pairs or not all(isinstance(x, tuple | list) and len(x) == 2 for x in pairs):
         raise UserError("Give a file, or a list of at least one (prompt, answer) pair.")
-    return evaluator.ds.task.examples_of(*zip(*pairs, strict=True))
+    return task.examples_of(*zip(*pairs, strict=True))

@@ -4,9 +4,11 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+from kauldron import konfig
+
 from ..common.errors import UserError
 from ..common.trees import Json, by_name, differing, is_under
-from ..training.cfg import building, files, overrides, references
+from ..training.cfg import files, overrides, recorded, references
 from ..workdir.folder import Workdir
 
 _MAIN_WORKDIR = "runs/sudoku"
@@ -21,7 +23,7 @@ class Source:
       name: the value of `--cfg`. Without a run, that config describes the untuned model.
     """
 
-    def __init__(self, name: str | None, flags: building.Flags) -> None:
+    def __init__(self, name: str | None, flags: recorded.Flags) -> None:
         self.name, self.flags, self._file, self._fault = name, flags, None, None
         if name:
             self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
@@ -35,19 +37,16 @@ class Source:
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
 
     @functools.cached_property
-    def config(self) -> Json:
+    def cfg(self) -> konfig.ConfigDict:
         if self._file is None or self.workdir.checkpoints.steps():
-            cfg = building.from_record(self.workdir, self.flags, _TRAINING_ONLY)
-            if "aux.epochs" in self.flags:  # `eval --follow` waits for the last step.
-                with contextlib.suppress(UserError):
-                    building.complete(cfg, self.workdir)
-            return references.to_json(cfg)
+            return recorded.from_record(self.workdir, self.flags, _TRAINING_ONLY)
         if self._fault:
             raise self._fault
-        if self._file.train_ds.get("bagz_path"):  # Score the untuned model as its run will be.
-            with contextlib.suppress(UserError):  # A command may have no use for that data.
-                building.complete(self._file, self.workdir)
-        return references.to_json(self._file)
+        return self._file
+
+    @functools.cached_property
+    def config(self) -> Json:
+        return references.to_json(self.cfg)
 
     def without_effect(self, used: Sequence[str], unused: Sequence[str] = ()) -> Iterator[str]:
         """Yields a warning for each flag that changes only fields which the caller does not read.

@@ -1,9 +1,9 @@
 """An XManager experiment. Each sweep point is a work unit with its training and eval jobs."""
 
 import asyncio
+import atexit
 import dataclasses
 import json
-import pathlib
 import shlex
 import signal
 import sys
@@ -12,16 +12,14 @@ from typing import Any
 
 from absl import flags
 from xmanager import xm, xm_local
-from xmanager.xm_local import executables
+from xmanager.xm_local import executables, execution
 
 from ..common.errors import UserError
-from . import clouds, gke, machines, vertex
+from . import clouds, gke, image, machines, vertex
 from .points import Point
 
-_ROOT = pathlib.Path(__file__).parents[1]
 _CLOUDS = {"vertex": vertex.Vertex, "kubernetes": gke.Kubernetes}
-# Two jobs share this machine's terminal, and its GPU if it has one.
-_LOCAL_ENV = {"TQDM_MININTERVAL": "10", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_LOCAL_ENV = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # Two jobs may share one GPU.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,8 +49,8 @@ class Launch:
                 args = self._args(point, job)
                 lines.append(f"  {job}: diffcanvas {shlex.join(args)}")
                 if cloud := self._cloud(job):
-                    image = self.image or f"<built from docker/{cloud.machine.extra}.Dockerfile>"
-                    lines += [f"    {json.dumps(spec)}" for spec in cloud.specs(job, image, args)]
+                    name = self.image or f"<built from docker/{cloud.machine.extra}.Dockerfile>"
+                    lines += [f"    {json.dumps(spec)}" for spec in cloud.specs(job, name, args)]
         return "\n".join(lines)
 
     def notes(self) -> Iterator[str]:
@@ -82,12 +80,22 @@ class Launch:
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()  # XManager reads its own flags' defaults.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        try:  # XManager stops its local jobs when this process exits.
-            asyncio.run(self._run())
+        # XManager stops its local jobs when this process exits. It announces that even for jobs
+        # that have ended, so its hook is kept only while some may be running.
+        stop_jobs = execution._terminate_local_jobs
+        atexit.unregister(stop_jobs)
+        atexit.register(stop_jobs)
+        try:
+            failed = asyncio.run(self._run())
         finally:
             signal.signal(signal.SIGTERM, previous)
+        atexit.unregister(stop_jobs)
+        if failed:
+            raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
+        print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
 
-    async def _run(self) -> None:
+    async def _run(self) -> list[str]:
+        """Returns the workdirs in which a job failed."""
         failed = []
         async with xm_local.create_experiment(experiment_title="diffcanvas") as experiment:
             programs = {job: self._package(experiment, job) for job in self.points[0].commands}
@@ -105,9 +113,7 @@ class Launch:
                     await unit.wait_until_complete()
                 except xm.ExperimentUnitFailedError:
                     failed.append(point.workdir)
-            if failed:
-                raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
-        print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
+        return failed
 
     def _args(self, point: Point, job: str) -> list[str]:
         several_hosts = (cloud := self._cloud(job)) and cloud.machine.hosts > 1
@@ -127,8 +133,7 @@ class Launch:
             return executables.LocalBinary(name=job, command="exec", args=args, env_vars=_LOCAL_ENV)
         if self.image:
             return executables.GoogleContainerRegistryImage(name=job, image_path=self.image)
-        dockerfile = _ROOT / "docker" / f"{cloud.machine.extra}.Dockerfile"
-        if not dockerfile.exists():
-            raise UserError("Building an image needs a clone of diffcanvas. Use one, or --image.")
-        source = xm.Dockerfile(path=str(_ROOT), dockerfile=str(dockerfile))
-        return experiment.package([xm.Packageable(source, cloud.Spec())])[0]
+        trackers = sorted({point.tracker for point in self.points if point.tracker})
+        with image.staged(cloud.machine.extra, trackers) as folder:
+            source = xm.Dockerfile(path=str(folder), dockerfile=str(folder / "Dockerfile"))
+            return experiment.package([xm.Packageable(source, cloud.Spec())])[0]

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from ..common.errors import UserError
+from ..model.chips import KERNELS, wants_plain_kernels
 
 _TOPOLOGIES = {
     **{1: "1x1", 4: "2x2", 8: "2x4"},
@@ -61,7 +62,10 @@ class Machine:
     @property
     def environment(self) -> list[dict[str, str]]:
         """Names the platform, so that JAX fails instead of silently falling back to the CPU."""
-        return [{"name": "JAX_PLATFORMS", "value": f"{self.extra},cpu"}] if self.chips else []
+        values = {"JAX_PLATFORMS": f"{self.extra},cpu"} if self.chips else {}
+        if wants_plain_kernels():
+            values[KERNELS] = "plain"
+        return [{"name": name, "value": value} for name, value in values.items()]
 
 
 def parse(accelerator: str | None) -> Machine:

@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..common.errors import UserError
-from ..common.files import is_remote
 from ..common.limits import PATIENCE_SECONDS
 from ..common.ranges import Count, check_value
+from ..common.storage.files import is_remote
 from ..training.cfg import files
 from ..training.cfg.references import absolute
+from ..training.logs.tracking import Tracker
 
 # How long an evaluation job waits for its training job, which in a cloud may be queued.
 _PATIENCE = {False: PATIENCE_SECONDS, True: 6 * 3600}
@@ -23,6 +24,7 @@ class Point:
     commands: dict[str, list[str]]  # The arguments of `diffcanvas`, by job.
     batch_size: int | None  # None if the config's dataset does not name it.
     microbatches: int
+    tracker: str  # The service, which is also the name of its extra. It may be empty.
 
 
 def expand(
@@ -68,5 +70,5 @@ def expand(
         sizes = (cfg.train_ds.get("batch_size"), cfg.get("microbatches", 1))
         for name, size in zip(("train_ds.batch_size", "microbatches"), sizes, strict=True):
             check_value(name, size, Count | None)
-        points.append(Point(workdir, commands, *sizes))
+        points.append(Point(workdir, commands, *sizes, Tracker(cfg.get("tracker")).service))
     return points

@@ -108,6 +108,12 @@ def attach(frozen: Params, factors: Params) -> Params:
     return nest(weights)
 
 
+def attached_shapes(frozen: Params, factors: Params) -> Params:
+    """Does for shapes what `attach` does for arrays. An offset changes no shape."""
+    pairs = {path: x for path, x in flatten(factors).items() if not _is_trained_whole(path)}
+    return attach(frozen, nest(pairs))
+
+
 def fuse(weight: LowRank, axes: tuple[int, ...], xp: Any = np) -> Float[Any, "*weight"]:
     """Merges the LoRA factors into their base weight in float32: on the host, or with `jnp`."""
     base, a, b = (xp.asarray(x, np.float32) for x in (widen(weight.base, axes), *weight[1:]))
@@ -126,18 +132,33 @@ def fuse_all(params: Params, backbone: Backbone) -> Params:
     one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
 
     def convert(path: str, weight: Any) -> Any:
-        base = weight.base if isinstance(weight, LowRank) else weight
-        axes = backbone.input_axes(path)
-        if not isinstance(base, jax.Array) or base.ndim < 2:
-            return weight
-        if weight is not base or base.dtype != backbone.dtype:
+        base, axes = _base_of(weight), backbone.input_axes(path)
+        if _is_copied(weight, backbone.dtype):
             run = jax.jit(_in_dtype, static_argnums=(1, 2), out_shardings=base.sharding)
             weight = run(weight, axes, backbone.dtype)
-        if one_cpu and axes and re.fullmatch(_DENSE, path):
+        if one_cpu and axes and isinstance(weight, jax.Array) and re.fullmatch(_DENSE, path):
             return ByOutput(jnp.moveaxis(weight, axes, range(-len(axes), 0)))
         return weight
 
     return nest({path: convert(path, weight) for path, weight in flatten(params).items()})
+
+
+def fused_shapes(shapes: Params, dtype: str) -> tuple[Params, list[Any]]:
+    """Returns the shapes that `fuse_all` gives on an accelerator, and the originals it copies."""
+    weights = flatten(shapes)
+    copied = {path: weight for path, weight in weights.items() if _is_copied(weight, dtype)}
+    fused = {path: _base_of(weight).update(dtype=dtype) for path, weight in copied.items()}
+    return nest(weights | fused), list(copied.values())
+
+
+def _is_copied(weight: Any, dtype: str) -> bool:
+    base = _base_of(weight)
+    is_matrix = isinstance(base, jax.Array | jax.ShapeDtypeStruct) and base.ndim >= 2
+    return is_matrix and (weight is not base or base.dtype != dtype)
+
+
+def _base_of(weight: Any) -> Any:
+    return weight.base if isinstance(weight, LowRank) else weight
 
 
 def _in_dtype(weight: Any, axes: tuple[int, ...], dtype: str) -> jax.Array:

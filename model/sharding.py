@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ..common.errors import UserError
 from ..common.ranges import Count, check_fields
-from .chips import Kind
+from .chips import Kind, wants_plain_kernels
 
 AXIS = "devices"  # Kauldron's one axis, over all devices.
 DATA, MODEL = "data", "model"
@@ -97,12 +97,14 @@ class Arrangement:
       sampling: if True, no gradient is taken, and rows of the batch may be idle.
       kernels: overrides the kernels that the devices would use, to count FLOPs or to interpret
         them.
+      plain: use only kernels that XLA compiles from plain JAX.
     """
 
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
     in_place: frozenset[str] = frozenset()
     sampling: bool = False
     kernels: Kind | None = None
+    plain: bool = dataclasses.field(default_factory=wants_plain_kernels)
 
     @property
     def kind(self) -> Kind:

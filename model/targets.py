@@ -10,17 +10,27 @@ from typing import Any
 from ..common.errors import UserError
 from .chips import CHIPS, Chip, Kind
 
-# The fields of XLA's `GpuDeviceInfoProto` in which the two generations differ.
-_AMPERE = """core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.41 l2_cache_size: 41943040
-shared_memory_per_core: 167936 shared_memory_per_block_optin: 166912
-cuda_compute_capability { major: 8 }"""
-_HOPPER = """core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 l2_cache_size: 52428800
-shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448
-cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }"""
+# The fields of XLA's `GpuDeviceInfoProto` that differ, by compute capability. Where two cards share
+# one, these are the larger card's. They steer the choice of tiles, and hardly affect memory.
+_GENERATIONS = {
+    7.5: """core_count: 40 fpus_per_core: 64 clock_rate_ghz: 1.59 l2_cache_size: 4194304
+        shared_memory_per_core: 65536 shared_memory_per_block_optin: 65536
+        threads_per_core_limit: 1024 cuda_compute_capability { major: 7 minor: 5 }""",
+    8.0: """core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.41 l2_cache_size: 41943040
+        shared_memory_per_core: 167936 shared_memory_per_block_optin: 166912
+        threads_per_core_limit: 2048 cuda_compute_capability { major: 8 }""",
+    8.9: """core_count: 128 fpus_per_core: 128 clock_rate_ghz: 2.52 l2_cache_size: 75497472
+        shared_memory_per_core: 102400 shared_memory_per_block_optin: 101376
+        threads_per_core_limit: 1536 cuda_compute_capability { major: 8 minor: 9 }""",
+    9.0: """core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 l2_cache_size: 52428800
+        shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448
+        threads_per_core_limit: 2048
+        cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }""",
+}
 _GPU = """gpu_device_info {{
   {generation}
   device_memory_size: {chip.memory_bytes} memory_bandwidth: {chip.bandwidth:.0f}
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  threads_per_warp: 32 threads_per_block_limit: 1024
   shared_memory_per_block: 49152 registers_per_block_limit: 65536 registers_per_core_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }}
@@ -89,11 +99,12 @@ class Target:
             except (RuntimeError, ValueError) as error:
                 cause = str(error).partition("\n")[0]
                 raise UserError(f"The TPU compiler refuses {self.name}: {cause}") from None
-        generation = _HOPPER if Kind.of(self.chip.device_kind) is Kind.HOPPER else _AMPERE
         hosts = -(-self.count // _GPUS_ON_A_HOST)
         return topologies.get_topology_desc(
             self.name,
             "cuda",
-            target_config=_GPU.format(generation=generation, chip=self.chip),
+            target_config=_GPU.format(
+                generation=_GENERATIONS[self.chip.capability], chip=self.chip
+            ),
             topology=f"1x{hosts}x{self.count // hosts}",
         ).devices

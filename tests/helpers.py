@@ -26,7 +26,7 @@ from diffcanvas.data.sudoku import generator
 from diffcanvas.inference.run import Run
 from diffcanvas.inference.source import Source
 from diffcanvas.training import preflight
-from diffcanvas.training.cfg import building, files
+from diffcanvas.training.cfg import files, recorded
 from diffcanvas.training.loop import Loop
 from diffcanvas.workdir.folder import Workdir
 
@@ -159,7 +159,7 @@ def trainer_of(*flags):
     fields = dict(str(flag).split("=", 1) for flag in flags)
     name = fields.pop("--cfg")
     overrides = {field.removeprefix("--cfg."): value for field, value in fields.items()}
-    return building.resolve(files.load(name, overrides))
+    return recorded.resolve(files.load(name, overrides))
 
 
 def opened(workdir, step=None, **flags):

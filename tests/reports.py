@@ -11,8 +11,8 @@ import pytest
 from etils import epath
 from helpers import examples, puzzles
 
-from diffcanvas.common.files import write_lines
 from diffcanvas.common.intervals import wilson
+from diffcanvas.common.storage.files import write_lines
 from diffcanvas.common.trees import short_hash
 from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput
 from diffcanvas.evaluation.provenance import Provenance

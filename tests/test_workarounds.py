@@ -1,6 +1,7 @@
 """Each test fails when a dependency no longer needs the workaround that it names."""
 
 import dataclasses
+from unittest import mock
 
 import bagz
 import jax
@@ -95,7 +96,7 @@ def test_bagz_returns_a_flipped_bit_without_complaint(tmp_path):
 
 
 def test_orbax_restores_a_flipped_bit_without_complaint(tmp_path):
-    """`common/checksums.py`."""
+    """`common/storage/checksums.py`."""
     saved = np.random.default_rng(0).normal(size=10_000).astype(np.float32)
     ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": saved})
     flip(max(tmp_path.rglob("d/*"), key=lambda path: path.stat().st_size), 8 * 20_000)
@@ -103,7 +104,7 @@ def test_orbax_restores_a_flipped_bit_without_complaint(tmp_path):
 
 
 def test_gm_text_gives_any_file_gemma_s_special_tokens(tmp_path):
-    """`sentence_piece.from_file`."""
+    """`sentence_piece.SentencePiece`."""
     from gemma import gm
 
     path = write_sentencepiece(tmp_path / "t.model", unk_id=0, bos_id=1, eos_id=2, pad_id=-1)
@@ -124,3 +125,13 @@ def test_xmanager_picks_the_wrong_machines():
         ).limits
         == {}
     )
+
+
+def test_xmanager_announces_the_end_of_jobs_that_have_ended(monkeypatch, capsys):
+    """`Launch.start`."""
+    from xmanager.xm_local import execution
+
+    ended = mock.Mock(**{"process.returncode": 0})
+    monkeypatch.setattr(execution, "_local_jobs", [ended])
+    execution._terminate_local_jobs()
+    assert "Terminating 1 local job(s)" in capsys.readouterr().out

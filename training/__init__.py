@@ -1,10 +1,14 @@
 """The trainer, its loop and step, optimizers and logging."""
 
-from .checkpointer import Checkpointer
-from .module import DiffusionModel
-from .number_features import NumberFeatures
-from .optimizers import chain, cosine, lora_muon, muon, trapezoid
-from .trainer import Trainer
+import importlib
+import typing
+
+if typing.TYPE_CHECKING:
+    from .checkpointer import Checkpointer
+    from .module import DiffusionModel
+    from .number_features import NumberFeatures
+    from .optimizers import chain, cosine, lora_muon, muon, trapezoid
+    from .trainer import Trainer
 
 __all__ = [
     "Checkpointer",
@@ -17,3 +21,16 @@ __all__ = [
     "muon",
     "trapezoid",
 ]
+_CLASSES = {
+    "Checkpointer": "checkpointer",
+    "DiffusionModel": "module",
+    "NumberFeatures": "number_features",
+    "Trainer": "trainer",
+}
+
+
+def __getattr__(name: str) -> typing.Any:
+    """Imports each name on first use. Kauldron's trainer takes seconds, which `predict` saves."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_CLASSES.get(name, 'optimizers')}", __name__), name)

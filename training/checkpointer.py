@@ -14,11 +14,11 @@ from jax.experimental import multihost_utils
 from kauldron import kd
 from orbax.checkpoint import checkpoint_managers as policies
 
-from ..common import buckets
 from ..common.errors import UserError, first_line
-from ..common.files import is_remote
 from ..common.ranges import Count, Whole, check_fields, check_value
 from ..common.shapes import Bool
+from ..common.storage import buckets
+from ..common.storage.files import is_remote
 from ..workdir import checkpoints
 from ..workdir.best import Ranking
 from ..workdir.folder import Workdir

@@ -1,19 +1,25 @@
 """Checks that a config's model, objective, losses and datasets fit together."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+
 from ..common.errors import UserError
 from ..common.special_tokens import BUILT_IN_MASK
-from ..data.batching.pipeline import CanvasDataset
+from ..data.batching.tokenized import TokenizedDataset
 from ..layout import Layout
+from ..model.networks.transformer import parameters
 from ..model.networks.transformer.positions import LearnedPositions
 from ..model.objectives.objective import Objective
 from .module import DiffusionModel
 
+_CPU_WEIGHTS = 5e9
 
-def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
+
+def with_mask_token(model: DiffusionModel, ds: TokenizedDataset) -> DiffusionModel:
     """Gives masking noise its token, unless the config chose one."""
     objective: Any = model.objective
     if not hasattr(getattr(objective, "noise", None), "visible"):
@@ -25,7 +31,7 @@ def with_mask_token(model: DiffusionModel, ds: CanvasDataset) -> DiffusionModel:
     return model.clone(objective=dataclasses.replace(objective, noise=noise))
 
 
-def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
+def _mask_token(model: DiffusionModel, ds: TokenizedDataset) -> int | None:
     """Returns the backbone's mask, the tokenizer's, or else the first row that no text uses."""
     if (own := getattr(model.backbone, "mask_token", None)) is not None:
         return own
@@ -35,15 +41,13 @@ def _mask_token(model: DiffusionModel, ds: CanvasDataset) -> int | None:
     return len(tokenizer.pieces) if len(tokenizer.pieces) < model.backbone.vocab_size else None
 
 
-def datasets_of(evaluators: Iterable[Any]) -> list[CanvasDataset]:
+def datasets_of(evaluators: Iterable[Any]) -> list[TokenizedDataset]:
     """Lists each dataset once, however many evaluators share it."""
     found = (getattr(evaluator, "ds", None) for evaluator in evaluators)
-    return list(dict.fromkeys(ds for ds in found if isinstance(ds, CanvasDataset)))
+    return list(dict.fromkeys(ds for ds in found if isinstance(ds, TokenizedDataset)))
 
 
-def check(
-    model: DiffusionModel, ds: CanvasDataset, evaluators: Iterable[Any], losses: Mapping[str, Any]
-) -> None:
+def check(model: DiffusionModel, ds: TokenizedDataset, evaluators: Iterable[Any]) -> None:
     """`ds` is the training data."""
     others = datasets_of(evaluators)
     backbone, tokenizer = model.backbone, ds.loaded_tokenizer
@@ -61,7 +65,6 @@ def check(
             )
     _check_canvases(model.objective, ds)
     _check_mask(model, ds)
-    _check_recurrence(model, losses)
     if isinstance(positions := getattr(backbone, "positions", None), LearnedPositions):
         reads_answers = getattr(model.objective, "encoder_weight", 0) > 0
         for each in (ds, *others):
@@ -71,7 +74,28 @@ def check(
             _check_layout(layout, each)
 
 
-def _check_layout(layout: Layout, ds: CanvasDataset) -> None:
+def check_training(model: DiffusionModel, losses: Mapping[str, Any], batch_by_length: bool) -> None:
+    objective, name = model.objective, type(model.objective).__name__
+    takes_any = hasattr(objective, "canvas_size") or getattr(objective, "num_canvases", 1) == 1
+    if batch_by_length and not takes_any:
+        raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
+    _check_recurrence(model, losses)
+
+
+def check_devices(model: DiffusionModel, allow_cpu: bool) -> None:
+    """A driver that JAX cannot load leaves it on the CPU, where such a job would take months."""
+    pretrained = model.pretrained
+    if allow_cpu or not pretrained or jax.default_backend() != "cpu":
+        return
+    if (size := sum(map(math.prod, parameters.shapes(pretrained.config).values()))) > _CPU_WEIGHTS:
+        raise UserError(
+            f"{pretrained.source} has {size / 1e9:.0f} billion weights, and JAX sees no GPU or "
+            'TPU. Install the extra (pip install ".[cuda]" or ".[tpu]"), see what `diffcanvas '
+            "doctor` says, or pass --cfg.allow_cpu=True to run on the CPU all the same."
+        )
+
+
+def _check_layout(layout: Layout, ds: TokenizedDataset) -> None:
     empty = len(ds.admission.prompt_template.encode(""))
     answer_tokens = set(ds.answer_tokens()) - set(ds.loaded_tokenizer.stop_tokens)
     fits = (ds.num_canvases, ds.canvas_size, empty) == (1, layout.size, layout.prompt_start)
@@ -106,14 +130,14 @@ def _check_recurrence(model: DiffusionModel, losses: Mapping[str, Any]) -> None:
         )
 
 
-def _unused_controls(ds: CanvasDataset) -> set[int]:
+def _unused_controls(ds: TokenizedDataset) -> set[int]:
     """Returns the control tokens that a model may lack, as Gemma 3 1B lacks its image token."""
     special, template = ds.loaded_tokenizer.special_ids, ds.admission.prompt_template.encode("")
     used = {special.bos, special.pad, special.mask, *special.stop_tokens, *template.tolist()}
     return set(ds.loaded_tokenizer.controls.values()) - used
 
 
-def _check_canvases(objective: Objective, ds: CanvasDataset) -> None:
+def _check_canvases(objective: Objective, ds: TokenizedDataset) -> None:
     """An objective with a `canvas_size` takes any number of canvases."""
     name = type(objective).__name__
     field = "canvas_size" if hasattr(objective, "canvas_size") else "num_canvases"
@@ -122,12 +146,10 @@ def _check_canvases(objective: Objective, ds: CanvasDataset) -> None:
             f"The objective and the dataset disagree on {field}: {name} has {own}, and the "
             f"dataset {getattr(ds, field)}."
         )
-    if ds.batch_by_length and field == "num_canvases" and own != 1:
-        raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
 
 
 def _check_positions(
-    positions: LearnedPositions, ds: CanvasDataset, *, reads_answers: bool
+    positions: LearnedPositions, ds: TokenizedDataset, *, reads_answers: bool
 ) -> None:
     context = ds.prompt_len + ((ds.num_canvases or 1) - (not reads_answers)) * ds.canvas_size
     if positions.context < context or positions.canvas_size != ds.canvas_size:
@@ -138,7 +160,7 @@ def _check_positions(
         )
 
 
-def _check_mask(model: DiffusionModel, ds: CanvasDataset) -> None:
+def _check_mask(model: DiffusionModel, ds: TokenizedDataset) -> None:
     token, rows = getattr(model.objective.noise, "mask_token", None), model.backbone.vocab_size
     is_unset = getattr(model.objective.noise, "mask_token", ...) is None
     if is_unset and _mask_token(model, ds) != BUILT_IN_MASK:

@@ -9,7 +9,8 @@ from ..workdir import watching
 from ..workdir.folder import Workdir
 from .logs.messages import say
 from .recipe import Recipe
-from .weights import Weights
+from .weights import states
+from .weights.stored import Weights
 
 
 def follow(recipe: Recipe, workdir: Workdir, session: Session, patience: float) -> None:
@@ -20,7 +21,7 @@ def follow(recipe: Recipe, workdir: Workdir, session: Session, patience: float) 
             if _everywhere(session.has_scored(workdir, step)):
                 continue
             try:
-                state = weights.for_session(step, session)
+                state = states.for_session(recipe.trainstep, weights, step, session)
             except (UserError, OSError):
                 if not watching.was_deleted(workdir, step):
                     raise

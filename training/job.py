@@ -10,17 +10,19 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ..common.errors import UserError
+from ..common.phases import Phase
 from ..evaluation.mistakes import explaining_checks
 from ..evaluation.session import Session
 from ..workdir.folder import Workdir
 from ..workdir.record import Record, Settings
-from . import data_checks, preflight, validation
-from .cfg import building, changes
+from . import compatibility, data_checks, preflight, validation
+from .cfg import building, changes, recorded
 from .logs.messages import say
 from .loop import Loop
 from .recipe import Recipe
 from .warm_start import Origin
-from .weights import Weights
+from .weights import states
+from .weights.stored import Weights
 
 
 def run(recipe: Recipe, settings: Settings) -> Any:
@@ -28,10 +30,12 @@ def run(recipe: Recipe, settings: Settings) -> Any:
 
     Returns the last state and Kauldron's figures, or None if the run was already finished.
     """
-    preflight.check_devices(recipe)
+    compatibility.check_devices(recipe.model, recipe.allow_cpu)
     recipe.tracker.check_installed()
     with Workdir(recipe.workdir).held(is_writer=jax.process_index() == 0) as workdir:
-        return _Job(recipe, settings, workdir).run()
+        with Phase("checking the job"):
+            job = _Job(recipe, settings, workdir)
+        return job.run()
 
 
 class _Job:
@@ -40,7 +44,7 @@ class _Job:
     def __init__(self, recipe: Recipe, settings: Settings, workdir: Workdir) -> None:
         self.recipe, self.settings, self.workdir = recipe, settings, workdir
         self.last, self.damaged = _last_good_step(workdir)
-        self.before = None if self.last is None else building.require_run(workdir)
+        self.before = None if self.last is None else recorded.require_run(workdir)
         self.finished = self.last is not None and self.last >= recipe.num_train_steps
         self.origin = Origin.of(recipe.warm_start, self.before)
         self.steering, inherited = [], self.before
@@ -77,7 +81,9 @@ class _Job:
         workdir, last, outcome = self.workdir, self.last, None
         # Loading can still refuse the job, so it too comes before anything is written.
         base_fingerprint = self.weights.base.fingerprint
-        state = None if self.finished else self.weights.for_training(last, self.origin)
+        state = None
+        if not self.finished:
+            state = states.for_training(self.recipe.trainstep, self.weights, last, self.origin)
         multihost_utils.sync_global_devices("checked")
         for step, fault in self.damaged.items():
             moved = workdir.checkpoints.set_aside(step).name
@@ -123,7 +129,7 @@ class _Job:
             special_tokens=dataclasses.asdict(tokenizer.special_ids),
             prompt=dataclasses.asdict(train_ds.prompt),
             revision=pretrained.revision if pretrained else None,
-            base_config=changes.base_config(recipe),
+            base_config=changes.base_config(recipe.model),
             fingerprints=fingerprints | ({"base": base_fingerprint} if base_fingerprint else {}),
             too_long={name: count for name, count in too_long.items() if count},
             warm_start=dataclasses.asdict(self.origin) if self.origin else None,
@@ -135,7 +141,7 @@ class _Job:
         workdir, session = self.workdir, self.closing
         steps, ranking = workdir.checkpoints.steps(), self.recipe.checkpointer.ranking(workdir)
         if session.evaluators and steps and (step := steps[-1]) >= self.recipe.num_train_steps:
-            state = self.weights.for_session(step, session)
+            state = states.for_session(self.recipe.trainstep, self.weights, step, session)
             self.loop.note(step, session.run(state, step, workdir, redo=True), session.keys)
             say(f"Checkpoints and TensorBoard events: {workdir}")
         if ranking.path and (best := ranking.best_of(steps)) is not None:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import tqdm
 from kauldron import kd
 
+from ..common.phases import Phase
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.publishing import Outcome
 from ..evaluation.session import AnyEvaluator, Session
@@ -68,16 +68,17 @@ class Loop:
         with (
             Saver(recipe.checkpointer, workdir, resumed) as saver,
             contextlib.closing(recipe.train_ds.training_batches(first)) as batches,
+            Phase("training", recipe.num_train_steps, "steps", done=first, stays=True) as phase,
         ):
-            for step in self._steps(first):
+            for step in self._steps(phase):
                 due, saving = self._due(step, resumed), saver.should_save(step)
                 if due or saving:
                     means.wait()  # The device finishes its steps before the clock stops.
                 if due:
-                    with speed.pause("evals_along_train"):
+                    with speed.pause("evals_along_train"), Phase("evaluating"):
                         self._evaluate(due, state, step)
                 if saving:
-                    with speed.pause("checkpoint"):
+                    with speed.pause("checkpoint"), Phase("saving"):
                         saver.save(state, step, means.sums, record)
 
                 # The last step's update is not saved. It runs only to log the final weights' loss.
@@ -87,7 +88,9 @@ class Loop:
                     break
                 began, batch = time.perf_counter(), next(batches)
                 speed.add_batch(batch, waited=time.perf_counter() - began)
-                state, aux = self._train(state, batch, summaries=summaries)
+                earlier, (state, aux) = aux, self._train(state, batch, summaries=summaries)
+                # One queued step keeps the device busy. With more, the count would run ahead of it.
+                jax.block_until_ready(earlier)
                 means.add(aux)
                 figures = means.take() if logging else None
                 speed.finish_step()
@@ -95,6 +98,7 @@ class Loop:
                     with speed.pause():
                         curves.append(self._log(step, figures | speed.take(), aux, summaries))
                         workdir.write_log(logs.CURVES, curves)
+                    phase.note = f"loss {figures['losses/total']:.4g} at step {step:,}"
                 if jax.process_index() == 0:
                     recipe.profiler(step)
         return state, aux
@@ -111,13 +115,13 @@ class Loop:
         if ranking.path and ranking.evaluator in keys and not ranking.is_among(figures):
             say(f"Warning: {logs.HELD_OUT} has no {ranking.path} for this step.")
 
-    def _steps(self, first: int) -> Iterator[int]:
+    def _steps(self, phase: Phase) -> Iterator[int]:
+        """The last one only saves, evaluates and logs, so it is not counted."""
         last, stop = self.recipe.num_train_steps, self.recipe.stop_after_steps
-        quiet = jax.process_index() > 0
-        with tqdm.tqdm(desc="train", initial=first, total=last, disable=quiet) as bar:
-            for step in range(first, last + 1 if stop is None else min(last + 1, stop)):
-                yield step
-                bar.update(1 if step < last else 0)
+        for step in range(phase.done, last + 1 if stop is None else min(last + 1, stop)):
+            yield step
+            if step < last:
+                phase.advance()
 
     def _train(self, state: kd.train.TrainState, batch: Any, *, summaries: bool) -> tuple[Any, Any]:
         checks = self.recipe.checkify_error_categories

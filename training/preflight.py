@@ -1,7 +1,6 @@
 """The checks that can refuse a job before it writes anything."""
 
 import contextlib
-import math
 import os
 from collections.abc import Sequence
 
@@ -16,17 +15,15 @@ from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
 from ..model.engine.programs import Plan
-from ..model.networks.transformer import parameters
 from ..workdir.folder import Workdir
 from ..workdir.record import Record
 from . import warm_start
-from .cfg import building, changes, references
+from .cfg import changes, recorded, references
 from .cfg.changes import Change
 from .module import FROZEN
 from .recipe import Recipe
 from .step.train_step import Outputs
 
-_CPU_WEIGHTS = 5e9
 _WIDE = 1024  # Tokens in a packed row.
 _STATE = {
     "params": "the weights of another model",
@@ -37,8 +34,8 @@ _STATE = {
 
 def check_resumable(recipe: Recipe, config: Json, workdir: Workdir, step: int) -> list[Change]:
     """Refuses a job that would not continue the run. Returns the changes that steer it."""
-    warm_start.check_resumable(recipe.warm_start, run := building.require_run(workdir), workdir)
-    found = changes.compare(workdir, run, config, recipe)
+    warm_start.check_resumable(recipe.warm_start, run := recorded.require_run(workdir), workdir)
+    found = changes.compare(workdir, run, config, recipe.model, recipe.train_ds)
     if defining := [*found.defining, *_changed_data(recipe, run)]:
         raise changes.refusal(workdir, defining, offer_resume=True)
     listed = "\n".join(map(str, found.steering))
@@ -66,8 +63,8 @@ def check_resumable(recipe: Recipe, config: Json, workdir: Workdir, step: int) -
 def check_warm_start(recipe: Recipe, config: Json, origin: warm_start.Origin) -> Record:
     """Refuses weights that belong to another network. Returns the record of their run."""
     other = Workdir(origin.workdir)
-    run = building.require_run(other)
-    if found := changes.compare(other, run, config, recipe).of_network():
+    run = recorded.require_run(other)
+    if found := changes.compare(other, run, config, recipe.model, recipe.train_ds).of_network():
         listed = "\n".join(map(str, found))
         raise UserError(
             f"warm_start names a run of another model or tokenizer:\n{listed}\nGive this job the "
@@ -86,37 +83,16 @@ def check_new_home(recipe: Recipe, workdir: Workdir) -> None:
             )
 
 
-def check_usable(recipe: Recipe, config: Json, workdir: Workdir) -> None:
-    """Refuses to use a run's weights with another model, tokenizer or prompt than its own."""
-    run = workdir.run
-    if run and (found := changes.compare(workdir, run, config, recipe).of_answers()):
-        raise changes.refusal(workdir, found)
-    recipe.check_fit()
-
-
 def _changed_data(recipe: Recipe, run: Record) -> list[Change]:
     """If the record has no fingerprint, the data is compared with what lies at the run's place."""
     source, trained = recipe.train_ds.source, run.config["train_ds"]
     if not (expected := run.fingerprints.get("data")):
         with contextlib.suppress(UserError):
-            expected = building.resolve(references.from_json(trained)).source.fingerprint
+            expected = recorded.resolve(references.from_json(trained)).source.fingerprint
     if expected in (None, source.fingerprint):
         return []
     old = f"#{expected:.8} at {trained.get('bagz_path') or 'its generated default'}"
     return [Change("the training data", old, f"#{source.fingerprint:.8} at {source.name}")]
-
-
-def check_devices(recipe: Recipe) -> None:
-    """A driver that JAX cannot load leaves it on the CPU, where such a job would take months."""
-    pretrained = recipe.model.pretrained
-    if recipe.allow_cpu or not pretrained or jax.default_backend() != "cpu":
-        return
-    if (size := sum(map(math.prod, parameters.shapes(pretrained.config).values()))) > _CPU_WEIGHTS:
-        raise UserError(
-            f"{pretrained.source} has {size / 1e9:.0f} billion weights, and JAX sees no GPU or "
-            'TPU. Install the extra (pip install ".[cuda]" or ".[tpu]"), check the driver and '
-            "JAX_PLATFORMS, or pass --cfg.allow_cpu=True to run on the CPU all the same."
-        )
 
 
 def check_ranking(recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEvaluator]) -> None:

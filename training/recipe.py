@@ -11,6 +11,7 @@ from kauldron import kd
 from ..common.errors import UserError
 from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
 from ..data.batching.pipeline import CanvasDataset
+from ..model.backbone import Params
 from ..model.sharding import Mesh
 from . import compatibility
 from .checkpointer import Checkpointer
@@ -18,6 +19,7 @@ from .logs.events import Writer
 from .logs.tracking import Tracker
 from .module import DiffusionModel
 from .step.train_step import TrainStep
+from .weights.placed_shapes import WeightShapes
 
 # Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
 _OUR_PARTS = {
@@ -94,6 +96,14 @@ class Recipe(kd.train.Trainer):
         """Kauldron's version would load the pretrained weights to find their shapes."""
         return self.trainstep.state_shapes
 
+    @property
+    def weight_shapes(self) -> WeightShapes:
+        return self.trainstep.weight_shapes
+
+    def initial_params(self) -> Params:
+        """Returns the weights of step 0, after any `init_transform`."""
+        return self.trainstep.init(frozen={}, skip_optimizer=True).params
+
     def evaluators(self, names: list[str]) -> list[kd.evals.EvaluatorBase]:
         if unknown := [name for name in names if name not in self.evals]:
             raise UserError(
@@ -103,7 +113,8 @@ class Recipe(kd.train.Trainer):
 
     def check_fit(self) -> None:
         """Refuses parts that would run together but give nonsense."""
-        compatibility.check(self.model, self.train_ds, self.evals.values(), self.train_losses)
+        compatibility.check(self.model, self.train_ds, self.evals.values())
+        compatibility.check_training(self.model, self.train_losses, self.train_ds.batch_by_length)
 
     def _check_fields(self) -> None:
         every = {"log_metrics_every": Count, "log_summaries_every": Count}

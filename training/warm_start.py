@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..common.errors import UserError
-from ..common.files import absolute
+from ..common.storage.files import absolute
 from ..model.backbone import Params
 from ..workdir.best import Ranking
 from ..workdir.folder import Workdir
@@ -33,9 +33,7 @@ class Origin:
         if (other := (workdir := Workdir(path)).record) is None:
             raise UserError(f"warm_start names {path}, which has no {NAME} of a run.")
         if step == "best":
-            saving = other.config.get("checkpointer", {})
-            ranking = Ranking(workdir, saving.get("best_metric_path"), saving.get("best_mode"))
-            return cls(path, ranking.best_step(), ema)
+            return cls(path, Ranking.of(workdir, other.config).best_step(), ema)
         return cls(path, workdir.checkpoints.choose(int(step) if step else None), ema)
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ..common.errors import UserError
+from ..common.trees import Json
 from .folder import Workdir
 from .logs import HELD_OUT, KEYS, VALIDATION, Row
 
@@ -27,6 +28,14 @@ class Ranking:
     workdir: Workdir
     path: str | None = None
     mode: str | None = None
+
+    @classmethod
+    def of(cls, workdir: Workdir, config: Json) -> "Ranking":
+        """Returns the ranking that a config's checkpointer asks for."""
+        saving = config.get("checkpointer") or {}
+        if (mode := saving.get("best_mode")) not in (None, "min", "max"):
+            raise UserError(f"Checkpointer.best_mode must be min or max, not {mode!r}.")
+        return cls(workdir, saving.get("best_metric_path"), mode)
 
     @property
     def evaluator(self) -> str:

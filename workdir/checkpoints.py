@@ -12,11 +12,11 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ..common import buckets, checksums
 from ..common.errors import UserError, first_line
-from ..common.files import write_atomically
+from ..common.storage import buckets, checksums
+from ..common.storage.files import write_atomically
+from ..common.storage.versions import read_plain
 from ..common.trees import differing, flatten, nest
-from ..common.versions import read_plain
 from .migrations import checkpoints as migrations
 
 type Shapes = dict[str, tuple[int, ...] | None]

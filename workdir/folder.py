@@ -12,10 +12,17 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from etils import epath
 
-from ..common import lock
-from ..common.files import absolute, folder_if_used, move, reach, write_atomically, write_lines
+from ..common.storage import lock
+from ..common.storage.files import (
+    absolute,
+    folder_if_used,
+    move,
+    reach,
+    write_atomically,
+    write_lines,
+)
+from ..common.storage.versions import read_plain, read_versioned
 from ..common.trees import Json, short_hash
-from ..common.versions import read_plain, read_versioned
 from . import logs, migrations, record, results
 from .progress import Progress
 from .record import Record

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 from etils import epath
 
-from ..common.files import is_remote, write_lines
+from ..common.storage.files import is_remote, write_lines
 from .logs import Row, read_rows
 
 _SECONDS, _BUCKET_SECONDS = 1, 30  # Between two saves. A bucket takes much longer over each.

@@ -71,5 +71,5 @@ class Record(Settings):
 
 
 def base_source(config: Json) -> str | None:
-    pretrained = config["model"].get("pretrained") or {}
+    pretrained = (config.get("model") or {}).get("pretrained") or {}
     return pretrained.get("source", pretrained.get("0"))

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from etils import epath
 
-from ..common.files import write_atomically, write_lines
+from ..common.storage.files import write_atomically, write_lines
+from ..common.storage.versions import read_plain, read_versioned
 from ..common.trees import Json
-from ..common.versions import read_plain, read_versioned
 from . import migrations
 from .logs import Row, read_rows
 

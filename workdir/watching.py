@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ..common import lock
 from ..common.errors import UserError
+from ..common.storage import lock
 from .folder import Workdir
 
 _POLL_SECONDS = 0.5

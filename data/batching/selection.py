@@ -14,7 +14,7 @@ from . import survey
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Selection:
-    """`CanvasDataset` describes the fields."""
+    """`TokenizedDataset` describes the fields."""
 
     training: bool
     slice_start: int | None

@@ -4,17 +4,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import tqdm
 
-from ...common.files import cached_array
 from ...common.host_arrays import continues, digest
+from ...common.phases import Phase
 from ...common.shapes import Bool, Int
+from ...common.storage.files import cached_array
 from ...common.trees import Json
 from ..examples import Examples
 from ..store.source import Rows, Source, scan
 from ..store.writer import split_keys
 from ..task import Task
 from ..tokenizing.admission import Admission
+
+# By the name of each pass's folder in the cache.
+_PHASES = {"admit": "checking the data", "index": "listing its prompts", "split": "splitting it"}
 
 
 class Lengths(NamedTuple):
@@ -71,10 +74,10 @@ def _of_each(
 ) -> np.ndarray:
     def compute() -> np.ndarray:
         parts = []
-        with tqdm.tqdm(desc=name, total=len(rows), unit=" records", delay=1) as bar:
+        with Phase(_PHASES[name], len(rows), "records") as phase:
             for chunk in scan(source, task, rows):
                 parts.append(measure(chunk))
-                bar.update(len(chunk))
+                phase.advance(len(chunk))
         return np.concatenate(parts)
 
     which = repr(rows) if isinstance(rows, range) else digest([np.asarray(rows)])

@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import numpy as np
-import tqdm
 
 from ...common.errors import UserError
+from ...common.phases import Phase
 from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
 from ..examples import CHUNK_ROWS, Examples
@@ -95,10 +94,11 @@ class Generated:
     def chunks(self) -> Iterator[Examples]:
         streams = {size: generator.problems(size, self.seed, TEST_TARGETS) for size in self.sizes}
         turns = itertools.islice(itertools.cycle(self.sizes), self.count)
-        shown = tqdm.tqdm(turns, "generate", self.count, unit=" problems", file=sys.stderr)
-        for chunk in itertools.batched((next(streams[size]) for size in shown), CHUNK_ROWS):
-            problems, solutions = zip(*chunk, strict=True)
-            yield Examples(list(map(str, problems)), solutions, lambda _: "")
+        with Phase("generating", self.count, "problems") as phase:
+            found = (next(streams[size]) for size in phase.each(turns))
+            for chunk in itertools.batched(found, CHUNK_ROWS):
+                problems, solutions = zip(*chunk, strict=True)
+                yield Examples(list(map(str, problems)), solutions, lambda _: "")
 
     def make(self) -> str:
         name = "-".join(map(str, ("countdown-1", self.count, self.seed, *self.sizes)))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 
-from ...common.files import reach
+from ...common.storage.files import reach
 from ..examples import Examples
 from ..store import manifest
 from ..store.source import BagzSource, scan

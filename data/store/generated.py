@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 
-from ...common import files, lock
+from ...common.storage import files, lock
 from ..examples import Examples
 from ..task import Task
 from . import manifest

@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.versions import read_versioned
+from ...common.storage.versions import read_versioned
 
 FORMAT_VERSION = 2
 NAME = "manifest.json"

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import tqdm
 from etils import epath
 
-from ...common import files
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES, check_length
+from ...common.phases import Phase
 from ...common.shapes import Int
+from ...common.storage import files
 from ..conversations import ROLES, Turn
 from ..examples import Examples
 from ..task import Task
@@ -133,8 +133,9 @@ class BagzSource:
 
     def _hash_records(self) -> str:
         digest = hashlib.sha256()
-        for index in tqdm.trange(len(self), desc="fingerprint", unit=" records", delay=2):
-            digest.update(hashlib.sha256(self._read(index)).digest())
+        with Phase("fingerprinting the data", len(self), "records") as phase:
+            for index in phase.each(range(len(self))):
+                digest.update(hashlib.sha256(self._read(index)).digest())
         return digest.hexdigest()[:16]
 
     def _place(self, index: int) -> tuple[int, int]:

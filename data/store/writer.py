@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from ...common import files, lock
 from ...common.errors import UserError
 from ...common.limits import MAX_RECORD_BYTES, check_length
 from ...common.shapes import Int
+from ...common.storage import files, lock
 from ..examples import Examples
 from ..task import Task
 from . import manifest, records

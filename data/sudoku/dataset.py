@@ -1,9 +1,12 @@
 """The builder that Sudoku configs call."""
 
+import functools
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
+from ..batching.tokenized import TokenizedDataset
 from .task import Sudoku
 
 if TYPE_CHECKING:
@@ -30,3 +33,12 @@ def make_sudoku_ds(
     from ..batching.pipeline import CanvasDataset
 
     return CanvasDataset(**named, task=options.pop("task", Sudoku()), **options)
+
+
+@functools.wraps(make_sudoku_ds, assigned=())  # It has the same signature.
+def without_batches(*args: Any, **options: Any) -> TokenizedDataset:
+    """Returns as much of `make_sudoku_ds`'s result as needs no Kauldron."""
+    (given := inspect.signature(make_sudoku_ds).bind(*args, **options)).apply_defaults()
+    fields = {"task": Sudoku()} | given.arguments.pop("options") | given.arguments
+    del fields["num_workers"]
+    return TokenizedDataset(**fields)

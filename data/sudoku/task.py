@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar
 
 import numpy as np
-import tqdm
 
 from ...common.errors import UserError
+from ...common.phases import Phase
 from ...common.ranges import Count, Seed, Share, Whole, check_fields
 from ...common.shapes import Int
 from ...layout import Layout
@@ -152,9 +151,9 @@ class Generated:
     def chunks(self) -> Iterator[Examples]:
         from .generator import generate  # Numba is slow to import.
 
-        with tqdm.tqdm(total=self.count, desc="generate", unit=" puzzles", file=sys.stderr) as bar:
+        with Phase("generating", self.count, "puzzles") as phase:
             for puzzles, solutions in generate(**dataclasses.asdict(self)):
-                bar.update(len(puzzles))
+                phase.advance(len(puzzles))
                 yield _examples(puzzles, solutions)
 
     def make(self) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...common.errors import UserError
-from ...common.files import reach
-from ...common.hub import download, is_hub_id
+from ...common.storage.files import reach
+from ...common.storage.hub import download, is_hub_id
 from . import sentence_piece, tokenizer_json
 from .built_in import BUILT_IN
 from .tokenizer import Tokenizer
@@ -39,4 +39,4 @@ def _load(source: Any) -> Tokenizer:
         )
     if path.suffix == ".json":
         return tokenizer_json.JsonTokenizer(path)
-    return sentence_piece.from_file(path)
+    return sentence_piece.SentencePiece(path)

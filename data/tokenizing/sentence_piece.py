@@ -1,4 +1,4 @@
-"""SentencePiece tokenizers, loaded through `gm.text`."""
+"""SentencePiece tokenizers: a `gm.text` object from a config, or a file."""
 
 import functools
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 from etils import epath
 
-from ...common import files
 from ...common.errors import UserError
+from ...common.storage import files
 from .tokenizer import Tokenizer
 
 
@@ -36,21 +36,35 @@ class GemmaTokenizer(Tokenizer):
         return "tokenizer.model"
 
 
-def from_file(path: epath.Path) -> Tokenizer:
-    """Loads a SentencePiece file with its own special tokens. `gm.text` would assume Gemma's."""
-    import sentencepiece
-    from gemma import gm
+class SentencePiece(Tokenizer):
+    """A file, with its own special tokens. `gm.text` would assume Gemma's, and needs TensorFlow."""
 
-    model = sentencepiece.SentencePieceProcessor()
-    try:
-        model.LoadFromSerializedProto(path.read_bytes())
-    except RuntimeError:
-        raise UserError(f"{path} is not a SentencePiece model.") from None
-    if model.eos_id() < 0:  # SentencePiece gives -1 for a token that it lacks.
-        raise UserError(f"{path} has no EOS token, so a model could not end its answers.")
-    tokenizer = GemmaTokenizer(gm.text.Gemma4Tokenizer(path=path))
-    tokenizer.eos = model.eos_id()
-    tokenizer.bos = model.bos_id() if model.bos_id() >= 0 else None
-    tokenizer.pad = model.pad_id() if model.pad_id() >= 0 else tokenizer.eos
-    tokenizer.mask = tokenizer.controls.get("<mask>")
-    return tokenizer
+    def __init__(self, path: epath.Path) -> None:
+        import sentencepiece
+
+        self._path, self._model = path, (model := sentencepiece.SentencePieceProcessor())
+        try:
+            model.LoadFromSerializedProto(path.read_bytes())
+        except RuntimeError:
+            raise UserError(f"{path} is not a SentencePiece model.") from None
+        if model.eos_id() < 0:  # SentencePiece gives -1 for a token that it lacks.
+            raise UserError(f"{path} has no EOS token, so a model could not end its answers.")
+        self.eos = model.eos_id()
+        self.bos = model.bos_id() if model.bos_id() >= 0 else None
+        self.pad = model.pad_id() if model.pad_id() >= 0 else self.eos
+        self.mask = self.controls.get("<mask>")
+
+    @functools.cached_property
+    def pieces(self) -> Sequence[str]:
+        pieces = self._model.IdToPiece(list(range(self._model.GetPieceSize())))
+        return [piece.replace("▁", " ") for piece in pieces]
+
+    def encode(self, text: str) -> list[int]:
+        return self._model.EncodeAsIds(text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._model.DecodeIds([token for token in tokens if token < len(self.pieces)])
+
+    def save(self, folder: epath.Path) -> str:
+        files.copy(self._path, folder / "tokenizer.model")
+        return "tokenizer.model"

@@ -7,8 +7,8 @@ from typing import Any
 
 from etils import epath
 
-from ...common import files
 from ...common.errors import UserError
+from ...common.storage import files
 from .tokenizer import GEMMA_CONTROL, Tokenizer
 
 FILES = ["tokenizer*", "generation_config.json", "chat_template.*"]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jinja2
 from etils import epath
 
-from ...common.files import write_atomically
+from ...common.storage.files import write_atomically
 from ...workdir.folder import REPORT, Workdir
 from . import charts, terms
 from .runs import read_runs, split_step

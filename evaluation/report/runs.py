@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.files import absolute, reach
+from ...common.storage.files import absolute, reach
 from ...common.trees import Json
 from ...workdir import results
 from ...workdir.folder import Workdir

@@ -4,14 +4,13 @@ import json
 import pathlib
 
 import numpy as np
-import safetensors.numpy
 
 from ...common.errors import UserError
 from ...common.trees import flatten
 from ..backbone import Params
 from ..networks.transformer import parameters
 from ..ops.projection import LowRank
-from .export import METADATA, write_mask_and_checksums
+from .export import write_mask_and_checksums, write_tensors
 from .pretrained import Pretrained
 
 
@@ -45,6 +44,6 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
         "target_modules": modules,
     }
     out.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, out / "adapter_model.safetensors", METADATA)
+    write_tensors(out / "adapter_model.safetensors", tensors)
     (out / "adapter_config.json").write_text(json.dumps(config, indent=2))
     write_mask_and_checksums(out, params)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from ...common import checksums
+from ...common.storage import checksums
 from ...common.trees import flatten
 from .. import lora
 from ..backbone import Params
@@ -21,7 +21,7 @@ from .pretrained import MASK_FILE, Pretrained
 from .tensors import INDEX, Safetensors, as_path
 
 FORMAT_VERSION = 1
-METADATA = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
+_METADATA = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
 _SHARD_BYTES = 4 * 2**30
 
 
@@ -48,7 +48,7 @@ def write_hub_folder(
     total = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(pending, out / f"part-{len(shards)}", METADATA)
+        write_tensors(out / f"part-{len(shards)}", pending)
         shards.append(list(pending))
         pending.clear()
 
@@ -73,11 +73,22 @@ def write_hub_folder(
     hub_config = hub_config or diffusion_gemma.format_config(config)
     if dtype and "torch_dtype" in hub_config:  # Its name in `transformers` 4.
         hub_config["torch_dtype"] = dtype
+    if base and base.stores_tied_readout and not config.tie_embeddings:
+        for fields in (hub_config, hub_config.get("text_config", {})):
+            fields["tie_word_embeddings"] = False  # Other loaders would take the config's word.
     hub_config |= ({"dtype": dtype} if dtype else {}) | dict(settings or {})
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
     write_mask_and_checksums(out, params)
+
+
+def write_tensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
+    """The library's file would be readable by its owner alone. This one has the usual mode."""
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(tensors, path, _METADATA)
+    path.chmod(mode)
 
 
 def write_mask_and_checksums(out: pathlib.Path, params: Params) -> None:
@@ -90,19 +101,19 @@ def write_mask_and_checksums(out: pathlib.Path, params: Params) -> None:
 def _tensors(
     params: Params, base: Pretrained | None, *, narrow: bool
 ) -> Iterator[tuple[str, np.ndarray]]:
-    family = base.family if base else diffusion_gemma.FAMILY
+    storage = base.hub_storage if base else diffusion_gemma.FAMILY.storage
     written: set[str] = set()
     weights = flatten(params)
     weights.pop(parameters.MASK, None)
     if base and base.stores_tied_readout:  # Copied from the base, it would be the untrained one.
-        weights[parameters.OUTPUT_TABLE] = weights[parameters.INPUT_TABLE]
+        weights.setdefault(parameters.OUTPUT_TABLE, weights[parameters.INPUT_TABLE])
     for path, weight in weights.items():
         axes = parameters.input_axes(path)
         weight = lora.fuse(weight, axes) if isinstance(weight, LowRank) else widen(weight, axes)
         weight = np.asarray(weight)
         if base and narrow:
             weight = weight.astype(base.stored_dtype(path, weight.ndim))
-        stored = family.storage(path, weight.ndim).to_stored(weight)
+        stored = storage(path, weight.ndim).to_stored(weight)
         written |= stored.keys()
         yield from stored.items()
     if base and isinstance(base.tensors, Safetensors):

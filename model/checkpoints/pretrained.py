@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
-from ...common.hub import at_revision, download, is_hub_id
 from ...common.special_tokens import SpecialTokens
+from ...common.storage.hub import at_revision, download, is_hub_id
 from ...common.trees import flatten, nest
 from .. import families
 from ..backbone import Params
@@ -43,10 +43,13 @@ class Pretrained:
       source: a folder, or a Hub id that may end in `@revision`. An Orbax folder does not name its
         model, so it is read as DiffusionGemma 26B unless it holds a Hub-format `config.json`.
       commit: the Hub commit to read. A resumed run sets this to the commit that it began with.
+      may_untie: if the config ties the readout to the embedding table but the files hold a
+        different readout, use that, as `transformers` does. Older PEFT merges are such folders.
     """
 
     source: str
     commit: str | None = None
+    may_untie: bool = dataclasses.field(default=True, repr=False)
 
     @property
     def revision(self) -> str | None:
@@ -61,9 +64,14 @@ class Pretrained:
     def family(self) -> Family:
         return self._identified[0]
 
-    @property
+    @functools.cached_property
     def config(self) -> GemmaConfig:
-        return self._identified[1]
+        config = self._identified[1]
+        if self.may_untie and self.stores_tied_readout:
+            tables = (parameters.INPUT_TABLE, parameters.OUTPUT_TABLE)
+            if not self.tensors.are_equal(*(self.storage(path, 2).names[0] for path in tables)):
+                return dataclasses.replace(config, tie_embeddings=False)
+        return config
 
     @property
     def special_tokens(self) -> SpecialTokens | None:
@@ -83,16 +91,24 @@ class Pretrained:
 
     @property
     def stores_tied_readout(self) -> bool:
-        """Some checkpoints, such as Qwen 3's, hold their one table under both names."""
-        if not (self.config.autoregressive and self.config.tie_embeddings):
+        """Whether it holds a readout although `config.json` ties that, as Qwen 3 does."""
+        stated = self._identified[1]
+        if not (stated.autoregressive and stated.tie_embeddings):
             return False
-        return self.family.storage(parameters.OUTPUT_TABLE, 2).names[0] in self.tensors.index
+        return self.hub_storage(parameters.OUTPUT_TABLE, 2).names[0] in self.tensors.index
+
+    def hub_storage(self, path: str, ndim: int) -> Storage:
+        """`transformers` writes either a family's published names, or those of its modules."""
+        storage = self.family.storage(path, ndim)
+        others = tuple(map(self.family.module_of, storage.names))
+        is_renamed = others != storage.names and others[0] in self.tensors.index
+        return dataclasses.replace(storage, names=others) if is_renamed else storage
 
     def storage(self, path: str, ndim: int) -> Storage:
         if self._release:
             return self._release.storage(path, ndim)
         if isinstance(self.tensors, Safetensors):
-            return self.family.storage(path, ndim)
+            return self.hub_storage(path, ndim)
         if (name := path.removesuffix("/w")) in self.tensors.index:  # Saved under our own names.
             return Storage((name,), tuple(range(ndim)))
         if self.family.orbax_storage is None:
@@ -136,7 +152,7 @@ class Pretrained:
 
     def verify(self) -> None:
         """Raises if an export's weights do not match their checksums."""
-        from ...common import checksums
+        from ...common.storage import checksums
 
         try:
             checksums.verify(self.folder)
@@ -294,5 +310,7 @@ def _aligned_empty(shape: list[int], dtype: Any) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def pretrained_config(source: str, commit: str | None = None) -> GemmaConfig:
-    return Pretrained(source, commit).config
+def pretrained_config(
+    source: str, commit: str | None = None, may_untie: bool = True
+) -> GemmaConfig:
+    return Pretrained(source, commit, may_untie).config

@@ -67,6 +67,18 @@ class Tensors(abc.ABC):
         """Reads arbitrary rows, such as the embeddings of the tokens that a task uses."""
         return np.concatenate([self.read(name, 0, 0)] + [self.read(name, r, r + 1) for r in rows])
 
+    def are_equal(self, name: str, other: str) -> bool:
+        """Compares two tensors' values, a few MiB at a time."""
+        if (shape := self.info(name).shape) != self.info(other).shape:
+            return False
+        for start, stop in self._pieces(name, 0, shape[0]):
+            pieces = np.empty((2, stop - start, *shape[1:]), np.float32)
+            self.fill(name, start, pieces[0])
+            self.fill(other, start, pieces[1])
+            if not np.array_equal(*pieces):
+                return False
+        return True
+
     def fill(self, name: str, start: int, target: np.ndarray) -> None:
         """Copies the rows from `start` on into `target`, a few pieces at a time.
 
@@ -119,8 +131,11 @@ class Safetensors(Tensors):
         self.folder = as_path(folder)
         self.index = {}
         self._places: dict[str, tuple[epath.Path, int]] = {}
-        if not (self.folder / INDEX).exists():
-            self._open_shard(self.folder / "model.safetensors")
+        # As in `transformers`, one file wins over an index, which an earlier save may have left.
+        if (single := self.folder / "model.safetensors").exists() or not (
+            self.folder / INDEX
+        ).exists():
+            self._open_shard(single)
             return
         listed = read_json(self.folder / INDEX).get("weight_map", {})
         for shard in sorted(set(listed.values())):
@@ -176,7 +191,9 @@ def as_path(place: epath.PathLike) -> epath.Path:
 
 
 def _files() -> Any:
-    from ...common import files  # Only here, so that a model with no checkpoint needs JAX alone.
+    from ...common.storage import (
+        files,
+    )  # Only here, so that a model with no checkpoint needs JAX alone.
 
     return files
 

@@ -80,7 +80,8 @@ class Family:
       special_tokens: the ids in the family's tokenizer, for a model that is used without it. None
         reads them from `config.json`, for families whose checkpoints differ in them.
       adjust_storage: adapts `storage` to a config, if the names depend on it.
-      module_of: maps a stored name to its module's name in `transformers`, if they differ.
+      module_of: maps a stored name to its module's name in `transformers`, if they differ. A
+        checkpoint may be stored under either.
       multimodal: the storage of other model types that hold this one as their `text_config`.
       orbax_storage: the tensor names in Orbax checkpoints, if the family is published as those.
       releases: the known checkpoints, by Hub id or URL.

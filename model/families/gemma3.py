@@ -56,12 +56,17 @@ def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
     )
 
 
+def _module_of(name: str) -> str:
+    inner = name.replace("language_model.model.", "model.language_model.")
+    return inner.replace("language_model.lm_head", "lm_head")
+
+
 FAMILY = Family(
     model_type="gemma3_text",
     parse_config=parse_config,
     storage=NAMES,
     special_tokens=SpecialTokens(bos=2, eos=1, pad=0, mask=None, stop_tokens=(1, 106)),
-    module_of=lambda name: name.replace("language_model.model.", "model.language_model."),
+    module_of=_module_of,
     multimodal={
         "gemma3": dataclasses.replace(
             NAMES, prefix="language_model.model.", head="language_model.lm_head.weight"

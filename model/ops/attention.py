@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -29,22 +29,26 @@ class Keys(NamedTuple):
 
 def attend(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Attends with one softmax over all runs. The caller must already have scaled the queries."""
+    return kernel_for(q, runs)(q, runs)
+
+
+def kernel_for(q: Queries, runs: Sequence[Keys]) -> Callable[[Queries, Sequence[Keys]], Queries]:
     devices, size = current(), q.shape[-1]
-    if any(run.bias is not None for run in runs):
-        return attend_plain(q, runs)
+    if devices.plain or any(run.bias is not None for run in runs):
+        return attend_plain
     if devices.kind is Kind.CPU and q.shape[1] == 1:
-        return _attend_as_one_head(q, runs)
-    if devices.kind in (Kind.CPU, Kind.TPU) or q.dtype.itemsize != 2:
-        return attend_plain(q, runs)
-    regular = size in (64, 128, 256) and all(
-        x.shape[1] % 64 == 0 for x in (q, *(r.k for r in runs))
-    )
+        return attend_as_one_head
+    if devices.kind not in (Kind.GPU, Kind.HOPPER) or q.dtype.itemsize != 2:
+        return attend_plain
+    lengths = [q.shape[1], *(run.k.shape[1] for run in runs)]
+    regular = size in (64, 128, 256) and all(length % 64 == 0 for length in lengths)
     if devices.kind is Kind.HOPPER and regular and importlib.util.find_spec("tokamax"):
-        return attend_mosaic(q, runs)
+        return attend_mosaic
     # cuDNN cannot compile without a GPU driver, so a plan for absent devices uses the plain form.
-    if not devices.absent_device and _cudnn_accepts(q, runs):
-        return attend_fused(q, runs)
-    return attend_plain(q, runs)
+    # It does not support a single key, which is what each autoregressive pass adds.
+    if not devices.absent_device and min(lengths[1:]) > 1 and _cudnn_accepts(q, runs):
+        return attend_fused
+    return attend_plain
 
 
 def attend_plain(q: Queries, runs: Sequence[Keys], keys_first: bool = False) -> Queries:
@@ -77,7 +81,7 @@ def attend_plain(q: Queries, runs: Sequence[Keys], keys_first: bool = False) -> 
     return jnp.divide(mixed, total).reshape(batch, -1, queries, size).swapaxes(1, 2).astype(q.dtype)
 
 
-def _attend_as_one_head(
+def attend_as_one_head(
     q: Float[Array, "batch 1 heads size"], runs: Sequence[Keys]
 ) -> Float[Array, "batch 1 heads size"]:
     """Attends from a single token, for which transposing the cache would cost more than the math.
@@ -138,7 +142,7 @@ def _attend_fused_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 def _cudnn_accepts(q: Queries, runs: Sequence[Keys]) -> bool:
-    """JAX checks the dtype, the head size and the card while it traces."""
+    """JAX checks the dtype and the head size while it traces, but not the card's age."""
     try:
         jax.eval_shape(attend_fused, q, runs)
     except (NotImplementedError, RuntimeError, ValueError):

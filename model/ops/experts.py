@@ -11,7 +11,6 @@ from jax import Array
 
 from ...common.shapes import Float, Int
 from ..arrays import Hidden, RowMask
-from ..chips import Kind
 from ..sharding import MODEL, current
 from . import grouped
 from .layers import gated, rms_norm
@@ -51,7 +50,7 @@ def mixture(
             lambda turn, y: y + run(turn * size, size),
             jnp.zeros((len(chosen), width), jnp.float32),
         )
-    elif current().sampling and current().kind in (Kind.GPU, Kind.HOPPER):
+    elif current().sampling and current().kind.is_gpu:
         # On a GPU the work follows the size of the input, even where that is empty. So there is a
         # program for each power of two of live rows.
         rows = sorted({min(batch, 2**power) for power in range(batch.bit_length() + 1)})

@@ -6,10 +6,12 @@ import subprocess
 import jax
 import numpy as np
 import pytest
-from helpers import COMMAND, TINY, run
+from helpers import COMMAND, DECODERS, TINY, run
 
 from diffcanvas.model.engine.costs import collective_bytes, matmul_flops
 from diffcanvas.model.ops import grouped
+from diffcanvas.training.cfg import building, files
+from diffcanvas.training.step import sizing
 
 GIB = 2**30
 # Lines as XLA prints them for a GPU, cut down to what matters here.
@@ -57,7 +59,7 @@ def test_a_grouped_matmul_counts_each_row_once_and_a_frozen_weight_has_no_gradie
     ("flag", "message"),
     [
         ("--target=h100", "such as h100:8 or v6e:2x4"),
-        ("--target=b200:1", "The chips are a100, "),
+        ("--target=b200:1", "The chips are t4, "),
         ("--target=h100:0", "Cannot read"),
         ("--target=", "Cannot read"),
         ("--target=h100:2x4", "h100 needs a number"),
@@ -77,6 +79,22 @@ def test_without_its_compiler_a_target_says_how_to_install_it(monkeypatch, targe
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match=re.escape(f'pip install ".[{extra}]"')):
         run("plan", *TINY, f"--target={target}")
+
+
+def test_sampling_counts_the_prefill_and_the_originals_beside_a_fused_copy():
+    def sampling(fuse):
+        flags = {"aux.checkpoint": str(DECODERS / "llama"), "evals.diffusion.fuse_lora": fuse}
+        recipe = building.for_planning(files.load("adapt", flags), "Tesla T4")
+        assert recipe.model.backbone.dtype == "float32"
+        return sizing.sampling(recipe, 1, jax.devices())
+
+    fused, apart = sampling("True"), sampling("False")
+    # Two layers of q, kv, o, the gate and up, and down: each weight, and its factors of rank 16.
+    shapes = [(16, 32), (16, 32), (32, 16), (16, 48), (24, 16)]
+    assert fused.original_bytes == 4 * 2 * sum(i * o + 16 * (i + o) for i, o in shapes)
+    assert apart.original_bytes == 0
+    assert fused.prefill_bytes > 4 * 4 * 1024**2 > fused.one_pass.total_bytes  # Four heads' scores.
+    assert fused.total_bytes == fused.prefill_bytes + fused.original_bytes
 
 
 def plan(folder, target, *flags):

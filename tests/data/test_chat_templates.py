@@ -179,7 +179,7 @@ def test_a_recorded_run_renders_conversations_as_it_did_and_counts_every_turn(
     flags += ["--cfg.aux.system_prompt=S", f"--cfg.aux.data={sums_data}"]
     first = trainer_of(*flags, f"--cfg.workdir={tmp_path}")
     start_without_training(*flags, f"--cfg.workdir={tmp_path}")
-    later = opened(tmp_path).recipe
+    later = opened(tmp_path).parts
     asked = dataclasses.replace(examples(["c"]), earlier=[TALK[:2]])
     (before,), (after,) = (t.eval_ds.request(asked).prompts for t in (first, later))
     assert after.tolist() == before.tolist()

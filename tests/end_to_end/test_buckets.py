@@ -29,9 +29,9 @@ from helpers import (
 )
 
 from diffcanvas import model
-from diffcanvas.common import checksums, files, lock
 from diffcanvas.common.errors import UserError
-from diffcanvas.common.files import write_atomically
+from diffcanvas.common.storage import checksums, files, lock
+from diffcanvas.common.storage.files import write_atomically
 from diffcanvas.common.trees import flatten
 from diffcanvas.data import Task
 from diffcanvas.data.importing.formats.sources import expand

@@ -34,15 +34,15 @@ from helpers import (
 from kauldron.utils import chrono_utils
 from reports import Page, check_result, check_sweep, page_of
 
-from diffcanvas.common import checksums, lock
 from diffcanvas.common.errors import UserError
+from diffcanvas.common.storage import checksums, lock
 from diffcanvas.data.tokenizing.template import Template
 from diffcanvas.evaluation.session import Session
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.training.checkpointer import Saver
 from diffcanvas.training.logs.events import Writer
 from diffcanvas.training.logs.means import IntervalMeans
-from diffcanvas.training.weights import Weights
+from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir.folder import Workdir
 
 PAIRS = puzzles(5, seed=9)
@@ -253,7 +253,7 @@ def test_an_override_that_a_command_does_not_use_is_named(workdir, capsys, confi
 
 
 def test_200_flipped_bits_across_a_checkpoint_s_files_are_each_refused(workdir):
-    stored = Weights(opened(workdir).recipe, Workdir(workdir), None)
+    stored = Weights(opened(workdir).parts, Workdir(workdir), None)
     files = sorted(path for path in (workdir / "checkpoints/ckpt_7").rglob("*") if path.is_file())
     rng = random.Random(0)
     for path in itertools.islice(itertools.cycle(files), 200):

@@ -14,7 +14,7 @@ from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data.tokenizing.chat import gemma_turns
 from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.model.ops.projection import Quantized, size_in_bytes
-from diffcanvas.training.cfg import building, files
+from diffcanvas.training.cfg import files, recorded
 
 SMALL = [
     f"--cfg.aux.checkpoint={REFERENCE}",
@@ -174,7 +174,7 @@ def test_step_0_scores_the_untuned_model_with_no_workdir(tmp_path, puzzle_data):
 @pytest.mark.ci
 def test_a_full_fine_tune_starts_from_the_checkpoint_and_is_planned_from_shapes(reference, capsys):
     overrides = dict(flag.removeprefix("--cfg.").split("=") for flag in SMALL)
-    state = building.resolve(files.load("sudoku_full", overrides)).init_state()
+    state = recorded.resolve(files.load("sudoku_full", overrides)).init_state()
     weights = flatten(reference.params)
     for path, weight in flatten(state.params).items():
         np.testing.assert_array_equal(weight, weights[path])

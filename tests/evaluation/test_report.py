@@ -27,7 +27,7 @@ from reports import (
 )
 
 from diffcanvas.common.errors import UserError
-from diffcanvas.common.files import write_lines
+from diffcanvas.common.storage.files import write_lines
 from diffcanvas.common.trees import short_hash
 from diffcanvas.data import Task
 from diffcanvas.evaluation import (

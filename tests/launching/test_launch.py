@@ -1,14 +1,16 @@
 import json
+import pathlib
 import re
+import shutil
 import socket
 from unittest import mock
 
 import kubernetes_validate
 import pytest
-from helpers import ONE_EVALUATOR, TINY, result_file, run, spawn
+from helpers import ONE_EVALUATOR, ROOT, TINY, result_file, run, snapshot, spawn
 from reports import Page
 
-from diffcanvas.launching import machines
+from diffcanvas.launching import image, machines
 
 CLOUD = ["launch", "--cfg=sudoku_lora", "--cfg.workdir=gs://bucket/run", "--image=example/image:1"]
 
@@ -33,6 +35,7 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     _, *good = sorted((tmp_path / "a b").iterdir())
     assert job.returncode == 1
     assert f"A job failed in {tmp_path}/a b/1_slice_start-999;" in output
+    assert "Terminating" not in output
     counts = [result_file(workdir)["margin"]["sudoku_count"] for workdir in good]
     assert counts[0] == counts[1] + 1
     run("report", *good, f"--out={tmp_path}/both.html")
@@ -225,3 +228,36 @@ def test_a_dry_run_prints_the_grid_and_contacts_nothing(offline, capsys):
 def test_a_launch_that_would_go_wrong_is_refused(offline, flag, message):
     with pytest.raises(ValueError, match=message):
         run(*CLOUD, "--executor=vertex", *flag.split())
+
+
+def test_a_cloud_build_gets_a_clean_folder_with_its_dockerfile_and_the_tracker_s_extra(
+    offline, tmp_path, monkeypatch
+):
+    shutil.copytree(ROOT / "docker", tmp_path / "docker")
+    wanted = ["pyproject.toml", "cli.py", "mine/config.py", "evaluation/report/page/style.css"]
+    others = [".venv/a.py", "env/pyvenv.cfg", "env/a.py", "runs/a/run.json", ".env", "data.jsonl"]
+    for name in (*wanted, *others, "Dockerfile"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("stale")
+    monkeypatch.setattr(image, "ROOT", tmp_path)
+    monkeypatch.setenv("DIFFCANVAS_KERNELS", "plain")
+    before, uploads = snapshot(tmp_path), []
+
+    def upload(name, folder, upload_name):
+        files = snapshot(folder := pathlib.Path(folder)).items()
+        uploads.append({str(path.relative_to(folder)): text for path, text in files if text})
+
+    with (
+        mock.patch("xmanager.cloud.cloud_build.Client") as builder,
+        mock.patch("xmanager.cloud.docker_lib.is_docker_installed", return_value=False),
+        mock.patch("google.cloud.aiplatform_v1.JobServiceClient") as client,
+        mock.patch("xmanager.cloud.auth.get_project_name", return_value="project"),
+    ):
+        builder.return_value.build_docker_image = upload
+        run(*CLOUD[:-1], "--executor=vertex", "--accelerator=l4=1", "--cfg.tracker=wandb:mine")
+    assert uploads and all(set(files) == {*wanted, "Dockerfile"} for files in uploads)
+    assert b'".[cuda,wandb]"' in uploads[0]["Dockerfile"]
+    assert snapshot(tmp_path) == before
+    job = client.return_value.create_custom_job.call_args.kwargs["custom_job"]
+    variables = job.job_spec.worker_pool_specs[0].container_spec.env
+    assert ("DIFFCANVAS_KERNELS", "plain") in [(each.name, each.value) for each in variables]

@@ -84,7 +84,7 @@ def test_a_run_keeps_the_bos_and_mask_that_its_tokenizer_would_no_longer_give():
 
 def test_a_run_keeps_the_prompt_that_its_config_would_no_longer_give():
     began_with = json.loads(pathlib.Path("lora/run.json").read_text())["config"]["train_ds"]
-    recipe = opened("lora").recipe
+    recipe = opened("lora").parts
     prompts = {ds.prompt for ds in (recipe.train_ds, *(e.ds for e in recipe.evals.values()))}
     assert prompts == {Prompt(began_with["prompt_template"])}
 

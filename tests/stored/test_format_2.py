@@ -20,7 +20,7 @@ from reports import check_sweep, page_of
 from diffcanvas import model
 from diffcanvas.data import BagzSource, Task
 from diffcanvas.data.store.source import read_examples
-from diffcanvas.training.cfg import building
+from diffcanvas.training.cfg import recorded
 from diffcanvas.workdir import migrations
 from diffcanvas.workdir.folder import Workdir
 from diffcanvas.workdir.migrations.checkpoints import interval_sums
@@ -145,6 +145,6 @@ def test_data_that_was_named_in_the_dataset_s_own_field_can_move(field):
     record["links"]["data"], record["config"]["aux"]["data"] = ["aux.data"], None
     pathlib.Path("sudoku/run.json").write_text(json.dumps(record))
     flags = {field: "gs://a/new", "schedules.learning_rate.peak": "0.5"}
-    cfg = building.from_record(Workdir("sudoku"), flags)
+    cfg = recorded.from_record(Workdir("sudoku"), flags)
     assert (cfg.train_ds.bagz_path, cfg.eval_ds.bagz_path) == ("gs://a/new", "gs://a/new")
-    assert max(map(building.resolve(cfg.schedules.learning_rate), range(4))) == 0.5
+    assert max(map(recorded.resolve(cfg.schedules.learning_rate), range(4))) == 0.5

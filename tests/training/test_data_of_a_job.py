@@ -1,21 +1,36 @@
 """What a job takes from its data, and says about it, before the first step."""
 
+import json
 import re
+import shutil
+from unittest import mock
 
 import pytest
-from helpers import SUMS, TINY_TEXT, opened, record_of, run, start_without_training, write_pairs
+from helpers import (
+    FIXTURES,
+    SUMS,
+    TINY_TEXT,
+    opened,
+    record_of,
+    run,
+    start_without_training,
+    write_pairs,
+)
 
 from diffcanvas.inference.run import Run
 from diffcanvas.inference.source import Source
+from diffcanvas.model import chips
+from diffcanvas.model.checkpoints.tensors import Tensors
 from diffcanvas.training import data_checks
-from diffcanvas.training.cfg import building
+from diffcanvas.training.cfg import building, recorded
 
 UNSIZED = [flag for flag in TINY_TEXT if "num_canvases" not in flag]
 
 
 def built(*flags):
     fields = dict(str(flag).removeprefix("--cfg").lstrip(".").split("=", 1) for flag in flags)
-    return building.for_training(fields.pop("", None), fields)
+    name = fields.pop("", None)
+    return building.for_training(recorded.for_job(name, fields), fields, is_recorded=not name)
 
 
 @pytest.mark.parametrize("choice", [0, 1])
@@ -62,13 +77,15 @@ def bare_file(tmp_path):
 def test_a_bare_file_is_not_both_trained_on_and_scored(tmp_path, bare_file):
     flags = [*TINY_TEXT, f"--cfg.aux.data={bare_file}", f"--cfg.workdir={tmp_path}/run"]
     fields = dict(flag.removeprefix("--cfg.").split("=", 1) for flag in flags[1:])
-    untuned = Run(Source("text", fields), 0).recipe
+    untuned = Run(Source("text", fields), 0).scoring.recipe
     start_without_training(*flags)
-    for recipe in (untuned, built(*flags)[0], opened(tmp_path / "run").recipe):
+    for recipe in (untuned, built(*flags)[0], opened(tmp_path / "run").scoring.recipe):
         trained, scored = recipe.train_ds.rows, recipe.eval_ds.sliced
         assert 10 < len(scored) < 35
         assert sorted([*trained, *scored]) == list(range(len(recipe.train_ds.source)))
-    other = opened(tmp_path / "run", **{"aux.data": str(bare_file.with_name("eval.bagz"))}).recipe
+    other = opened(
+        tmp_path / "run", **{"aux.data": str(bare_file.with_name("eval.bagz"))}
+    ).scoring.recipe
     assert len(other.eval_ds.sliced) == len(other.eval_ds.source)
 
 
@@ -78,3 +95,26 @@ def test_slices_that_part_a_bare_file_stay_apart_on_a_resume(tmp_path, bare_file
     start_without_training(*flags, "--cfg.eval_ds.random_slice=True")
     recipe, _ = built(*flags, "--cfg.eval_ds.random_slice=True")
     assert (recipe.eval_ds.sliced, recipe.train_ds.rows[0]) == (range(50), 50)
+
+
+def test_a_run_takes_its_chip_s_type_and_keeps_it_on_another_chip(tmp_path, sums_data, monkeypatch):
+    flags = ["--cfg=adapt", f"--cfg.workdir={tmp_path}", f"--cfg.aux.data={sums_data}"]
+    flags += [f"--cfg.aux.checkpoint={FIXTURES}/format_2/base"]
+    monkeypatch.setattr(chips, "_cpu_flags", lambda: {"amx_bf16"})
+    start_without_training(*flags)
+    assert record_of(tmp_path).config["model"]["backbone"]["dtype"] == "bfloat16"
+    monkeypatch.setattr(chips, "_cpu_flags", set)
+    assert built(*flags)[0].model.backbone.dtype == "bfloat16"
+    assert built(*flags, f"--cfg.workdir={tmp_path}/new")[0].model.backbone.dtype == "float32"
+
+
+def test_a_run_that_was_trained_with_a_tied_readout_keeps_it(tmp_path, sums_data):
+    base = shutil.copytree(FIXTURES / "format_2/base", tmp_path / "base")
+    config = json.loads((base / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (base / "config.json").write_text(json.dumps(config))
+    flags = ["--cfg=adapt", f"--cfg.aux.data={sums_data}", f"--cfg.aux.checkpoint={base}"]
+    with mock.patch.object(Tensors, "are_equal", return_value=True):  # As release 951cf96 assumed.
+        start_without_training(*flags, f"--cfg.workdir={tmp_path}/tied")
+    start_without_training(*flags, f"--cfg.workdir={tmp_path}/untied")
+    tables = [set(opened(tmp_path / name).weights["embedder"]) for name in ("tied", "untied")]
+    assert tables[1] - tables[0] == {"output_embedding"}

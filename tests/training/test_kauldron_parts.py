@@ -32,7 +32,7 @@ from kauldron import kd, konfig
 
 from diffcanvas.data import CanvasDataset
 from diffcanvas.training.cfg import files, references
-from diffcanvas.training.weights import Weights
+from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir.folder import Workdir
 
 ROOT = pathlib.Path(__file__).parents[2]

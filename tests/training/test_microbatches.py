@@ -9,7 +9,7 @@ from kauldron import kd
 
 from diffcanvas import model
 from diffcanvas.model.engine.costs import matmul_flops
-from diffcanvas.training.weights import Weights
+from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir.folder import Workdir
 
 TOKENS = "preds.tokens.canvas"

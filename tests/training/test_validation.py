@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diffcanvas
-from diffcanvas.common.files import write_lines
+from diffcanvas.common.storage.files import write_lines
 from diffcanvas.evaluation.session import Session
 from diffcanvas.workdir.best import Ranking
 from diffcanvas.workdir.folder import Workdir

@@ -8,7 +8,7 @@ from helpers import TINY_TEXT, flip, read_curves, read_held_out, read_results, r
 from tensorboard.backend.event_processing import event_file_loader
 from tensorboard.util import tensor_util
 
-from diffcanvas.training.weights import Weights
+from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir import folder, watching
 
 TAG = "metrics/denoising_steps"

@@ -2,45 +2,38 @@
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Collection, Mapping
-from typing import Any
 
+import jax
 import numpy as np
 from kauldron import konfig
 
 from ...common.errors import UserError
-from ...common.hub import is_hub_id
+from ...common.storage.hub import is_hub_id
 from ...common.trees import Json, callable_name, map_nodes
-from ...data.tokenizing.built_in import BUILT_IN
 from ...model.checkpoints.pretrained import Unfetched
-from ...workdir import record
 from ...workdir.folder import Workdir
-from ...workdir.record import Record, Settings
-from .. import data_checks, warm_start
+from ...workdir.record import Settings
+from .. import data_checks
 from ..logs.messages import say
 from ..recipe import Recipe
-from . import files, from_data, overrides, references
-
-type Flags = Mapping[str, str]  # The value of each `--cfg.FIELD`, as text.
-
-_ONE_JOB = ("stop_after_steps", "evaluate_at_end")  # The next job does not inherit these.
+from . import from_data, recorded, references
+from .recorded import Flags, resolve
 
 
-def for_training(name: str | None, flags: Flags) -> tuple[Recipe, Settings]:
-    """Returns a trainer, and the settings to record. The job compares them with the run's."""
-    if name:
-        cfg = files.load(name, flags)
-        workdir, derived = Workdir(cfg.workdir), {}
-    else:
-        if "workdir" not in flags:
-            raise UserError("Name a config with --cfg=FILE, or a run with --cfg.workdir=DIR.")
-        workdir = Workdir(flags["workdir"])
-        cfg, derived = from_record(workdir, flags), require_run(workdir).derived
+def for_training(
+    cfg: konfig.ConfigDict, flags: Flags, *, is_recorded: bool
+) -> tuple[Recipe, Settings]:
+    """Returns a trainer, and the settings to record. The job compares them with the run's.
+
+    Args:
+      is_recorded: whether `cfg` comes from the run's record, and not from a file.
+    """
+    workdir = Workdir(cfg.workdir)
     from_data.choose_length(cfg, flags)
-    recipe = complete(cfg, workdir)
-    if not name:
-        _check_derived(cfg, workdir, flags)
+    recipe, derived = complete(cfg, workdir), {}
+    if is_recorded:
+        recorded.check_derived(cfg, workdir, flags)
+        derived = recorded.require_run(workdir).derived
     settings = references.to_settings(cfg)
     derived = {key: sorted({*x, *settings.derived.get(key, ())}) for key, x in derived.items()}
     settings = dataclasses.replace(settings, derived=settings.derived | derived)
@@ -56,6 +49,7 @@ def complete(cfg: konfig.ConfigDict, workdir: Workdir, recipe: Recipe | None = N
     before = references.to_json(cfg)
     if workdir.run:
         from_data.keep_recorded(cfg, workdir.run)
+    from_data.choose_dtype(cfg, jax.devices()[0].device_kind)
     if recipe is None or references.to_json(cfg) != before:
         recipe = build(references.to_json(cfg), workdir)
     while from_data.fill_next(cfg, recipe, is_new=not workdir.run):
@@ -69,59 +63,26 @@ def trained_prompts(workdir: Workdir) -> np.ndarray | None:
         return keys
     with contextlib.suppress(UserError):  # Its data may be gone.
         run = workdir.run
-        ds = resolve(references.from_json(_with_stored(run.config, run, workdir)["train_ds"]))
+        config = recorded.with_stored(run.config, run, workdir)
+        ds = resolve(references.from_json(config["train_ds"]))
         if run.fingerprints.get("data") in (None, ds.source.fingerprint):
             return data_checks.prompt_keys(ds)
     return None
 
 
-def from_record(workdir: Workdir, flags: Flags, unused: tuple[str, ...] = ()) -> konfig.ConfigDict:
-    """Returns a run's config with the flags applied. The caller will not read `unused` fields."""
-    run = require_run(workdir)
-    config = {name: value for name, value in run.config.items() if name not in _ONE_JOB}
-    cfg = references.from_settings(dataclasses.replace(run, config=config))
-    ranked_by = config.get("checkpointer", {}).get("best_metric_path")
-    if flags.get("checkpointer.best_metric_path", ranked_by) != ranked_by:
-        flags = {"checkpointer.best_mode": "None", **flags}  # The mode was another metric's.
-    overrides.apply_all(cfg, {**flags, "workdir": str(workdir)})
-    _check_derived(cfg, workdir, [*flags, *unused])
-    return cfg
-
-
-def _check_derived(cfg: konfig.ConfigDict, workdir: Workdir, given: Collection[str]) -> None:
-    references.check_derived(require_run(workdir), references.to_json(cfg), given)
-
-
-def require_run(workdir: Workdir) -> Record:
-    if workdir.run:
-        return workdir.run
-    if workdir.checkpoints.steps():
-        raise UserError(f"{workdir} has checkpoints but no {record.NAME}. Restore it from a copy.")
-    raise UserError(f"{workdir} has no checkpoint. Train there first, with --cfg=FILE.")
-
-
 def build(config: Json, workdir: Workdir) -> Recipe:
     """Resolves a config, with what it inherits from its run or from the origin of a warm start."""
-    source = record.base_source(config)
-    is_local = isinstance(source, str) and os.path.isabs(source)
-    if workdir.run and is_local and not os.path.isdir(str(source)):
-        raise UserError(
-            f"There is no checkpoint folder at {source}, which this run began from. If it has "
-            "moved, give its new place with --cfg.aux.checkpoint=DIR."
-        )
-    if not workdir.run and isinstance(origin := config.get("warm_start"), str) and origin:
-        workdir = Workdir(warm_start.parse(origin)[0])
-    if workdir.run:
-        config = _with_stored(config, workdir.run, workdir)
-    return _recipe(references.from_json(config))
+    return _recipe(references.from_json(recorded.with_inherited(config, workdir)))
 
 
-def for_planning(cfg: konfig.ConfigDict) -> Recipe:
+def for_planning(cfg: konfig.ConfigDict, device_kind: str | None = None) -> Recipe:
     """Returns a trainer to measure. It fetches no weights, and a tokenizer only to measure data."""
+    from_data.choose_dtype(cfg, device_kind or jax.devices()[0].device_kind)
     if cfg.train_ds.get("num_canvases", 1) is None:
         count = None
         try:
-            count = from_data.canvases_for(_recipe(cfg)) if cfg.train_ds.get("bagz_path") else None
+            if cfg.train_ds.get("bagz_path"):
+                count = from_data.canvases_for(_unfetched(references.to_json(cfg)))
         except UserError as error:
             say(f"Planning for short answers, since the data cannot be measured: {error}")
         from_data.set_canvases(cfg, count)
@@ -129,60 +90,23 @@ def for_planning(cfg: konfig.ConfigDict) -> Recipe:
     for ds in (config.get("train_ds"), config.get("eval_ds")):
         if ds and "tokenizer" in ds and not ds.get("special_tokens"):
             ds["tokenizer"] = "bytes"
-    recipe = _recipe(references.from_json(config))
+    return _unfetched(config)
+
+
+def _unfetched(config: Json) -> Recipe:
+    def without_weights(node: Json) -> Json:
+        is_remote = is_hub_id(str(node.get("source", node.get("0"))))
+        reads_head = callable_name(node) == "pretrained_config" and is_remote
+        return node | {"may_untie": False} if reads_head else node
+
+    recipe = _recipe(references.from_json(map_nodes(without_weights, config)))
     if (pretrained := recipe.model.pretrained) and is_hub_id(pretrained.source):
-        unfetched = Unfetched(pretrained.source, pretrained.commit)
+        unfetched = Unfetched(pretrained.source, pretrained.commit, may_untie=False)
         return recipe.replace(model=recipe.model.clone(pretrained=unfetched))
     return recipe
-
-
-def resolve(cfg: konfig.ConfigDict) -> Any:
-    try:
-        return konfig.resolve(cfg)
-    except Exception as error:  # Whatever a constructor raised, under a long prefix.
-        cause = str(error).rpartition("=====\n")[2].strip()
-        raise UserError(cause if isinstance(error, UserError) else f"Bad config: {cause}") from None
 
 
 def _recipe(cfg: konfig.ConfigDict) -> Recipe:
     if not isinstance(recipe := resolve(cfg), Recipe):
         raise UserError("get_config() must return a diffcanvas.training.Trainer().")
     return recipe
-
-
-def _with_stored(config: Json, run: Record, workdir: Workdir) -> Json:
-    """Points a config at the tokenizer, prompt and Hub commit that a run has stored.
-
-    A branch may move, and a chat template may print the date. A field that names something else
-    than the run's is left alone, for `changes.compare` to judge.
-    """
-    trained = run.config["train_ds"]
-    names = [trained.get("tokenizer")]
-    if names == [run.base_source]:
-        names.append(record.base_source(config))  # The base may have moved.
-    is_built_in = run.tokenizer in BUILT_IN
-    tokenizer = {
-        "__qualname__": "diffcanvas.data:load_tokenizer",
-        "__id__": "stored tokenizer",  # All datasets share one.
-        "source": run.tokenizer if is_built_in else str(workdir.path / run.tokenizer),
-        "special_tokens": run.special_tokens,
-    }
-    prompt = {"__qualname__": "diffcanvas.data.tokenizing.template:Prompt", **(run.prompt or {})}
-
-    def with_stored(node: Json) -> Json:
-        if callable_name(node) in ("Pretrained", "pretrained_config"):
-            same = node.get("source", node.get("0")) == run.base_source and "1" not in node
-            return {"commit": run.revision} | node if same else node
-        is_dataset = "training" in node or "1" in node
-        if not (is_dataset and node.get("tokenizer") and node["tokenizer"] in names):
-            return node
-        if isinstance(node["tokenizer"], str) or not is_built_in:  # A user's class saves no copy.
-            node["tokenizer"] = tokenizer
-        given = ("prompt_template", "system_prompt", "template_variables")
-        own, old = ([each.get(name) or None for name in given] for each in (node, trained))
-        if run.prompt and own == old and "prompt_template" in node:
-            system = node.get("system_prompt", "") if node["prompt_template"] else ""
-            node |= {"prompt_template": prompt, "system_prompt": system, "template_variables": None}
-        return node
-
-    return map_nodes(with_stored, config)

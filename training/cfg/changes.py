@@ -11,13 +11,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
-from ...common.files import reach
-from ...common.hub import is_hub_id
+from ...common.storage.files import reach
+from ...common.storage.hub import is_hub_id
 from ...common.trees import Json, by_name, differing, is_under, map_nodes
+from ...data.batching.tokenized import TokenizedDataset
 from ...data.tokenizing.tokenizer_json import find_chat_template
 from ...workdir.folder import Workdir
 from ...workdir.record import Record
-from ..recipe import Recipe
+from ..module import DiffusionModel
+from . import stand_ins
 
 _STEERING = (
     "num_train_steps",
@@ -85,11 +87,13 @@ class Changes:
         return [change for change in self.defining if is_under(change.field, fields)]
 
 
-def compare(workdir: Workdir, run: Record, config: Json, recipe: Recipe) -> Changes:
+def compare(
+    workdir: Workdir, run: Record, config: Json, model: DiffusionModel, ds: TokenizedDataset
+) -> Changes:
     """Compares a config, and the tokenizer and base checkpoint that it names, with a run's."""
     old, new = _canonical(run.config), _canonical(config)
     # A LoRA's base is known by its fingerprint, and a fully trained model's by its place.
-    ignored = (*_FREE, *_PLACES, _BASE) if recipe.model.lora else (*_FREE, *_PLACES)
+    ignored = (*_FREE, *_PLACES, _BASE) if model.lora else (*_FREE, *_PLACES)
     found = [change for change in _between(old, new) if not is_under(change.field, ignored)]
 
     def steers(change: Change) -> bool:
@@ -99,7 +103,22 @@ def compare(workdir: Workdir, run: Record, config: Json, recipe: Recipe) -> Chan
         return is_under(change.field, _STEERING) and not is_part
 
     defining = [change for change in found if not steers(change)]
-    return Changes([*defining, *_contents(workdir, run, recipe)], list(filter(steers, found)))
+    return Changes([*defining, *_contents(workdir, run, model, ds)], list(filter(steers, found)))
+
+
+def check_usable(
+    workdir: Workdir, config: Json, model: DiffusionModel, ds: TokenizedDataset
+) -> None:
+    """Refuses to use a run's weights with another model, tokenizer or prompt than its own."""
+
+    def for_answers(whole: Json) -> Json:
+        """To compare the other fields would import the trainer, and none of them matters here."""
+        return stand_ins.replace({name: whole[name] for name in ("model", "train_ds")})
+
+    if run := workdir.run:
+        run = dataclasses.replace(run, config=for_answers(run.config))
+        if found := compare(workdir, run, for_answers(config), model, ds).of_answers():
+            raise refusal(workdir, found)
 
 
 def refusal(
@@ -114,16 +133,17 @@ def refusal(
     )
 
 
-def base_config(recipe: Recipe) -> dict[str, str]:
-    pretrained = recipe.model.pretrained
+def base_config(model: DiffusionModel) -> dict[str, str]:
+    pretrained = model.pretrained
     fields = by_name(dataclasses.asdict(pretrained.config)) if pretrained else {}
     return {name: repr(value) for name, value in fields.items()}
 
 
-def _contents(workdir: Workdir, run: Record, recipe: Recipe) -> list[Change]:
+def _contents(
+    workdir: Workdir, run: Record, model: DiffusionModel, ds: TokenizedDataset
+) -> list[Change]:
     """Compares what may change under an unchanged config, when its files are edited."""
-    ds, base = recipe.train_ds, recipe.model.pretrained
-    tokenizer = ds.loaded_tokenizer
+    tokenizer, base = ds.loaded_tokenizer, model.pretrained
     old: Json = {"tokenizer": run.fingerprints["tokenizer"]}
     new: Json = {"tokenizer": tokenizer.fingerprint[:16]}
     if old == new:
@@ -132,7 +152,7 @@ def _contents(workdir: Workdir, run: Record, recipe: Recipe) -> list[Change]:
     if run.prompt:
         old["prompt"], new["prompt"] = repr(run.prompt["template"]), repr(ds.prompt.template)
     if base:
-        now = base_config(recipe)
+        now = base_config(model)
         old |= {f"base.config.{name}": value for name, value in run.base_config.items()}
         new |= {f"base.config.{name}": now.get(name) for name in run.base_config}
     from_base = run.config["train_ds"].get("tokenizer") == run.base_source

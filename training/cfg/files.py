@@ -30,7 +30,8 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     module = importlib.util.module_from_spec(spec)
     if path.parent != _BUNDLED:
         sys.path.append(str(path.parent))  # A user's task may lie beside their config.
-    spec.loader.exec_module(module)
+    with konfig.set_lazy_imported_modules():  # What a config names is imported when it is built.
+        spec.loader.exec_module(module)
     if not hasattr(module, "get_config"):
         raise UserError(f"{path} has no get_config().")
     cfg = module.get_config(*_arguments(module, argument, flags))

@@ -1,4 +1,4 @@
-"""Fills in the settings that a config leaves to its data. The run's record keeps their values."""
+"""Fills in the settings that a config leaves to its data or its chip. The record keeps them."""
 
 import dataclasses
 import math
@@ -11,6 +11,7 @@ from ...common.limits import DERIVED_ANSWER_TOKENS
 from ...common.ranges import Positive, check_value
 from ...common.trees import Json
 from ...data.batching.pipeline import CanvasDataset
+from ...model.chips import fastest_dtype
 from ...workdir.record import Record
 from ..data_checks import batched_datasets, overlap
 from ..recipe import Recipe
@@ -30,8 +31,16 @@ def keep_recorded(cfg: konfig.ConfigDict, run: Record) -> None:
         cfg.aux.data = trained["bagz_path"]
     if cfg.train_ds.get("num_canvases", 1) is None:
         set_canvases(cfg, trained["num_canvases"])
+    if cfg.model.backbone.get("dtype") == "auto":
+        cfg.model.backbone.dtype = run.config["model"]["backbone"].get("dtype", "float32")
     if trained.get("split_files"):
         _set_split_files(cfg, trained["split_files"])
+
+
+def choose_dtype(cfg: konfig.ConfigDict, device_kind: str) -> None:
+    """Replaces "auto", so that the record says what the run is trained in."""
+    if cfg.model.backbone.get("dtype") == "auto":
+        cfg.model.backbone.dtype = fastest_dtype(device_kind)
 
 
 def choose_length(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from kauldron import konfig, kontext
 
 from ...common.errors import UserError
-from . import shorthand
+from . import shorthand, stand_ins
 
 ARGS = "__args__."  # The prefix of the fields of a config's `ConfigArgs`.
 SAMPLERS = "samplers"  # This is no field. It stands for `--sampler`, with one value or a list.
@@ -41,7 +41,7 @@ def parse_value(text: str) -> Any:
 def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
     """Unlike konfig, it refuses an unknown field, and keeps a text field's value as text."""
     parent_path, _, key = field.rpartition(".")
-    current, takes_an_object = None, False
+    current, named = None, None
     if field == SAMPLERS:
         listed = parse_value(text) if text.startswith("[") else [text]
         return shorthand.set_samplers(cfg, listed)
@@ -53,12 +53,12 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
             if isinstance(parent, konfig.ConfigDict) and "[" not in key:
                 _check_known(parent, key, field)
                 key = _as_given(parent, key)
-                current, takes_an_object = parent.get(key), _takes_an_object(parent, key)
+                current, named = parent.get(key), parent
         is_text = isinstance(current, str) or (field in _TEXT and text != "None")
         is_text &= not (field in _OPTIONAL and text == "None")
         is_object = isinstance(current, konfig.ConfigDict) and "__qualname__" in current
-        is_object |= takes_an_object
-        short = is_object and not is_text and shorthand.names_an_object(text)
+        short = not is_text and shorthand.names_an_object(text)
+        short = short and (is_object or (named is not None and _takes_an_object(named, key)))
         value = shorthand.spelt_out(text) if short else text if is_text else parse_value(text)
         path = f"{parent_path}.{key}" if parent_path else key
         kontext.set_by_path(cfg, path, shorthand.parse_object(value))
@@ -76,8 +76,11 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
         raise UserError(f"Cannot apply --cfg.{field}={text}: {cause}") from None
 
 
-def _parameters(node: konfig.ConfigDict) -> Mapping[str, inspect.Parameter]:
-    target: Any = pkgutil.resolve_name(node["__qualname__"])
+def _parameters(node: konfig.ConfigDict, key: str = "") -> Mapping[str, inspect.Parameter]:
+    """Asks the node's stand-in, unless that lacks the field `key`."""
+    light = stand_ins.of(node)
+    name = light.qualname if light and key not in light.lacks else node["__qualname__"]
+    target: Any = pkgutil.resolve_name(name)
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
 
 
@@ -93,7 +96,7 @@ def _takes_an_object(parent: konfig.ConfigDict, key: str) -> bool:
     """Whether a field is unset, and its type is a class that no literal could be."""
     if parent.get(key) is not None or "__qualname__" not in parent:
         return False
-    kind = getattr(_parameters(parent).get(key), "annotation", None)
+    kind = getattr(_parameters(parent, key).get(key), "annotation", None)
     return any(
         inspect.isclass(each) and each.__module__.startswith(("diffcanvas.", "kauldron."))
         for each in typing.get_args(kind) or [kind]
@@ -105,8 +108,9 @@ def _check_known(parent: konfig.ConfigDict, key: str, field: str) -> None:
         return
     known = [name for name in parent if not name.startswith("_")]
     if "__qualname__" in parent:
-        parameters = _parameters(parent)
-        if key in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
-            return
+        parameters, light = _parameters(parent), stand_ins.of(parent)
         known = [name for name in parameters if name[0] != "_" and name != "self"]
+        known += light.lacks if light else ()
+        if key in known or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+            return
     raise UserError(f"Unknown config field cfg.{field}. The fields here are: {', '.join(known)}.")

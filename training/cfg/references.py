@@ -15,7 +15,7 @@ import ml_collections
 from kauldron import konfig
 
 from ...common.errors import UserError
-from ...common.files import is_remote
+from ...common.storage.files import is_remote
 from ...common.trees import Json, by_name, callable_name, differing, is_under, map_nodes
 from ...data.store import mixture
 from ...data.tokenizing.built_in import BUILT_IN

@@ -11,7 +11,7 @@ from clu import metric_writers
 from etils import epath
 from kauldron import kd
 
-from ...common import files
+from ...common.storage import files
 from .tracking import Tracker
 
 _ROOT = kd.utils.config_util.ROOT_CFG_REF

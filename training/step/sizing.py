@@ -1,4 +1,4 @@
-"""What a training step and a sampler's pass need on each device, from shapes alone."""
+"""What a training step and a sampler need on each device, from shapes alone."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from ...model.chips import Chip
 from ...model.engine.costs import collective_bytes
 from ...model.engine.prepared import Programs
 from ...model.engine.programs import Program, prepare, require
-from ...model.lora import attach
+from ...model.lora import attached_shapes, fused_shapes
 from ...model.placement import for_sampling
 from ...model.sharding import moved_to
 from ..module import FROZEN
@@ -39,6 +39,24 @@ class Compiled:
         return chip.seconds_at_roofline(self.flops / devices, self.argument_bytes)
 
 
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Bytes are per device.
+
+    Attributes:
+      prefill_bytes: all that is in use while the longest prompt is encoded, weights included.
+      original_bytes: the weights that `fuse_lora` copies, which the run keeps beside the copy.
+    """
+
+    one_pass: Compiled
+    prefill_bytes: int
+    original_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return max(self.one_pass.total_bytes, self.prefill_bytes) + self.original_bytes
+
+
 def train_step(recipe: Recipe, devices: Sequence[Any] | None = None) -> Compiled:
     """Compiles a step on the longest prompts, for `devices` or else for this process's."""
     program = recipe.trainstep.program(recipe.trainstep.batch_shapes, devices=devices)
@@ -50,17 +68,25 @@ def train_step(recipe: Recipe, devices: Sequence[Any] | None = None) -> Compiled
     return Compiled.of(program)
 
 
-def sampler_pass(recipe: Recipe, slots: int, devices: Sequence[Any]) -> Compiled | None:
-    """Compiles the engine's passes, as the first evaluator that samples would run them."""
+def sampling(recipe: Recipe, slots: int, devices: Sequence[Any]) -> Sampling | None:
+    """Compiles the engine, as the first evaluator that samples would run it."""
     evaluator = next((e for e in recipe.evals.values() if isinstance(e, Evaluator)), None)
     if evaluator is None:
         return None
-    decoder, (params, frozen) = evaluator.decoder(), recipe.trainstep.weight_shapes
-    weights = attach(frozen[FROZEN], params) if frozen else params
+    decoder, shapes, originals = evaluator.decoder(), recipe.weight_shapes, list[Any]()
+    weights = (
+        attached_shapes(shapes.frozen[FROZEN], shapes.trained) if shapes.frozen else shapes.trained
+    )
+    if evaluator.fuse_lora:
+        weights, originals = fused_shapes(weights, decoder.backbone.dtype)
     arrangement, weights = for_sampling(decoder.backbone, weights, recipe.mesh)
     weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)
     longest = evaluator.ds.admission.prompt_limit
-    return Compiled.of(Programs(decoder, weights, arrangement, slots, [longest]).run)
+    programs = Programs(decoder, weights, arrangement, slots, [longest])
+    # The slots stay in memory while another prompt is encoded.
+    prefill = Compiled.of(programs.prefill[longest]).total_bytes
+    prefill += bytes_per_device(programs.run.shapes[1])
+    return Sampling(Compiled.of(programs.run), prefill, bytes_per_device(originals))
 
 
 def bytes_per_device(shapes: Any) -> int:

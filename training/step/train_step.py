@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +11,13 @@ from jax.experimental import checkify
 from kauldron import kd
 
 from ...common.errors import UserError
-from ...common.trees import flatten, nest
+from ...common.phases import Phase
 from ...data.batching.pipeline import CanvasDataset
 from ...evaluation.mistakes import explaining_keys
-from ...model.checkpoints.pretrained import in_8_bits
 from ...model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
-from ...model.placement import logical_axes
 from ...model.sharding import Mesh, check_divides, for_training, moved_to, replicated
 from ..module import CARRY, FROZEN, DiffusionModel
+from ..weights.placed_shapes import WeightShapes, placed, sharded, shardings
 from . import microbatches
 
 _ROOT = kd.utils.config_util.ROOT_CFG_REF
@@ -60,22 +59,16 @@ class TrainStep(kd.train.TrainStep):
             return jax.ShapeDtypeStruct((size, *spec.shape[1:]), dtype)
 
         shapes = jax.tree.map(of_all_processes, self.train_ds.element_spec)
-        return _placed(shapes, self.sharding.batch)
+        return placed(shapes, self.sharding.batch)
 
     @functools.cached_property
-    def weight_shapes(self) -> tuple[Any, dict[str, Any]]:
-        """The trained weights, and the `frozen` collection if there is one, with placements."""
-        model = self.model
-        if not model.lora:
-            return jax.tree.map(lambda x: x.update(dtype=jnp.float32), self._base_shapes), {}
-        adapters = self._like_params(functools.partial(model.lora.init, model.backbone))
-        frozen = self._collections[FROZEN]
-        return adapters, {FROZEN: in_8_bits(frozen) if model.lora.base_dtype else frozen}
+    def weight_shapes(self) -> WeightShapes:
+        return WeightShapes(self.model, self.mesh, self.sharding)
 
     @functools.cached_property
     def state_shapes(self) -> kd.train.TrainState:
         check_divides(self.train_ds.batch_size, "train_ds.batch_size", self.microbatches)
-        params, frozen = self.weight_shapes
+        params = self.weight_shapes.trained
         by_path = dict(jax.tree.leaves_with_path(params))
 
         def like_its_weight(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -89,8 +82,8 @@ class TrainStep(kd.train.TrainStep):
         return kd.train.TrainState(
             step=jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated()),
             params=params,
-            collections=self._collections | frozen,
-            opt_state=self._sharded(moments, "opt_state"),
+            collections=self._collections,
+            opt_state=sharded(moments, self.sharding.opt_state, "opt_state"),
         )
 
     @property
@@ -116,7 +109,7 @@ class TrainStep(kd.train.TrainStep):
         """
         if model_method not in (None, "__call__"):
             raise UserError(f"A DiffusionModel has no model_method {model_method!r} to initialise.")
-        shardings = _shardings(self.state_shapes)
+        whole = shardings(self.state_shapes)
 
         def transformed(transform: Any, state: kd.train.TrainState) -> kd.train.TrainState:
             if skip_transforms or isinstance(self.init_transform, kd.ckpts.NoopTransform):
@@ -129,21 +122,22 @@ class TrainStep(kd.train.TrainStep):
                     "would be lost: make it in the checkpoint that they come from."
                 )
             # A transform may hand back arrays from anywhere, and the program takes only these.
-            wanted = shardings.replace(opt_state=None) if state.opt_state is None else shardings
-            placed = jax.device_put(split_frozen(after)[0], split_frozen(wanted)[0])
-            return join_frozen(placed, split_frozen(state)[1])
+            wanted = whole.replace(opt_state=None) if state.opt_state is None else whole
+            moved = jax.device_put(split_frozen(after)[0], split_frozen(wanted)[0])
+            return join_frozen(moved, split_frozen(state)[1])
 
-        carry_shardings = split_frozen(shardings)[0].collections
+        carry_shardings = split_frozen(whole)[0].collections
         step, carry = jax.jit(
             lambda: (jnp.int32(0), self._first_carry()),
-            out_shardings=(shardings.step, carry_shardings),
+            out_shardings=(whole.step, carry_shardings),
         )()
         if frozen is None:
-            pretrained, shapes = self.model.pretrained, self.weight_shapes[1]
+            pretrained, shapes = self.model.pretrained, self.weight_shapes.frozen
             frozen = {FROZEN: pretrained.load(shapes[FROZEN])} if pretrained and shapes else {}
+        seed = self.rng_streams.seed
         state = kd.train.TrainState(
             step=step,
-            params=self._initial_params() if params is None else params,
+            params=self.weight_shapes.initial(seed) if params is None else params,
             collections=carry | frozen,
             opt_state=None,
         )
@@ -157,7 +151,7 @@ class TrainStep(kd.train.TrainStep):
         # A step donates both, so an optimizer that stores the weights needs its own copy of them.
         return jax.jit(
             lambda params: jax.tree.map(jnp.copy, self.optimizer.init(params)),
-            out_shardings=_shardings(self.state_shapes.opt_state),
+            out_shardings=shardings(self.state_shapes.opt_state),
         )(params)
 
     def program(
@@ -190,7 +184,7 @@ class TrainStep(kd.train.TrainStep):
             shapes, arrangement = moved_to(devices, shapes), arrangement.moved_to(devices)
         size, bucket = batch["prompt"].shape
         return Program(
-            jax.jit(step, out_shardings=(_shardings(shapes[0]), None), donate_argnums=0),
+            jax.jit(step, out_shardings=(shardings(shapes[0]), None), donate_argnums=0),
             shapes,
             repr(self.model.backbone),
             Specialization(size, bucket, self.train_ds.canvas_size, self.model.backbone.dtype),
@@ -206,7 +200,7 @@ class TrainStep(kd.train.TrainStep):
         )
         key = (tuple(x.shape for x in jax.tree.leaves(batch)), outputs)
         if key not in self._executors:
-            with jax.transfer_guard("allow"), explaining_keys():
+            with jax.transfer_guard("allow"), explaining_keys(), Phase("compiling a step"):
                 program = self.program(shapes_of(batch), outputs)
                 self._executors[key] = Executor(require(prepare(program)), program)
         return self._executors[key]
@@ -231,34 +225,10 @@ class TrainStep(kd.train.TrainStep):
     def _executors(self) -> dict[Any, Executor]:
         return {}
 
-    def _initial_params(self) -> Any:
-        model, shapes = self.model, self.weight_shapes[0]
-        if model.pretrained and not model.lora:
-            return model.pretrained.load(shapes)
-        backbone, seed = model.backbone, self.rng_streams.seed
-        init = functools.partial(model.lora.init, backbone) if model.lora else backbone.init
-        return jax.jit(lambda: init(jax.random.key(seed)), out_shardings=_shardings(shapes))()
-
     def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[kd.train.TrainState, Any]:
         if self.microbatches == 1:
             return super()._step(state, batch)
         return microbatches.step(self, state, batch, self.microbatches)
-
-    def _like_params(self, init: Any) -> Any:
-        shapes = _placed(jax.eval_shape(init, jax.random.key(0)), replicated())
-        return self._sharded(shapes, "params")
-
-    @functools.cached_property
-    def _base_shapes(self) -> Any:
-        """`sharding.params` says which weights are split, and the mesh along which axes."""
-        backbone, pretrained = self.model.backbone, self.model.pretrained
-        shapes = self._like_params(backbone.init)
-        shapes = flatten(pretrained.describe(shapes) if pretrained else shapes)
-        for path, x in shapes.items():
-            by_mesh = self.mesh.in_training(logical_axes(backbone, path, x.ndim), x.shape)
-            if by_mesh and not x.sharding.is_fully_replicated:
-                shapes[path] = x.update(sharding=by_mesh)
-        return nest(shapes)
 
     def _first_carry(self) -> dict[str, Any]:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch_shapes)
@@ -267,26 +237,9 @@ class TrainStep(kd.train.TrainStep):
 
     @functools.cached_property
     def _collections(self) -> dict[str, Any]:
-        """The frozen weights are placed like `params`, unless `sharding.collections` is set."""
-        frozen = {FROZEN: self._base_shapes} if self.model.lora else {}
-        carry = _placed(jax.eval_shape(self._first_carry), self.sharding.batch)
-        return self._sharded(frozen | carry, "collections")
-
-    def _sharded(self, shapes: Any, field: str) -> Any:
-        """Places arrays as `sharding.<field>` says, wherever that is not None."""
-        try:
-            shapes = kd.sharding.with_sharding_constraint(shapes, getattr(self.sharding, field))
-            for leaf in jax.tree.leaves(shapes):
-                leaf.sharding.check_compatible_aval(leaf.shape)
-                leaf.sharding.shard_shape(leaf.shape)
-        except (ValueError, IndexError) as error:
-            raise UserError(f"cfg.sharding.{field} does not fit its arrays: {error}") from None
-        return shapes
-
-
-def _placed(shapes: Any, sharding: Any) -> Any:
-    return jax.tree.map(lambda x: x.update(sharding=sharding, weak_type=False), shapes)
-
-
-def _shardings(shapes: Any) -> Any:
-    return jax.tree.map(lambda x: x.sharding, shapes)
+        shapes, rule = self.weight_shapes, self.sharding.collections
+        carry = placed(jax.eval_shape(self._first_carry), self.sharding.batch)
+        found = shapes.frozen | {name: shapes.as_collection(name, x) for name, x in carry.items()}
+        if isinstance(rule, Mapping) and (unknown := rule.keys() - found.keys()):
+            raise UserError(f"cfg.sharding.collections names {min(unknown)!r}, which is not one.")
+        return found

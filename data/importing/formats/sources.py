@@ -11,8 +11,8 @@ from pathlib import Path
 
 import fsspec
 
-from ....common import files, hub
 from ....common.errors import UserError
+from ....common.storage import files, hub
 from . import format_of
 from .streams import plain_name
 

@@ -12,8 +12,8 @@ from typing import Any
 import fsspec
 
 from ....common.errors import UserError, first_line
-from ....common.files import reach
 from ....common.limits import MAX_RECORD_BYTES, check_expansion
+from ....common.storage.files import reach
 from .rows import File
 
 NOT_UTF_8 = "the text is not UTF-8. Name its encoding, such as --encoding=cp1252 for Excel's CSV"

@@ -53,6 +53,7 @@ class GemmaConfig:
       num_kv_shared_layers: this many final layers compute no keys and values. Each reuses those of
         the last layer of its type that does.
       kv_shared_hidden_dim: the MLP width in those final layers, if it differs.
+      layers_without_rope: these layers have no rotary positions.
     """
 
     num_embed: Count
@@ -91,6 +92,7 @@ class GemmaConfig:
     layer_embed_dim: Whole = 0
     num_kv_shared_layers: Whole = 0
     kv_shared_hidden_dim: Count | None = None
+    layers_without_rope: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -98,7 +100,12 @@ class GemmaConfig:
             raise UserError(
                 f"attention_types needs an L or a G for each layer, not {self.attention_types!r}."
             )
-        for heads in map(self.heads, range(len(self.attention_types))):
+        layers, unrotated = range(len(self.attention_types)), self.layers_without_rope
+        if not isinstance(unrotated, tuple) or not set(unrotated) <= set(layers):
+            raise UserError(
+                f"GemmaConfig.layers_without_rope must be some layers, not {unrotated!r}."
+            )
+        for heads in map(self.heads, layers):
             if self.num_heads % heads.kv_heads:
                 raise UserError(
                     f"num_heads ({self.num_heads}) must be a multiple of the number of key heads "
@@ -133,6 +140,7 @@ class GemmaConfig:
 
     def heads(self, layer: int) -> Heads:
         kv_heads = self.num_kv_heads or self.num_heads
+        rotates = layer not in self.layers_without_rope
         if self.attention_types[layer] == "L":
             return Heads(
                 kv_heads,
@@ -140,7 +148,7 @@ class GemmaConfig:
                 False,
                 self.sliding_window_size,
                 self.local_base_frequency,
-                self.local_rope_proportion,
+                self.local_rope_proportion if rotates else 0.0,
                 queries=self.num_heads,
             )
         return Heads(
@@ -149,7 +157,7 @@ class GemmaConfig:
             self.k_eq_v_global,
             None,
             self.global_base_frequency,
-            self.global_rope_proportion,
+            self.global_rope_proportion if rotates else 0.0,
             self.global_rope_scaling,
             self.num_heads,
         )

@@ -14,6 +14,7 @@ from ....common.trees import flatten, nest
 from ....layout import Layout
 from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, Tokens
 from ...backbone import Cache, Denoised, Params, State
+from ...chips import fastest_dtype
 from ...ops.layers import rms_norm
 from ...ops.projection import PROJECTED, project
 from ...ops.readout import Readout
@@ -54,7 +55,8 @@ class Gemma:
       layout: a task's structure, which replaces rotary positions. See `positions.py`.
       self_conditioning: whether the denoiser sees its previous prediction. An autoregressive model
         ignores this, and never does.
-      dtype: the dtype of activations and matmuls. The weights may be stored in another.
+      dtype: the dtype of activations and matmuls. The weights may be stored in another. "auto" is
+        bfloat16 on a chip that has instructions for it, and float32 on any other.
       remat: whether to save only each block's input, and recompute the block in the backward pass.
         A deep model then also trains as a scan over its layers; see `repeats.py`.
       remat_matmuls: if False, `remat` also saves the projections' outputs. That needs more memory,
@@ -76,12 +78,14 @@ class Gemma:
     axes_by_head: bool = False
 
     def __post_init__(self) -> None:
+        if self.dtype == "auto":
+            object.__setattr__(self, "dtype", fastest_dtype(jax.devices()[0].device_kind))
         try:
             floating = jnp.issubdtype(jnp.dtype(self.dtype), jnp.floating)
         except TypeError:
             floating = False
         if not floating:
-            raise UserError(f"Gemma.dtype must be such as float32 or bfloat16, not {self.dtype!r}.")
+            raise UserError(f"Gemma.dtype must be auto, float32 or bfloat16, not {self.dtype!r}.")
         sizes = {self.config.heads(i).size for i in range(len(self.config.attention_types))}
         if self._positions.rotary and any(size % 2 for size in sizes):
             raise UserError(f"Rotary positions need an even head_dim, not {sorted(sizes)}.")

@@ -22,6 +22,8 @@ from .tiles import Counts, Inputs, Matrices, Outputs
 
 def kernel_for(dtype: Any, w: Any) -> Any:
     """Picks a kernel. `tiles` handles what the libraries cannot: 8 bits, and narrow matrices."""
+    if current().plain:
+        return tiles
     regular = w.dtype.itemsize > 1 and w.shape[-1] % 64 == w.shape[-2] % 64 == 0
     if regular and current().kind is Kind.HOPPER and dtype in (jnp.bfloat16, jnp.float16):
         return hopper if importlib.util.find_spec("absl") else tiles  # JAX alone lacks it.

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from .errors import UserError
+from ..errors import UserError
 
 
 def read_versioned[T](

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import fsspec
 from etils import epath
 
-from .errors import UserError, causes, first_line
+from ..errors import UserError, causes, first_line
 
 _CLIENTS = ("aiohttp.", "fsspec.", "gcsfs.", "google.api_core.", "google.auth.")
 _DENIED = re.compile(r"Forbidden|PERMISSION_DENIED|UNAUTHENTICATED|, 40[13]$|^40[13] ")

@@ -2,8 +2,9 @@
 
 import os
 import re
+from typing import Any
 
-from .errors import UserError, causes, first_line
+from ..errors import UserError, causes, first_line
 
 _GATED = "Accept its licence on the Hub, and run `hf auth login` or set HF_TOKEN."
 # The keys are class names, because the Hub client's HTTP library differs between its versions.
@@ -33,12 +34,33 @@ def at_revision(hub_id: str, revision: str | None) -> str:
 def download(hub_id: str, patterns: list[str], kind: str = "model") -> str:
     """Downloads the matching files and returns their local folder, named after their commit."""
     import huggingface_hub
+    import tqdm
+
+    from ..phases import Phase
 
     name, _, revision = hub_id.partition("@")
+    phase = Phase(f"downloading {name}", unit="bytes")
+
+    class Hidden(tqdm.tqdm):
+        """Stands in for the client's bars, and passes on its count of bytes."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+            self.counts_bytes = options.get("desc", "").startswith("Reconstructing")
+
+        def update(self, n: Any = 1) -> None:
+            if self.counts_bytes:
+                phase.total = self.total
+                phase.advance(n or 0)
+
     try:
-        return huggingface_hub.snapshot_download(
-            name, repo_type=kind, revision=revision or None, allow_patterns=patterns
-        )
+        with phase:
+            options: Any = {"repo_type": kind, "allow_patterns": patterns, "tqdm_class": Hidden}
+            if (
+                kind == "model"
+            ):  # Mistral publishes a second copy of its weights, in its own format.
+                options["ignore_patterns"] = "consolidated*"
+            return huggingface_hub.snapshot_download(name, revision=revision or None, **options)
     except Exception as error:  # Its HTTP and Xet clients share no base class.
         by_class = {type(cause).__name__: cause for cause in causes(error)}
         known = next((kind for kind in _REMEDIES if kind in by_class), "")

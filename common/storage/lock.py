@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from .errors import UserError
+from ..errors import UserError
 from .files import is_remote, reach, write_atomically
 
 LEASE_SECONDS = 60.0

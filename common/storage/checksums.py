@@ -13,7 +13,7 @@ import fsspec
 import google_crc32c
 from etils import epath
 
-from .errors import UserError
+from ..errors import UserError
 from .files import is_remote, write_atomically
 from .versions import read_versioned
 

@@ -1,0 +1,196 @@
+"""Samples a request through the engine, and has the task score it. It needs no trainer."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from kauldron.utils import config_util
+
+from ..common.errors import UserError
+from ..common.host_arrays import continues
+from ..common.limits import MAX_ANSWER_TOKENS
+from ..common.phases import Phase, say
+from ..common.ranges import Count, Integer, check_value
+from ..common.shapes import Int
+from ..data.batching.canvases import length_bucket, tight_width
+from ..data.batching.tokenized import TokenizedDataset
+from ..data.tokenizing.admission import Admitted
+from ..model.backbone import Params
+from ..model.engine.causal_slots import CausalDecoder
+from ..model.engine.engine import Completion, Engine
+from ..model.engine.slots import Decoder
+from ..model.lora import fuse_all
+from ..model.placement import for_sampling
+from ..model.samplers import Autoregressive, Confidence, Sampler
+from ..workdir.progress import Progress
+from . import sampling, throughput, tracing
+from .scorers.scores import Scorer, Scores, Unfinished
+
+_TIMES = ("arrival", "first_canvas", "end")
+_DEFAULT_TOKENS = 512  # For an untuned model, if its config leaves the sizes to the training data.
+_ALL_ALIKE = (
+    "drew the same answer every time. Either the model is sure, or the sampler leaves nothing to "
+    "chance; docs/evaluation.md lists those that do."
+)
+
+
+class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
+    """Answers prompts. Configs name `Evaluator`, which adds what a trainer needs.
+
+    The dataset's batch size is the number of requests that the engine runs together.
+
+    Attributes:
+      sampler, scorer: how answers are made, and how they are judged.
+      ds: the default is the trainer's `eval_ds`.
+      answer_tokens_only: compute logits only for the tokens that the task lists.
+      seed: the sampler's. The default is the trainer's.
+      fuse_lora: sample from a second copy of the weights, with the LoRA added in. This is faster.
+      dtype: the type of the arithmetic, in place of the backbone's.
+      cache_opening: encode the prefix that all prompts share, such as a system turn, only once.
+      samples: how many answers to draw for each example. More than one adds pass@k and the
+        accuracy of a majority vote to the figures of the first answer.
+      max_tokens: the longest answer. The default is as many tokens as the dataset's canvases hold.
+      name, base_cfg: its key in `cfg.evals`, and the built config, which has the model.
+    """
+
+    sampler: Sampler | Autoregressive
+    scorer: Scorer
+    ds: TokenizedDataset = config_util.ROOT_CFG_REF.eval_ds
+    answer_tokens_only: bool = False
+    seed: int = config_util.ROOT_CFG_REF.seed
+    fuse_lora: bool = False
+    dtype: str | None = None
+    cache_opening: bool = False
+    samples: int = 1
+    max_tokens: int | None = None
+    name: str = "eval"
+    base_cfg: Any = dataclasses.field(default=config_util.ROOT_CFG_REF, repr=False)
+
+    @property
+    def answer_limit(self) -> int:
+        held = self.ds.num_canvases and self.ds.num_canvases * self.ds.canvas_size
+        return self.max_tokens or held or _DEFAULT_TOKENS
+
+    def decoder(self) -> Decoder:
+        check_value(f"evals.{self.name}.max_tokens", self.max_tokens, Count | None)
+        check_value(f"evals.{self.name}.seed", self.seed, Integer)
+        check_value(f"evals.{self.name}.samples", self.samples, Count)
+        if not isinstance(self.ds, TokenizedDataset):
+            raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
+        if not (isinstance(self.sampler, Autoregressive) or hasattr(self.sampler, "move")):
+            raise UserError(f"The sampler of {self.name} is no sampler: {self.sampler!r:.80}.")
+        if getattr(self.sampler, "verifier", None) and "verifier" not in self.name:
+            raise UserError(f"{self.name} consults the task's rules: put 'verifier' in its name.")
+        answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None
+        if answer_tokens == ():
+            raise UserError(f"{self.name} asks for answer tokens, and this task lists none.")
+        backbone = self.base_cfg.model.backbone
+        canvases = -(-self.answer_limit // self.ds.canvas_size)
+        fixed = backbone.layout or getattr(backbone, "positions", None)
+        most = (self.ds.num_canvases or 1) * self.ds.canvas_size if fixed else MAX_ANSWER_TOKENS
+        if (self.max_tokens or 0) > most:
+            raise UserError(f"max_tokens can be at most {most:,} for this model.")
+        kind: Any = CausalDecoder if isinstance(self.sampler, Autoregressive) else Decoder
+        return kind(
+            backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
+            noise=self.base_cfg.model.objective.noise,
+            sampler=self.sampler,
+            canvas_size=self.ds.canvas_size,
+            num_canvases=canvases,
+            max_tokens=self.answer_limit,
+            stop_tokens=self.ds.admission.replies.stop_tokens,
+            answer_tokens=answer_tokens,
+        )
+
+    def engine(self, params: Params, request: Admitted, slots: int = 0, **options: Any) -> Engine:
+        decoder, mesh = self.decoder(), self.base_cfg.mesh
+        if self.fuse_lora:
+            with Phase("merging the LoRA"):
+                params = fuse_all(params, decoder.backbone)
+        ways = for_sampling(decoder.backbone, params, mesh)[0].example_ways
+        answers = len(request.prompts) * self.samples
+        slots = slots or -(-min(self.ds.batch_size, answers) // ways) * ways
+        limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
+        sizes = {length_bucket(length, limit) for length in lengths}
+        shared_prefix = self.ds.shared_prefix if self.cache_opening else ()
+        if shared_prefix and all(continues(prompt, shared_prefix) for prompt in request.prompts):
+            sizes = {tight_width(length, len(shared_prefix), limit) for length in lengths}
+            options["shared_prefix"] = shared_prefix
+        with Phase(f"compiling {self.name}"):
+            return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
+
+    def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
+        replies = [self.ds.admission.replies.decode(answer.tokens) for answer in done]
+        texts = [
+            text if answer.stopped or self.ds.task.is_complete(text) else Unfinished(text)
+            for (text, _), answer in zip(replies, done, strict=True)
+        ]
+        scores = self.scorer.score(request.examples, texts)
+        rows = [
+            row
+            | ({} if thought is None else {"thought": thought})
+            | {"finish_reason": "length" if isinstance(text, Unfinished) else "stop"}
+            | {"steps": answer.steps}
+            for row, text, (_, thought), answer in zip(
+                scores.rows, texts, replies, done, strict=True
+            )
+        ]
+        return Scores(scores.metrics, rows)
+
+    def score(self, engine: Engine, request: Admitted, progress: Progress | None = None) -> Scores:
+        count, quiet = len(request.prompts), jax.process_index() > 0
+        done = self._answers(engine, request, progress)
+        scores, *others = (self.judge(request, draw) for draw in itertools.batched(done, count))
+        speed = throughput.measure(done)
+        if others:
+            scores = sampling.combine([scores, *others], self.scorer)
+            speed["examples_per_second"] /= self.samples
+            if scores.metrics["distinct_answers"] == 1 and not quiet:
+                say(f"Warning: {self.name} {_ALL_ALIKE}")
+        layout = engine.decoder.backbone.layout
+        settings = {
+            "unfinished": sum(row["finish_reason"] == "length" for row in scores.rows),
+            "compile_seconds": engine.compile_seconds,
+            "layout": int(layout is not None),
+            "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
+        }
+        if self.ds.skip_long:
+            settings["too_long"] = request.too_long
+        if isinstance(self.sampler, Confidence):
+            settings["threshold"] = self.sampler.threshold
+        return Scores(scores.metrics | speed | settings, scores.rows)
+
+    def _answers(
+        self, engine: Engine, request: Admitted, progress: Progress | None
+    ) -> list[Completion]:
+        """Samples every draw of every prompt, apart from those that `progress` has."""
+        count, quiet = len(request.prompts), jax.process_index() > 0
+        done = {row["index"]: row for row in progress.read()} if progress else {}
+        if len(set(multihost_utils.process_allgather(np.array([len(done)])).ravel())) > 1:
+            done = {}  # The processes share no folder, and must all sample the same requests.
+        if done and not quiet:
+            say(f"{self.name} goes on after {len(done):,} saved answers.")
+        left = [index for index in range(count * self.samples) if index not in done]
+        earlier = max((row["end"] for row in done.values()), default=0.0)
+
+        def rows() -> Generator[dict[str, Any]]:
+            prompts, draws = [request.prompts[i % count] for i in left], [i // count for i in left]
+            for each in engine.stream(prompts, seed=self.seed, draws=draws):
+                # The clock goes on from where the interrupted call's stopped.
+                times = {name: getattr(each, name) + earlier for name in _TIMES}
+                yield vars(each) | times | {"index": left[each.index]}
+
+        stream = progress.saving(rows()) if progress else rows()
+        phase = Phase(f"sampling {self.name}", count * self.samples, "answers", done=len(done))
+        with phase, contextlib.closing(stream):
+            done |= {row["index"]: row for row in phase.each(stream)}
+        return [Completion(**done[index]) for index in sorted(done)]
+
+    def passes(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
+        """Returns what each pass did on the way to a prompt's answer."""
+        return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds)

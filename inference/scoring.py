@@ -1,0 +1,80 @@
+"""Runs a run's evaluators. Some may be Kauldron's own, so this builds the whole trainer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from kauldron import kd
+
+from ..common.errors import UserError
+from ..data.examples import Examples
+from ..evaluation.evaluator import describe
+from ..evaluation.session import AnyEvaluator, Session
+from ..model.backbone import Params
+from ..training import following
+from ..training.cfg import building, references
+from ..training.recipe import Recipe
+from ..training.weights import states
+from ..training.weights.stored import Weights
+from ..workdir.folder import Workdir
+from .source import Source
+
+
+class Scoring:
+    """`load` returns the step to score and its trained weights. It is called after admission."""
+
+    def __init__(
+        self, source: Source, stored: Weights, load: Callable[[], tuple[int, Params]], *, ema: bool
+    ) -> None:
+        self._workdir, self._stored, self._load, self._ema = source.workdir, stored, load, ema
+        self.recipe = _build(source)
+        self.recipe.check_fit()
+
+    def choose(self, names: Sequence[str] | None) -> list[AnyEvaluator]:
+        """Without names, it returns all evaluators."""
+        if not self.recipe.evals:
+            raise UserError("The run has no evaluators.")
+        return self.recipe.evaluators(list(names or self.recipe.evals))
+
+    def admit(
+        self,
+        evaluators: Sequence[AnyEvaluator],
+        examples: Iterable[Examples] | None = None,
+        file: str | None = None,
+    ) -> Session:
+        """Admits all of `examples`, which may come from a `file`, or each evaluator's dataset."""
+        # An untuned model belongs to no run, so its config identifies it.
+        untuned = [self.recipe.model, self.recipe.warm_start]
+        run_id = self._workdir.run_id if self._workdir.run else describe(untuned)
+        trained = functools.partial(building.trained_prompts, self._workdir)
+        return Session(evaluators, run_id, examples, file, ema=self._ema, trained_prompts=trained)
+
+    def measure(self, session: Session) -> dict[str, dict[str, float]]:
+        """Returns each evaluator's metrics, and writes nothing."""
+        return {each.name: each.metrics for each in session.measure(*self._state(session), None)}
+
+    def score(self, session: Session, out: str | None = None) -> None:
+        """Writes a session's result into the workdir, or into the folder `out`."""
+        state, step = self._state(session)
+        with self.recipe.tracker.job(self._workdir, "eval"):
+            session.run(state, step, self._workdir, Workdir(out) if out else None)
+
+    def follow(self, session: Session, patience: float) -> None:
+        """Scores every saved step, for as long as a job trains in the workdir."""
+        following.follow(self.recipe, self._workdir, session, patience)
+
+    def _state(self, session: Session) -> tuple[kd.train.TrainState, int]:
+        step, params = self._load()
+        return states.for_session(self.recipe.trainstep, self._stored, step, session, params), step
+
+
+def _build(source: Source) -> Recipe:
+    """Fills in what a config leaves to its data, as its training job would.
+
+    An untuned model is then scored as its run will be, and `eval --follow` knows the last step.
+    """
+    cfg, workdir = source.cfg, source.workdir
+    if "aux.epochs" in source.flags if workdir.run else cfg.train_ds.get("bagz_path"):
+        with contextlib.suppress(UserError):  # The command may have no use for that data.
+            return building.complete(cfg, workdir)
+    return building.build(references.to_json(cfg), workdir)

@@ -1,0 +1,1 @@
+"""A model's weights: their shapes and placement, and loading them from a run."""
