@@ -13,8 +13,9 @@ import pytest
 from helpers import DECODERS, REFERENCE, opened, record_of, run, start_without_training, trainer_of
 
 from diffcanvas import model
-from diffcanvas.common import hub
+from diffcanvas.common import phases
 from diffcanvas.common.errors import UserError
+from diffcanvas.common.storage import hub
 from diffcanvas.model.checkpoints.export import write_hub_folder
 from diffcanvas.training.cfg import building, files
 
@@ -81,13 +82,22 @@ def site(tmp_path, monkeypatch):
 def test_a_plan_fetches_a_decoder_s_config_and_none_of_its_weights(site, tmp_path):
     site.commits[FIRST] = DECODERS / "llama"
     shapes = [
-        building.for_planning(
-            files.load("adapt", {"aux.checkpoint": str(source)})
-        ).trainstep.weight_shapes
+        building.for_planning(files.load("adapt", {"aux.checkpoint": str(source)})).weight_shapes
         for source in ("owner/name", DECODERS / "llama")
     ]
-    assert shapes[0] == shapes[1]
+    assert (shapes[0].trained, shapes[0].frozen) == (shapes[1].trained, shapes[1].frozen)
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+def test_a_download_counts_its_bytes_and_skips_mistral_s_second_copy(site, tmp_path, monkeypatch):
+    site.commits[FIRST] = shutil.copytree(DECODERS / "mistral", tmp_path / "base")
+    shutil.copy(tmp_path / "base/model.safetensors", tmp_path / "base/consolidated.safetensors")
+    ended = []
+    monkeypatch.setattr(phases._display, "open", lambda phase: None)
+    monkeypatch.setattr(phases._display, "close", ended.append)
+    files = sorted(model.Pretrained("owner/name").folder.iterdir())
+    assert [path.name for path in files] == ["config.json", "model.safetensors"]
+    assert ended[-1].done == ended[-1].total == files[1].stat().length
 
 
 @pytest.mark.parametrize("inner", ["", "/train-*", "/train-0.jsonl", "/**/*.jsonl"])
@@ -107,7 +117,8 @@ def test_a_dataset_on_the_hub_converts(site, tmp_path, capsys, inner):
 def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference, sums_data):
     flags = ["--cfg=text", "--cfg.aux.checkpoint=owner/name", "--cfg.aux.tokenizer=cells"]
     flags += [f"--cfg.workdir={tmp_path}/run", f"--cfg.aux.data={sums_data}"]
-    flags += ["--cfg.aux.num_canvases=4"]  # If it were unset, `train` would build from the record.
+    # If these were left to the job, `train` would build from the record.
+    flags += ["--cfg.aux.num_canvases=4", "--cfg.model.backbone.dtype=float32"]
     start_without_training(*flags)
     assert record_of(tmp_path / "run").revision == FIRST
 
@@ -120,11 +131,11 @@ def test_a_run_keeps_the_revision_that_it_began_with(site, tmp_path, reference, 
     site.commits[SECOND], site.main = tmp_path / "new", SECOND
     shutil.rmtree(tmp_path / "hub")  # As on a new machine.
 
-    latest = trainer_of(*flags)
+    latest = trainer_of(*flags, "--cfg.num_train_steps=1")
     assert latest.model.pretrained.revision == SECOND
     assert latest.model.backbone.config != reference.backbone.config
     pinned = opened(tmp_path / "run")
-    assert pinned.recipe.model.backbone.config == reference.backbone.config
+    assert pinned.parts.model.backbone.config == reference.backbone.config
     weights = pinned.weights
     with pytest.raises(UserError, match=r"base.config.sliding_window_size: 16 -> 17"):
         latest.train()  # As `kauldron.main`, which builds the config with no regard to the run.

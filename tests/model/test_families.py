@@ -66,7 +66,7 @@ def test_the_configs_of_transformers_4_mean_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "model type 'mamba'.*llama, qwen2"),
+        ("llama", {"model_type": "mamba"}, "model type 'mamba'.*llama, mistral"),
         ("llama", {"hidden_act": "relu"}, "hidden_act='relu'"),
         ("llama", {"mlp_bias": True}, "mlp_bias=True"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -121,6 +121,56 @@ def test_a_tied_table_that_is_stored_twice_is_exported_twice(tmp_path):
     np.testing.assert_equal(written["lm_head.weight"], stored["model.embed_tokens.weight"] + 1)
 
 
+def test_a_stored_head_that_differs_from_a_tied_table_is_the_readout(tmp_path):
+    edited("llama", tmp_path / "base", tie_word_embeddings=True)
+    tokens, logits = np.load(DECODERS / "llama/expected.npz").values()
+    loaded = model.from_pretrained(tmp_path / "base")
+    np.testing.assert_allclose(loaded.next_token_logits(tokens[None])[0], logits, atol=1e-4)
+    base = model.Pretrained(str(tmp_path / "base"))
+    write_hub_folder(tmp_path / "out", base.config, loaded.params, base=base)
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
+    files = [next(tmp_path.glob(f"{name}/*.safetensors")) for name in ("base", "out")]
+    np.testing.assert_equal(*map(safetensors.numpy.load_file, files))
+
+
+def test_gemma_3_is_read_and_exported_under_the_names_of_its_modules_too(tmp_path):
+    base = edited("gemma3", tmp_path / "base")
+    stored = safetensors.numpy.load_file(file := tmp_path / "base/model.safetensors")
+    renamed = {f"model.{name.replace('.model.', '.')}": x for name, x in stored.items()}
+    assert "model.language_model.embed_tokens.weight" in renamed
+    safetensors.numpy.save_file(renamed, file)
+    params, expected = (model.from_pretrained(x).params for x in (base.source, DECODERS / "gemma3"))
+    np.testing.assert_equal(*jax.device_get([params, expected]))
+    write_hub_folder(tmp_path / "out", base.config, params, base=base)
+    written = safetensors.numpy.load_file(next(tmp_path.glob("out/*.safetensors")))
+    np.testing.assert_equal(written, renamed)
+
+
+def test_one_file_wins_over_the_index_of_an_earlier_save(tmp_path):
+    base = edited("llama", tmp_path)
+    stale = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert base.tensors.index == model.Pretrained(str(DECODERS / "llama")).tensors.index
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "types", "unrotated"),
+    [
+        ("mistral", {"sliding_window": None}, "GG", ()),
+        ("smollm3", {"no_rope_layers": [0, 1]}, "GG", (0,)),
+        (
+            "smollm3",
+            {"use_sliding_window": True, "sliding_window": 4, "layer_types": None},
+            "GL",
+            (1,),
+        ),
+    ],
+)
+def test_windows_and_rotary_positions_go_by_layer(tmp_path, name, changes, types, unrotated):
+    config = edited(name, tmp_path, **changes).config
+    assert (config.attention_types, config.layers_without_rope) == (types, unrotated)
+
+
 def test_an_adapter_s_products_are_what_the_export_adds_to_the_base(tmp_path):
     base, params = model.Pretrained(str(DECODERS / "qwen2")), tuned("qwen2").params
     write_hub_folder(tmp_path, base.config, params, base=base)
@@ -128,6 +178,7 @@ def test_an_adapter_s_products_are_what_the_export_adds_to_the_base(tmp_path):
     files = (*sorted(tmp_path.glob("*.safetensors")), DECODERS / "qwen2/model.safetensors")
     factors, fused, before = map(safetensors.numpy.load_file, files)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert len(config["target_modules"]) == 14 and config["r"] == config["lora_alpha"] == 2
     for module in config["target_modules"]:
         a, b = (factors[f"base_model.model.{module}.lora_{x}.weight"] for x in "AB")
