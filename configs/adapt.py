@@ -3,8 +3,8 @@
     diffcanvas convert pairs.jsonl --out=DIR
     python train.py --cfg=configs/adapt.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
 
-It takes about 40 minutes on two CPU cores. On SNIPS it reaches 74% exact match autoregressively,
-and 71% by diffusion. docs/adapt.md gives the reason for each part.
+It takes about 40 minutes on two CPU cores. On SNIPS it reaches 75% exact match autoregressively,
+and 74% by diffusion. docs/adapt.md gives the reason for each part.
 """
 
 from typing import Any

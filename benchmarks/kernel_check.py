@@ -1,6 +1,6 @@
 """The kernel check of `diffcanvas doctor`. It needs only a clone and JAX.
 
-python benchmarks/kernels.py
+python benchmarks/kernel_check.py
 """
 
 import sys
