@@ -121,7 +121,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         if shared_prefix and all(continues(prompt, shared_prefix) for prompt in request.prompts):
             sizes = {tight_width(length, len(shared_prefix), limit) for length in lengths}
             options["shared_prefix"] = shared_prefix
-        with Phase(f"compiling {self.name}"):
+        with Phase("compiling the sampler"):
             return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
@@ -186,7 +186,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
                 yield vars(each) | times | {"index": left[each.index]}
 
         stream = progress.saving(rows()) if progress else rows()
-        phase = Phase(f"sampling {self.name}", count * self.samples, "answers", done=len(done))
+        phase = Phase("sampling", count * self.samples, "answers", done=len(done))
         with phase, contextlib.closing(stream):
             done |= {row["index"]: row for row in phase.each(stream)}
         return [Completion(**done[index]) for index in sorted(done)]

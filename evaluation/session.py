@@ -14,6 +14,7 @@ from kauldron.train.metric_writer import NoopWriter
 
 from ..common.errors import UserError
 from ..common.host_arrays import digest
+from ..common.phases import Phase
 from ..common.trees import short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.examples import Examples
@@ -98,21 +99,8 @@ class Session:
                 homes, key = self._event_homes(home, each.name, step), self.keys[each.name]
                 events = home.claim_events(homes, each.name, key, step, redo=redo)
             each = self._with_writer(each, events)
-            if isinstance(each, Evaluator):
-                params = each.base_cfg.model.weights(state.params, state.collections)
-                outcome = each.measure(
-                    params,
-                    self.requests[each.name],
-                    trace=home is not None and index == 0,
-                    file=self.file,
-                    progress=self._progress(home, step, each.name) if home else None,
-                    trained=self._trained_prompts() if step else None,
-                )
-                each.log(step, outcome)
-            else:
-                with explaining_keys(), explaining_checks():
-                    outcome = Outcome(name=each.name, metrics=_figures(each.evaluate(state, step)))
-            outcomes.append(outcome)
+            with Phase(f"evaluating {each.name}"):
+                outcomes.append(self._outcome(each, state, step, home, trace=index == 0))
         return outcomes
 
     def run(
@@ -148,6 +136,30 @@ class Session:
 
     def has_scored(self, workdir: Workdir, step: int) -> bool:
         return (self._folder(workdir, step) / results.METRICS).exists()
+
+    def _outcome(
+        self,
+        evaluator: AnyEvaluator,
+        state: kd.train.TrainState,
+        step: int,
+        home: Workdir | None,
+        *,
+        trace: bool,
+    ) -> Outcome:
+        if not isinstance(evaluator, Evaluator):
+            with explaining_keys(), explaining_checks():
+                figures = _figures(evaluator.evaluate(state, step))
+            return Outcome(name=evaluator.name, metrics=figures)
+        outcome = evaluator.measure(
+            evaluator.base_cfg.model.weights(state.params, state.collections),
+            self.requests[evaluator.name],
+            trace=trace and home is not None,
+            file=self.file,
+            progress=self._progress(home, step, evaluator.name) if home else None,
+            trained=self._trained_prompts() if step else None,
+        )
+        evaluator.log(step, outcome)
+        return outcome
 
     @property
     def _dataset(self) -> str:

@@ -75,7 +75,7 @@ class Loop:
                 if due or saving:
                     means.wait()  # The device finishes its steps before the clock stops.
                 if due:
-                    with speed.pause("evals_along_train"), Phase("evaluating"):
+                    with speed.pause("evals_along_train"):
                         self._evaluate(due, state, step)
                 if saving:
                     with speed.pause("checkpoint"), Phase("saving"):

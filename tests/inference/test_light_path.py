@@ -110,6 +110,13 @@ def test_a_stand_in_and_the_fields_that_it_lacks_make_up_the_real_class(real):
     assert sorted([*names(light), *lacks]) == sorted(names(real))
 
 
+def test_a_user_s_own_function_still_gets_the_real_dataset():
+    ds = {"__qualname__": "diffcanvas.data:CanvasDataset", "training": True, "num_workers": 2}
+    light = stand_ins.replace({"train_ds": {"__qualname__": "mine:wrap", "0": ds}, "eval_ds": ds})
+    assert light["train_ds"]["0"] == ds
+    assert light["eval_ds"].keys() == {"__qualname__", "training"}
+
+
 @pytest.mark.parametrize("name", ["sudoku", "adapt"])
 def test_the_light_parts_are_those_of_the_trainer(runs, name):
     run = opened(runs / name)

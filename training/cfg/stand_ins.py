@@ -42,11 +42,20 @@ def of(node: Any) -> StandIn | None:
 def replace(config: Json) -> Json:
     """Returns a config that names the stand-ins, without the fields that they lack."""
 
-    def light(node: Json) -> Json:
-        if found := of(node):
-            kept = {key: value for key, value in node.items() if key not in found.lacks}
-            return kept | {"__qualname__": found.qualname}
+    def same_object(node: Json) -> Json:
         names = node.keys() & {"__qualname__", "__const__"}
         return node | {key: node[key].replace(*_SHARDING) for key in names}
 
-    return map_nodes(light, config)
+    return map_nodes(same_object, _with_stand_ins(config, is_top=True))
+
+
+def _with_stand_ins(node: Any, *, is_top: bool = False) -> Any:
+    """The arguments of a user's own class or function stay the real objects that it expects."""
+    if not isinstance(node, dict):
+        return node
+    if found := of(node):
+        node = {key: x for key, x in node.items() if key not in found.lacks}
+        node["__qualname__"] = found.qualname
+    elif "__qualname__" in node and not is_top:
+        return node
+    return {key: _with_stand_ins(x) for key, x in node.items()}
