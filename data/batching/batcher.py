@@ -22,6 +22,7 @@ from ..tokenizing.admission import Admission
 from .canvases import Batch, Collator
 
 _GROUPED_BATCHES = 1024
+_FEW_BATCHES = 64  # No gap among so few is long, so they are simply shuffled.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -115,6 +116,8 @@ def even_order(count: int, rng: np.random.Generator) -> Int[np.ndarray, "count"]
     length would show the model some kinds in bursts, and others not at all for many steps.
     Multiples of the golden ratio, modulo 1, leave no such gaps.
     """
+    if count <= _FEW_BATCHES:
+        return rng.permutation(count)
     return np.argsort((rng.random() + _GOLDEN_RATIO * np.arange(count)) % 1)
 
 
