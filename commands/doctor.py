@@ -25,7 +25,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"Devices: {count} × {kind}{_details(jax.devices()[0])}")
     if idle:
         print(idle)
-    print(f"Compilation cache: {jax.config.jax_compilation_cache_dir or 'off'}", flush=True)
+    cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    print(f"Compilation cache: {cache or 'off'}", flush=True)
     with Phase("checking the kernels"):
         passed = kernels.report(lambda line: print(line, flush=True))
     if not passed:

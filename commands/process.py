@@ -65,8 +65,8 @@ def start_devices(args: argparse.Namespace) -> str | None:
     from ..common import compilation_cache
     from ..model.doctor import idle_gpu
 
-    compilation_cache.turn_on()
     _join_cluster(args)
+    compilation_cache.turn_on()
     try:
         return idle_gpu.explain(idle_gpu.start_jax())
     except (RuntimeError, AssertionError) as error:  # The second if it skipped every platform.

@@ -18,6 +18,9 @@ def turn_on() -> None:
     """Leaves alone a cache that the user has set up, and each setting that has its variable."""
     if jax.config.jax_compilation_cache_dir is not None:
         return
+    # Only process 0 writes to the cache, and processes that compile together must all miss it.
+    if not jax.config.jax_enable_compilation_cache or jax.distributed.is_initialized():
+        return
     with contextlib.suppress(OSError):  # Without a folder to write to, there is no cache.
         # Whoever can write here can make this user run their code.
         (folder := cache_folder() / "compiled").mkdir(0o700, parents=True, exist_ok=True)

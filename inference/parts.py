@@ -66,9 +66,12 @@ def build(config: Json, workdir: Workdir) -> Parts:
         raise UserError("get_config() must return a diffcanvas.training.Trainer().")
     light = stand_ins.replace(recorded.with_inherited(config, workdir))
     fields = {f.name: light[f.name] for f in dataclasses.fields(Parts) if f.name in light}
+    evals = light.get("evals") or {}
+    if wrong := [name for name, node in evals.items() if not isinstance(node, dict)]:
+        raise UserError(f"cfg.evals.{wrong[0]} must be an evaluator, not {evals[wrong[0]]!r}.")
     fields["evals"] = {
         name: node
-        for name, node in (light.get("evals") or {}).items()
+        for name, node in evals.items()
         if not str(node.get("__qualname__")).startswith("kauldron")  # None of Kauldron's samples.
     }
     return recorded.resolve(references.from_json(fields | {"__qualname__": f"{__name__}:Parts"}))

@@ -16,7 +16,7 @@ from ..evaluation import tracing
 from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
 from ..training import compatibility
-from ..training.cfg import changes
+from ..training.cfg import changes, recorded
 from ..training.weights.stored import Weights
 from ..workdir.best import Ranking
 from . import parts
@@ -51,10 +51,12 @@ class Run:
         runs_model: bool = True,
     ) -> None:
         self.source, self.ema, self._step = source, ema, step
+        if runs_model and not source.workdir.run:
+            recorded.check_base(source.as_given)
         self.parts, self.workdir = parts.build(source.config, source.workdir), source.workdir.path
         model, ds = self.parts.model, self.parts.train_ds
         if runs_model:
-            compatibility.check_devices(model, self.parts.allow_cpu)
+            compatibility.check_devices(model.pretrained, self.parts.allow_cpu)
         changes.check_usable(source.workdir, source.config, model, ds)
         compatibility.check(model, ds, self.parts.evals.values())
         self._stored = Weights(self.parts, source.workdir, source.workdir.run)

@@ -1,6 +1,5 @@
 """Runs a run's evaluators. Some may be Kauldron's own, so this builds the whole trainer."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,8 +11,7 @@ from ..evaluation.evaluator import describe
 from ..evaluation.session import AnyEvaluator, Session
 from ..model.backbone import Params
 from ..training import following
-from ..training.cfg import building, references
-from ..training.recipe import Recipe
+from ..training.cfg import building
 from ..training.weights import states
 from ..training.weights.stored import Weights
 from ..workdir.folder import Workdir
@@ -27,7 +25,7 @@ class Scoring:
         self, source: Source, stored: Weights, load: Callable[[], tuple[int, Params]], *, ema: bool
     ) -> None:
         self._workdir, self._stored, self._load, self._ema = source.workdir, stored, load, ema
-        self.recipe = _build(source)
+        self.recipe = building.build(source.config, source.workdir)
         self.recipe.check_fit()
 
     def choose(self, names: Sequence[str] | None) -> list[AnyEvaluator]:
@@ -66,15 +64,3 @@ class Scoring:
     def _state(self, session: Session) -> tuple[kd.train.TrainState, int]:
         step, params = self._load()
         return states.for_session(self.recipe.trainstep, self._stored, step, session, params), step
-
-
-def _build(source: Source) -> Recipe:
-    """Fills in what a config leaves to its data, as its training job would.
-
-    An untuned model is then scored as its run will be, and `eval --follow` knows the last step.
-    """
-    cfg, workdir = source.cfg, source.workdir
-    if "aux.epochs" in source.flags if workdir.run else cfg.train_ds.get("bagz_path"):
-        with contextlib.suppress(UserError):  # The command may have no use for that data.
-            return building.complete(cfg, workdir)
-    return building.build(references.to_json(cfg), workdir)

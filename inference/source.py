@@ -10,6 +10,7 @@ from ..common.errors import UserError
 from ..common.trees import Json, by_name, differing, is_under
 from ..training.cfg import files, overrides, recorded, references
 from ..workdir.folder import Workdir
+from .hosting import importing_the_trainer
 
 _MAIN_WORKDIR = "runs/sudoku"
 _TRAINING_ONLY = ("schedules", "optimizer", "checkpointer")
@@ -44,9 +45,24 @@ class Source:
             raise self._fault
         return self._file
 
+    @property
+    def as_given(self) -> Json:
+        return references.to_json(self.cfg)
+
     @functools.cached_property
     def config(self) -> Json:
-        return references.to_json(self.cfg)
+        """Has what a training job would fill in from the data, where a command depends on that.
+
+        An untuned model then answers as its run will, and `eval --follow` knows the last step.
+        """
+        is_untuned = not self.workdir.run
+        if self.cfg.train_ds.get("bagz_path") if is_untuned else "aux.epochs" in self.flags:
+            with importing_the_trainer():
+                from ..training.cfg import building
+
+            with contextlib.suppress(UserError):  # The command may have no use for that data.
+                building.complete(self.cfg, self.workdir)
+        return self.as_given
 
     def without_effect(self, used: Sequence[str], unused: Sequence[str] = ()) -> Iterator[str]:
         """Yields a warning for each flag that changes only fields which the caller does not read.

@@ -81,21 +81,18 @@ class Launch:
             flags.FLAGS.mark_as_parsed()  # XManager reads its own flags' defaults.
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         # XManager stops its local jobs when this process exits. It announces that even for jobs
-        # that have ended, so its hook is kept only while some may be running.
+        # that have ended, so its hook is dropped once all have succeeded.
         stop_jobs = execution._terminate_local_jobs
         atexit.unregister(stop_jobs)
         atexit.register(stop_jobs)
         try:
-            failed = asyncio.run(self._run())
+            asyncio.run(self._run())
         finally:
             signal.signal(signal.SIGTERM, previous)
         atexit.unregister(stop_jobs)
-        if failed:
-            raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
         print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
 
-    async def _run(self) -> list[str]:
-        """Returns the workdirs in which a job failed."""
+    async def _run(self) -> None:
         failed = []
         async with xm_local.create_experiment(experiment_title="diffcanvas") as experiment:
             programs = {job: self._package(experiment, job) for job in self.points[0].commands}
@@ -113,7 +110,8 @@ class Launch:
                     await unit.wait_until_complete()
                 except xm.ExperimentUnitFailedError:
                     failed.append(point.workdir)
-        return failed
+            if failed:  # Inside the block, since on a normal exit XManager would raise again.
+                raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
 
     def _args(self, point: Point, job: str) -> list[str]:
         several_hosts = (cloud := self._cloud(job)) and cloud.machine.hosts > 1

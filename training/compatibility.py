@@ -11,6 +11,7 @@ from ..common.errors import UserError
 from ..common.special_tokens import BUILT_IN_MASK
 from ..data.batching.tokenized import TokenizedDataset
 from ..layout import Layout
+from ..model.checkpoints.pretrained import Pretrained
 from ..model.networks.transformer import parameters
 from ..model.networks.transformer.positions import LearnedPositions
 from ..model.objectives.objective import Objective
@@ -82,12 +83,12 @@ def check_training(model: DiffusionModel, losses: Mapping[str, Any], batch_by_le
     _check_recurrence(model, losses)
 
 
-def check_devices(model: DiffusionModel, allow_cpu: bool) -> None:
+def check_devices(pretrained: Pretrained | None, allow_cpu: bool) -> None:
     """A driver that JAX cannot load leaves it on the CPU, where such a job would take months."""
-    pretrained = model.pretrained
     if allow_cpu or not pretrained or jax.default_backend() != "cpu":
         return
-    if (size := sum(map(math.prod, parameters.shapes(pretrained.config).values()))) > _CPU_WEIGHTS:
+    shapes = parameters.shapes(pretrained.stated_config)
+    if (size := sum(map(math.prod, shapes.values()))) > _CPU_WEIGHTS:
         raise UserError(
             f"{pretrained.source} has {size / 1e9:.0f} billion weights, and JAX sees no GPU or "
             'TPU. Install the extra (pip install ".[cuda]" or ".[tpu]"), see what `diffcanvas '

@@ -30,7 +30,7 @@ def run(recipe: Recipe, settings: Settings) -> Any:
 
     Returns the last state and Kauldron's figures, or None if the run was already finished.
     """
-    compatibility.check_devices(recipe.model, recipe.allow_cpu)
+    compatibility.check_devices(recipe.model.pretrained, recipe.allow_cpu)
     recipe.tracker.check_installed()
     with Workdir(recipe.workdir).held(is_writer=jax.process_index() == 0) as workdir:
         with Phase("checking the job"):

@@ -64,9 +64,14 @@ class Pretrained:
     def family(self) -> Family:
         return self._identified[0]
 
+    @property
+    def stated_config(self) -> GemmaConfig:
+        """What `config.json` says, for which no weights are fetched."""
+        return self._identified[1]
+
     @functools.cached_property
     def config(self) -> GemmaConfig:
-        config = self._identified[1]
+        config = self.stated_config
         if self.may_untie and self.stores_tied_readout:
             tables = (parameters.INPUT_TABLE, parameters.OUTPUT_TABLE)
             if not self.tensors.are_equal(*(self.storage(path, 2).names[0] for path in tables)):
@@ -92,7 +97,7 @@ class Pretrained:
     @property
     def stores_tied_readout(self) -> bool:
         """Whether it holds a readout although `config.json` ties that, as Qwen 3 does."""
-        stated = self._identified[1]
+        stated = self.stated_config
         if not (stated.autoregressive and stated.tie_embeddings):
             return False
         return self.hub_storage(parameters.OUTPUT_TABLE, 2).names[0] in self.tensors.index

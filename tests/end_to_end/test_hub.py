@@ -89,6 +89,21 @@ def test_a_plan_fetches_a_decoder_s_config_and_none_of_its_weights(site, tmp_pat
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 
+@pytest.mark.parametrize("command", [["train"], ["predict", "--step=0", "q.txt"]])
+def test_a_tied_model_too_large_for_a_cpu_is_refused_before_its_download(site, tmp_path, command):
+    site.commits[FIRST] = base = shutil.copytree(DECODERS / "qwen3", tmp_path / "base")
+    config = json.loads((base / "config.json").read_text()) | {"vocab_size": 10**9}
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="16 billion weights"):
+        run(
+            *command,
+            "--cfg=adapt",
+            "--cfg.aux.checkpoint=owner/name",
+            f"--cfg.workdir={tmp_path}/a",
+        )
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
 def test_a_download_counts_its_bytes_and_skips_mistral_s_second_copy(site, tmp_path, monkeypatch):
     site.commits[FIRST] = shutil.copytree(DECODERS / "mistral", tmp_path / "base")
     shutil.copy(tmp_path / "base/model.safetensors", tmp_path / "base/consolidated.safetensors")

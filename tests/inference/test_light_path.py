@@ -84,6 +84,7 @@ def test_a_bad_path_or_flag_is_refused_before_the_trainer_is_imported(runs):
         "eval --cfg.workdir=sudoku --step=3": "no checkpoint for step 3",
         "eval --cfg.workdir=sudoku --examples=none.csv": "none.csv is missing",
         "eval --cfg.workdir=sudoku --eval_names=serch": "no evaluator 'serch'",
+        "eval --cfg.workdir=sudoku --cfg.evals.margin=None": "must be an evaluator",
         "predict --cfg.workdir=sudoku none.csv": "none.csv is missing",
     }
     script = f"""
@@ -111,10 +112,10 @@ def test_a_stand_in_and_the_fields_that_it_lacks_make_up_the_real_class(real):
 
 
 def test_a_user_s_own_function_still_gets_the_real_dataset():
-    ds = {"__qualname__": "diffcanvas.data:CanvasDataset", "training": True, "num_workers": 2}
+    ds = {"__qualname__": "diffcanvas.data:CanvasDataset", "num_workers": 2, "__id__": 0}
     light = stand_ins.replace({"train_ds": {"__qualname__": "mine:wrap", "0": ds}, "eval_ds": ds})
     assert light["train_ds"]["0"] == ds
-    assert light["eval_ds"].keys() == {"__qualname__", "training"}
+    assert "num_workers" not in light["eval_ds"] and light["eval_ds"]["__id__"] != 0
 
 
 @pytest.mark.parametrize("name", ["sudoku", "adapt"])

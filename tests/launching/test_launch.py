@@ -3,6 +3,8 @@ import pathlib
 import re
 import shutil
 import socket
+import subprocess
+import sys
 from unittest import mock
 
 import kubernetes_validate
@@ -35,7 +37,6 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     _, *good = sorted((tmp_path / "a b").iterdir())
     assert job.returncode == 1
     assert f"A job failed in {tmp_path}/a b/1_slice_start-999;" in output
-    assert "Terminating" not in output
     counts = [result_file(workdir)["margin"]["sudoku_count"] for workdir in good]
     assert counts[0] == counts[1] + 1
     run("report", *good, f"--out={tmp_path}/both.html")
@@ -43,6 +44,17 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     (differing,) = page.table("Settings that differ")
     assert list(differing.values()) == ["eval_ds.slice_start", "0", "1"]
     assert f"{counts[1]} shared" in page.table("On the same examples")[0]["Examples"]
+
+
+def test_a_local_launch_that_succeeds_does_not_announce_the_end_of_its_jobs(tmp_path):
+    script = f"""
+import sys
+from diffcanvas import cli
+sys.executable = "true"  # In place of each job.
+cli.main(["launch", "--cfg=sudoku", "--cfg.workdir={tmp_path}"])
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.splitlines()[-1] == f"Compare: diffcanvas report {tmp_path}"
 
 
 def on_vertex(*flags):

@@ -163,6 +163,18 @@ def test_run_installs_the_cuda_that_suits_the_card_once(tmp_path, with_card, lis
     assert call.endswith(f"--editable {target}")
 
 
+def test_run_starts_anew_when_the_driver_asks_for_another_cuda(tmp_path, with_card):
+    for name in ("run", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".venv/old_plugin").mkdir(parents=True)
+    (tmp_path / ".venv/installed.extra").write_text("cuda12\n")
+    program(tmp_path, "uv", f"mkdir -p {tmp_path}/.venv")
+    with_card("580.82.07, 8.9")
+    subprocess.run([tmp_path / "run", "true"], env={"PATH": os.environ["PATH"]}, check=True)
+    assert (tmp_path / ".venv/installed.extra").read_text() == "cuda\n"
+    assert not (tmp_path / ".venv/old_plugin").exists()
+
+
 def test_doctor_passes_sound_kernels_and_fails_a_wrong_gradient_or_a_crash(monkeypatch, capsys):
     def crashing(q, runs):
         raise NotImplementedError("no such card")

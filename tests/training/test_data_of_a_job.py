@@ -77,7 +77,7 @@ def bare_file(tmp_path):
 def test_a_bare_file_is_not_both_trained_on_and_scored(tmp_path, bare_file):
     flags = [*TINY_TEXT, f"--cfg.aux.data={bare_file}", f"--cfg.workdir={tmp_path}/run"]
     fields = dict(flag.removeprefix("--cfg.").split("=", 1) for flag in flags[1:])
-    untuned = Run(Source("text", fields), 0).scoring.recipe
+    untuned = Run(Source("text", fields), 0).parts
     start_without_training(*flags)
     for recipe in (untuned, built(*flags)[0], opened(tmp_path / "run").scoring.recipe):
         trained, scored = recipe.train_ds.rows, recipe.eval_ds.sliced

@@ -16,7 +16,7 @@ from ...data.tokenizing.built_in import BUILT_IN
 from ...workdir import record
 from ...workdir.folder import Workdir
 from ...workdir.record import Record
-from .. import warm_start
+from .. import compatibility, warm_start
 from . import files, overrides, references
 
 type Flags = Mapping[str, str]  # The value of each `--cfg.FIELD`, as text.
@@ -32,14 +32,21 @@ def for_job(name: str | None, flags: Flags) -> konfig.ConfigDict:
         return from_record(Workdir(flags["workdir"]), flags)
     cfg = files.load(name, flags)
     if not Workdir(cfg.workdir).run:
-        _check_places(references.to_json(cfg))
+        check_base(config := references.to_json(cfg))
+        _check_data(config)
     return cfg
 
 
-def _check_places(config: Json) -> None:
-    """Opens a new run's checkpoint and data, so that a wrong path is refused at once."""
+def check_base(config: Json) -> None:
+    """Refuses a new run's checkpoint if it is missing or too large, before it is downloaded."""
     if isinstance(record.base_source(config), str) and not config.get("warm_start"):
-        resolve(references.from_json(config["model"]["pretrained"])).family  # noqa: B018
+        pretrained = resolve(references.from_json(config["model"]["pretrained"]))
+        pretrained.stated_config  # noqa: B018
+        compatibility.check_devices(pretrained, config.get("allow_cpu", False))
+
+
+def _check_data(config: Json) -> None:
+    """Opens a new run's data, so that a wrong path is refused at once."""
     if isinstance(data := (config.get("train_ds") or {}).get("bagz_path"), str) and data:
         for path in [part.path for part in mixture.parse(data)] or [data]:
             if not manifest.locate(reach(path), manifest.NAME).exists():  # To verify one is slow.

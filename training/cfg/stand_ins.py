@@ -56,6 +56,8 @@ def _with_stand_ins(node: Any, *, is_top: bool = False) -> Any:
     if found := of(node):
         node = {key: x for key, x in node.items() if key not in found.lacks}
         node["__qualname__"] = found.qualname
+        if "__id__" in node:  # konfig builds one object for all nodes that have the same id.
+            node["__id__"] = f"light {node['__id__']}"
     elif "__qualname__" in node and not is_top:
         return node
     return {key: _with_stand_ins(x) for key, x in node.items()}
