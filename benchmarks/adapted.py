@@ -9,14 +9,12 @@ its logits are compared too.
 
 import argparse
 import collections
-import json
 import pathlib
-import subprocess
 import sys
 import tempfile
-import time
 
 import numpy as np
+import peer_process
 
 from diffcanvas import cli, model
 from diffcanvas.commands import process
@@ -25,21 +23,10 @@ from diffcanvas.inference.run import Run
 from diffcanvas.inference.source import Source
 
 
-def asker(peer):
-    def ask(*request):
-        time.sleep(0.05)  # Idle threads spin for a while, and would slow the other side.
-        print(json.dumps(request), file=peer.stdin, flush=True)
-        reply = json.loads(peer.stdout.readline())
-        time.sleep(0.05)
-        return reply
-
-    return ask
-
-
 def compare_logits(source, ask, request, file):
     ours, prompts, theirs = model.from_pretrained(source), request.prompts, []
     for text in request.examples.inputs:
-        ask(text, 1, str(file))
+        ask([text, 1, str(file)])
         theirs.append(np.load(file))
     width, pad = max(map(len, prompts)), ours.special_tokens.pad
     padded = [np.pad(prompt, (0, width - len(prompt)), constant_values=pad) for prompt in prompts]
@@ -51,13 +38,13 @@ def compare_logits(source, ask, request, file):
 def compare_answers(parts, weights, names, ask, request):
     engines = {name: parts.evals[name].engine(weights, request, slots=1) for name in names}
     ds, seconds, texts = parts.eval_ds, collections.Counter(), collections.defaultdict(list)
-    ask("Warm up.", 4)
+    ask(["Warm up.", 4])
     for text, prompt in zip(request.examples.inputs, request.prompts, strict=True):
         for name, engine in engines.items():
             (done,) = engine.generate([prompt])
             seconds[name] += done.end
             texts[name].append(ds.loaded_tokenizer.decode(done.tokens))
-        theirs = ask(text, ds.admission.answer_limit)
+        theirs = ask([text, ds.admission.answer_limit])
         assert theirs["prompt"] == prompt.tolist(), "transformers has another prompt"
         seconds["transformers"] += theirs["seconds"]
         texts["transformers"].append(theirs["text"])
@@ -90,12 +77,10 @@ def main(scratch):
     examples = concatenate(list(run.parts.eval_ds.task.read(args.file, need_answers=False)))
     rows = np.random.default_rng(0).permutation(len(examples))[: args.count]
     request = run.parts.eval_ds.admission.encode(examples.take(rows))
-    command = [args.peer_python, pathlib.Path(__file__).with_name("decoder_peer.py"), source]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as peer:
+    with peer_process.asking(args.peer_python, "decoder_peer.py", source) as ask:
         if not args.workdir:
-            compare_logits(source, asker(peer), request, scratch / "logits.npy")
-        compare_answers(run.parts, run.weights, names, asker(peer), request)
+            compare_logits(source, ask, request, scratch / "logits.npy")
+        compare_answers(run.parts, run.weights, names, ask, request)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,10 @@ is padded to its longest row, and no side shares the rows' common prefix.
 
 import argparse
 import dataclasses
-import json
-import pathlib
-import subprocess
 import sys
 import time
+
+import peer_process
 
 from diffcanvas.commands.process import keep_freed_memory
 
@@ -74,25 +73,16 @@ def main():
     }
     trainer = building.for_training(files.load("adapt", flags), flags, is_recorded=False)[0]
     state, seconds = trainer.trainstep.init(), {"ours": 0.0, "peft": 0.0}
-    script = pathlib.Path(__file__).with_name("lora_step_peer.py")
-    command = [args.peer_python, script, trainer.model.pretrained.folder]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as peer:
+    folder = trainer.model.pretrained.folder
+    with peer_process.asking(args.peer_python, "lora_step_peer.py", folder) as ask:
         for index in range(args.batches):
             rows, times = as_rows(trainer.train_ds.training_batch(index)), []
             placed = kd.sharding.device_put(rows, trainer.sharding.batch)
             for _ in range(args.repeats + 1):
-                time.sleep(0.1)  # Idle threads spin for a while, and would slow the other side.
                 began = time.perf_counter()
                 state, aux = jax.block_until_ready(trainer.trainstep.step(state, placed))
                 ours = time.perf_counter() - began
-                time.sleep(0.1)
-                print(
-                    json.dumps({k: x.tolist() for k, x in rows.items()}),
-                    file=peer.stdin,
-                    flush=True,
-                )
-                theirs = json.loads(peer.stdout.readline())
+                theirs = ask({name: x.tolist() for name, x in rows.items()})
                 if index == 0 and not times:
                     loss = float(aux.compute(flatten=True).loss_values["losses/total"])
                     print(f"The first loss: ours {loss:.4f}, PEFT's {theirs['loss']:.4f}")

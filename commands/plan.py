@@ -8,6 +8,7 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.phases import Phase
+from ..inference.hosting import importing_the_trainer
 from . import arguments
 
 _GIB = 2**30
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory_gib", type=arguments.non_negative, help="of one device; default: the target's"
     )
     parser.add_argument(
-        "--slots", type=arguments.positive, help="canvases in a target's sampler pass; default: 1"
+        "--slots", type=arguments.positive, help="of a target's sampler; default: the evaluator's"
     )
     parser.add_argument("--dump", metavar="DIR", help="write the optimised programs there")
     parser.add_argument("--json", action="store_true")
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from ..training.cfg import files
 
     cfg = files.load(args.cfg, args.overrides)
-    with Phase("importing Kauldron"):
+    with importing_the_trainer():
         from ..training.cfg import building
         from ..training.step import sizing
 
@@ -47,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     weights = sizing.bytes_per_device([trainer.weight_shapes.trained, trainer.weight_shapes.frozen])
     if args.dump:  # Before the minutes of compiling, in case it cannot be made.
         pathlib.Path(args.dump).mkdir(parents=True, exist_ok=True)
-    devices, slots = target and target.devices(), args.slots or 1
+    devices = target and target.devices()
     with Phase("compiling the sampler"):
-        sampler = sizing.sampling(trainer, slots, devices) if target else None
+        sampler = sizing.sampling(trainer, args.slots, devices) if target else None
     with Phase("compiling a training step"):
         step = sizing.train_step(trainer, devices)
     for name, program in (("train_step", step), ("sampler_pass", sampler and sampler.one_pass)):
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     if target:
         plan |= {"target": target.name, "layers_compiled": _layers(trainer.model.backbone)}
         plan["sampler"] = sampler and {
-            "slots": slots,
+            "slots": sampler.slots,
             "total_bytes": sampler.total_bytes,
             "pass_bytes": sampler.one_pass.total_bytes,
             "prefill_bytes": sampler.prefill_bytes,

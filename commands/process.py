@@ -10,6 +10,7 @@ import warnings
 from typing import Any, NoReturn
 
 from ..common.errors import UserError, first_line
+from ..inference.hosting import QUIET
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -18,9 +19,8 @@ def quieten() -> None:
     """Hides the libraries' start-up notes and warnings, unless DIFFCANVAS_VERBOSE is set."""
     if os.environ.get("DIFFCANVAS_VERBOSE"):
         return
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    for name, value in (QUIET | {"GRPC_VERBOSITY": "ERROR"}).items():
+        os.environ.setdefault(name, value)
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     sys.unraisablehook = _unless_late_write

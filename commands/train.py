@@ -3,6 +3,7 @@
 import argparse
 
 from ..common.phases import Phase
+from ..inference.hosting import importing_the_trainer
 from . import arguments, process
 
 
@@ -17,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from ..training.cfg import recorded
 
     cfg = recorded.for_job(args.cfg, args.overrides)
-    with Phase("importing Kauldron"):
+    with importing_the_trainer():
         from ..training import job
         from ..training.cfg import building
 

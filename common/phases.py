@@ -97,7 +97,7 @@ class _Display:
     def __init__(self) -> None:
         self._phases: list[Phase] = []
         self._lock, self._is_running, self._is_drawn = threading.RLock(), False, False
-        self._logged: tuple[float, list[Phase]] = (0.0, [])  # The last line's time and phases.
+        self._logged_at = 0.0
 
     def open(self, phase: Phase) -> None:
         with self._lock:
@@ -137,9 +137,10 @@ class _Display:
         self._is_drawn = True
 
     def _log(self, shown: list[Phase]) -> None:
-        then, named = self._logged
-        if shown[0] not in named or time.monotonic() - then >= _LOG_SECONDS:
-            self._logged = time.monotonic(), shown
+        silence = time.monotonic() - self._logged_at
+        is_new = shown[0].seconds < silence
+        if is_new or silence >= _LOG_SECONDS:
+            self._logged_at = time.monotonic()
             self.print("; ".join(map(str, shown)))
 
     def _erase(self) -> None:

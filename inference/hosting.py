@@ -6,15 +6,16 @@ import os
 from collections.abc import Iterator
 
 from ..common.phases import Phase
-from ..common.storage import buckets
 
 # These hide the notes that TensorFlow prints when it is imported.
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 @contextlib.contextmanager
 def as_a_guest() -> Iterator[None]:
     """Abseil configures the root logger at its first message, unless that has a handler."""
+    from ..common.storage import buckets  # `--help` imports this module, and must be quick.
+
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
@@ -27,7 +28,7 @@ def as_a_guest() -> Iterator[None]:
 @contextlib.contextmanager
 def importing_the_trainer() -> Iterator[None]:
     """Names that wait, and keeps TensorFlow quiet during it."""
-    added = {} if os.environ.get("DIFFCANVAS_VERBOSE") else _QUIET
+    added = {} if os.environ.get("DIFFCANVAS_VERBOSE") else QUIET
     added = {name: value for name, value in added.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -139,6 +139,11 @@ def small_config(**changes):
     )
 
 
+def mesh_of(device_kind):
+    device = jax.sharding.AbstractDevice(device_kind, 1, "tpu" if "TPU" in device_kind else "gpu")
+    return jax.sharding.AbstractMesh((1,), ("devices",), abstract_device=device)
+
+
 def tokens(seed, *shape, high=40):
     return np.random.default_rng(seed).integers(5, high, shape, np.int32)
 

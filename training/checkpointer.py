@@ -20,7 +20,7 @@ from ..common.shapes import Bool
 from ..common.storage import buckets
 from ..common.storage.files import is_remote
 from ..workdir import checkpoints
-from ..workdir.best import Ranking
+from ..workdir.best import Ranking, check_mode
 from ..workdir.folder import Workdir
 from ..workdir.record import Record
 from .step.train_step import split_frozen
@@ -47,8 +47,7 @@ class Checkpointer(kd.ckpts.Checkpointer):
             raise UserError(f"Checkpointer.save_on_steps must be a list of steps, not {steps!r}.")
         for step in steps:
             check_value("Each of Checkpointer.save_on_steps", step, Whole)
-        if self.best_mode not in (None, "min", "max"):
-            raise UserError(f"Checkpointer.best_mode must be min or max, not {self.best_mode!r}.")
+        check_mode(self.best_mode)
 
     def ranking(self, workdir: Workdir) -> Ranking:
         path = self.best_metric_path

@@ -29,13 +29,14 @@ class Ranking:
     path: str | None = None
     mode: str | None = None
 
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+
     @classmethod
     def of(cls, workdir: Workdir, config: Json) -> "Ranking":
         """Returns the ranking that a config's checkpointer asks for."""
         saving = config.get("checkpointer") or {}
-        if (mode := saving.get("best_mode")) not in (None, "min", "max"):
-            raise UserError(f"Checkpointer.best_mode must be min or max, not {mode!r}.")
-        return cls(workdir, saving.get("best_metric_path"), mode)
+        return cls(workdir, saving.get("best_metric_path"), saving.get("best_mode"))
 
     @property
     def evaluator(self) -> str:
@@ -91,6 +92,11 @@ class Ranking:
 
     def _low_wins(self, name: str) -> bool:
         return self.mode == "min" if self.mode else "loss" in name.partition(".")[2]
+
+
+def check_mode(mode: str | None) -> None:
+    if mode not in (None, "min", "max"):
+        raise UserError(f"Checkpointer.best_mode must be min or max, not {mode!r}.")
 
 
 def _best(scores: dict[int, float], steps: Collection[int]) -> int | None:

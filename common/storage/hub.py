@@ -53,13 +53,11 @@ def download(hub_id: str, patterns: list[str], kind: str = "model") -> str:
                 phase.total = self.total
                 phase.advance(n or 0)
 
+    options: Any = {"repo_type": kind, "allow_patterns": patterns, "tqdm_class": Hidden}
+    if kind == "model":
+        options["ignore_patterns"] = "consolidated*"  # Mistral's second copy, in its own format.
     try:
         with phase:
-            options: Any = {"repo_type": kind, "allow_patterns": patterns, "tqdm_class": Hidden}
-            if (
-                kind == "model"
-            ):  # Mistral publishes a second copy of its weights, in its own format.
-                options["ignore_patterns"] = "consolidated*"
             return huggingface_hub.snapshot_download(name, revision=revision or None, **options)
     except Exception as error:  # Its HTTP and Xet clients share no base class.
         by_class = {type(cause).__name__: cause for cause in causes(error)}

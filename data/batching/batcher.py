@@ -22,7 +22,7 @@ from ..tokenizing.admission import Admission
 from .canvases import Batch, Collator
 
 _GROUPED_BATCHES = 1024
-_FEW_BATCHES = 64  # No gap among so few is long, so they are simply shuffled.
+_FEW_BATCHES = 64  # So few leave no long gap. Stored runs resume in their plain shuffle's order.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 

@@ -43,10 +43,10 @@ def _with_solutions_below(found: Iterator[Entry]) -> Iterator[Entry]:
     """Pairs a puzzle with a full grid that follows it, which is how QQWing prints solutions."""
     [entries] = itertools.tee(found, 1)  # A copy of this iterator can look ahead.
     for entry in entries:
-        below = next(itertools.tee(entries)[1], entry)
-        is_full = below.puzzle and not below.solution and "0" not in below.puzzle
-        if is_full and "0" in entry.puzzle and not entry.solution:
-            entry = entry._replace(solution=next(entries).puzzle)
+        if not entry.solution and "0" in entry.puzzle:
+            below = next(itertools.tee(entries)[1], entry)
+            if below.puzzle and not below.solution and "0" not in below.puzzle:
+                entry = entry._replace(solution=next(entries).puzzle)
         yield entry
 
 

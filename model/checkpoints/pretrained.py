@@ -146,7 +146,7 @@ class Pretrained:
 
     def check(self, described: Params) -> None:
         """Raises if a weight is missing or has the wrong shape. It reads no weights."""
-        for path, leaf in _stored(described).items():
+        for path, leaf in stored_weights(described).items():
             storage = self.storage(path, len(shape := shape_of(leaf)))
             for name in storage.names:
                 found, expected = self.tensors.info(name).shape, storage.stored_shape(shape)
@@ -175,7 +175,8 @@ class Pretrained:
         """
         self.check(described)
         self.verify()
-        weights = {path: self._load(path, leaf, watch) for path, leaf in _stored(described).items()}
+        stored = stored_weights(described)
+        weights = {path: self._load(path, leaf, watch) for path, leaf in stored.items()}
         if mask := flatten(described).get(parameters.MASK):
             weights[parameters.MASK] = self._mask(weights[parameters.INPUT_TABLE], mask)
         for path, leaf in flatten(described).items():
@@ -288,7 +289,7 @@ def _is_added(path: str) -> bool:
     return path == parameters.MASK or recurrence.owns(path)
 
 
-def _stored(described: Params) -> dict[str, Any]:
+def stored_weights(described: Params) -> dict[str, Any]:
     return {path: leaf for path, leaf in flatten(described).items() if not _is_added(path)}
 
 

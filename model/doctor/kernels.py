@@ -18,7 +18,7 @@ from ..ops import attention, grouped
 from ..sharding import AXIS, Arrangement
 
 # A GPU or TPU rounds the operands of a float32 matmul too, so one limit serves both types. Rounding
-# gives about 0.005, and a wrong kernel about 1.
+# gives up to 0.01, and a wrong kernel about 1.
 _TOLERANCE = 0.02
 # Queries, cached keys and the size of a head: a canvas in both usual sizes, a draft, and one token.
 _ATTENTION = ((256, 256, 128), (256, 256, 256), (8, 100, 64), (1, 100, 64))

@@ -48,6 +48,10 @@ class Fields(dict[str, Any]):
             if self.get(name, value) != value:
                 raise self.refusal(f"{name}={self[name]!r}")
 
+    def if_absent(self, **defaults: Any) -> None:
+        """Sets defaults that a `null` in the file does not take."""
+        self.update({name: value for name, value in defaults.items() if name not in self.given})
+
     def sizes(self) -> dict[str, Any]:
         self.setdefault("num_key_value_heads", self["num_attention_heads"])
         self.setdefault("head_dim", self["hidden_size"] // max(1, self["num_attention_heads"]))

@@ -10,9 +10,8 @@ from .hub_format import Fields
 
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
     fields = Fields(hub, source, hidden_act="silu")
-    if "num_key_value_heads" not in hub:
-        fields["num_key_value_heads"] = 8
-    window = hub.get("sliding_window", 4096)  # The later releases set it to null.
+    fields.if_absent(num_key_value_heads=8, sliding_window=4096)
+    window = fields.get("sliding_window")  # The later releases set it to null.
     types = fields.attention_types("L" if window else "G")
     return llama.config_from(fields, attention_types=types, sliding_window_size=window)
 

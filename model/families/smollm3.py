@@ -17,8 +17,7 @@ _DEFAULTS = {
 
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
     fields = Fields(hub, source, **_DEFAULTS)
-    if "num_key_value_heads" not in hub:
-        fields["num_key_value_heads"] = 4
+    fields.if_absent(num_key_value_heads=4)
     layers = range(fields["num_hidden_layers"])
     # Despite its name, this list has a 1 for each layer that does have rotary positions.
     rotates = fields.get("no_rope_layers") or [

@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import re
+import shutil
 import subprocess
 
 import jax
@@ -97,10 +98,17 @@ def test_sampling_counts_the_prefill_and_the_originals_beside_a_fused_copy():
     assert fused.total_bytes == fused.prefill_bytes + fused.original_bytes
 
 
+def test_a_config_alone_is_enough_and_the_slots_are_those_of_evaluation(tmp_path):
+    shutil.copy(DECODERS / "llama/config.json", tmp_path)
+    recipe = building.for_planning(files.load("adapt", {"aux.checkpoint": str(tmp_path)}))
+    assert sizing.sampling(recipe, None, jax.devices()).slots == 16
+
+
 def plan(folder, target, *flags):
     if not importlib.util.find_spec("libtpu" if target.startswith("v") else "tokamax"):
         pytest.skip("needs the target's compiler")
     command = [*COMMAND, "plan", f"--target={target}", "--json", f"--dump={folder}", *flags]
+    command.append("--slots=1")
     figures = json.loads(subprocess.check_output(command))
     assert (figures["target"], figures["layers_compiled"], figures["fits"]) == (target, 30, True)
     return figures

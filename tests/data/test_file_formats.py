@@ -201,3 +201,14 @@ def test_parquet_serves_every_task_and_names_a_bad_row(tmp_path):
     (tmp_path / "a.PARQUET").write_bytes((tmp_path / "a.PARQUET").read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"Cannot read .*PARQUET"):
         list(Task().read(path))
+
+
+def test_a_json_text_on_one_long_line_keeps_a_piece_that_looks_like_a_comment(tmp_path):
+    rows = [{"prompt": "a" * 600_000, "response": "b"}, {"prompt": "c", "response": "@# d"}]
+    rows[1]["prompt"] *= 2**20 + 1 - json.dumps(rows).index("@")
+    rows[1]["response"] = "e# d"
+    text = json.dumps(rows)
+    assert text[2**20 + 1 :].startswith("# d")  # Where the line is split.
+    (tmp_path / "rows.json").write_text(text)
+    chunks = Task().read(str(tmp_path / "rows.json"))
+    assert [answer for chunk in chunks for answer in chunk.answers] == ["b", "e# d"]

@@ -9,7 +9,7 @@ import types
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, mesh_of, run
 
 from diffcanvas import model
 from diffcanvas.model import chips
@@ -27,10 +27,8 @@ CAPABILITIES = {
 
 def chosen(device_kind, queries=64):
     """The names of the kernels for attention and for experts, in bfloat16."""
-    device = jax.sharding.AbstractDevice(device_kind, 1, "tpu" if "TPU" in device_kind else "gpu")
-    mesh = jax.sharding.AbstractMesh((1,), ("devices",), abstract_device=device)
     q, cache = (jax.ShapeDtypeStruct((1, n, 2, 64), jnp.bfloat16) for n in (queries, 128))
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh_of(device_kind)):
         attend = attention.kernel_for(q, [attention.Keys(cache, cache), attention.Keys(q, q)])
         matmul = grouped.kernel_for(q.dtype, jax.ShapeDtypeStruct((4, 128, 64), q.dtype))
     return attend.__name__.removeprefix("attend_"), matmul.__name__.rpartition(".")[2]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import collate, small_config
+from helpers import collate, mesh_of, small_config
 from hypothesis import strategies as st
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
 from jax.experimental.pallas import tpu as pltpu
@@ -85,11 +85,6 @@ def test_the_mesh_chooses_the_kernel_and_the_local_backend_does_not(
     with jax.sharding.use_abstract_mesh(mesh_of(device_kind)):
         chosen = grouped.kernel_for(jnp.dtype(dtype), jax.ShapeDtypeStruct((4, 128, 64), stored))
     assert chosen is getattr(grouped, kernel)
-
-
-def mesh_of(device_kind):
-    device = jax.sharding.AbstractDevice(device_kind, 1, "tpu" if "TPU" in device_kind else "gpu")
-    return jax.sharding.AbstractMesh((1,), ("devices",), abstract_device=device)
 
 
 @pytest.mark.usefixtures("interpretable_tokamax")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -95,15 +96,25 @@ def for_planning(cfg: konfig.ConfigDict, device_kind: str | None = None) -> Reci
 
 def _unfetched(config: Json) -> Recipe:
     def without_weights(node: Json) -> Json:
-        is_remote = is_hub_id(str(node.get("source", node.get("0"))))
-        reads_head = callable_name(node) == "pretrained_config" and is_remote
-        return node | {"may_untie": False} if reads_head else node
+        reads_head = callable_name(node) == "pretrained_config"
+        is_unread = reads_head and _lacks_weights(str(node.get("source", node.get("0"))))
+        return node | {"may_untie": False} if is_unread else node
 
     recipe = _recipe(references.from_json(map_nodes(without_weights, config)))
-    if (pretrained := recipe.model.pretrained) and is_hub_id(pretrained.source):
+    if (pretrained := recipe.model.pretrained) and _lacks_weights(pretrained.source):
         unfetched = Unfetched(pretrained.source, pretrained.commit, may_untie=False)
         return recipe.replace(model=recipe.model.clone(pretrained=unfetched))
     return recipe
+
+
+def _lacks_weights(source: str) -> bool:
+    """Whether a checkpoint is on the Hub, or is a local folder with only a config."""
+    if is_hub_id(source):
+        return True
+    names = os.listdir(source) if os.path.isdir(source) else []
+    return "config.json" in names and not any(
+        x.endswith((".safetensors", "_METADATA")) for x in names
+    )
 
 
 def _recipe(cfg: konfig.ConfigDict) -> Recipe:

@@ -48,6 +48,7 @@ class Sampling:
       original_bytes: the weights that `fuse_lora` copies, which the run keeps beside the copy.
     """
 
+    slots: int
     one_pass: Compiled
     prefill_bytes: int
     original_bytes: int
@@ -68,7 +69,7 @@ def train_step(recipe: Recipe, devices: Sequence[Any] | None = None) -> Compiled
     return Compiled.of(program)
 
 
-def sampling(recipe: Recipe, slots: int, devices: Sequence[Any]) -> Sampling | None:
+def sampling(recipe: Recipe, slots: int | None, devices: Sequence[Any]) -> Sampling | None:
     """Compiles the engine, as the first evaluator that samples would run it."""
     evaluator = next((e for e in recipe.evals.values() if isinstance(e, Evaluator)), None)
     if evaluator is None:
@@ -81,12 +82,12 @@ def sampling(recipe: Recipe, slots: int, devices: Sequence[Any]) -> Sampling | N
         weights, originals = fused_shapes(weights, decoder.backbone.dtype)
     arrangement, weights = for_sampling(decoder.backbone, weights, recipe.mesh)
     weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)
-    longest = evaluator.ds.admission.prompt_limit
+    longest, slots = evaluator.ds.admission.prompt_limit, slots or evaluator.ds.batch_size
     programs = Programs(decoder, weights, arrangement, slots, [longest])
     # The slots stay in memory while another prompt is encoded.
     prefill = Compiled.of(programs.prefill[longest]).total_bytes
     prefill += bytes_per_device(programs.run.shapes[1])
-    return Sampling(Compiled.of(programs.run), prefill, bytes_per_device(originals))
+    return Sampling(slots, Compiled.of(programs.run), prefill, bytes_per_device(originals))
 
 
 def bytes_per_device(shapes: Any) -> int:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from ...common.errors import CheckpointError, UserError
 from ...common.phases import Phase
-from ...common.trees import flatten
 from ...model.backbone import Params
 from ...model.checkpoints.fingerprint import Fingerprint
-from ...model.checkpoints.pretrained import Pretrained
+from ...model.checkpoints.pretrained import Pretrained, stored_weights
 from ...workdir.folder import Workdir
 from ...workdir.record import Record
 from ..logs.messages import say
@@ -88,5 +87,5 @@ class Weights:
             fingerprint.add(path, weight)
             phase.advance()
 
-        with Phase("loading the base", len(flatten(shapes)), "tensors") as phase:
+        with Phase("loading the base", len(stored_weights(shapes)), "tensors") as phase:
             return Base({FROZEN: pretrained.load(shapes, watch)}, fingerprint.hexdigest())

@@ -99,5 +99,5 @@ def _span(place: str, lines: Iterator[str], taken: list, quotes: float = math.in
         check_length(place, "quoted row", size := size + len(line), MAX_RECORD_BYTES, "characters")
         taken.append(line)
         yield line
-        if (quotes := quotes - len(_OPENING.findall(line))) < 0:
+        if quotes < math.inf and (quotes := quotes - len(_OPENING.findall(line))) < 0:
             return

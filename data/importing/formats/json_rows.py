@@ -140,10 +140,12 @@ def _parts(file: File) -> Iterator[tuple[str, bool, Any]]:
 
     def pieces() -> Iterator[bytes]:
         nonlocal size
+        was_split = False  # A piece of a very long line may lie inside a string.
         for line in streams.read_lines(file):
             if (size := size + len(line)) > MAX_JSON_PART:
                 raise ValueError(f"the row is over the limit of {MAX_JSON_PART:,} characters")
-            if not NO_DATA.fullmatch(line):
+            is_piece, was_split = was_split, not line.endswith(("\n", "\r"))
+            if is_piece or not NO_DATA.fullmatch(line):
                 yield (_NAN.sub("null", line) if "NaN" in line else line).encode()
 
     def members() -> Iterator[tuple[str, str, Any]]:
