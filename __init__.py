@@ -20,10 +20,10 @@ def load(
     ema: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> "Run":
-    """Loads a trained model, which can `generate`, `evaluate` and `trace`.
+    """Loads a model, which can `generate`, `evaluate` and `trace`.
 
     Args:
-      workdir: a run's folder, on disk or in a bucket.
+      workdir: a run's folder, an export, or a supported checkpoint's folder or Hub id.
       step: a saved step, or "best". By default, the latest.
       ema: take the average of the weights that the optimizer kept.
       overrides: config fields, as in `{"evals.margin.sampler.steps": 8}`.
@@ -40,7 +40,7 @@ def load(
         if (idle := idle_gpu.explain(idle_gpu.start_jax())) and not idle_gpu.chosen_off():
             warnings.warn(idle, stacklevel=2)
         flags = {field: str(value) for field, value in (overrides or {}).items()}
-        run = Run(Source(None, flags | {"workdir": os.fspath(workdir)}), step, ema=ema)
+        run = Run(Source(None, flags, os.fspath(workdir)), step, ema=ema)
         for warning in run.source.without_effect(_USED):
             warnings.warn(warning, stacklevel=2)
         run.weights  # noqa: B018  A damaged checkpoint is refused here, and not at the first use.

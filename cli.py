@@ -14,6 +14,8 @@ _COMMANDS = {
     "train": "Start a run from a config, or continue one, and evaluate the last step.",
     "eval": "Score a saved step.",
     "predict": "Answer the prompts in a file.",
+    "chat": "Talk to a model in the terminal, and watch its answers form.",
+    "serve": "Serve a model over an OpenAI-compatible API.",
     "convert": "Check files of examples and write them as a dataset.",
     "generate": "Write a dataset of a task's seeded examples.",
     "check": "Admit a config's whole dataset, with no model.",

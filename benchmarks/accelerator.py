@@ -43,18 +43,19 @@ def time_peer(args):
                 yield batch, ((whole - one) / (args.steps - 1), whole)
 
 
-def time_ours(engine, args):
-    prompts, passes = list(random_model.prompts(engine.slots)), []
-    whole = [seconds(engine.generate, prompts) for _ in range(args.repeats + 1)][1:]
-    programs, lengths = engine.programs, np.full(1, random_model.PROMPT, np.int32)
+def time_ours(driver, args):
+    engine, passes = driver.engine, []
+    requests = random_model.requests(engine.slots)
+    whole = [seconds(driver.generate, requests) for _ in range(args.repeats + 1)][1:]
     for _ in range(args.repeats):
-        slots = programs.idle()
-        for i, prompt in enumerate(prompts):
-            cache = programs.prefill[len(prompt)](engine.params, prompt[None], lengths)
-            slots = programs.insert(slots, np.int32(i), cache, prompt[None], np.uint32([[0, i]]))
-        jax.block_until_ready(slots)
-        passes.append(seconds(programs.run, engine.params, slots, np.int32(args.steps)))
-    return np.median(passes) / args.steps, np.median(whole)
+        for request in requests:
+            engine.submit(request)
+        for _ in range(
+            len(requests) + 1
+        ):  # Each prompt takes a step. The first pass waits for them.
+            engine.step(driver.params)
+        passes.append(seconds(engine.step, driver.params, args.steps))
+    return np.median(passes) / (args.steps - 1), np.median(whole)
 
 
 def this_chip(dtype):
@@ -96,10 +97,10 @@ def main():
         print("The experts run in portable tiles. For JAX's faster kernel: pip install absl-py")
     backbone, params = random_model.build(args.shape, args.dtype, args.quantized)
     for batch in args.batches:
-        engine = random_model.engine(backbone, params, batch, args.steps)
-        a_pass, whole = time_ours(engine, args)
-        flops = engine.plan.flops / jax.device_count()
-        least = chip.seconds_at_roofline(flops, engine.plan.argument_bytes)
+        driver = random_model.driver(backbone, params, batch, args.steps)
+        (a_pass, whole), plan = time_ours(driver, args), driver.engine.plan
+        flops = plan.flops / jax.device_count()
+        least = chip.seconds_at_roofline(flops, plan.argument_bytes)
         print(
             f"batch {batch}: {a_pass * 1e3:,.1f} ms a pass, {least / a_pass:.0%} of the roofline, "
             f"{batch * CANVAS / whole:,.0f} tokens/s at {args.steps} passes a canvas",

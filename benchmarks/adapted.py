@@ -36,12 +36,12 @@ def compare_logits(source, ask, request, file):
 
 
 def compare_answers(parts, weights, names, ask, request):
-    engines = {name: parts.evals[name].engine(weights, request, slots=1) for name in names}
+    drivers = {name: parts.evals[name].driver(weights, request, slots=1) for name in names}
     ds, seconds, texts = parts.eval_ds, collections.Counter(), collections.defaultdict(list)
     ask(["Warm up.", 4])
     for text, prompt in zip(request.examples.inputs, request.prompts, strict=True):
-        for name, engine in engines.items():
-            (done,) = engine.generate([prompt])
+        for name, driver in drivers.items():
+            (done,) = driver.generate([parts.evals[name].request(prompt)])
             seconds[name] += done.end
             texts[name].append(ds.loaded_tokenizer.decode(done.tokens))
         theirs = ask([text, ds.admission.answer_limit])

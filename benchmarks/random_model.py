@@ -26,7 +26,8 @@ import numpy as np  # noqa: E402
 
 from diffcanvas import model  # noqa: E402
 from diffcanvas.common.trees import flatten, nest  # noqa: E402
-from diffcanvas.model.engine.engine import Engine  # noqa: E402
+from diffcanvas.model.engine.driver import Driver  # noqa: E402
+from diffcanvas.model.engine.requests import Request  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.families import diffusion_gemma  # noqa: E402
 from diffcanvas.model.networks.transformer import parameters  # noqa: E402
@@ -90,7 +91,11 @@ def prompts(batch):
     return np.random.default_rng(0).integers(5, 30_000, (batch, PROMPT), np.int32)
 
 
-def engine(backbone, params, batch, steps, answer_tokens=None):
+def requests(batch):
+    return list(map(Request, prompts(batch)))
+
+
+def driver(backbone, params, batch, steps, answer_tokens=None):
     """Every canvas takes exactly `steps` passes."""
     decoder = Decoder(
         backbone=backbone,
@@ -99,7 +104,7 @@ def engine(backbone, params, batch, steps, answer_tokens=None):
         canvas_size=CANVAS,
         answer_tokens=answer_tokens,
     )
-    return Engine(decoder, params, slots=batch, buckets=[PROMPT])
+    return Driver.ready(decoder, params, slots=batch, buckets=[PROMPT])
 
 
 def seconds(call, *args):

@@ -22,19 +22,19 @@ def compare(backbone, params, peer, batch, args, peak):
     from diffcanvas.model.ops.projection import quantize
 
     def engine(params, answer_tokens=None):
-        return random_model.engine(backbone, params, batch, args.steps, answer_tokens)
+        return random_model.driver(backbone, params, batch, args.steps, answer_tokens)
 
     engines = {
         "ours": engine(params),
         "with 12 answer tokens": engine(params, tuple(range(5, 17))),
         "in int8": engine(quantize(params, backbone.input_axes, "int8")),
     }
-    prompts, times, theirs = list(random_model.prompts(batch)), {name: [] for name in engines}, []
+    prompts, times, theirs = random_model.requests(batch), {name: [] for name in engines}, []
     for _ in range(args.repeats):
         for name, each in engines.items():
             times[name].append(seconds(each.generate, prompts))
         theirs += [peer(batch, args.steps)] if peer else []
-    share = engines["ours"].plan.flops * args.steps / np.median(times["ours"]) / peak
+    share = engines["ours"].engine.plan.flops * args.steps / np.median(times["ours"]) / peak
     print(f"batch {batch}, at {share:.0%} of the matmul rate:")
     for name, taken in (times | {"transformers": theirs} if peer else times).items():
         ratios = np.divide(theirs, taken) if peer and taken is not theirs else ()

@@ -32,6 +32,16 @@ def add_config(parser: argparse.ArgumentParser, *, required: bool) -> None:
     parser.epilog = "--cfg.FIELD=VALUE overrides a field, such as --cfg.workdir or --cfg.aux.data."
 
 
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a workdir, an export, or a checkpoint's folder or Hub id; default: --cfg.workdir",
+    )
+    add_run(parser)
+
+
 def add_run(parser: argparse.ArgumentParser) -> None:
     add_config(parser, required=False)
     parser.add_argument(
@@ -49,10 +59,18 @@ def add_sampler(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_max_tokens(parser: argparse.ArgumentParser) -> None:
+def add_answers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_tokens", type=positive, help="the longest answer; default: what the canvases hold"
     )
+    parser.add_argument("--temperature", type=non_negative, help="default: the sampler's own")
+    parser.add_argument("--top_p", type=non_negative, help="draw from this share of the mass")
+
+
+def answers(args: argparse.Namespace) -> dict[str, float]:
+    """Returns the flags of `add_answers` that were given, by their fields in `Evaluator`."""
+    values = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p")}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def add_evaluators(parser: argparse.ArgumentParser) -> None:

@@ -7,11 +7,11 @@ from . import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_run(parser)
+    arguments.add_source(parser)
     parser.add_argument("--out", metavar="DIR", help="default: the workdir")
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
-    arguments.add_max_tokens(parser)
+    arguments.add_answers(parser)
     arguments.add_examples(parser, "draw requests from this file")
     counts = arguments.list_of(arguments.positive)
     parser.add_argument("--concurrency", type=counts, help="default: 1,2,4,8,16,32,64")

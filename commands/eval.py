@@ -8,10 +8,10 @@ from . import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_run(parser)
+    arguments.add_source(parser)
     arguments.add_evaluators(parser)
     arguments.add_sampler(parser)
-    arguments.add_max_tokens(parser)
+    arguments.add_answers(parser)
     arguments.add_examples(parser, "score this file, not the run's own data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")
@@ -33,8 +33,10 @@ def run(args: argparse.Namespace) -> None:
     from ..workdir import watching
     from . import runs
 
-    source = Source(args.cfg, args.overrides)
+    source = Source(args.cfg, args.overrides, args.source)
     if args.follow:
+        if source.published:
+            raise UserError("--follow needs the workdir of a training job.")
         watching.wait_for_first_step(source.workdir, args.patience)
     trained = runs.open_run(args, source)
     used = ["tracker", "num_train_steps", "aux.epochs"] if args.follow else ["tracker"]

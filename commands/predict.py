@@ -8,12 +8,12 @@ from . import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_source(parser)
     parser.add_argument("file", metavar="FILE", help="- is standard input")
-    arguments.add_run(parser)
     arguments.add_columns(parser)
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
-    arguments.add_max_tokens(parser)
+    arguments.add_answers(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument("--trace", action="store_true", help="show every pass before each answer")
 
@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
 
     trained = runs.open_run(args)
     evaluator, admitted = runs.one_request(args, trained, args.file, need_answers=False)
-    engine = evaluator.engine(trained.weights, admitted)
-    scores = evaluator.score(engine, admitted)
+    driver = evaluator.driver(trained.weights, admitted)
+    scores = evaluator.score(driver, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)
     if args.trace and not args.json:
         print(tracing.LEGEND)
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         if not answer:  # There was nothing to compare with.
             unknown = ("correct", "correct_samples", evaluator.ds.task.features[1])
             row = {key: value for key, value in row.items() if key not in unknown}
-        passes = evaluator.passes(engine, prompt) if args.trace else []
+        passes = evaluator.passes(driver, prompt) if args.trace else []
         if args.json:
             print(json.dumps(row | {"trace": passes} if args.trace else row))
         else:

@@ -22,16 +22,22 @@ _FOR_BATCHES = ("seed", "rng_streams", "train_losses", "train_metrics", "train_s
 
 
 def open_run(args: argparse.Namespace, source: Source | None = None) -> Run:
-    return Run(source or Source(args.cfg, args.overrides), args.step, ema=args.ema)
+    return Run(source or Source(args.cfg, args.overrides, args.source), args.step, ema=args.ema)
+
+
+def one_sampler(args: argparse.Namespace, run: Run) -> Predictor:
+    if not args.eval_name and len(args.sampler or ()) > 1:
+        raise UserError("This command takes one --sampler.")
+    return run.sampling(args.eval_name)
 
 
 def one_request(
     args: argparse.Namespace, run: Run, file: str | None, *, need_answers: bool = True
 ) -> tuple[Predictor, Admitted]:
     """Chooses one evaluator that samples, and admits a file or else its dataset."""
-    if not args.eval_name and len(args.sampler or ()) > 1:
-        raise UserError("This command takes one --sampler.")
-    (chosen,) = _with_flags(args, run, [run.sampling(args.eval_name)], file)
+    if not file:
+        run.check_has_data()
+    (chosen,) = with_flags(args, run, [one_sampler(args, run)], file)
     chosen.decoder()  # Refuses a sampler that does not suit the model.
     examples = read(file, chosen.ds.task, arguments.reading(args), need_answers=need_answers)
     return chosen, chosen.ds.request(examples)
@@ -39,30 +45,25 @@ def one_request(
 
 def session(args: argparse.Namespace, run: Run, also_used: Sequence[str]) -> "Session":
     """Chooses the evaluators of `eval`, and admits their input."""
-    names, file, task = args.eval_names, args.examples, run.parts.train_ds.task
-    if unknown := [name for name in names or () if name not in run.evaluators]:
-        listed = ", ".join(run.evaluators)
-        raise UserError(f"There is no evaluator {unknown[0]!r}; there are {listed}.")
+    names, file = args.eval_names, args.examples
     if not names and args.sampler:
         names = list(run.parts.evals)
-    if file is not None:  # Only those that sample can score a file.
-        sampling = [run.sampling(name) for name in names or [None]]
-        names, task = [each.name for each in sampling], sampling[0].ds.task
+    names, task = run.choose(names, for_examples=file is not None)
     examples = read(file, task, arguments.reading(args))
     if not args.follow:
         run.step  # noqa: B018  A step that was not saved is refused before the slow import.
-    chosen = _with_flags(args, run, run.scoring.choose(names), file, also_used)
+    chosen = with_flags(args, run, run.scoring.choose(names), file, also_used)
     return run.scoring.admit(chosen, examples, file)
 
 
-def _with_flags(
+def with_flags(
     args: argparse.Namespace,
     run: Run,
     evaluators: list[Any],
     file: str | None,
     also_used: Sequence[str] = (),
 ) -> list[Any]:
-    """Warns of the flags that these evaluators do not use, and gives them `--max_tokens`."""
+    """Warns of the flags that these evaluators do not use, and gives them those for answers."""
     used = [*also_used, "allow_cpu", "eval_ds", *(f"evals.{each.name}" for each in evaluators)]
     unused = [f"eval_ds.{field}" for field in _ONLY_IN_TRAINING + (_CHOOSE_RECORDS if file else ())]
     unused += [f"evals.{each.name}.run" for each in evaluators]
@@ -73,14 +74,11 @@ def _with_flags(
     if any(getattr(each, "seed", None) == run.parts.seed for each in evaluators):
         used.append("seed")
     warn_of_unused(args, run, used, unused)
-    if not args.max_tokens:
+    if not (changes := arguments.answers(args)):
         return evaluators
     if not any(isinstance(each, Predictor) for each in evaluators):
-        raise UserError("--max_tokens needs an evaluator that samples.")
-    return [
-        each.replace(max_tokens=args.max_tokens) if isinstance(each, Predictor) else each
-        for each in evaluators
-    ]
+        raise UserError(f"--{min(changes)} needs an evaluator that samples.")
+    return [each.replace(**changes) if isinstance(each, Predictor) else each for each in evaluators]
 
 
 def warn_of_unused(

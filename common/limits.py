@@ -6,6 +6,7 @@ MAX_INPUT_TOKENS = 1024
 MAX_ANSWER_TOKENS = 2**15  # For `max_tokens`. The engine reserves this much cache for each slot.
 DERIVED_ANSWER_TOKENS = 2048  # To train on a longer answer, the user must set the sizes.
 MAX_RECORD_BYTES = 2**20  # It also limits a line of a file. A longer line is never read whole.
+MAX_SCHEMA_CHARS = 2**16
 MAX_JSON_PART = 2**24  # Characters in one item of a JSON text, which may hold many nested rows.
 MAX_NESTING = 32  # Levels of lists and objects in a row, the row's own included.
 MAX_COLUMNS = 10_000

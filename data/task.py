@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Task:
       rows, encoding: the path to a file's nested rows or its sheet, and its text's encoding.
     """
 
+    is_free_text: ClassVar[bool] = True  # If False, a prompt is one problem, and never a chat.
     features: tuple[str, str] = ("prompt", "response")
     prompt_column: str = dataclasses.field(default="", repr=False)
     response_column: str = dataclasses.field(default="", repr=False)
@@ -91,7 +92,11 @@ class Task:
 
     def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
         """Builds examples from Python values. It should normalise them just as `read` does."""
-        turns = [_turns_of(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
+        turns = [turns_of(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
+        if wrong := [i for i, each in enumerate(turns) if each[-1].role != "user"]:
+            raise UserError(
+                f"{in_list(wrong[0])}: a conversation to answer must end in the user's turn."
+            )
         if wrong := [i for i, answer in enumerate(answers) if not isinstance(answer, str)]:
             raise UserError(f"{in_list(wrong[0])}: the answer must be text.")
         inputs, earlier = [each[-1].content for each in turns], [each[:-1] for each in turns]
@@ -121,18 +126,15 @@ def in_list(index: int) -> str:
     return f"prompts[{index}]"
 
 
-def _turns_of(prompt: Prompt, where: str) -> Turns:
+def turns_of(prompt: Prompt, where: str) -> Turns:
     if isinstance(prompt, str):
         return (Turn("user", prompt),)
     if not is_turns(prompt):
         raise UserError(f"{where} is neither text nor a list of turns with a role and content.")
     try:
-        turns = tuple(each.turn for each in read_turns(prompt, "prompt", Usage()))
+        return tuple(each.turn for each in read_turns(prompt, "prompt", Usage()))
     except UserError as error:
         raise UserError(f"{where}: {error}.") from None
-    if turns[-1].role != "user":
-        raise UserError(f"{where}: a conversation to answer must end in the user's turn.")
-    return turns
 
 
 def _from_rows(content: Content, rows: list[tuple[int, Pair]]) -> Examples:

@@ -15,7 +15,7 @@ from ..common.trees import short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
-from ..model.engine.engine import Completion
+from ..model.engine.requests import Completion
 from ..workdir.progress import Progress
 from . import provenance, sampling, throughput, tracing
 from .predictor import Predictor
@@ -68,11 +68,9 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
           progress: has the answers that an interrupted call finished, and keeps those of this one.
           trained: the keys of the prompts that the weights were trained on, if they are known.
         """
-        engine = self.engine(params, request)
-        scores, examples = (
-            self.score(engine, request, progress),
-            provenance.listed(request.examples),
-        )
+        driver = self.driver(params, request)
+        scores = self.score(driver, request, progress)
+        examples = provenance.listed(request.examples)
         if trained is not None:
             seen = np.isin(self.ds.task.prompt_keys(request.examples), trained)
             scores.metrics["trained_on"] = int(seen.sum())
@@ -81,7 +79,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
             # A solved example that took more passes than most is the most instructive.
             effort = [(row["correct"], row["steps"]) for row in scores.rows]
             shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
-            passes = self.passes(engine, request.prompts[shown])
+            passes = self.passes(driver, request.prompts[shown])
             course = list(map(tracing.summary, passes))
             traced = {"row": shown, "steps": tracing.some_of(passes), "course": course}
         return Outcome(
@@ -101,7 +99,8 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
     def settings(self) -> dict[str, str]:
         """Returns, as text, every setting that its figures depend on."""
         inherited = {field.name for field in dataclasses.fields(kd.evals.EvaluatorBase)}
-        apart = {*inherited, "sampler", "ds"}
+        unset = (name for name in ("temperature", "top_p") if getattr(self, name) is None)
+        apart = {*inherited, *unset, "sampler", "ds"}
         own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
         values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}
         values |= {name: getattr(self, name) for name in own}

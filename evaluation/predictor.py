@@ -15,14 +15,15 @@ from ..common.errors import UserError
 from ..common.host_arrays import continues
 from ..common.limits import MAX_ANSWER_TOKENS
 from ..common.phases import Phase, say
-from ..common.ranges import Count, Integer, check_value
+from ..common.ranges import Count, Integer, Rate, Share, check_value
 from ..common.shapes import Int
 from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.tokenized import TokenizedDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.causal_slots import CausalDecoder
-from ..model.engine.engine import Completion, Engine
+from ..model.engine.driver import Driver
+from ..model.engine.requests import Completion, Request
 from ..model.engine.slots import Decoder
 from ..model.lora import fuse_all
 from ..model.placement import for_sampling
@@ -33,9 +34,16 @@ from .scorers.scores import Scorer, Scores, Unfinished
 
 _TIMES = ("arrival", "first_canvas", "end")
 _DEFAULT_TOKENS = 512  # For an untuned model, if its config leaves the sizes to the training data.
+_RANGES = {
+    "max_tokens": Count | None,
+    "seed": Integer,
+    "samples": Count,
+    "temperature": Rate | None,
+    "top_p": Share | None,
+}
 _ALL_ALIKE = (
     "drew the same answer every time. Either the model is sure, or the sampler leaves nothing to "
-    "chance; docs/evaluation.md lists those that do."
+    "chance. Give it a temperature."
 )
 
 
@@ -55,6 +63,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
       samples: how many answers to draw for each example. More than one adds pass@k and the
         accuracy of a majority vote to the figures of the first answer.
       max_tokens: the longest answer. The default is as many tokens as the dataset's canvases hold.
+      temperature, top_p: how tokens are drawn. By default that is left to the sampler, and most
+        take the likeliest. A `top_p` below 1 without a temperature means a temperature of 1.
       name, base_cfg: its key in `cfg.evals`, and the built config, which has the model.
     """
 
@@ -68,6 +78,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     cache_opening: bool = False
     samples: int = 1
     max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
     name: str = "eval"
     base_cfg: Any = dataclasses.field(default=config_util.ROOT_CFG_REF, repr=False)
 
@@ -76,10 +88,22 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         held = self.ds.num_canvases and self.ds.num_canvases * self.ds.canvas_size
         return self.max_tokens or held or _DEFAULT_TOKENS
 
+    @property
+    def draws(self) -> bool:
+        """Whether it has a temperature above 0, in place of what the sampler would do."""
+        return bool(self._temperature)
+
+    @property
+    def most_tokens(self) -> int:
+        """The longest answer that the model has positions for."""
+        backbone = self.base_cfg.model.backbone
+        if backbone.layout or getattr(backbone, "positions", None):
+            return (self.ds.num_canvases or 1) * self.ds.canvas_size
+        return MAX_ANSWER_TOKENS
+
     def decoder(self) -> Decoder:
-        check_value(f"evals.{self.name}.max_tokens", self.max_tokens, Count | None)
-        check_value(f"evals.{self.name}.seed", self.seed, Integer)
-        check_value(f"evals.{self.name}.samples", self.samples, Count)
+        for field, allowed in _RANGES.items():
+            check_value(f"evals.{self.name}.{field}", getattr(self, field), allowed)
         if not isinstance(self.ds, TokenizedDataset):
             raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
         if not (isinstance(self.sampler, Autoregressive) or hasattr(self.sampler, "move")):
@@ -89,40 +113,64 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         answer_tokens = self.ds.answer_tokens() if self.answer_tokens_only else None
         if answer_tokens == ():
             raise UserError(f"{self.name} asks for answer tokens, and this task lists none.")
+        if (self.max_tokens or 0) > self.most_tokens:
+            raise UserError(f"max_tokens can be at most {self.most_tokens:,} for this model.")
+        can_steer = getattr(self.sampler, "steerable", False)
+        if self.draws and not can_steer:
+            raise UserError(
+                f"The {type(self.sampler).__name__} sampler takes no temperature or top_p."
+            )
         backbone = self.base_cfg.model.backbone
-        canvases = -(-self.answer_limit // self.ds.canvas_size)
-        fixed = backbone.layout or getattr(backbone, "positions", None)
-        most = (self.ds.num_canvases or 1) * self.ds.canvas_size if fixed else MAX_ANSWER_TOKENS
-        if (self.max_tokens or 0) > most:
-            raise UserError(f"max_tokens can be at most {most:,} for this model.")
         kind: Any = CausalDecoder if isinstance(self.sampler, Autoregressive) else Decoder
         return kind(
             backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
             noise=self.base_cfg.model.objective.noise,
             sampler=self.sampler,
             canvas_size=self.ds.canvas_size,
-            num_canvases=canvases,
+            num_canvases=-(-self.answer_limit // self.ds.canvas_size),
             max_tokens=self.answer_limit,
             stop_tokens=self.ds.admission.replies.stop_tokens,
             answer_tokens=answer_tokens,
+            steerable=can_steer and self._temperature is not None,
         )
 
-    def engine(self, params: Params, request: Admitted, slots: int = 0, **options: Any) -> Engine:
-        decoder, mesh = self.decoder(), self.base_cfg.mesh
-        if self.fuse_lora:
-            with Phase("merging the LoRA"):
-                params = fuse_all(params, decoder.backbone)
-        ways = for_sampling(decoder.backbone, params, mesh)[0].example_ways
-        answers = len(request.prompts) * self.samples
-        slots = slots or -(-min(self.ds.batch_size, answers) // ways) * ways
+    def request(self, prompt: Int[np.ndarray, "length"], **changes: Any) -> Request:
+        """Returns the engine's request for a prompt, with this evaluator's settings."""
+        own: dict[str, Any] = {
+            "max_tokens": self.answer_limit,
+            "temperature": self._temperature,
+            "top_p": 1.0 if self.top_p is None else self.top_p,
+            "seed": self.seed,
+        }
+        return Request(prompt, **own | changes)
+
+    def weights(self, params: Params) -> Params:
+        """Returns the weights that it samples from."""
+        if not self.fuse_lora:
+            return params
+        with Phase("merging the LoRA"):
+            return fuse_all(params, self.decoder().backbone)
+
+    def slots_for(self, weights: Params, answers: int) -> int:
+        """Returns the batch size for so many answers. It must divide over the devices."""
+        ways = for_sampling(self.decoder().backbone, weights, self.base_cfg.mesh)[0].example_ways
+        return -(-min(self.ds.batch_size, answers) // ways) * ways
+
+    def shared_prefix(self) -> tuple[int, ...]:
+        return self.ds.shared_prefix if self.cache_opening else ()
+
+    def driver(self, params: Params, request: Admitted, **options: Any) -> Driver:
+        """Returns an engine for just these prompts. `options` replace its arguments."""
+        weights, prefix = self.weights(params), self.shared_prefix()
         limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
-        sizes = {length_bucket(length, limit) for length in lengths}
-        shared_prefix = self.ds.shared_prefix if self.cache_opening else ()
-        if shared_prefix and all(continues(prompt, shared_prefix) for prompt in request.prompts):
-            sizes = {tight_width(length, len(shared_prefix), limit) for length in lengths}
-            options["shared_prefix"] = shared_prefix
-        with Phase("compiling the sampler"):
-            return Engine(decoder, params, slots=slots, buckets=sizes, mesh=mesh, **options)
+        if prefix and all(continues(prompt, prefix) for prompt in request.prompts):
+            sizes = {tight_width(length, len(prefix), limit) - len(prefix) for length in lengths}
+        else:
+            sizes, prefix = {length_bucket(length, limit) for length in lengths}, ()
+        slots = self.slots_for(weights, len(request.prompts) * self.samples)
+        options = {"slots": slots, "buckets": sizes, "shared_prefix": prefix} | options
+        with Phase("preparing the sampler"):
+            return Driver.ready(self.decoder(), weights, mesh=self.base_cfg.mesh, **options)
 
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
         replies = [self.ds.admission.replies.decode(answer.tokens) for answer in done]
@@ -142,9 +190,9 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         ]
         return Scores(scores.metrics, rows)
 
-    def score(self, engine: Engine, request: Admitted, progress: Progress | None = None) -> Scores:
+    def score(self, driver: Driver, request: Admitted, progress: Progress | None = None) -> Scores:
         count, quiet = len(request.prompts), jax.process_index() > 0
-        done = self._answers(engine, request, progress)
+        done = self._answers(driver, request, progress)
         scores, *others = (self.judge(request, draw) for draw in itertools.batched(done, count))
         speed = throughput.measure(done)
         if others:
@@ -152,10 +200,10 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
             speed["examples_per_second"] /= self.samples
             if scores.metrics["distinct_answers"] == 1 and not quiet:
                 say(f"Warning: {self.name} {_ALL_ALIKE}")
-        layout = engine.decoder.backbone.layout
+        layout = driver.engine.decoder.backbone.layout
         settings = {
             "unfinished": sum(row["finish_reason"] == "length" for row in scores.rows),
-            "compile_seconds": engine.compile_seconds,
+            "compile_seconds": driver.engine.compile_seconds,
             "layout": int(layout is not None),
             "answer_tokens_only": int(self.answer_tokens_only or layout is not None),
         }
@@ -166,7 +214,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         return Scores(scores.metrics | speed | settings, scores.rows)
 
     def _answers(
-        self, engine: Engine, request: Admitted, progress: Progress | None
+        self, driver: Driver, request: Admitted, progress: Progress | None
     ) -> list[Completion]:
         """Samples every draw of every prompt, apart from those that `progress` has."""
         count, quiet = len(request.prompts), jax.process_index() > 0
@@ -179,8 +227,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         earlier = max((row["end"] for row in done.values()), default=0.0)
 
         def rows() -> Generator[dict[str, Any]]:
-            prompts, draws = [request.prompts[i % count] for i in left], [i // count for i in left]
-            for each in engine.stream(prompts, seed=self.seed, draws=draws):
+            asked = [self.request(request.prompts[i % count], draw=i // count) for i in left]
+            for each in driver.stream(asked):
                 # The clock goes on from where the interrupted call's stopped.
                 times = {name: getattr(each, name) + earlier for name in _TIMES}
                 yield vars(each) | times | {"index": left[each.index]}
@@ -191,6 +239,12 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
             done |= {row["index"]: row for row in phase.each(stream)}
         return [Completion(**done[index]) for index in sorted(done)]
 
-    def passes(self, engine: Engine, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
+    def passes(self, driver: Driver, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
         """Returns what each pass did on the way to a prompt's answer."""
-        return tracing.as_data(engine.trace(prompt, seed=self.seed), self.ds)
+        return tracing.as_data(driver.trace(self.request(prompt)), self.ds)
+
+    @property
+    def _temperature(self) -> float | None:
+        if self.temperature is None and self.top_p is not None and self.top_p < 1:
+            return 1.0
+        return self.temperature

@@ -12,10 +12,10 @@ import numpy as np
 from ..common.errors import UserError
 from ..common.intervals import wilson
 from ..common.phases import Phase
-from ..common.shapes import Int
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
-from ..model.engine.engine import Clock, Completion, Engine
+from ..model.engine.driver import Clock, Driver
+from ..model.engine.requests import Completion, Request
 from ..model.ops.projection import FORMATS, quantize, size_in_bytes
 from . import throughput
 from .predictor import Predictor
@@ -49,41 +49,30 @@ class Sweep:
 
     def run(self, evaluator: Predictor, params: Params, pool: Admitted) -> dict[str, Any]:
         chunk = -(-max(map(len, pool.prompts)) // 4)
-        input_axes = evaluator.decoder().backbone.input_axes
+        requests = list(map(evaluator.request, pool.prompts))
         points: list[Measured] = []
         sizes, rates, serving = {}, list(self.rates), 0
         variants = ["default", *(name for name in self.variants if name != "default")]
         each = len(self.concurrency) + len(self.rates or _LOADS)
-        phase = Phase("measuring", len(variants) * each, "points")
 
         def judge(picks: Sequence[int], done: Sequence[Completion]) -> list[bool]:
             return [row["correct"] for row in evaluator.judge(pool.take(picks), done).rows]
 
-        def add(variant: str, engine: Engine, **level: float) -> None:
-            figures = self.measure(engine, pool.prompts, judge, level.get("rate"))
-            points.append({"variant": variant, **level, **figures})
-            phase.advance()
-
-        with phase:
+        with Phase("measuring", len(variants) * each, "points") as phase:
             for variant in variants:
-                weights = params
-                if variant in FORMATS:
-                    weights = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
-                engines = {}
-                options = {"prefill_chunk": chunk} if variant == "chunked_prefill" else {}
-                for slots in sorted(self.concurrency):
-                    engines[slots] = evaluator.engine(weights, pool, slots, **options)
-                    weights = engines[
-                        slots
-                    ].params  # Already placed, so the engines share one copy.
-                    add(variant, engines[slots], concurrency=slots)
-                sizes[variant] = size_in_bytes(weights)
+                driver = self._driver(variant, evaluator, params, pool, chunk)
+                sizes[variant] = size_in_bytes(driver.engine.weights)
+                for slots in phase.each(sorted(self.concurrency)):
+                    figures = self.measure(driver, requests, judge, slots)
+                    points.append({"variant": variant, "concurrency": slots, **figures})
                 if variant == "default":
                     best = max(points, key=lambda point: point["examples_per_second"]["median"])
                     serving, capacity = best["concurrency"], best["examples_per_second"]["median"]
                     rates = rates or [float(f"{load * capacity:.3g}") for load in _LOADS]
-                for rate in rates:
-                    add(variant, engines[serving], rate=rate)
+                for rate in phase.each(rates):
+                    figures = self.measure(driver, requests, judge, serving, rate)
+                    points.append({"variant": variant, "rate": rate, **figures})
+                del driver  # The next variant needs its memory.
         return {
             "evaluator": evaluator.name,
             "hardware": hardware(),
@@ -95,24 +84,40 @@ class Sweep:
             "summary": summarise(points, sizes, self.limits),
         }
 
+    def _driver(
+        self, variant: str, evaluator: Predictor, params: Params, pool: Admitted, chunk: int
+    ) -> Driver:
+        """Returns one engine, which has a width for each level of concurrency."""
+        options: dict[str, Any] = {"slots": max(self.concurrency), "widths": self.concurrency}
+        if variant in FORMATS:
+            input_axes = evaluator.decoder().backbone.input_axes
+            params = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
+        if variant == "chunked_prefill":
+            options |= {"buckets": [chunk], "longest": 4 * chunk, "shared_prefix": ()}
+        driver = evaluator.driver(params, pool, **options)
+        driver.engine.prepare()
+        return driver
+
     def measure(
         self,
-        engine: Engine,
-        prompts: Sequence[Int[np.ndarray, "length"]],
+        driver: Driver,
+        requests: Sequence[Request],
         judge: Callable[[Sequence[int], Sequence[Completion]], list[bool]],
+        concurrency: int,
         rate: float | None = None,
         clock: Clock = time,
     ) -> dict[str, dict[str, float]]:
         """Each figure's median and range over the seeds."""
-        engine.generate(prompts[:1], clock=clock)
-        runs, count = [], throughput.requests_at(None if rate else engine.slots, self.requests)
+        driver.generate(requests[:1], clock=clock)
+        driver.engine.warm_up(driver.params, concurrency)
+        runs, count = [], throughput.requests_at(None if rate else concurrency, self.requests)
         for seed in self.seeds:
             rng = np.random.default_rng(seed)
-            picks = np.resize(rng.permutation(len(prompts)), count).tolist()
+            picks = np.resize(rng.permutation(len(requests)), count).tolist()
             gaps = rng.exponential(size=count)
             arrivals = (np.cumsum(gaps / gaps.mean()) / rate).tolist() if rate else None
-            chosen = [prompts[i] for i in picks]
-            done = engine.generate(chosen, seed=seed, arrivals=arrivals, clock=clock)
+            chosen = [dataclasses.replace(requests[i], seed=seed) for i in picks]
+            done = driver.generate(chosen, concurrency=concurrency, arrivals=arrivals, clock=clock)
             correct = judge(picks, done)
             good = throughput.goodput(done, correct, self.limits)
             # A request that is sent again is no further trial.

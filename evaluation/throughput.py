@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from ..model.engine.engine import Completion
+    from ..model.engine.requests import Completion
 
 type Measured = dict[str, Any]  # One variant's figures at one load, as in `sweep.json`.
 

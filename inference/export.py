@@ -1,7 +1,6 @@
 """Writes a fine-tuned run as a Hub-format folder, or as a PEFT adapter."""
 
 import contextlib
-import dataclasses
 import json
 import pathlib
 import sys
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from ..common.errors import UserError
-from ..common.phases import Phase
+from ..common.phases import Phase, say
 from ..common.storage import files
 from ..common.trees import Json
 from ..data import Tokenizer, load_tokenizer
@@ -19,6 +18,7 @@ from ..data.batching.tokenized import TokenizedDataset
 from ..data.tokenizing import chat
 from ..model.checkpoints.adapter import write_adapter
 from ..model.checkpoints.export import write_hub_folder
+from . import published, usage
 from .run import Run
 
 
@@ -31,6 +31,8 @@ def destination(name: str) -> epath.Path:
 
 def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> None:
     model = run.parts.model
+    if run.source.published:
+        raise UserError(f"{run.source.published.source} is no run, and needs no export.")
     if (base := model.pretrained) is None:
         raise UserError(
             f"{run.workdir} was not fine-tuned from a pretrained checkpoint, so its model has no "
@@ -47,7 +49,7 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
     with _staging(out) as partial, Phase("exporting"):
         if adapter:
             write_adapter(partial, run.weights, base)
-            (partial / "diffcanvas.json").write_text(json.dumps(own, indent=2))
+            (partial / published.ADAPTER_SETTINGS).write_text(json.dumps(own, indent=2))
         else:
             fields = {"canvas_length": ds.canvas_size, "diffcanvas": own}
             write_hub_folder(
@@ -65,11 +67,12 @@ def follows_chat_template(ds: TokenizedDataset) -> bool:
 
 
 def _settings(run: Run, revision: str | None) -> Json:
-    """Says how the weights were trained, and so how they should be prompted."""
-    ds = run.parts.train_ds
-    sizes = {name: getattr(ds, name) for name in ("prompt_len", "num_canvases", "canvas_size")}
+    """Says how the weights were trained, and so how they should be prompted and sampled."""
     origin = {"step": run.step, "base_revision": revision} | ({"ema": True} if run.ema else {})
-    return {"prompt": dataclasses.asdict(ds.prompt), **sizes, **origin}
+    settings: Json = usage.record(run.parts) | origin
+    if left_out := [name for name in run.parts.evals if name not in settings["evaluators"]]:
+        say(f"The export leaves out {', '.join(left_out)}, since it can hold no code of your own.")
+    return settings
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,6 @@ from ..data import registry
 from ..data.examples import Examples
 from ..data.importing import user_input
 from ..data.task import Prompt, Task
-from ..data.tokenizing.admission import Admitted
 from ..evaluation import tracing
 from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
@@ -20,6 +20,8 @@ from ..training.cfg import changes, recorded
 from ..training.weights.stored import Weights
 from ..workdir.best import Ranking
 from . import parts
+from .asking.answerer import Answerer
+from .asking.options import Options
 from .hosting import as_a_guest, importing_the_trainer
 from .source import Source
 
@@ -51,6 +53,10 @@ class Run:
         runs_model: bool = True,
     ) -> None:
         self.source, self.ema, self._step = source, ema, step
+        if (origin := source.published) and (ema or step not in (None, origin.step)):
+            raise UserError(
+                f"{origin.source} holds one set of weights, and no steps to choose from."
+            )
         if runs_model and not source.workdir.run:
             recorded.check_base(source.as_given)
         self.parts, self.workdir = parts.build(source.config, source.workdir), source.workdir.path
@@ -60,13 +66,19 @@ class Run:
         changes.check_usable(source.workdir, source.config, model, ds)
         compatibility.check(model, ds, self.parts.evals.values())
         self._stored = Weights(self.parts, source.workdir, source.workdir.run)
+        self._answerers: dict[str, Answerer] = {}
+        self._for_sampling: dict[tuple[bool, str | None], Params] = {}
+        self._one_at_a_time = threading.RLock()
 
     def __repr__(self) -> str:
-        return f"Run({str(self.workdir)!r}, step={self.step}{', ema=True' if self.ema else ''})"
+        place = self.source.published.source if self.source.published else str(self.workdir)
+        return f"Run({place!r}, step={self.step}{', ema=True' if self.ema else ''})"
 
     @functools.cached_property
     def step(self) -> int:
         pretrained, workdir = self.parts.model.pretrained, self.source.workdir
+        if self.source.published:
+            return self.source.published.step
         if self._step == "best":
             return Ranking.of(workdir, self.source.config).best_step()
         if self._step == 0 and (pretrained or self.parts.warm_start):
@@ -96,35 +108,54 @@ class Run:
         prompts: Sequence[Prompt],
         *,
         evaluator: str | None = None,
-        seed: int | None = None,
         max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+        skeleton: Sequence[str | int] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> list[str]:
-        """Returns an answer for each prompt, the same that `diffcanvas predict` gives."""
-        chosen = self.sampling(evaluator, seed)
-        if max_tokens is not None:
-            chosen = chosen.replace(max_tokens=max_tokens)
+        """Returns an answer for each prompt. docs/python.md explains the options."""
+        options = Options(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            stop=stop,
+            seed=seed,
+            skeleton=skeleton,
+            json_schema=json_schema,
+        )
+        answerer = self.answerer(evaluator)
         if isinstance(prompts, str | bytes | Mapping):
             raise UserError("Give a list of prompts, even for one: generate([prompt]).")
         if not (prompts := list(prompts)):
             return []
-        request = _admit(chosen, prompts)
-        done = chosen.engine(self.weights, request).generate(request.prompts, seed=chosen.seed)
-        rows, replies = chosen.judge(request, done).rows, chosen.ds.admission.replies
-        # A scorer gives a task's usual form of an answer, unless it cannot read the model's text.
-        return [
-            str(found)
-            if isinstance(found := row.get("prediction"), str)
-            else replies.decode(each.tokens).answer
-            for row, each in zip(rows, done, strict=True)
-        ]
+        questions = answerer.admit.prompts(prompts, options)
+        with self._one_at_a_time:
+            return [answer.text for answer in answerer.answer(questions)]
 
     @as_a_guest()
     def trace(
-        self, prompt: Prompt, *, evaluator: str | None = None, seed: int | None = None
+        self, prompt: Prompt, *, evaluator: str | None = None, **options: Any
     ) -> list[tracing.Step]:
-        """Returns each pass towards the answer of `generate`. docs/python.md has the fields."""
-        request = _admit(chosen := self.sampling(evaluator, seed), [prompt])
-        return chosen.passes(chosen.engine(self.weights, request), request.prompts[0])
+        """Returns each pass towards the answer of `generate`, whose options it takes."""
+        answerer = self.answerer(evaluator)
+        (question,) = answerer.admit.prompts([prompt], Options(**options))
+        with self._one_at_a_time:
+            answerer.make_room([question])
+            passes = answerer.driver(1).trace(question.asked())
+        return tracing.as_data(passes, answerer.evaluator.ds)
+
+    def answerer(self, name: str | None = None, **changes: Any) -> Answerer:
+        """Returns an evaluator's engine, which lives as long as the run. `changes` replace it."""
+        evaluator = self.sampling(name)
+        with self._one_at_a_time:
+            if changes or evaluator.name not in self._answerers:
+                evaluator = evaluator.replace(**changes)
+                weights = functools.partial(self._weights_of, evaluator)
+                self._answerers[evaluator.name] = Answerer(evaluator, weights)
+            return self._answerers[evaluator.name]
 
     @as_a_guest()
     def evaluate(
@@ -141,18 +172,40 @@ class Run:
           evaluators: the default is all of them or, with `examples`, the first that samples.
         """
         names = [evaluators] if isinstance(evaluators, str) else evaluators
-        if examples is None:
-            return self.scoring.measure(self.scoring.admit(self.scoring.choose(names)))
-        chosen = [self.sampling(name) for name in names or [None]]  # type: ignore[list-item]
-        task, file = chosen[0].ds.task, None
+        names, task = self.choose(names, for_examples=examples is not None)
+        chunks, file = None, None
         if isinstance(examples, str | os.PathLike):
             chunks = read(file := os.fspath(examples), task)
-        else:
+        elif examples is not None:
             chunks = [_from_pairs(task, examples)]
-        scorers = self.scoring.choose([each.name for each in chosen])
-        return self.scoring.measure(self.scoring.admit(scorers, chunks, file))
+        return self.scoring.measure(self.scoring.admit(self.scoring.choose(names), chunks, file))
 
-    def sampling(self, name: str | None = None, seed: int | None = None) -> Predictor:
+    def choose(self, names: Sequence[str] | None, *, for_examples: bool) -> tuple[list[str], Task]:
+        """Returns the evaluators to score with, and the task that reads a user's examples.
+
+        Only those that sample can score such examples, and by default the first one does.
+        """
+        if unknown := [name for name in names or () if name not in self.evaluators]:
+            listed = ", ".join(self.evaluators)
+            raise UserError(f"There is no evaluator {unknown[0]!r}; there are {listed}.")
+        if for_examples:
+            chosen = list(map(self.sampling, names)) if names else [self.sampling()]
+            return [each.name for each in chosen], chosen[0].ds.task
+        if not self.evaluators:
+            raise UserError("The run has no evaluators.")
+        self.check_has_data()
+        return list(names or self.evaluators), self.parts.train_ds.task
+
+    def check_has_data(self) -> None:
+        if (origin := self.source.published) and not (
+            self.parts.eval_ds or self.parts.train_ds
+        ).bagz_path:
+            raise UserError(
+                f"{origin.source} has no examples of its own. Give a file with --examples, or a "
+                "dataset with --cfg.aux.data."
+            )
+
+    def sampling(self, name: str | None = None) -> Predictor:
         """Returns an evaluator that samples."""
         if not (found := self.parts.evals):
             raise UserError("The run has no evaluator that samples.")
@@ -160,11 +213,19 @@ class Run:
             exists = name in self.evaluators
             fault = f"{name} samples no answers" if exists else f"No evaluator {name!r}"
             raise UserError(f"{fault}. Choose among: {', '.join(found)}.")
-        return found[name] if seed is None else found[name].replace(seed=seed)
+        return found[name]
+
+    def _weights_of(self, evaluator: Predictor) -> Params:
+        """Evaluators share a merged copy."""
+        if (key := (evaluator.fuse_lora, evaluator.dtype)) not in self._for_sampling:
+            self._for_sampling[key] = evaluator.weights(self.weights)
+        return self._for_sampling[key]
 
     @functools.cached_property
     def _params(self) -> Params:
-        stored = self._stored
+        stored, base = self._stored, self.parts.model.pretrained
+        if self.source.published and base:
+            return self.source.published.weights(self.parts.weight_shapes, base)
         if not stored.is_saved(self.step) and self.source.config.get("init_transform"):
             workdir = self.source.workdir  # Only a trainer can apply that transform.
             stored = Weights(self.scoring.recipe, workdir, workdir.run)
@@ -191,11 +252,6 @@ def read(
     chunks = user_input.read(file, registry.with_flags(task, flags or {}), need_answers)
     first = list(itertools.islice(chunks, 1))  # A missing or misread file is refused at once.
     return itertools.chain(first, chunks)
-
-
-def _admit(evaluator: Predictor, prompts: Sequence[Prompt]) -> Admitted:
-    """Refuses a long prompt even with `skip_long`, since a list of answers cannot show a gap."""
-    return evaluator.ds.admission.admit(evaluator.ds.task.examples_of(prompts), answers=False)
 
 
 def _from_pairs(task: Task, given: Any) -> Examples:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from kauldron import kd
 
-from ..common.errors import UserError
 from ..data.examples import Examples
 from ..evaluation.evaluator import describe
 from ..evaluation.session import AnyEvaluator, Session
@@ -28,11 +27,8 @@ class Scoring:
         self.recipe = building.build(source.config, source.workdir)
         self.recipe.check_fit()
 
-    def choose(self, names: Sequence[str] | None) -> list[AnyEvaluator]:
-        """Without names, it returns all evaluators."""
-        if not self.recipe.evals:
-            raise UserError("The run has no evaluators.")
-        return self.recipe.evaluators(list(names or self.recipe.evals))
+    def choose(self, names: Sequence[str]) -> list[AnyEvaluator]:
+        return [self.recipe.evals[name] for name in names]
 
     def admit(
         self,

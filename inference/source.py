@@ -1,4 +1,4 @@
-"""Finds the run that a command's flags name, and the config to build it from."""
+"""Finds the run or checkpoint that a command's flags name, and the config to build it from."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from ..common.errors import UserError
 from ..common.trees import Json, by_name, differing, is_under
 from ..training.cfg import files, overrides, recorded, references
 from ..workdir.folder import Workdir
+from . import published
 from .hosting import importing_the_trainer
 
 _MAIN_WORKDIR = "runs/sudoku"
@@ -18,22 +19,38 @@ _ALWAYS_USED = ("workdir", "sharding", "mesh", "model.backbone", "model.pretrain
 
 
 class Source:
-    """A workdir and the flags. Once the workdir holds a run, a config file only says where it is.
+    """A model's place and the flags. If a workdir holds a run, a config file only says where it is.
 
     Args:
       name: the value of `--cfg`. Without a run, that config describes the untuned model.
+      place: a workdir, an export, or a checkpoint's folder or Hub id. It replaces `--cfg.workdir`.
+
+    Attributes:
+      published: is set for an export or a checkpoint. `workdir` then holds only results.
     """
 
-    def __init__(self, name: str | None, flags: recorded.Flags) -> None:
+    def __init__(self, name: str | None, flags: recorded.Flags, place: str | None = None) -> None:
+        if place is not None and "workdir" in flags:
+            raise UserError(f"Give either {place} or --cfg.workdir.")
+        is_remote = place is not None and published.is_on_hub(place)
+        flags = flags if place is None else {**flags, "workdir": place}
         self.name, self.flags, self._file, self._fault = name, flags, None, None
-        if name:
+        self.published = None
+        if is_remote or ("workdir" in flags and published.is_folder(flags["workdir"])):
+            if name:
+                raise UserError(f"{flags['workdir']} is no workdir, and takes no --cfg={name}.")
+            self.published = published.Published(flags["workdir"])
+            self._file = self.published.config()
+            overrides.apply_all(self._file, {f: x for f, x in flags.items() if f != "workdir"})
+        elif name:
             self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
             try:
                 overrides.apply_all(self._file, flags)
             except UserError as error:  # The flag may name a field that only the record has.
                 self._fault = error
-        place = self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
-        self.workdir = Workdir(place)
+        self.workdir = Workdir(
+            self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
+        )
         if not (name or "workdir" in flags or self.workdir.checkpoints.steps()):
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
 

@@ -25,6 +25,9 @@ from diffcanvas.data.store.writer import write_dataset
 from diffcanvas.data.sudoku import generator
 from diffcanvas.inference.run import Run
 from diffcanvas.inference.source import Source
+from diffcanvas.model.engine.driver import Driver
+from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.requests import Request
 from diffcanvas.training import preflight
 from diffcanvas.training.cfg import files, recorded
 from diffcanvas.training.loop import Loop
@@ -146,6 +149,27 @@ def mesh_of(device_kind):
 
 def tokens(seed, *shape, high=40):
     return np.random.default_rng(seed).integers(5, high, shape, np.int32)
+
+
+def sampled(decoder, params, prompts, slots=1, buckets=(8,), **options):
+    """The completions of an engine that is made for them."""
+    driver = Driver(Engine(decoder, params, slots=slots, buckets=buckets, **options), params)
+    return driver.generate(list(map(Request, prompts)))
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list, which gets an entry whenever JAX traces or compiles."""
+    events = []
+
+    def listen(event, seconds, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def collate(prompts, answers, prompt_len, num_canvases=2, canvas_size=4, pad=0):

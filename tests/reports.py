@@ -17,7 +17,7 @@ from diffcanvas.common.trees import short_hash
 from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput
 from diffcanvas.evaluation.provenance import Provenance
 from diffcanvas.evaluation.sweep import Sweep, summarise
-from diffcanvas.model.engine.engine import Completion
+from diffcanvas.model.engine.requests import Completion
 from diffcanvas.workdir.folder import Workdir
 from diffcanvas.workdir.record import Record
 from diffcanvas.workdir.results import Result

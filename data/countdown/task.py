@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,8 @@ _EVALUATED = 600  # Roughly how many problems of a generated set are held out fo
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Countdown(Task):
     """An input is the numbers and then the target. Any arithmetic that reaches it is right."""
+
+    is_free_text: ClassVar[bool] = False
 
     def recognizes(self, path: str) -> bool:
         columns = self.prompt_column, self.response_column

@@ -53,6 +53,7 @@ def _examples(
 class Sudoku(Task):
     """9×9 Sudoku. A grid is 81 digits in row order, joined by spaces, with 0 for a blank."""
 
+    is_free_text: ClassVar[bool] = False
     side: ClassVar[int] = 9
     features: tuple[str, str] = ("puzzle", "solution")
 

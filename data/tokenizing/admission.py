@@ -1,6 +1,7 @@
 """Tokenizes examples and checks their lengths. A long example is refused, never truncated."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -95,6 +96,19 @@ class Admission:
             except UserError as error:
                 raise UserError(f"{examples.where(i)}: {error}") from None
         return prompts
+
+    def encode_plain(self, text: str, where: str) -> Int[np.ndarray, "length"]:
+        """Tokenizes a text to be continued, with no template. `check` must still admit it."""
+        check_length(where, "input", len(text), MAX_RECORD_BYTES, "characters")
+        return self._plain.encode(text)
+
+    def check(self, where: str, prompt: Int[np.ndarray, "length"]) -> None:
+        if self.too_long(len(prompt), 0):
+            raise self.refusal(where, len(prompt), 0)
+
+    @functools.cached_property
+    def _plain(self) -> Template:
+        return Template(self.prompt_template.tokenizer, "{text}")
 
     def too_long(self, prompts: Any, answers: Any) -> Any:
         """Whether lengths are over the limits. It takes numbers or arrays."""

@@ -74,13 +74,45 @@ class Replies:
                 found[i] = self._encode(form, answer, thought)
         return [tokens[size:] for tokens in found]
 
+    def encode_opening(self, text: str) -> list[int]:
+        """Tokenizes the beginning of an answer, exactly as it is written."""
+        turn = self._form.partition("{text}")[0] + self._template.protect(text)
+        return self._encode_turn(turn)[len(self._context_tokens) :].tolist()
+
+    def encode_part(self, text: str) -> list[int]:
+        """Tokenizes a text from the middle of an answer, so with no space added before it."""
+        return self._template.encode_protected(CUT + self._template.protect(text)).tolist()
+
+    def spell(self, tokens: Sequence[int], after: Sequence[int] | None = None) -> str:
+        """Returns the text that tokens add `after` others, by default after the prompt's end.
+
+        Some tokenizers drop a text's first space, so tokens cannot be decoded by themselves.
+        """
+        decode = self._tokenizer.decode
+        context = self._context_tokens if after is None else list(after)
+        whole, start = decode([*context, *tokens]), decode(context)
+        return whole[len(start) :] if whole.startswith(start) else decode(tokens)
+
+    def decode_plain(self, tokens: Sequence[int]) -> str:
+        """Decodes an answer that has no thought, whatever it says."""
+        return self.spell(tokens).removeprefix(self._form.partition("{text}")[0])
+
+    def decode_unfinished(self, tokens: Sequence[int]) -> Reply:
+        """Like `decode`, but leaves out the text that later tokens may still change."""
+        (answer, thought), (before, _, after) = self.decode(tokens), self._form.partition("{text}")
+        is_thinking = thought is None and self._prompt.template.rstrip().endswith(OPENS)
+        if is_thinking or before.startswith(answer):
+            answer = ""
+        thought = thought and without_partial(thought, [CLOSES]).rstrip()
+        return Reply(without_partial(answer, [OPENS, CLOSES, after]), thought)
+
     def decode(self, tokens: Sequence[int]) -> Reply:
         """Splits generated tokens into the answer and the thought."""
         controls = self._tokenizer.controls
         marks = {controls[name]: mark for name, mark in _THOUGHT_MARKS.items() if name in controls}
         texts: list[str] = []
         for mark, run in itertools.groupby(tokens, marks.get):
-            text = mark or self._decode(list(run))
+            text = mark or self.spell(list(run))
             # Gemma names its channel in the block's first word.
             named = texts[-1:] == [OPENS] and "<|channel>" in controls
             texts.append(text.removeprefix("thought") if named else text)
@@ -90,12 +122,6 @@ class Replies:
         before, _, after = self._form.partition("{text}")
         return Reply(answer.removeprefix(before).removesuffix(after), thought)
 
-    def _decode(self, tokens: list[int]) -> str:
-        """Some tokenizers drop a text's first space, so the tokens follow the prompt's here too."""
-        decode, context = self._tokenizer.decode, self._context_tokens
-        whole, start = decode(context + tokens), decode(context)
-        return whole[len(start) :] if whole.startswith(start) else decode(tokens)
-
     def _follows_context(self, tokens: Int[np.ndarray, "length"]) -> bool:
         return tokens[: len(self._context_tokens)].tolist() == self._context_tokens
 
@@ -103,10 +129,21 @@ class Replies:
         template = self._template
         texts = {"{text}": template.prompt.trimmed(answer), "{thought}": thought}
         turn = re.sub("{text}|{thought}", lambda place: template.protect(texts[place[0]]), form)
+        return self._encode_turn(turn)
+
+    def _encode_turn(self, turn: str) -> Int[np.ndarray, "length"]:
+        template = self._template
         if self._follows_context(tokens := template.encode_protected(self._context + turn)):
             return tokens
         # The prompt's last token would merge with the answer, which a sampler cannot do.
         return template.encode_protected(self._context + CUT + turn)
+
+
+def without_partial(text: str, marks: Sequence[str]) -> str:
+    """Cuts off an ending that may be the start of a character, or of one of `marks`."""
+    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+    starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+    return text[: next((i for i in starts if any(x.startswith(text[i:]) for x in marks)), None)]
 
 
 def _without_space(text: str, size: int) -> int:

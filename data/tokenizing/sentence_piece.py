@@ -11,11 +11,23 @@ from ...common.storage import files
 from .tokenizer import Tokenizer
 
 
-class GemmaTokenizer(Tokenizer):
+class _ModelFile(Tokenizer):
+    _path: epath.PathLike
+
+    def save(self, folder: epath.Path) -> str:
+        files.copy(self._path, folder / "tokenizer.model")
+        return "tokenizer.model"
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """A model's embedding table may have more rows than the tokenizer has tokens."""
+        return [token for token in tokens if token < len(self.pieces)]
+
+
+class GemmaTokenizer(_ModelFile):
     """A `gm.text` tokenizer."""
 
     def __init__(self, inner: Any) -> None:
-        self._inner = inner
+        self._inner, self._path = inner, inner.path
         ids = inner.special_tokens
         self.bos, self.eos = int(ids.BOS), int(ids.EOS)
         self.pad, self.mask = int(ids.PAD), int(ids.MASK)
@@ -28,15 +40,10 @@ class GemmaTokenizer(Tokenizer):
         return self._inner.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        # A model's embedding table may have more rows than the tokenizer has tokens.
-        return self._inner.decode([token for token in tokens if token < len(self.pieces)])
-
-    def save(self, folder: epath.Path) -> str:
-        files.copy(self._inner.path, folder / "tokenizer.model")
-        return "tokenizer.model"
+        return self._inner.decode(self._known(tokens))
 
 
-class SentencePiece(Tokenizer):
+class SentencePiece(_ModelFile):
     """A file, with its own special tokens. `gm.text` would assume Gemma's, and needs TensorFlow."""
 
     def __init__(self, path: epath.Path) -> None:
@@ -63,8 +70,4 @@ class SentencePiece(Tokenizer):
         return self._model.EncodeAsIds(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._model.DecodeIds([token for token in tokens if token < len(self.pieces)])
-
-    def save(self, folder: epath.Path) -> str:
-        files.copy(self._path, folder / "tokenizer.model")
-        return "tokenizer.model"
+        return self._model.DecodeIds(self._known(tokens))

@@ -55,6 +55,12 @@ class Tokenizer(abc.ABC):
     def controls(self) -> dict[str, int]:
         return {p: i for i, p in enumerate(self.pieces) if GEMMA_CONTROL.fullmatch(p)}
 
+    def spellings(self) -> list[bytes]:
+        """The bytes that each token adds to a text. A grammar needs them."""
+        found = (re.fullmatch("<?0x([0-9A-F]{2})>?", piece) for piece in self.pieces)
+        pairs = zip(found, self.pieces, strict=True)
+        return [bytes.fromhex(byte[1]) if byte else piece.encode() for byte, piece in pairs]
+
     @functools.cached_property
     def splits_at_spaces(self) -> bool:
         """Whether a space between two ASCII letters or digits always starts a new token."""

@@ -70,6 +70,15 @@ class JsonTokenizer(Tokenizer):
         others.pop("bos_token", None)  # The base class adds it back if prompts use it.
         return others | super().named_tokens
 
+    def spellings(self) -> list[bytes]:
+        import llguidance
+
+        try:
+            table = llguidance.LLTokenizer(self._inner.to_str(), eos_token=self.eos, slices=[])
+        except ValueError as error:
+            raise UserError(f"This tokenizer cannot follow a schema: {error}") from None
+        return [table.decode_bytes([token]) for token in range(len(self.pieces))]
+
     def encode(self, text: str) -> list[int]:
         return self._inner.encode(text, add_special_tokens=False).ids
 

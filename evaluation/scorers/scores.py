@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class Unfinished(str):
 
 
 class Scorer(abc.ABC):
+    keeps_text: ClassVar[bool] = False
+    """A promise that a row's `prediction` is the model's text. Only then can an answer stream."""
+
     @abc.abstractmethod
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         """Judges each example's generated text."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ...data.examples import Examples
 from ...data.task import Task
@@ -13,6 +13,7 @@ from .scores import Scorer, Scores, rate_with_interval
 class TaskScorer(Scorer):
     """Reports the share of answers that `task.is_correct` accepts for at least one reference."""
 
+    keeps_text: ClassVar[bool] = True
     task: Task
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:

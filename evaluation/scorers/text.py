@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import regex
 
@@ -29,6 +29,7 @@ class TextScorer(Scorer):
         By default it is the second if most references mark a final answer.
     """
 
+    keeps_text: ClassVar[bool] = True
     headline: str | None = None
 
     def __post_init__(self) -> None:

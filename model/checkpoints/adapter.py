@@ -1,17 +1,23 @@
-"""Writing a LoRA in the format that PEFT loads."""
+"""Writing a LoRA in the format that PEFT loads, and reading such an export."""
 
 import json
 import pathlib
 
+import jax
 import numpy as np
+import safetensors.numpy
 
-from ...common.errors import UserError
-from ...common.trees import flatten
+from ...common.errors import CheckpointError, UserError
+from ...common.trees import flatten, nest
 from ..backbone import Params
 from ..networks.transformer import parameters
-from ..ops.projection import LowRank
+from ..ops.projection import LowRank, shape_of
+from ..sharding import replicated
 from .export import write_mask_and_checksums, write_tensors
-from .pretrained import Pretrained
+from .pretrained import MASK_FILE, Pretrained
+from .tensors import read_json
+
+CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
@@ -31,9 +37,9 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
         a = np.asarray(weight.a, np.float32).reshape(-1, rank)
         b = np.asarray(weight.b, np.float32).reshape(rank, len(names), -1)
         for index, name in enumerate(names):
-            modules.append(module := base.family.module_of(name.removesuffix(".weight")))
+            modules.append(_module(base, name))
             for factor, matrix in (("A", a.T), ("B", b[:, index].T)):
-                tensors[f"base_model.model.{module}.lora_{factor}.weight"] = matrix.copy()
+                tensors[_factor(base, name, factor)] = matrix.copy()
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -44,6 +50,36 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
         "target_modules": modules,
     }
     out.mkdir(parents=True, exist_ok=True)
-    write_tensors(out / "adapter_model.safetensors", tensors)
-    (out / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    write_tensors(out / _WEIGHTS, tensors)
+    (out / CONFIG).write_text(json.dumps(config, indent=2))
     write_mask_and_checksums(out, params)
+
+
+def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params:
+    """Attaches what `write_adapter` wrote to the weights of its base."""
+    export.verify()
+    tensors = safetensors.numpy.load((export.folder / _WEIGHTS).read_bytes())
+    weights = flatten(params)
+    for path, weight in weights.items():
+        axes, shape = parameters.input_axes(path), shape_of(weight)
+        names = base.storage(path, len(shape)).names if axes else ()
+        if not names or _factor(base, names[0], "A") not in tensors:
+            continue
+        a, b = (
+            np.stack([tensors.pop(_factor(base, x, side)).T for x in names], 1) for side in "AB"
+        )
+        outputs = [shape[axis] for axis in range(-len(shape), 0) if axis not in axes]
+        factors = a[:, 0].reshape(*(shape[axis] for axis in axes), -1), b.reshape(-1, *outputs)
+        weights[path] = LowRank(weight, *jax.device_put(factors, replicated()))
+    if tensors:
+        raise CheckpointError(f"{export.source} adapts {min(tensors)}, which {base.source} lacks.")
+    mask = np.asarray(read_json(export.folder / MASK_FILE), weights[parameters.MASK].dtype)
+    return nest(weights | {parameters.MASK: jax.device_put(mask, replicated())})
+
+
+def _module(base: Pretrained, name: str) -> str:
+    return base.family.module_of(name.removesuffix(".weight"))
+
+
+def _factor(base: Pretrained, name: str, factor: str) -> str:
+    return f"base_model.model.{_module(base, name)}.lora_{factor}.weight"

@@ -10,45 +10,43 @@ from jax import Array
 from ...common.errors import UserError
 from ...common.shapes import Float, Int
 from ..arrays import Hidden, Lengths, Tokens
-from ..backbone import IDLE, Backbone, Cache, Params, widened
+from ..backbone import Cache, Params, widened
+from ..ops.draw import Choice
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
-from .slots import Decoder, Reader, Seeds, Seen, Slots
+from .slots import Decoder, Reader, live_cache
+from .state import Allowed, Opening, Orders, Seen, Slots
 
 
-class _WithNextToken(NamedTuple):
-    """A cache's `layers`, with the encoder's predicted next token and its probability."""
+class _WithLastState(NamedTuple):
+    """A prompt's `Cache.layers`, with the hidden state that predicts the answer's first token."""
 
     layers: Any
-    token: Int[Array, "batch 1"]
-    prob: Float[Array, "batch 1"]
+    last: Float[Array, "batch 1 embed"]
 
 
 @dataclasses.dataclass(frozen=True)
 class _PredictingReader(Reader):
-    """A `Reader` whose prefill also predicts the first token of the answer."""
-
     def prefill(self, capacity: int, params: Params, tokens: Tokens, count: Lengths) -> Cache:
         hidden, cache = self.backbone.encode(params, tokens, count)
-        return self._with_token(params, hidden, count, widened(cache, capacity))
+        return _with_last_state(hidden, count, widened(cache, capacity))
 
     def extend(self, params: Params, tokens: Tokens, count: Lengths, cache: Cache) -> Cache:
         cache = cache._replace(layers=cache.layers.layers)
         hidden, cache = self.backbone.encode(params, tokens, count, cache)
-        return self._with_token(params, hidden, count, cache)
+        return _with_last_state(hidden, count, cache)
 
-    def _with_token(self, params: Params, hidden: Hidden, count: Lengths, cache: Cache) -> Cache:
-        last = hidden[:, jnp.maximum(count - 1, 0)]
-        token, prob = likeliest(self.readout(params), last)
-        return cache._replace(layers=_WithNextToken(cache.layers, token, prob))
+
+def _with_last_state(hidden: Hidden, count: Lengths, cache: Cache) -> Cache:
+    return cache._replace(layers=_WithLastState(cache.layers, hidden[:, jnp.maximum(count - 1, 0)]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CausalDecoder(Decoder):
-    """Decodes token by token. A slot's `answer` is the whole answer, and `memory` its length.
+    """Decodes token by token. A slot's `answer` is the whole answer.
 
-    The answer's last token is not in the cache yet, so the next pass reads it first. With joint
-    passes, `canvas` holds the rest of that pass's input: a draft, followed by masks.
+    The answer's last token is not in the cache yet, so the next pass reads it first. `canvas` holds
+    the rest of that pass's input. That is a draft, which joint passes follow with masks.
     """
 
     token_by_token: ClassVar[bool] = True
@@ -62,11 +60,19 @@ class CausalDecoder(Decoder):
 
     @property
     def reader(self) -> Reader:
-        return _PredictingReader(self.backbone, self.answer_tokens)
+        return _PredictingReader(self.backbone)
 
     @property
-    def commits(self) -> int:
-        return 1
+    def positions(self) -> int:
+        return self.canvas_size if isinstance(self.sampler, Speculative) else 1
+
+    @property
+    def turns(self) -> bool:
+        return False
+
+    @property
+    def advances(self) -> bool:
+        return False
 
     @property
     def room(self) -> int:
@@ -74,91 +80,130 @@ class CausalDecoder(Decoder):
         return (self.num_canvases + 1) * self.canvas_size
 
     @property
+    def blank(self) -> int:
+        """What fills the positions after a draft."""
+        return cast(Any, self.backbone).mask_token if self._joint else 0
+
+    @property
     def _joint(self) -> bool:
         """Whether the pass that checks a draft also makes the next."""
-        able = self.noise.visible and getattr(self.backbone, "joint_passes", False)
-        return able and isinstance(self.sampler, Speculative)
+        return self.positions > 1 and self.noise.visible and self._has_joint_passes
 
-    def fresh(self, cache: Cache, prompt: Int[Array, "1 prompt"], seeds: Seeds) -> Slots:
-        blank = (*self.stop_tokens, 0)[0]
-        answer = jnp.full((1, self.answer_limit), blank, jnp.int32)
-        answer, seen = answer.at[:, :1].set(cache.layers.token), Seen.nothing(*answer.shape, 1)
-        return Slots(
+    @property
+    def _drafts_apart(self) -> bool:
+        return self.positions > 1 and not self._joint
+
+    def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
+        answer = jnp.zeros((1, self.answer_limit), jnp.int32)
+        slots = Slots(
             active=jnp.ones(1, bool),
             step=jnp.zeros(1, jnp.int32),
-            key=seeds,
+            key=opening.key,
+            settings=opening.settings,
             known=answer[:, :0],
-            canvas=self._masks(1) if self._joint else answer[:, :0],
+            canvas=self._blanks(1),
             answer=answer,
-            cache=cache,
+            written=jnp.zeros(1, jnp.int32),
+            cache=cache._replace(layers=cache.layers.layers),
             state=(),
-            memory=jnp.ones(1, jnp.int32),
-            seen=seen._replace(probs=seen.probs.at[:, :1, 0].set(cache.layers.prob)),
+            memory=(),
+            seen=Seen.nothing(*answer.shape, 1),
         )
+        first = self._predict(params, slots, cache.layers.last, slots.written, opening.allowed)
+        slots = _appended(slots, first, jnp.ones(1, jnp.int32))
+        return slots._replace(canvas=self._draft(params, slots)) if self._drafts_apart else slots
 
-    def step(self, params: Params, slots: Slots) -> Slots:
-        """Runs one encoder pass. Without joint passes, a draft takes a denoiser pass before it."""
-        written = slots.memory
-        separate_draft = isinstance(self.sampler, Speculative) and not self._joint
-        length = jnp.where(slots.active, slots.cache.length, IDLE)
-        cache = Cache(length, slots.cache.layers.layers)
-        tokens = jnp.take_along_axis(slots.answer, jnp.maximum(written - 1, 0)[:, None], 1)
+    def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
+        """Runs one encoder pass. Without joint passes, the next draft takes a denoiser pass."""
+        tokens, cache = jnp.hstack([_last_token(slots), slots.canvas]), live_cache(slots)
         if self._joint:
-            tokens = jnp.hstack([tokens, slots.canvas])
             hidden, cache = cast(Any, self.backbone).check_and_draft(params, tokens, cache)
         else:
-            tokens = self._draft(params, slots, cache, tokens) if separate_draft else tokens
-            hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(written), cache)
-        expected, prob = likeliest(self.reader.readout(params), hidden, slots.active)
+            hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(slots.step), cache)
+        expected = self._predict(params, slots, hidden, slots.written, allowed)
 
         # Accept the longest prefix of the draft that the encoder agrees with, plus its next token.
-        agreed = jnp.cumprod(tokens[:, 1:] == expected[:, :-1], 1).sum(1)
+        agreed = jnp.cumprod(slots.canvas == expected.token[:, :-1], 1).sum(1)
         gained = jnp.where(slots.active, agreed + 1, 0)
-        offsets = jnp.arange(slots.answer.shape[1]) - written[:, None]
-        real = offsets < gained[:, None]
+        after = _appended(slots, expected, gained)
+        real = jnp.arange(after.answer.shape[1]) < after.written[:, None]
+        stopped = (real & jnp.isin(after.answer, jnp.array(self.stop_tokens, jnp.int32))).any(1)
+        ended = (stopped & slots.settings.stops) | (after.written >= slots.settings.limit)
+        after = after._replace(
+            active=slots.active & ~ended,
+            step=slots.step + slots.active * (2 if self._drafts_apart else 1),
+            cache=Cache(slots.cache.length + gained, cache.layers),
+        )
+        if self._joint:
+            return after._replace(canvas=self._next_draft(slots.canvas, agreed, expected))
+        if self._drafts_apart:
+            draft = jax.lax.cond(
+                after.active.any(), lambda: self._draft(params, after), lambda: after.canvas
+            )
+            return after._replace(canvas=draft)
+        return after
 
-        def placed(new: Array, old: Array) -> Array:
-            moved = jnp.take_along_axis(new, offsets, 1, mode="clip")
-            return jnp.where((offsets >= 0) & real, moved, old)
-
-        answer, probs = placed(expected, slots.answer), placed(prob, slots.seen.probs[..., 0])
-        stopped = (real & jnp.isin(answer, jnp.array(self.stop_tokens, jnp.int32))).any(1)
-        layers = slots.cache.layers._replace(layers=cache.layers)
+    def _obey(self, params: Params, slots: Slots, orders: Orders) -> Slots:
+        """A guide may take tokens back, replace the last one, and change the draft."""
+        active = slots.active & ~orders.drop
+        if not (guidance := orders.guidance):
+            return slots._replace(active=active)
+        guided = guidance.guided
+        written = jnp.where(guided, guidance.written, slots.written)
+        is_last = guided[:, None] & (jnp.arange(slots.answer.shape[1]) == written[:, None] - 1)
         return slots._replace(
-            active=slots.active & ~stopped & ~real[:, -1],
-            step=slots.step + slots.active * (2 if separate_draft else 1),
-            canvas=self._next_draft(slots, agreed, expected, prob) if self._joint else slots.canvas,
-            answer=answer,
-            cache=Cache(slots.cache.length + gained, layers),
-            memory=written + gained,
-            seen=slots.seen._replace(tokens=answer[..., None], probs=probs[..., None]),
+            active=active | guided,
+            canvas=jnp.where(guided[:, None], guidance.canvas[:, 1:], slots.canvas),
+            answer=jnp.where(is_last, guidance.canvas[:, :1], slots.answer),
+            written=written,
+            cache=slots.cache._replace(length=slots.cache.length + written - slots.written),
         )
 
-    def _draft(
-        self, params: Params, slots: Slots, cache: Cache, first: Int[Array, "slots 1"]
-    ) -> Int[Array, "slots canvas"]:
-        """Drafts a canvas in one denoiser pass. The canvas starts with the answer's last token."""
-        backbone: Backbone = self.backbone
+    def _predict(
+        self, params: Params, slots: Slots, hidden: Hidden, first: Lengths, allowed: Allowed | None
+    ) -> Choice:
+        """A token's random numbers depend only on its place in the answer, and so not on drafts."""
+
+        def greedy() -> Choice:
+            return Choice(*likeliest(self._readout(params), hidden, slots.active))
+
+        return self._choose(params, slots, hidden, first, allowed, greedy)
+
+    def _draft(self, params: Params, slots: Slots) -> Int[Array, "slots canvas-1"]:
+        """Drafts in one denoiser pass, on a canvas that starts with the answer's last token."""
         noise = jax.vmap(self._noise)(jax.vmap(jax.random.fold_in)(slots.key, slots.step))
-        canvas = noise.at[:, :1].set(first)
-        hidden = backbone.denoise(params, canvas, cache, backbone.start(*canvas.shape)).hidden
-        return likeliest(self.reader.readout(params), hidden, slots.active)[0].at[:, :1].set(first)
+        canvas = noise.at[:, :1].set(_last_token(slots))
+        state = self.backbone.start(*canvas.shape)
+        hidden = self.backbone.denoise(params, canvas, live_cache(slots), state).hidden
+        return self._predict(params, slots, hidden[:, 1:], slots.written, None).token
 
     def _next_draft(
-        self,
-        slots: Slots,
-        agreed: Int[Array, "slots"],
-        expected: Int[Array, "slots canvas"],
-        prob: Float[Array, "slots canvas"],
+        self, draft: Int[Array, "slots canvas-1"], agreed: Int[Array, "slots"], expected: Choice
     ) -> Int[Array, "slots canvas-1"]:
         """Drafts from the predictions at the masks, unless they followed a rejected token."""
-        masks = self._masks(len(agreed))
+        masks = self._blanks(len(agreed))
         places = agreed[:, None] + 1 + jnp.arange(masks.shape[1])
-        chance = jnp.take_along_axis(prob, places, 1, mode="fill", fill_value=0).cumprod(1)
-        all_agreed = agreed == (slots.canvas != masks).sum(1)
+        chance = jnp.take_along_axis(expected.prob, places, 1, mode="fill", fill_value=0).cumprod(1)
+        all_agreed = agreed == (draft != masks).sum(1)
         kept = all_agreed[:, None] & (chance > cast(Speculative, self.sampler).threshold)
-        return jnp.where(kept, jnp.take_along_axis(expected, places, 1, mode="clip"), masks)
+        return jnp.where(kept, jnp.take_along_axis(expected.token, places, 1, mode="clip"), masks)
 
-    def _masks(self, slots: int) -> Int[Array, "slots canvas-1"]:
-        mask = cast(Any, self.backbone).mask_token
-        return jnp.full((slots, self.canvas_size - 1), mask, jnp.int32)
+    def _blanks(self, slots: int) -> Int[Array, "slots positions-1"]:
+        return jnp.full((slots, self.positions - 1), self.blank, jnp.int32)
+
+
+def _last_token(slots: Slots) -> Int[Array, "slots 1"]:
+    return jnp.take_along_axis(slots.answer, slots.written[:, None] - 1, 1, mode="clip")
+
+
+def _appended(slots: Slots, new: Choice, count: Lengths) -> Slots:
+    """Adds the first `count` of each slot's new tokens to its answer."""
+    offsets = jnp.arange(slots.answer.shape[1]) - slots.written[:, None]
+
+    def placed(new: Array, old: Array) -> Array:
+        moved = jnp.take_along_axis(new, offsets, 1, mode="clip")
+        return jnp.where((offsets >= 0) & (offsets < count[:, None]), moved, old)
+
+    answer, probs = placed(new.token, slots.answer), placed(new.prob, slots.seen.probs[..., 0])
+    seen = slots.seen._replace(tokens=answer[..., None], probs=probs[..., None])
+    return slots._replace(answer=answer, written=slots.written + count, seen=seen)

@@ -1,116 +1,156 @@
-"""Compiles a decoder's functions ahead of time, for every shape that a request can need."""
+"""A decoder's functions as programs, each for the shapes that it is run on."""
 
 import functools
-import types
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..backbone import Cache, Params
+from ...common.phases import Phase
+from ..backbone import Cache, Params, widened
 from ..sharding import Arrangement
+from . import messages
 from .programs import Executor, Program, Specialization, prepare, require
-from .slots import Decoder, Reader, Slots
-
-_LONG_TAILED = 256  # With a budget of fewer passes, shrinking saves less than it takes to compile.
+from .slots import Decoder, Reader
+from .state import Slots
 
 
 class Programs:
-    """The uncompiled programs. Each attribute is the `Decoder` or `Reader` method of that name.
+    """Most methods return the uncompiled `Decoder` or `Reader` method of the same name.
 
-    `prefill` and `extend` map each input length to a program. `narrower` maps each smaller batch
-    size to a pair: the `narrow` that shrinks the batch to that size, and the `run` for that size.
+    A `size` is a number of prompt tokens, and a `width` is a number of slots.
 
     Args:
       weights: the weights' shapes, which `placement.for_sampling` returns with the `arrangement`.
-      buckets: the lengths that prompts are padded to, in ascending order.
-      chunk: if given, prompts are encoded in chunks of this length instead.
-      shared_prefix: the length of a prefix that is encoded once. Prompts extend a copy of it.
+      longest: the longest prompt.
+      padded: the most entries that encoding a prompt writes, padding included.
     """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        weights: Params,
-        arrangement: Arrangement,
-        slots: int,
-        buckets: Sequence[int],
-        chunk: int | None = None,
-        shared_prefix: int = 0,
+        self, decoder: Decoder, weights: Params, arrangement: Arrangement, longest: int, padded: int
     ) -> None:
-        longest, canvas = buckets[-1], decoder.canvas_size
-        # A last chunk is written whole, padding included.
-        capacity = -(-longest // chunk) * chunk if chunk else longest
-        capacity += decoder.room
-        dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
+        self._decoder, self._weights, self._arrangement = decoder, weights, arrangement
+        self._longest, self._padded = longest, padded
+        self._dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
+        self._opening = self._like(messages.blank_opening(decoder, longest))
 
-        def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
-            return _placed(arrangement, jax.ShapeDtypeStruct(shape, dtype), PartitionSpec())
-
-        def build(
-            method: str,
-            fixed: tuple,
-            shapes: tuple,
-            out: Any,
-            donate: int | None = None,
-            slots: int = slots,
-        ) -> Program:
-            leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, out))
-            reading = method in ("prefill", "extend")
-            function = _jitted(
-                decoder.reader if reading else decoder, method, fixed, tuple(leaves), tree, donate
-            )
-            batch, bucket = shapes[1].shape if reading else (slots, longest)
-            specialization = Specialization(batch, bucket, canvas, dtype, repr(decoder.sampler))
-            return Program(function, shapes, repr(decoder.backbone), specialization, arrangement)
+        def one_slot(params: Params, cache: Cache, opening: Any) -> Slots:
+            slot = decoder.fresh(params, cache, opening)
+            return slot._replace(cache=widened(slot.cache, max(padded, longest + decoder.room)))
 
         # Only the backbone and the sampler know the shapes of their cache, state and memory.
-        first = [shared_prefix] if shared_prefix else [chunk] if chunk else buckets
-        prompts = {size: (weights, array(1, size), array(1)) for size in first}
         with arrangement.tracing():
-            one = jax.eval_shape(
-                functools.partial(decoder.reader.prefill, capacity), *prompts[max(prompts)]
-            )
-            cache = _cache_shapes(arrangement, one)
-            request = (cache, array(1, longest), array(1, 2, dtype=np.uint32))
-            state = _slot_shapes(arrangement, jax.eval_shape(decoder.fresh, *request), slots)
-        leaves, tree = jax.tree.flatten(state)
-        rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+            prefill = functools.partial(decoder.reader.prefill, padded)
+            cache = jax.eval_shape(prefill, weights, self._array(1, longest), self._array(1))
+            self._cache = _cache_shapes(arrangement, cache)
+            self._slot = jax.eval_shape(one_slot, weights, self._cache, self._opening)
 
-        self.prefill = {
-            size: build("prefill", (capacity,), shapes, cache) for size, shapes in prompts.items()
-        }
-        # A cache is extended by the rest of a prompt, and by finished canvases.
-        rests = [size - shared_prefix for size in buckets] if shared_prefix else [chunk]
-        between = decoder.commits > 1 and not decoder.turns
-        self.extend = {
-            size: build("extend", (), (weights, array(1, size), array(1), cache), cache, donate=3)
-            for size in filter(None, {*rests, canvas if between else None})
-        }
-        self.idle = build("idle", (slots, tree, rows), (), state)
-        self.insert = build("insert", (), (state, array(), *request), state, donate=0)
-        self.extract = build("extract", (), (state, array()), cache) if between else None
-        turning = (weights, state, array(slots, dtype=bool), array(slots, 2, dtype=np.uint32))
-        status = (state, array())
-        self.turn = build("turn", (), turning, status, donate=1) if decoder.turns else None
-        self.run = build("run", (), (weights, state, array()), status, donate=1)
+    def slots(self, width: int) -> Slots:
+        """The shapes of the slots, sharded over the mesh axes that do not shard the weights."""
+        spec = self._arrangement.examples(width)
+        slots = jax.tree.map(lambda x: x.update(shape=(width, *x.shape[1:])), self._slot)
+        slots = jax.tree.map(lambda x: _placed(self._arrangement, x, spec), slots)
+        return slots._replace(cache=_cache_shapes(self._arrangement, slots.cache))
 
-        self.narrower: dict[int, tuple[Program, Program]] = {}
-        tailed = getattr(decoder.sampler, "steps", 0) > _LONG_TAILED and decoder.commits == 1
-        # On several devices the slots run in parallel, so idle ones cost little time.
-        while tailed and arrangement.mesh.size == 1 and (slots := slots // 4):
-            wide, state = state, _slot_shapes(arrangement, state, slots)
-            self.narrower[slots] = (
-                build("narrow", (), (wide, array(slots)), state, slots=slots),
-                build("run", (), (weights, state, array()), (state, array()), 1, slots),
-            )
+    def prefill(self, size: int) -> Program:
+        function = _method(self._decoder.reader, "prefill", self._padded)
+        shapes = (self._weights, self._array(1, size), self._array(1))
+        return self._build(function, shapes, self._cache, size=size)
 
-    def executors(self) -> types.SimpleNamespace:
-        """Compiles them all. The result has the same attributes, with an `Executor` for each."""
-        ready = jax.tree.map(lambda each: Executor(require(prepare(each)), each), vars(self))
-        return types.SimpleNamespace(**ready)
+    def extend(self, size: int) -> Program:
+        shapes = (self._weights, self._array(1, size), self._array(1), self._cache)
+        return self._build(
+            _method(self._decoder.reader, "extend"), shapes, self._cache, 3, size=size
+        )
+
+    def empty_cache(self) -> Program:
+        return self._zeros(self._cache)
+
+    def copy_cache(self) -> Program:
+        return self._build(_copied, (self._cache,), self._cache)
+
+    def idle(self, width: int) -> Program:
+        return self._zeros(self.slots(width))
+
+    def resize(self, width: int, new: int) -> Program:
+        shapes = (self.slots(width), self._array(new), self._array())
+        return self._build(_resized, shapes, self.slots(new), width=new)
+
+    def insert(self, width: int) -> Program:
+        return self._on_slots("insert", width, self._array(), self._cache, self._opening)
+
+    def advance(self, width: int) -> Program:
+        return self._on_slots("advance", width, self._array(), self._opening.key)
+
+    def turn(self, width: int) -> Program:
+        return self._on_slots("turn", width, self.orders(width))
+
+    def run(self, width: int) -> Program:
+        return self._on_slots("run", width, self.orders(width), self._array())
+
+    def orders(self, width: int) -> Any:
+        return self._like(messages.blank_orders(self._decoder, width))
+
+    def _on_slots(self, method: str, width: int, *others: Any) -> Program:
+        slots, function = self.slots(width), _method(self._decoder, method)
+        shapes = (self._weights, slots, *others)
+        return self._build(function, shapes, (slots, self._array()), 1, width=width)
+
+    def _zeros(self, shapes: Any) -> Program:
+        leaves, tree = jax.tree.flatten(shapes)
+        return self._build(_zeros_of(tree, *((x.shape, x.dtype) for x in leaves)), (), shapes)
+
+    def _build(
+        self,
+        function: Callable[..., Any],
+        shapes: tuple,
+        out: Any,
+        donate: int | None = None,
+        *,
+        width: int = 1,
+        size: int | None = None,
+    ) -> Program:
+        decoder = self._decoder
+        leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, out))
+        specialization = Specialization(
+            width, size or self._longest, decoder.canvas_size, self._dtype, repr(decoder.sampler)
+        )
+        jitted = _jitted(function, tuple(leaves), tree, donate)
+        return Program(jitted, shapes, repr(decoder.backbone), specialization, self._arrangement)
+
+    def _array(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return self._like(jax.ShapeDtypeStruct(shape, np.int32))
+
+    def _like(self, arrays: Any) -> Any:
+        """What comes from the host is whole on every device."""
+        return jax.tree.map(lambda x: _placed(self._arrangement, x, PartitionSpec()), arrays)
+
+
+class Executors:
+    """`executors("run", 4)` is `programs.run(4)`, compiled at its first use.
+
+    Attributes:
+      seconds: how long all of that has taken.
+    """
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs, self._ready, self.seconds = programs, dict[tuple, Executor](), 0.0
+
+    def __call__(self, name: str, *sizes: int) -> Executor:
+        if not self.has(name, *sizes):
+            began = time.perf_counter()
+            with Phase("compiling the sampler"):
+                program = getattr(self._programs, name)(*sizes)
+                self._ready[name, *sizes] = Executor(require(prepare(program)), program)
+            self.seconds += time.perf_counter() - began
+        return self._ready[name, *sizes]
+
+    def has(self, name: str, *sizes: int) -> bool:
+        return (name, *sizes) in self._ready
 
 
 def _placed(arrangement: Arrangement, x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
@@ -128,17 +168,28 @@ def _cache_shapes(arrangement: Arrangement, cache: Cache) -> Cache:
     return jax.tree.map(placed, cache)
 
 
-def _slot_shapes(arrangement: Arrangement, one: Slots, count: int) -> Slots:
-    """Shards `count` slots over the mesh axes that do not shard the weights."""
-    slots = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
-    slots = jax.tree.map(lambda x: _placed(arrangement, x, arrangement.examples(count)), slots)
-    return slots._replace(cache=_cache_shapes(arrangement, slots.cache))
+@functools.lru_cache(maxsize=256)
+def _method(owner: Decoder | Reader, name: str, *fixed: Any) -> Callable[..., Any]:
+    """Equal owners give the same function, which `_jitted` then knows."""
+    return functools.partial(getattr(owner, name), *fixed)
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(
-    owner: Decoder | Reader, method: str, fixed: tuple, out: tuple, tree: Any, donate: int | None
-) -> Any:
+def _zeros_of(tree: Any, *leaves: tuple[tuple[int, ...], Any]) -> Callable[[], Any]:
+    return lambda: tree.unflatten([jnp.zeros(shape, dtype) for shape, dtype in leaves])
+
+
+def _copied(cache: Cache) -> Cache:
+    return jax.tree.map(jnp.copy, cache)
+
+
+def _resized(slots: Slots, kept: jax.Array, count: jax.Array) -> Slots:
+    """Returns the `kept` rows. All but the first `count` of them are idle."""
+    slots = jax.tree.map(lambda x: x[kept], slots)
+    return slots._replace(active=slots.active & (jnp.arange(len(kept)) < count))
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(function: Callable[..., Any], out: tuple, tree: Any, donate: int | None) -> Any:
     """Engines share jitted functions, so JAX compiles what they have in common only once."""
-    function = functools.partial(getattr(owner, method), *fixed)
     return jax.jit(function, out_shardings=tree.unflatten(out), donate_argnums=donate)

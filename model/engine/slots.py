@@ -1,15 +1,17 @@
 """The device side of sampling: a batch of slots, each denoising its own canvas at its own step."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, cast
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ...common.errors import UserError
-from ...common.shapes import Bool, Float, Int, Key
-from ..arrays import Lengths, Tokens
+from ...common.shapes import Bool, Int, Key
+from ..arrays import CanvasHidden, Lengths, Tokens
 from ..backbone import (
     IDLE,
     UNKNOWN,
@@ -17,47 +19,19 @@ from ..backbone import (
     Cache,
     Denoised,
     Params,
-    State,
     by_row,
     known_tokens,
     pin,
     widened,
 )
 from ..noise import Noise, alphabet_size
+from ..ops.draw import EVERY, Choice, draw
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
+from .state import OWN_TEMPERATURE, Allowed, Opening, Orders, Seeds, Seen, Settings, Slots, Status
 
-type Seeds = Int[Array, "slots 2"]  # See `Slots.key`.
-type Status = Int[Array, "slots 2+canvas"]  # See `Decoder.run`.
-
-
-class Seen(NamedTuple):
-    """What the model believed in the last pass. Only a trace reads it."""
-
-    tokens: Int[Array, "slots canvas ranks"]
-    probs: Float[Array, "slots canvas ranks"]
-    doubt: Float[Array, "slots"]
-
-    @classmethod
-    def nothing(cls, *shape: int) -> "Seen":
-        no_doubt = jnp.full(shape[0], -jnp.inf, jnp.float32)
-        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), no_doubt)
-
-
-class Slots(NamedTuple):
-    """Every array has the slot as its first axis."""
-
-    active: Bool[Array, "slots"]  # Whether the canvas is still being denoised.
-    step: Int[Array, "slots"]
-    key: Int[Array, "slots 2"]  # Raw key data, which the host can make without the device.
-    known: Int[Array, "slots canvas"]  # See `known_tokens`.
-    canvas: Int[Array, "slots canvas"]  # The input to the next pass.
-    answer: Int[Array, "slots canvas"]  # What would be committed now.
-    cache: Cache
-    state: State  # The backbone's.
-    memory: Any  # The sampler's.
-    seen: Seen
+type Stepped = tuple[Slots, Int[Array, "slots fields"]]  # With their packed `Status`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +39,6 @@ class Reader:
     """The encoder's programs, for a batch of one. No sampler affects them, so all share them."""
 
     backbone: Backbone
-    answer_tokens: tuple[int, ...] | None
 
     def prefill(self, capacity: int, params: Params, tokens: Tokens, count: Lengths) -> Cache:
         """Encodes a prompt into a new cache with room for `capacity` tokens."""
@@ -74,12 +47,6 @@ class Reader:
     def extend(self, params: Params, tokens: Tokens, count: Lengths, cache: Cache) -> Cache:
         return self.backbone.encode(params, tokens, count, cache)[1]
 
-    def readout(self, params: Params) -> Readout:
-        readout = self.backbone.readout(params)
-        if self.answer_tokens and not self.backbone.layout:
-            return readout.only(self.answer_tokens)
-        return readout
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoder:
@@ -87,8 +54,10 @@ class Decoder:
 
     Attributes:
       stop_tokens: an answer ends before the first of these.
-      max_tokens: cuts an answer before the end of its last canvas. A stop token counts.
+      max_tokens: the most that a request may ask for, if that is less than the canvases hold. A
+        stop token counts.
       answer_tokens: if given, logits are computed for these tokens alone.
+      steerable: whether requests may have a temperature or a guide. It enlarges the programs.
     """
 
     token_by_token: ClassVar[bool] = False  # Whether the prompt's pass gives a first token.
@@ -100,6 +69,7 @@ class Decoder:
     max_tokens: int | None = None
     stop_tokens: tuple[int, ...] = ()
     answer_tokens: tuple[int, ...] | None = None
+    steerable: bool = False
 
     def __post_init__(self) -> None:
         if self.sampler.masking not in (None, self.noise.visible):
@@ -112,115 +82,145 @@ class Decoder:
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.backbone, self.answer_tokens)
+        return Reader(self.backbone)
 
     @property
     def answer_limit(self) -> int:
         return self.max_tokens or self.num_canvases * self.canvas_size
 
-    @property
+    @functools.cached_property
     def mask_token(self) -> int:
         """The mask's id. It has a meaning only under masking noise."""
         return int(self._noise(jax.random.key(0))[0])
 
     @property
-    def commits(self) -> int:
-        """The most pieces in which the host collects one answer."""
-        return self.num_canvases
+    def guidable(self) -> bool:
+        """A guide needs the whole vocabulary, and a canvas that the prompt does not fill."""
+        return self.steerable and not self.backbone.layout and not self.answer_tokens
+
+    @property
+    def positions(self) -> int:
+        """How many tokens a pass predicts for each slot."""
+        return self.canvas_size
 
     @property
     def turns(self) -> bool:
-        """Whether `turn` takes the place of the encoder's pass between two canvases."""
-        return self.commits > 1 and getattr(self.backbone, "joint_passes", False)
+        """Whether `turn` encodes a finished canvas."""
+        return self.num_canvases > 1 and self._has_joint_passes
+
+    @property
+    def advances(self) -> bool:
+        """Whether `advance` does."""
+        return self.num_canvases > 1 and not self._has_joint_passes
 
     @property
     def room(self) -> int:
         """The cache space needed after the prompt. `turn` needs room for one more canvas."""
         return (self.num_canvases - 1 + self.turns) * self.canvas_size
 
-    def fresh(self, cache: Cache, prompt: Int[Array, "slots prompt"], seeds: Seeds) -> Slots:
+    def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
         """Returns slots at the start of a canvas."""
-        known = known_tokens(self.backbone.layout, prompt, self.canvas_size)
-        canvas = pin(jax.vmap(self._noise)(seeds), known)
+        known = known_tokens(self.backbone.layout, opening.prompt, self.canvas_size)
+        canvas = pin(jax.vmap(self._noise)(opening.key), known)
         state = self.backbone.start(len(canvas), self.canvas_size)
         return Slots(
             active=jnp.ones(len(canvas), bool),
             step=jnp.zeros(len(canvas), jnp.int32),
-            key=seeds,
+            key=opening.key,
+            settings=opening.settings,
             known=known,
             canvas=canvas,
             answer=canvas,
+            written=jnp.full(len(canvas), self.canvas_size, jnp.int32),
             cache=cache,
             state=state,
             memory=jax.vmap(self.sampler.start)(canvas, state),
             seen=Seen.nothing(*canvas.shape, self.sampler.ranks),
         )
 
-    def idle(self, count: int, tree: Any, rows: tuple[tuple[tuple[int, ...], Any], ...]) -> Slots:
-        """Returns `count` empty slots, given their treedef and each leaf's row shape and dtype."""
-        return tree.unflatten([jnp.zeros((count, *shape), dtype) for shape, dtype in rows])
-
     def insert(
-        self,
-        slots: Slots,
-        index: Int[Array, ""],
-        cache: Cache,
-        prompt: Int[Array, "1 prompt"],
-        seeds: Seeds,
-    ) -> Slots:
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index, 0),
-            slots,
-            self.fresh(cache, prompt, seeds),
+        self, params: Params, slots: Slots, index: Int[Array, ""], cache: Cache, opening: Opening
+    ) -> Stepped:
+        """Begins an answer in a slot. Past the end of `cache`, the slot keeps stale entries."""
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
+        after = jax.tree.map(write, slots, self.fresh(params, cache, opening))
+        return after, Status.packed(after)
+
+    def advance(self, params: Params, slots: Slots, index: Int[Array, ""], key: Seeds) -> Stepped:
+        """Has the encoder read a slot's finished canvas, and begins the next one."""
+        one = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots)
+        cache = self.reader.extend(params, one.answer, one.written, one.cache)
+        return self.insert(params, slots, index, cache, _next_opening(one.settings, key))
+
+    def turn(self, params: Params, slots: Slots, orders: Orders) -> Stepped:
+        """Runs one pass in which the turning slots encode a finished canvas and begin the next.
+
+        The other slots take an ordinary step, so all share one read of the weights.
+        """
+        finished, key = slots.answer, jnp.where(orders.turning[:, None], orders.key, slots.key)
+        slots = self._obey(params, self._begin(params, slots, orders.turning, key), orders)
+        denoised, cache = cast(Any, self.backbone).denoise_next(
+            params,
+            finished,
+            orders.turning * self.canvas_size,
+            slots.canvas,
+            live_cache(slots),
+            **self._look_ahead(slots),
         )
+        after = self._move(params, slots._replace(cache=cache), denoised, _allowed(orders))
+        return after, Status.packed(after)
 
-    def extract(self, slots: Slots, index: Int[Array, ""]) -> Cache:
-        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots.cache)
-
-    def narrow(self, slots: Slots, kept: Int[Array, "fewer"]) -> Slots:
-        return jax.tree.map(lambda x: x[kept], slots)
-
-    def turn(
-        self, params: Params, slots: Slots, turning: Bool[Array, "slots"], seeds: Seeds
-    ) -> tuple[Slots, Status]:
-        """Runs one pass in which the `turning` slots encode a finished canvas and begin the next.
-
-        The other slots take an ordinary step, so all share one read of the weights. See `run`.
-        """
-        finished, cache, backbone = slots.answer, slots.cache, cast(Any, self.backbone)
-        bare = slots._replace(cache=Cache(cache.length, ()))  # `where` would copy the layers.
-        fresh = self.fresh(bare.cache, finished[:, :0], seeds)  # Only a layout reads the prompt.
-        slots = by_row(turning, fresh, bare)
-        cache = cache._replace(length=jnp.where(slots.active, cache.length, IDLE))
-        count = turning * self.canvas_size
-        denoised, cache = backbone.denoise_next(params, finished, count, slots.canvas, cache)
-        after = self._move(params, slots._replace(cache=cache), denoised)
-        return after, _status(after)
-
-    def run(self, params: Params, slots: Slots, limit: Int[Array, ""]) -> tuple[Slots, Status]:
-        """Denoises until a slot finishes its canvas, for at most `limit` passes.
-
-        It also returns each slot's active flag, step count and answer. They form one array, so that
-        the host needs only one transfer.
-        """
+    def run(self, params: Params, slots: Slots, orders: Orders, limit: Int[Array, ""]) -> Stepped:
+        """Denoises until a slot finishes its canvas, for at most `limit` passes."""
+        slots = self._obey(params, slots, orders)
 
         def unfinished(carry: tuple[Int[Array, ""], Slots]) -> Bool[Array, ""]:
             return (carry[0] < limit) & (carry[1].active == slots.active).all()
 
-        def advance(carry: tuple[Int[Array, ""], Slots]) -> tuple[Int[Array, ""], Slots]:
-            return carry[0] + 1, self.step(params, carry[1])
+        def once_more(carry: tuple[Int[Array, ""], Slots]) -> tuple[Int[Array, ""], Slots]:
+            return carry[0] + 1, self.step(params, carry[1], _allowed(orders))
 
-        after = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), slots))[1]
-        return after, _status(after)
+        after = jax.lax.while_loop(unfinished, once_more, (jnp.int32(0), slots))[1]
+        return after, Status.packed(after)
 
-    def step(self, params: Params, slots: Slots) -> Slots:
+    def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
         """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
-        cache = slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
-        denoised = self.backbone.denoise(params, slots.canvas, cache, slots.state)
-        return self._move(params, slots, denoised)
+        inputs = params, slots.canvas, live_cache(slots), slots.state
+        denoised = cast(Any, self.backbone).denoise(*inputs, **self._look_ahead(slots))
+        return self._move(params, slots, denoised, allowed)
 
-    def _move(self, params: Params, slots: Slots, denoised: Denoised) -> Slots:
-        readout = self.reader.readout(params)
+    @property
+    def _has_joint_passes(self) -> bool:
+        return getattr(self.backbone, "joint_passes", False)
+
+    def _obey(self, params: Params, slots: Slots, orders: Orders) -> Slots:
+        slots = slots._replace(active=slots.active & ~orders.drop)
+        if not (guidance := orders.guidance):
+            return slots
+        slots = self._begin(params, slots, guidance.guided & guidance.restart, slots.key)
+        guided = guidance.guided[:, None]
+        return slots._replace(
+            known=jnp.where(guided, guidance.known, slots.known),
+            canvas=jnp.where(guided, pin(slots.canvas, guidance.canvas), slots.canvas),
+        )
+
+    def _begin(self, params: Params, slots: Slots, rows: Bool[Array, "slots"], key: Seeds) -> Slots:
+        """Puts some slots at the start of a canvas."""
+        bare = slots._replace(cache=Cache(slots.cache.length, ()))  # `where` would copy the layers.
+        fresh = self.fresh(params, bare.cache, _next_opening(slots.settings, key))
+        return by_row(rows, fresh, bare)._replace(cache=slots.cache)
+
+    def _look_ahead(self, slots: Slots) -> dict[str, Bool[Array, "slots"]]:
+        """An adapted decoder must be told of the rows that have fixed text after a mask."""
+        if not (self.guidable and self._has_joint_passes):
+            return {}
+        after_a_mask = jnp.cumsum(slots.canvas == cast(Any, self.backbone).mask_token, 1) > 0
+        return {"look_ahead": (after_a_mask & (slots.known != UNKNOWN)).any(1)}
+
+    def _move(
+        self, params: Params, slots: Slots, denoised: Denoised, allowed: Allowed | None
+    ) -> Slots:
+        readout = self._readout(params)
         # Each slot gets three keys per pass: for the model's sample, fresh noise and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
             slots.key, slots.step
@@ -230,6 +230,9 @@ class Decoder:
         belief = summarize(
             readout, denoised.hidden, temperature, keys[:, 0], ranks, slots.active, greedy=greedy
         )
+        drawn = None
+        if self.steerable:
+            belief, drawn = self._steered(params, slots, denoised.hidden, belief, allowed)
         view = View(
             step=slots.step,
             canvas=slots.canvas,
@@ -240,7 +243,10 @@ class Decoder:
             noise=jax.vmap(self._noise)(keys[:, 1]),
             alphabet=jnp.full_like(slots.step, alphabet_size(self.backbone)),
             key=keys[:, 2],
-            stop_tokens=tuple(jnp.full_like(slots.step, token) for token in self.stop_tokens),
+            stop_tokens=tuple(
+                jnp.where(slots.settings.stops, x, UNKNOWN) for x in self.stop_tokens
+            ),
+            drawn=drawn,
         )
         move = jax.vmap(self.sampler.move)(view, slots.memory)
         return slots._replace(
@@ -257,12 +263,80 @@ class Decoder:
             ),
         )
 
+    def _steered(
+        self,
+        params: Params,
+        slots: Slots,
+        hidden: CanvasHidden,
+        belief: Belief,
+        allowed: Allowed | None,
+    ) -> tuple[Belief, Choice]:
+        """Returns the belief with the tokens that the requests ask for, and their choice."""
+        likeliest = Choice(belief.top_tokens[..., 0], belief.top_probs[..., 0])
+        # A masked position keeps its random numbers. With new ones in every pass, a sampler that
+        # waits for a likely draw would in effect lower the temperature.
+        first = jnp.zeros_like(slots.step) if self.noise.visible else slots.step * self.canvas_size
+        token, prob = self._choose(params, slots, hidden, first, allowed, lambda: likeliest)
+        limited = _is_limited(allowed, token.shape)
+        asked = limited | (slots.settings.temperature != OWN_TEMPERATURE)[:, None]
+        belief = belief._replace(
+            sample=jnp.where(asked, token, belief.sample),
+            top_tokens=belief.top_tokens.at[..., 0].set(jnp.where(limited, token, likeliest.token)),
+        )
+        return belief, Choice(pin(token, slots.known), jnp.where(slots.known == UNKNOWN, prob, 1))
+
+    def _choose(
+        self,
+        params: Params,
+        slots: Slots,
+        hidden: CanvasHidden,
+        first: Int[Array, "slots"],
+        allowed: Allowed | None,
+        likeliest: Callable[[], Choice],
+    ) -> Choice:
+        """Draws as the requests ask. The positions' random numbers are numbered from `first`."""
+        if not self.steerable:
+            return likeliest()
+        temperature, top_p = slots.settings[:2]
+
+        def keys(key: Key[Array, ""], first: Int[Array, ""]) -> Key[Array, "positions"]:
+            numbered = functools.partial(jax.random.fold_in, jax.random.fold_in(key, 0))
+            return jax.vmap(numbered)(first + jnp.arange(hidden.shape[1]))
+
+        def drawn() -> Choice:
+            own = jax.vmap(keys)(slots.key, first)
+            return draw(
+                self._readout(params), hidden, temperature * slots.active, top_p, own, allowed
+            )
+
+        needed = (temperature > 0) | _is_limited(allowed, hidden.shape[:2]).any(1)
+        return jax.lax.cond((needed & slots.active).any(), drawn, likeliest)
+
+    def _readout(self, params: Params) -> Readout:
+        readout = self.backbone.readout(params)
+        if self.answer_tokens and not self.backbone.layout:
+            return readout.only(self.answer_tokens)
+        return readout
+
     def _noise(self, key: Key[Array, ""]) -> Int[Array, "canvas"]:
         return self.noise.sample(key, (self.canvas_size,), self.backbone)
 
 
-def _status(slots: Slots) -> Status:
-    return jnp.column_stack([slots.active, slots.step, slots.answer])
+def _next_opening(settings: Settings, key: Seeds) -> Opening:
+    """Only a layout reads the prompt, and it has no second canvas."""
+    return Opening(jnp.zeros((len(key), 0), jnp.int32), key, settings, None)
+
+
+def live_cache(slots: Slots) -> Cache:
+    return slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
+
+
+def _allowed(orders: Orders) -> Allowed | None:
+    return orders.guidance.allowed if orders.guidance else None
+
+
+def _is_limited(allowed: Allowed | None, shape: tuple[int, ...]) -> Bool[Array, "slots positions"]:
+    return jnp.zeros(shape, bool) if allowed is None else (allowed != jnp.uint32(EVERY)).any(-1)
 
 
 def _certain_where_known(belief: Belief, known: Int[Array, "slots canvas"]) -> Belief:

@@ -1,12 +1,14 @@
 """What each pass did to one canvas, worked out on the host from a slot's arrays."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ...common.shapes import Float, Int
 from ..backbone import UNKNOWN
-from .slots import Decoder, Slots
+from .slots import Decoder
+from .state import Slots
 
 _HIDDEN = -1
 
@@ -30,7 +32,7 @@ class Pass(NamedTuple):
 def written(decoder: Decoder, slot: Slots) -> Int[np.ndarray, "positions"]:
     """Returns the tokens on the canvas after a pass, with `_HIDDEN` where there is noise."""
     if decoder.token_by_token:
-        return np.asarray(slot.answer[: slot.memory])
+        return np.asarray(slot.answer[: slot.written])
     if not slot.active:
         return np.asarray(slot.answer)
     if decoder.noise.visible:
@@ -45,7 +47,7 @@ def describe(
 ) -> tuple[Int[np.ndarray, "positions"], list[str], Float[np.ndarray, "positions"]]:
     """Returns tokens, states and confidences, given what was `written` before and after a pass."""
     size, hidden = len(after), after == _HIDDEN
-    before = np.pad(before, (0, size - len(before)), constant_values=_HIDDEN)
+    before = np.r_[before, np.full(size, _HIDDEN)][:size]
     ranked, probs = slot.seen.tokens[:size], slot.seen.probs[:size]
     tokens = np.where(hidden, ranked[:, 0], after)
     cases = {
@@ -59,3 +61,9 @@ def describe(
     matches = ranked == tokens[:, None]
     confidence = probs[np.arange(size), matches.argmax(1)]
     return tokens, states, np.where(matches.any(1), confidence, np.nan)
+
+
+def doubt_of(slot: Slots) -> float | None:
+    """Returns the sigmoid of the slot's doubt, in a form that cannot overflow."""
+    logit = float(slot.seen.doubt)
+    return None if logit == -math.inf else (1 + math.tanh(logit / 2)) / 2

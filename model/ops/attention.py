@@ -3,17 +3,18 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.shapes import Bool, Float
+from ...common.shapes import Bool, Float, Int
 from ..chips import Kind
 from ..sharding import current
 
 _MASKED = -1e30
+_LONG, _BLOCK = 512, 128  # A CPU reads a cache that is longer than the first in blocks.
 
 type Queries = Float[Array, "batch queries heads size"]  # The result has this shape too.
 
@@ -29,6 +30,11 @@ class Keys(NamedTuple):
 
 def attend(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Attends with one softmax over all runs. The caller must already have scaled the queries."""
+    devices = current()
+    if devices.sampling and devices.kind is Kind.CPU and not devices.plain:
+        long = [run for run in runs if run.k.shape[1] > _LONG and run.mask is not None]
+        if len(long) == 1 and all(run.bias is None for run in runs):
+            return attend_in_blocks(q, long[0], [run for run in runs if run is not long[0]])
     return kernel_for(q, runs)(q, runs)
 
 
@@ -51,7 +57,30 @@ def kernel_for(q: Queries, runs: Sequence[Keys]) -> Callable[[Queries, Sequence[
     return attend_plain
 
 
+class _Sums(NamedTuple):
+    """A softmax that is not yet normalised. Its weights are `exp(score - top)`."""
+
+    top: Float[Array, "batch kv_heads rows 1"]
+    total: Float[Array, "batch kv_heads rows 1"]
+    mixed: Float[Array, "batch kv_heads rows size"]
+
+    def joined(self, other: "_Sums") -> "_Sums":
+        top = jnp.maximum(self.top, other.top)
+        own, others = jnp.exp(self.top - top), jnp.exp(other.top - top)
+        total = own * self.total + others * other.total
+        return _Sums(top, total, own * self.mixed + others * other.mixed)
+
+    def result(self, q: Queries) -> Queries:
+        batch, queries, _, size = q.shape
+        by_head = jnp.divide(self.mixed, self.total).reshape(batch, -1, queries, size)
+        return by_head.swapaxes(1, 2).astype(q.dtype)
+
+
 def attend_plain(q: Queries, runs: Sequence[Keys], keys_first: bool = False) -> Queries:
+    return _sums(q, runs, keys_first).result(q)
+
+
+def _sums(q: Queries, runs: Sequence[Keys], keys_first: bool) -> _Sums:
     (batch, queries, _, size), kv_heads = q.shape, runs[0].k.shape[2]
     # The heads that share a key head become more rows of one matrix, which a CPU multiplies faster.
     rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
@@ -73,12 +102,30 @@ def attend_plain(q: Queries, runs: Sequence[Keys], keys_first: bool = False) -> 
     # them would copy the cache at every pass.
     top = functools.reduce(jnp.maximum, [s.max(-1, keepdims=True) for s in scores])
     weights = [jnp.exp(s - jax.lax.stop_gradient(top)) for s in scores]
-    mixed = sum(
+    mixed: Any = sum(
         einsum("bkqs,bskh->bkqh", w.astype(q.dtype), run.v)
         for w, run in zip(weights, runs, strict=True)
     )
-    total = sum(w.sum(-1, keepdims=True) for w in weights)
-    return jnp.divide(mixed, total).reshape(batch, -1, queries, size).swapaxes(1, 2).astype(q.dtype)
+    total: Any = sum(w.sum(-1, keepdims=True) for w in weights)
+    return _Sums(top, total, mixed)
+
+
+def attend_in_blocks(q: Queries, cache: Keys, others: Sequence[Keys]) -> Queries:
+    """Reads a cache only as far as any query sees it, so that unused room costs no time.
+
+    The loop's length depends on the mask, and so this has no gradient.
+    """
+    mask, capacity = cast(Array, cache.mask), cache.k.shape[1]
+    used = jnp.where(mask.any((0, 1)), jnp.arange(1, capacity + 1), 0).max()
+
+    def read(index: Int[Array, ""], sums: _Sums) -> _Sums:
+        start = jnp.minimum(index * _BLOCK, capacity - _BLOCK)  # The last may overlap another.
+        part = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_BLOCK)
+        unread = start + jnp.arange(_BLOCK) >= index * _BLOCK
+        block = Keys(part(cache.k, axis=1), part(cache.v, axis=1), part(mask, axis=2) & unread)
+        return sums.joined(_sums(q, [block], False))
+
+    return jax.lax.fori_loop(0, -(-used // _BLOCK), read, _sums(q, others, False)).result(q)
 
 
 def attend_as_one_head(

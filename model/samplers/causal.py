@@ -1,13 +1,16 @@
-"""Samplers whose output is the causal encoder's greedy text. `engine/causal_slots.py` runs them."""
+"""Samplers whose output is the causal encoder's own text. `engine/causal_slots.py` runs them."""
 
 import dataclasses
+from typing import ClassVar
 
 from ...common.ranges import Share, check_fields
 
 
 @dataclasses.dataclass(frozen=True)
 class Autoregressive:
-    """Greedy decoding: each pass appends the encoder's likeliest token."""
+    """Each pass appends the encoder's likeliest token, or a draw at the request's temperature."""
+
+    steerable: ClassVar[bool] = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Speculative(Autoregressive):
     The denoiser drafts a canvas, and the encoder keeps the longest prefix that it agrees with. An
     adapted decoder verifies one draft and makes the next in a single pass: the masks after the
     draft predict the next one. Other models need one pass to draft and one to verify.
+
+    At a temperature this is rejection sampling. The encoder draws each token as `Autoregressive`
+    would, with random numbers that belong to its position, and a draft stands only where it equals
+    that draw. Drafts are drawn with the same numbers, so that the two often agree.
 
     Attributes:
       threshold: an adapted decoder extends its draft while the product of the tokens' probabilities

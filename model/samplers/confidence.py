@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.ranges import Count, Share
-from ...common.shapes import Int
+from ...common.shapes import Bool, Int
 from .sampler import Move, Sampler, View
 
 
@@ -16,6 +16,7 @@ class Confidence(Sampler):
     """Reveals every masked position whose likeliest token has a probability above a threshold.
 
     Each pass reveals at least one position. A canvas is done when no mask precedes a stop token.
+    At a request's temperature, each position's token is a draw, and not the likeliest.
 
     Attributes:
       threshold: the probability to exceed. A lower one takes fewer passes, and makes more mistakes.
@@ -31,13 +32,14 @@ class Confidence(Sampler):
     ranks: ClassVar[int] = 1
     masking: ClassVar[bool | None] = True
     greedy: ClassVar[bool] = True
+    steerable: ClassVar[bool] = True
     threshold: Share = 0.9
     from_the_left: bool = True
     trial: Share | None = None
     steps: Count = 256
 
     def move(self, view: View, memory: tuple) -> Move:
-        best, probability = view.belief.top_tokens[:, 0], view.belief.top_probs[:, 0]
+        best, probability = view.choice
         wanted = view.masked & ~view.after_stop(view.canvas)
         one = wanted if self.from_the_left else jnp.where(wanted, probability, -1)
         chosen = jnp.arange(len(best)) == one.argmax()
@@ -52,16 +54,21 @@ class Confidence(Sampler):
 
 def _with_trials(view: View, canvas: Int[Array, "canvas"], least: float) -> Int[Array, "canvas"]:
     """Reveals tokens on trial. It leaves a mask after them, so that another pass checks them."""
-    best, probability = view.belief.top_tokens[:, 0], view.belief.top_probs[:, 0]
+    best, probability = view.choice
     unsure = view._replace(canvas=canvas).masked & ~view.after_stop(canvas)
     stays = (jnp.cumsum(unsure) == unsure.sum()) | jnp.isin(best, jnp.asarray(view.stop_tokens))
-    chance = jnp.where(unsure, probability * ~stays, 1).cumprod()
+    chance = jnp.where(unsure, probability * (~stays & _is_checked(view)), 1).cumprod()
     return jnp.where(unsure & (chance > least), best, canvas)
 
 
 def _revised(view: View, canvas: Int[Array, "canvas"]) -> Int[Array, "canvas"]:
     """Returns `canvas`, or rolls back to the first rejected token before the first mask."""
-    best = view.belief.top_tokens[:, 0]
-    wrong = (jnp.cumsum(view.masked) == 0) & view.free & (best != view.canvas)
+    best = view.choice.token
+    wrong = (jnp.cumsum(view.masked) == 0) & _is_checked(view) & (best != view.canvas)
     revised = jnp.where(jnp.cumsum(wrong) > wrong, view.noise, jnp.where(wrong, best, view.canvas))
     return jnp.where(wrong.any(), revised, canvas)
+
+
+def _is_checked(view: View) -> Bool[Array, "canvas"]:
+    """A check is causal. It would undo what a token has learnt from fixed text after it."""
+    return jnp.cumsum(~view.free[::-1])[::-1] == 0

@@ -24,6 +24,7 @@ class DDIM(Sampler):
 
     ranks: ClassVar[int] = 1
     masking: ClassVar[bool | None] = False
+    steerable: ClassVar[bool] = True
     steps: Count = 32
     temperature: Positive = 0.7
     stop_entropy: NonNegative | None = None

@@ -25,6 +25,7 @@ class EntropyBound(Sampler):
 
     ranks: ClassVar[int] = 1
     masking: ClassVar[bool | None] = None
+    steerable: ClassVar[bool] = True
     steps: Count = 48
     bound: NonNegative = 0.1
     first_temperature: Positive = 0.8

@@ -23,6 +23,7 @@ class Margin(Sampler):
 
     ranks: ClassVar[int] = 2
     masking: ClassVar[bool | None] = True
+    steerable: ClassVar[bool] = True
     steps: Count = 64
     sure: NonNegative = 0.995
     temperature: NonNegative = 0.0
@@ -39,7 +40,7 @@ class Margin(Sampler):
         ahead = (gap > gap[:, None]) | ((gap == gap[:, None]) & (places < places[:, None]))
         quota = -(-masked.sum() // jnp.maximum(self.steps - view.step, 1))
         revealed = masked & ((ahead.sum(1) < quota) | (first > self.sure))
-        best = view.belief.sample if self.temperature else view.belief.top_tokens[:, 0]
+        best = view.belief.sample if self.temperature else view.choice.token
         canvas = jnp.where(revealed, best, view.canvas)
         answer = jnp.where(masked, best, view.canvas)
         return Move(canvas, answer, (revealed == masked).all(), memory, view.state)

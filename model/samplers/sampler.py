@@ -8,6 +8,7 @@ from jax import Array
 from ...common.ranges import check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import State
+from ..ops.draw import Choice
 from ..ops.softmax import Belief
 
 
@@ -24,6 +25,12 @@ class View(NamedTuple):
     alphabet: Int[Array, ""]  # How many tokens uniform noise draws from.
     key: Key[Array, ""]
     stop_tokens: Any = ()
+    drawn: Choice | None = None  # See `choice`.
+
+    @property
+    def choice(self) -> Choice:
+        """The likeliest tokens, or what the request's temperature, top-p and schema give."""
+        return self.drawn or Choice(self.belief.top_tokens[:, 0], self.belief.top_probs[:, 0])
 
     @property
     def masked(self) -> Bool[Array, "canvas"]:
@@ -53,6 +60,8 @@ class Sampler(Protocol):
     """Whether it needs masking noise (True), uniform noise (False), or takes either."""
     greedy: ClassVar[bool] = False
     """A promise not to read `belief.sample`."""
+    steerable: ClassVar[bool] = False
+    """A promise to write only `view.choice` or `belief.sample`, which a request can then steer."""
 
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 

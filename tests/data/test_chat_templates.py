@@ -16,7 +16,9 @@ from diffcanvas.data.conversations import Turn
 from diffcanvas.data.tokenizing import chat
 from diffcanvas.data.tokenizing.replies import Replies
 from diffcanvas.data.tokenizing.template import Prompt, Template
-from diffcanvas.model.engine.engine import Completion
+from diffcanvas.model.engine.job import Job
+from diffcanvas.model.engine.requests import Request
+from diffcanvas.model.engine.state import Status
 
 CONTROLS = {
     **{"<pad>": 0, "<eos>": 1, "<bos>": 2, "<unk>": 3, "<mask>": 4, "<|tool_response>": 50},
@@ -250,8 +252,8 @@ def test_an_answer_after_an_empty_thought_scores_as_itself(folder, tokenizer, st
     evaluator = trainer_of("--cfg=text", *flags).evals["entropy_bound"]
     canvas = tokenizer.encode(f"<|channel>thought\n<channel|>Paris{stop}more")
     assert canvas[:4] == [100, 45518, 107, 101]
-    done = Completion(0, 0.0)
-    done.add(canvas, evaluator.decoder())
+    job = Job(0, Request([]), evaluator.decoder())
+    done = job.read(Status(active=False, step=1, answer=canvas, canvas=canvas)).completion
     assert done.stopped
     scores = evaluator.judge(evaluator.ds.request(examples(["Capital?"], ["Paris"])), [done])
     assert scores.metrics["exact_match"] == 1

@@ -15,10 +15,12 @@ from diffcanvas import model  # noqa: E402
 from diffcanvas.common.trees import flatten, nest  # noqa: E402
 from diffcanvas.model import lora, sharding  # noqa: E402
 from diffcanvas.model.engine.costs import collective_bytes  # noqa: E402
-from diffcanvas.model.engine.engine import Engine  # noqa: E402
+from diffcanvas.model.engine.driver import Driver  # noqa: E402
+from diffcanvas.model.engine.requests import Request  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.ops.projection import quantize, size_in_bytes  # noqa: E402
 from diffcanvas.model.ops.softmax import summarize  # noqa: E402
+from diffcanvas.model.placement import place  # noqa: E402
 
 # As in the 26B model, eight devices can share out the local layers' key heads and not the global.
 # The vocabulary is no whole number of the readout's pieces, on one device or on eight.
@@ -107,8 +109,8 @@ def distances(ours, expected):
     }
 
 
-def answers(engine):
-    return [done.tokens for done in engine.generate(list(PROMPT[:3]))]
+def answers(driver):
+    return [done.tokens for done in driver.generate(list(map(Request, PROMPT[:3])))]
 
 
 def compare(case, plain):
@@ -116,25 +118,28 @@ def compare(case, plain):
     mesh, form = model.Mesh(**case["mesh"]), case.get("form", "plain")
     params = weights(form)
     split = as_in_training(params, mesh)
-    engine = Engine(DECODER, split, slots=mesh.data * 2, buckets=[12], mesh=mesh)
+    driver = Driver.ready(DECODER, split, slots=mesh.data * 2, buckets=[12], mesh=mesh)
+    placed = place(split, driver.engine.weights)
     if form not in plain:
         plain[form] = (
             jax.jit(one_pass)(params),
-            answers(Engine(DECODER, params, slots=1, buckets=[12])),
+            answers(Driver.ready(DECODER, params, slots=1, buckets=[12])),
         )
     with mesh.in_sampling().tracing():
-        errors = distances(jax.jit(one_pass)(engine.params), plain[form][0])
+        errors = distances(jax.jit(one_pass)(placed), plain[form][0])
     if case.get("train"):
         if "gradients" not in plain:
             plain["gradients"] = jax.jit(loss_and_gradients)(params)
         with sharding.for_training().tracing():
             errors |= distances(jax.jit(loss_and_gradients)(split), plain["gradients"])
-    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(engine.params))
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(placed))
     return {
         "errors": errors,
-        "same_answers": answers(engine) == plain[form][1],
+        "same_answers": answers(driver) == plain[form][1],
         "share_held": held / size_in_bytes(params),
-        "share_moved": collective_bytes(engine.programs.run.program.compiled.as_text())
+        "share_moved": collective_bytes(
+            driver.engine._executors("run", mesh.data * 2).program.compiled.as_text()
+        )
         / size_in_bytes(params),
     }
 

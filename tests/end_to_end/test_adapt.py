@@ -21,6 +21,7 @@ from helpers import (
     read_curves,
     result_file,
     run,
+    sampled,
     small_config,
     tokens,
     trainer_of,
@@ -37,7 +38,6 @@ from diffcanvas.data.batching.canvases import rounded_up
 from diffcanvas.data.text import Orders
 from diffcanvas.model import lora
 from diffcanvas.model.engine.causal_slots import CausalDecoder
-from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.ops.projection import project
 from diffcanvas.model.samplers import Belief, View
@@ -254,7 +254,7 @@ def test_a_canvas_s_first_pass_also_encodes_the_one_before():
         np.put_along_axis(texts, ends[:, None] + np.arange(4), best, 1)
     sizes = {"canvas_size": 4, "num_canvases": 3}
     decoder = Decoder(backbone=base.backbone, noise=OBJECTIVE.noise, sampler=sampler, **sizes)
-    done = Engine(decoder, base.params, slots=2, buckets=[8]).generate(prompts)
+    done = sampled(decoder, base.params, prompts, slots=2, buckets=[8])
     for answer, text, prompt in zip(done, texts, prompts, strict=True):
         assert (answer.tokens, answer.passes) == (text[len(prompt) :][:12].tolist(), 3)
 
@@ -288,7 +288,7 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
 @pytest.mark.parametrize(
     ("name", "sampler", "noise", "options"),
     [
-        ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"prefill_chunk": 4}),
+        ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"buckets": [4], "longest": 8}),
         ("qwen2", model.Speculative(), model.UniformNoise(), {}),  # Drafts need their own pass.
         ("gemma4_text", model.Speculative(threshold=0), OBJECTIVE.noise, {}),
         pytest.param(
@@ -321,7 +321,7 @@ def test_the_causal_rules_and_diffusion_of_one_token_a_pass_give_the_greedy_text
         num_canvases=3,
         stop_tokens=(stop,),
     )
-    done = Engine(decoder, base.params, slots=3, buckets=[8], **options).generate(prompts)
+    done = sampled(decoder, base.params, prompts, slots=3, **options)
     assert [answer.tokens for answer in done] == expected
     assert all(0 < answer.first_canvas <= answer.end for answer in done)
 

@@ -11,7 +11,7 @@ from reports import Page
 
 from diffcanvas.data.countdown import Countdown
 from diffcanvas.data.sudoku import Sudoku
-from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.driver import Driver
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_max_tokens_sets_the_longest_answer(trained, capsys, sampler, limit):
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(trained, tmp_path, monkeypatch):
-    stream, asked = Engine.stream, []
+    stream, asked = Driver.stream, []
 
     def interrupted(self, prompts, **options):
         asked.append(len(prompts))
@@ -76,7 +76,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(trained, tmp_path, m
             raise KeyboardInterrupt
 
     run("eval", *trained[1], f"--out={tmp_path}/whole")
-    monkeypatch.setattr(Engine, "stream", interrupted)
+    monkeypatch.setattr(Driver, "stream", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run("eval", *trained[1], f"--out={tmp_path}/parts")
     run("eval", *trained[1], f"--out={tmp_path}/parts")

@@ -15,7 +15,8 @@ from diffcanvas import model
 from diffcanvas.data import Task, countdown, sudoku
 from diffcanvas.evaluation import tracing
 from diffcanvas.model.engine.causal_slots import CausalDecoder
-from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.driver import Driver
+from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.training.cfg import shorthand
 
@@ -152,8 +153,11 @@ def test_a_trace_tells_how_the_engine_s_answer_came_about(sampler):
     decoder = (CausalDecoder if causal else Decoder)(
         backbone=base.backbone, noise=noise, sampler=sampler, canvas_size=4, num_canvases=2
     )
-    engine = Engine(decoder, base.params, slots=1, buckets=[8])
-    (done,), passes = engine.generate([prompt], seed=3), engine.trace(prompt, seed=3)
+    driver, request = (
+        Driver.ready(decoder, base.params, slots=1, buckets=[8]),
+        Request(prompt, seed=3),
+    )
+    (done,), passes = driver.generate([request]), driver.trace(request)
     assert (passes[-1].answer, passes[-1].step) == (done.tokens, done.steps)
 
     canvases = {}  # Played back from the states alone.

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import TINY, collate, puzzles, read_curves, run, small_config
+from helpers import TINY, collate, puzzles, read_curves, run, sampled, small_config
 
 from diffcanvas import model
 from diffcanvas.data import load_tokenizer, sudoku
 from diffcanvas.model.engine.causal_slots import CausalDecoder
-from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
 
 KEY, CELLS = jax.random.key(0), load_tokenizer("cells")
@@ -96,7 +95,7 @@ def test_a_sampler_fills_the_canvas_and_keeps_what_a_layout_gives_away(kind, bac
         canvas_size=81,
         answer_tokens=digits,
     )
-    (done,) = Engine(decoder, params_of(backbone), slots=1, buckets=[82]).generate(PROMPTS[:1])
+    (done,) = sampled(decoder, params_of(backbone), PROMPTS[:1], slots=1, buckets=[82])
     assert (len(done.tokens), done.steps) == (81, 3)
     assert set(done.tokens) <= set(digits)
     clues = np.isin(PROMPTS[0][1:], digits)

@@ -5,14 +5,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import small_config, tokens
+from helpers import compilations, small_config, tokens
+from hypothesis import given
+from hypothesis import strategies as st
 
 from diffcanvas import model
-from diffcanvas.common.errors import UserError
 from diffcanvas.evaluation.sweep import Sweep
 from diffcanvas.evaluation.throughput import Limits
 from diffcanvas.model.engine import programs
-from diffcanvas.model.engine.engine import Engine, _Batch
+from diffcanvas.model.engine.driver import Driver
+from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.prefill import Prefill
+from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.engine.slots import Decoder
 
 BACKBONE = model.Gemma(config=small_config(attention_types="L"))
@@ -24,13 +28,22 @@ DECODER = Decoder(
     num_canvases=3,
     stop_tokens=(1, 6, 7, 8, 9),
 )
-PROMPTS = [tokens(i, 2 + i) for i in range(11)]
+REQUESTS = [Request(np.r_[5, 6, 7, tokens(i, i)][i % 2 :]) for i in range(10)]
 
 
 @functools.cache
-def engine(slots, decoder=DECODER, **options):
-    params = jax.jit(BACKBONE.init)(jax.random.key(0))
-    return Engine(decoder, params, slots=slots, buckets=[12] if slots == 1 else [6, 12], **options)
+def weights(seed=0):
+    return jax.jit(BACKBONE.init)(jax.random.key(seed))
+
+
+@functools.cache
+def driver(slots, decoder=DECODER, **options):
+    options = {"buckets": [12] if slots == 1 else [6, 12]} | options
+    return Driver(Engine(decoder, weights(), slots=slots, **options), weights())
+
+
+def in_pieces():
+    return driver(4, buckets=(4,), longest=12, shared_prefix=(5, 6, 7))
 
 
 def answers(done):
@@ -38,44 +51,107 @@ def answers(done):
 
 
 def test_an_answer_does_not_depend_on_its_slot_its_neighbours_or_the_prefill():
-    alone = answers(engine(1).generate(PROMPTS))
+    alone = answers(driver(1).generate(REQUESTS))
     assert len({steps for _, steps in alone}) > 1
-    assert answers(engine(4).generate(PROMPTS)) == alone
-    assert answers(engine(4).generate(PROMPTS[::-1]))[::-1] == alone
-    assert answers(engine(4).generate(PROMPTS, reuse_slots=False)) == alone
-    assert answers(engine(4, prefill_chunk=5).generate(PROMPTS)) == alone
-    assert answers(engine(4).generate(PROMPTS, seed=1)) != alone
+    assert answers(driver(4).generate(REQUESTS)) == alone
+    assert answers(driver(4).generate(REQUESTS[::-1]))[::-1] == alone
+    assert answers(in_pieces().generate(REQUESTS)) == alone
+    assert answers(driver(4).generate([dataclasses.replace(r, seed=1) for r in REQUESTS])) != alone
 
 
-def test_nothing_compiles_while_requests_run():
-    ready, events = engine(4, prefill_chunk=5), []
-
-    def listen(event, seconds, **_):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        ready.generate(PROMPTS, arrivals=np.linspace(0, 0.01, 11))
+def test_nothing_compiles_once_it_is_prepared():
+    in_pieces().engine.prepare()
+    with compilations() as events:
+        in_pieces().generate(REQUESTS, arrivals=np.linspace(0, 0.01, 10))
         assert events == []
         jax.jit(lambda x: x + 1)(1)
         assert events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_the_weights_are_an_argument_even_for_a_cached_prefix():
+    other = answers(Driver(driver(1).engine, weights(1)).generate(REQUESTS))
+    assert other != answers(in_pieces().generate(REQUESTS))
+    assert other == answers(Driver(in_pieces().engine, weights(1)).generate(REQUESTS))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["submit", "submit", "cancel", "step"]), st.integers(0, 9)))
+)
+def test_requests_may_come_and_go_at_any_time_and_tokens_only_grow(actions):
+    engine, expected = in_pieces().engine, [d.tokens for d in driver(1).generate(REQUESTS)]
+    engine.prepare()
+    asked, seen = {}, {}
+
+    def step(passes):
+        for done, is_last, *_ in engine.step(weights(), passes):
+            assert done.tokens[: len(before := seen.get(done.index, []))] == before
+            seen[done.index] = done.tokens
+            assert done.index in asked
+            if is_last:
+                assert done.tokens == expected[asked.pop(done.index)]
+
+    for action, number in actions:
+        if action == "submit":
+            asked[engine.submit(REQUESTS[number])] = number
+        elif action == "cancel":
+            engine.cancel(ticket := [*asked, -1][number % (len(asked) + 1)])
+            asked.pop(ticket, None)
+        else:
+            for _ in range(number):
+                step(1 + number % 3)
+        assert engine.load == len(asked)
+    while engine.load:
+        step(9)
+    assert not asked
+
+
+def test_a_limit_and_a_stop_condition_end_an_answer_and_ignore_eos_does_not():
+    whole = driver(1).generate([dataclasses.replace(r, ignore_eos=True) for r in REQUESTS])
+    assert {len(done.tokens) for done in whole} == {12}
+    short = [{"max_tokens": 5}, {"ends": lambda tokens: len(tokens) > 5}]
+    asked = [dataclasses.replace(REQUESTS[0], ignore_eos=True, **each) for each in short]
+    found = [(done.tokens, done.stopped) for done in driver(1).generate(asked)]
+    assert found == [(whole[0].tokens[:5], False), (whole[0].tokens[:6], True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting(model.Sampler):
+    """Takes a random number of passes, and its answer depends on every one."""
+
+    ranks, masking, steps = 1, None, 3000
+
+    def start(self, canvas, state):
+        return canvas
+
+    def move(self, view, memory):
+        answer = (memory + view.belief.sample) % 40
+        return model.Move(answer, answer, jax.random.uniform(view.key) < 2e-3, answer, view.state)
+
+
+def test_the_batch_shrinks_around_the_last_requests_and_their_answers_stay_the_same():
+    decoder = dataclasses.replace(DECODER, sampler=Waiting(), num_canvases=1)
+    shrinking, fixed = (driver(4, decoder, buckets=(12,), widths=x) for x in (None, ()))
+    assert answers(shrinking.generate(REQUESTS[:6])) == answers(fixed.generate(REQUESTS[:6]))
+    assert (shrinking.engine._width, fixed.engine._width) == (1, 4)
+
+
+@given(st.sets(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 100))
+def test_the_pieces_of_a_prompt_hold_it_and_fit_the_cache(buckets, length):
+    prefill = Prefill(buckets, 100, ())
+    pieces = prefill._pieces(np.arange(length))
+    assert np.hstack([row[0, : count[0]] for row, count in pieces]).tolist() == list(range(length))
+    assert {row.shape[1] for row, _ in pieces} <= buckets
+    assert sum(row.shape[1] for row, _ in pieces) <= prefill.padded
 
 
 def test_answer_tokens_limit_what_is_written():
     decoder = dataclasses.replace(DECODER, num_canvases=1, answer_tokens=(20, 21))
-    assert {t for d in engine(1, decoder).generate(PROMPTS) for t in d.tokens} == {20, 21}
+    assert {t for d in driver(1, decoder).generate(REQUESTS) for t in d.tokens} == {20, 21}
 
 
 def test_a_sampler_for_the_other_noise_is_refused():
     with pytest.raises(ValueError, match=r"Margin.*UniformNoise"):
         dataclasses.replace(DECODER, sampler=model.Margin())
-
-
-def test_a_bucket_shorter_than_the_shared_prefix_is_refused():
-    with pytest.raises(UserError, match=r"bucket of 6 tokens.*shared prefix, which has 7"):
-        engine(4, shared_prefix=(2,) * 7)
 
 
 class PassClock:
@@ -92,19 +168,21 @@ class PassClock:
 
 @pytest.fixture
 def on_a_fake_clock(monkeypatch):
-    clock, denoise = PassClock(), _Batch.denoise
+    clock, denoise = PassClock(), Engine._denoise
 
-    def one_timed_pass(batch, passes):
+    def one_timed_pass(engine, passes):
         clock.sleep(0.1)
-        return denoise(batch, 1)
+        return denoise(engine, 1)
 
-    monkeypatch.setattr(_Batch, "denoise", one_timed_pass)
-    return engine(1, dataclasses.replace(DECODER, num_canvases=2, stop_tokens=())), clock
+    ticking = driver(1, dataclasses.replace(DECODER, num_canvases=2, stop_tokens=()))
+    ticking.engine.prepare()
+    monkeypatch.setattr(Engine, "_denoise", one_timed_pass)
+    return ticking, clock
 
 
 def test_time_in_the_queue_counts(on_a_fake_clock):
     ticking, clock = on_a_fake_clock
-    done = ticking.generate(PROMPTS[:3], arrivals=[0.0, 0.1, 2.0], clock=clock)
+    done = ticking.generate(REQUESTS[:3], arrivals=[0.0, 0.1, 2.0], clock=clock)
     times = [(d.arrival, d.first_canvas, d.end) for d in done]
     np.testing.assert_allclose(times, [(0, 0.3, 0.6), (0.1, 0.9, 1.2), (2.0, 2.3, 2.6)])
 
@@ -113,7 +191,7 @@ def test_a_sweep_point_equals_a_hand_calculation(on_a_fake_clock):
     ticking, clock = on_a_fake_clock
     sweep = Sweep(concurrency=[1], requests=4, limits=Limits(ttft_ms=301, time_per_token_ms=76))
     point = sweep.measure(
-        ticking, PROMPTS, lambda picks, done: [True, False, False, False], clock=clock
+        ticking, REQUESTS, lambda picks, done: [True, False, False, False], 1, clock=clock
     )
     # Each of the four requests makes 8 tokens in 6 passes, with its first canvas after 3.
     expected = {

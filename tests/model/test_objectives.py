@@ -3,14 +3,13 @@ import numpy as np
 import optax
 import plain
 import pytest
-from helpers import collate, examples, small_config, tokens, write_pairs
+from helpers import collate, examples, sampled, small_config, tokens, write_pairs
 
 from diffcanvas import model
 from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import CanvasDataset, load_tokenizer
 from diffcanvas.data.tokenizing.admission import Admission
 from diffcanvas.data.tokenizing.chat import gemma_turns
-from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer import repeats
 
@@ -187,6 +186,6 @@ def test_a_tiny_model_learns_a_task_of_two_canvases_and_generates_it(noise, samp
             num_canvases=2,
             stop_tokens=(1,),
         )
-        done = Engine(decoder, params, slots=3, buckets=[4]).generate(prompts)
+        done = sampled(decoder, params, prompts, slots=3, buckets=[4])
         assert [d.tokens for d in done] == [answer.tolist() for answer in answers]
         assert [d.canvases for d in done] == [1 + (len(answer) >= 4) for answer in answers]

@@ -12,8 +12,6 @@ from helpers import DECODERS, REFERENCE, collate, small_config, tokens
 from diffcanvas import model
 from diffcanvas.data import sudoku
 from diffcanvas.model import lora
-from diffcanvas.model.engine.engine import Engine, _Batch
-from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer.positions import AxesByHead
 
 KEY = jax.random.key(0)
@@ -129,36 +127,3 @@ def test_a_spoiled_canvas_has_one_wrong_token_which_the_model_learns_to_mend():
     scored, carry = step(KEY, carry)
     assert scored.all()
     assert carry["ended"].all()
-
-
-@dataclasses.dataclass(frozen=True)
-class Waiting(model.Sampler):
-    """Takes a random number of passes, and its answer depends on every one."""
-
-    ranks, masking, steps = 1, None, 300
-
-    def start(self, canvas, state):
-        return canvas
-
-    def move(self, view, memory):
-        answer = (memory + view.belief.sample) % 40
-        return model.Move(answer, answer, jax.random.uniform(view.key) < 0.1, answer, view.state)
-
-
-def test_the_batch_shrinks_around_the_last_requests_and_their_answers_stay_the_same(monkeypatch):
-    decoder = Decoder(backbone=PLAIN, noise=model.MaskingNoise(), sampler=Waiting(), canvas_size=4)
-    engine = Engine(decoder, params_of(PLAIN), slots=4, buckets=[6])
-    prompts, found = [tokens(i, 2 + i % 4) for i in range(7)], {}
-    seen, collect = [], _Batch.collect
-
-    def recording(batch, status):
-        seen.append(status)
-        return collect(batch, status)
-
-    monkeypatch.setattr(_Batch, "collect", recording)
-    for reuse in (True, False):
-        seen.clear()
-        done = engine.generate(prompts, reuse_slots=reuse)
-        found[reuse] = [(d.tokens, d.steps) for d in done], set(map(len, seen))
-    assert found[True][0] == found[False][0]
-    assert (found[True][1], found[False][1]) == ({4, 1}, {4})

@@ -83,11 +83,11 @@ def sampling(recipe: Recipe, slots: int | None, devices: Sequence[Any]) -> Sampl
     arrangement, weights = for_sampling(decoder.backbone, weights, recipe.mesh)
     weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)
     longest, slots = evaluator.ds.admission.prompt_limit, slots or evaluator.ds.batch_size
-    programs = Programs(decoder, weights, arrangement, slots, [longest])
+    programs = Programs(decoder, weights, arrangement, longest, longest)
     # The slots stay in memory while another prompt is encoded.
-    prefill = Compiled.of(programs.prefill[longest]).total_bytes
-    prefill += bytes_per_device(programs.run.shapes[1])
-    return Sampling(slots, Compiled.of(programs.run), prefill, bytes_per_device(originals))
+    prefill = Compiled.of(programs.prefill(longest)).total_bytes
+    prefill += bytes_per_device(programs.slots(slots))
+    return Sampling(slots, Compiled.of(programs.run(slots)), prefill, bytes_per_device(originals))
 
 
 def bytes_per_device(shapes: Any) -> int:

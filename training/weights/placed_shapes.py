@@ -29,7 +29,7 @@ class WeightShapes:
     @functools.cached_property
     def trained(self) -> Params:
         if not (lora := self.model.lora):
-            return jax.tree.map(lambda x: x.update(dtype=jnp.float32), self._backbone)
+            return jax.tree.map(lambda x: x.update(dtype=jnp.float32), self.stored)
         return self._like_params(functools.partial(lora.init, self.model.backbone))
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class WeightShapes:
         """The `frozen` collection, if there is one. `sharding.collections` may place it."""
         if not (lora := self.model.lora):
             return {}
-        base = self.as_collection(FROZEN, self._backbone)
+        base = self.as_collection(FROZEN, self.stored)
         return {FROZEN: in_8_bits(base) if lora.base_dtype else base}
 
     def as_collection(self, name: str, shapes: Any) -> Any:
@@ -56,7 +56,8 @@ class WeightShapes:
         return jax.jit(lambda: init(jax.random.key(seed)), out_shardings=shardings(self.trained))()
 
     @functools.cached_property
-    def _backbone(self) -> Params:
+    def stored(self) -> Params:
+        """The backbone's weights, in the types that a pretrained checkpoint has them in."""
         backbone, pretrained = self.model.backbone, self.model.pretrained
         shapes = self._like_params(backbone.init)
         shapes = flatten(pretrained.describe(shapes) if pretrained else shapes)

@@ -12,7 +12,7 @@ from ....common.errors import UserError
 from ....common.shapes import Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
-from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, Tokens
+from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, RowMask, Tokens
 from ...backbone import Cache, Denoised, Params, State
 from ...chips import fastest_dtype
 from ...ops.layers import rms_norm
@@ -151,11 +151,19 @@ class Gemma:
         return {"expected": expected, "carried": zeros} if self.recurrence else expected
 
     @jax.named_scope("denoiser")
-    def denoise(self, params: Params, canvas: Canvas, cache: Cache, state: State) -> Denoised:
+    def denoise(
+        self,
+        params: Params,
+        canvas: Canvas,
+        cache: Cache,
+        state: State,
+        look_ahead: RowMask | None = None,
+    ) -> Denoised:
+        """`shifted.arrange` explains `look_ahead`, which only an autoregressive model needs."""
         tokens, row = canvas, None
         if self.config.autoregressive:
             nothing = jnp.asarray(canvas)[:, :0], jnp.zeros_like(cache.length)
-            row = self._shifted(*nothing, canvas, cache)
+            row = self._shifted(*nothing, canvas, cache, look_ahead)
             tokens = row.tokens
         x = self._embed(params, tokens, None)
         if self._self_conditioned:
@@ -172,11 +180,17 @@ class Gemma:
         return denoised._replace(state=state | {"carried": denoised.state})
 
     def denoise_next(
-        self, params: Params, finished: Tokens, count: Lengths, canvas: Canvas, cache: Cache
+        self,
+        params: Params,
+        finished: Tokens,
+        count: Lengths,
+        canvas: Canvas,
+        cache: Cache,
+        look_ahead: RowMask | None = None,
     ) -> tuple[Denoised, Cache]:
         """Encodes `count` tokens of a `finished` canvas and denoises the next one, in one pass."""
         width, start = finished.shape[1], cache.length
-        row = self._shifted(finished, count, canvas, cache)
+        row = self._shifted(finished, count, canvas, cache, look_ahead)
         x = self._embed(params, row.tokens, None)
         hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
         layers = _KVAndTokens(jax.tree.map(lambda x: x[:, :width], found), finished)
@@ -254,13 +268,25 @@ class Gemma:
         return self.self_conditioning and not self.config.autoregressive
 
     def _shifted(
-        self, finished: Tokens, count: Lengths, canvas: Canvas, cache: Cache
+        self,
+        finished: Tokens,
+        count: Lengths,
+        canvas: Canvas,
+        cache: Cache,
+        look_ahead: RowMask | None,
     ) -> shifted.Shifted:
         start, mask = cache.length, self.vocab_size
         end = start[:, None] - 1
         last = jnp.where(end < 0, mask, jnp.take_along_axis(cache.layers.tokens, end, 1))
+        canvases = jnp.asarray(canvas)[:, None]
         return shifted.arrange(
-            finished, jnp.asarray(canvas)[:, None], start=start, count=count, last=last, mask=mask
+            finished,
+            canvases,
+            start=start,
+            count=count,
+            last=last,
+            mask=mask,
+            look_ahead=look_ahead,
         )
 
     def _embed(self, params: Params, tokens: Tokens, start: Lengths | None) -> Hidden:

@@ -86,6 +86,7 @@ def arrange(
     last: Int[Array, "batch 1"],
     mask: int,
     kept: Int[Array, "batch packed"] | None = None,
+    look_ahead: Bool[Array, "batch"] | None = None,
 ) -> Shifted:
     """Lays out one pass, in which each canvas sees the clean text before it and no other canvas.
 
@@ -94,6 +95,7 @@ def arrange(
       count: how many of `clean` precede the first canvas. The rest are the clean canvases.
       last: the last token in the cache, or `mask` if the cache is empty.
       kept: if given, the pass has only these of its places, which leaves out padding.
+      look_ahead: the rows whose first masked token is predicted from the whole canvas too.
     """
     (batch, number, size), width = canvases.shape, clean.shape[1]
     offsets = count[:, None] + size * jnp.arange(number)
@@ -103,7 +105,10 @@ def arrange(
 
     # Without masking noise, no token is known to be clean, so none attends causally.
     masked, places = canvases == mask, jnp.arange(size)
-    causal = masked.any(-1, keepdims=True) & (places <= masked.argmax(-1, keepdims=True))
+    last_causal = masked.argmax(-1, keepdims=True)
+    if look_ahead is not None:
+        last_causal -= look_ahead[:, None, None]
+    causal = masked.any(-1, keepdims=True) & (places <= last_causal)
 
     def joined(of_clean: Any, of_canvases: Any) -> Int[Array, "batch length"]:
         of_canvases = jnp.broadcast_to(of_canvases, canvases.shape).reshape(batch, -1)

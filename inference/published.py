@@ -1,0 +1,193 @@
+"""A model that has no workdir: an export, or any supported checkpoint."""
+
+import functools
+import os
+import re
+from typing import Any
+
+import jax
+from kauldron import konfig
+
+from ..common.errors import CheckpointError
+from ..common.limits import MAX_INPUT_TOKENS
+from ..common.phases import Phase
+from ..common.storage.files import absolute, reach
+from ..common.storage.hub import at_revision, download, is_hub_id
+from ..common.trees import Json, short_hash
+from ..data.tokenizing.built_in import BUILT_IN
+from ..model.backbone import Params
+from ..model.checkpoints import adapter
+from ..model.checkpoints.pretrained import Pretrained, in_8_bits, stored_weights
+from ..model.checkpoints.tensors import as_path, read_json
+from ..training.cfg import references
+from ..training.weights.placed_shapes import WeightShapes
+from ..workdir import record
+from ..workdir.record import Settings
+from . import usage
+
+ADAPTER_SETTINGS = "diffcanvas.json"
+_MARKS = ("config.json", adapter.CONFIG, "_METADATA")  # The last is Orbax's.
+_FAST = {"fuse_lora": True, "cache_opening": True}
+_AUTOREGRESSIVE = {"autoregressive": {"sampler": {"class": "Autoregressive"}, **_FAST}}
+_DIFFUSION = {"entropy_bound": {"sampler": {"class": "EntropyBound"}}}
+# For an adapted decoder whose export names no sampler.
+_ADAPTED = {
+    "diffusion": {"sampler": {"class": "Confidence", "threshold": 0.95, "trial": 0.3}, **_FAST},
+    **_AUTOREGRESSIVE,
+    "speculative": {"sampler": {"class": "Speculative"}, **_FAST},
+}
+_LINKS = {
+    "aux.data": ["train_ds.bagz_path", "eval_ds.bagz_path"],
+    **{
+        f"aux.{name}": [f"train_ds.{name}", f"eval_ds.{name}"]
+        for name in ("tokenizer", "system_prompt", "template_variables")
+    },
+}
+
+
+def is_folder(place: str) -> bool:
+    """Whether a folder holds published weights, and not a run."""
+    folder = reach(place)
+    return any((folder / name).exists() for name in _MARKS) and not (folder / record.NAME).exists()
+
+
+def is_on_hub(place: str) -> bool:
+    """A workdir that is missing is not looked for there."""
+    return is_hub_id(place) and not place.startswith("runs/")
+
+
+class Published:
+    """A folder or a Hub id, with a config that uses it."""
+
+    def __init__(self, source: str) -> None:
+        self.source, self._commit = source, None
+        if is_hub_id(source):
+            self._folder = as_path(download(source, [*_MARKS, ADAPTER_SETTINGS]))
+            self._commit = self._folder.name
+        else:
+            self.source = absolute(source)
+            self._folder = as_path(self.source)
+        self._is_adapter = (self._folder / adapter.CONFIG).exists()
+        fields: Json = {}
+        if self._is_adapter:
+            if not (self._folder / ADAPTER_SETTINGS).exists():
+                raise CheckpointError(
+                    f"{source} is an adapter that diffcanvas did not write. Merge it into its base."
+                )
+            fields = {"diffcanvas": read_json(self._folder / ADAPTER_SETTINGS)}
+        elif (self._folder / "config.json").exists():
+            fields = read_json(self._folder / "config.json")
+        self._canvas = fields.get("canvas_length")
+        self._settings: Json = fields.get("diffcanvas") or {}
+        if not isinstance(self._settings, dict) or not isinstance(self.step, int):
+            raise CheckpointError(f"The diffcanvas settings in {source} are damaged.")
+
+    @property
+    def step(self) -> int:
+        return self._settings.get("step", 0)
+
+    @functools.cached_property
+    def home(self) -> str:
+        """The folder for its results. Other weights under the same name get another."""
+        files = [] if self._commit else sorted(self._folder.glob("*.safetensors"))
+        version = self._commit or [(path.stat().length, path.stat().mtime) for path in files]
+        name = re.sub(r"[^\w.-]", "_", os.path.basename(self.source.rstrip("/")))
+        return f"runs/checkpoints/{name}-{short_hash([self.source, version])}"
+
+    def config(self) -> konfig.ConfigDict:
+        try:
+            return references.from_settings(
+                Settings(config=self._config(), links=_LINKS, derived={})
+            )
+        except (AttributeError, TypeError) as error:
+            raise CheckpointError(f"The settings in {self.source} are damaged ({error}).") from None
+
+    def weights(self, shapes: WeightShapes, base: Pretrained) -> Params:
+        """Loads them in their stored type."""
+        rounded = self._is_adapter and self._settings.get("base_dtype")
+        described = in_8_bits(shapes.stored) if rounded else shapes.stored
+        with Phase("loading the weights", len(stored_weights(described)), "tensors") as phase:
+            params = base.load(described, lambda *_: phase.advance())
+        if self._is_adapter:
+            return adapter.read_adapter(Pretrained(self.source, self._commit), params, base)
+        return params
+
+    def _base(self) -> Json:
+        """Returns the arguments of `Pretrained`."""
+        if not self._is_adapter:
+            return {"source": self.source, "commit": self._commit}
+        fields = read_json(self._folder / adapter.CONFIG)
+        return {
+            "source": str(fields.get("base_model_name_or_path")),
+            "commit": fields.get("revision"),
+        }
+
+    def _config(self) -> Json:
+        base, own = self._base(), usage.as_config(self._settings, self.source)
+        usage.as_config(base, self.source)
+        is_decoder = Pretrained(**base).stated_config.autoregressive
+        canvas = int(own.get("canvas_size") or self._canvas or (8 if is_decoder else 256))
+        usual = (_ADAPTED if own else _AUTOREGRESSIVE) if is_decoder else _DIFFUSION
+        evaluators = own.get("evaluators") or usage.as_config(usual, self.source)
+        noise = own.get("noise") or _call(f"model:{'Masking' if is_decoder else 'Uniform'}Noise")
+        tokenizer = own.get("tokenizer")
+        aux = {
+            "data": None,
+            "tokenizer": tokenizer
+            if tokenizer in BUILT_IN
+            else at_revision(self.source, self._commit),
+            "system_prompt": "",
+            "template_variables": None,
+        }
+        prompt = own.get("prompt") and _call("data.tokenizing.template:Prompt", **own["prompt"])
+        ds = _call(
+            "data:CanvasDataset",
+            bagz_path=None,
+            batch_size=own.get("slots", 16 if is_decoder else 8),
+            prompt_len=own.get("prompt_len", MAX_INPUT_TOKENS),
+            num_canvases=own.get("num_canvases"),
+            canvas_size=canvas,
+            prompt_template=prompt,
+            special_tokens=own.get("special_tokens"),
+            task=own.get("task") or _call("data.text:Text"),
+            **{name: x for name, x in aux.items() if name != "data"},
+        )
+        backbone = _call(
+            "model:Gemma",
+            config=_call("model:pretrained_config", **base),
+            # bfloat16 would be no faster on a CPU, and its rounding often decides between tokens.
+            dtype=own.get("dtype") or ("float32" if jax.default_backend() == "cpu" else "auto"),
+            self_conditioning=own.get("self_conditioning", not is_decoder),
+        )
+        objective = _call("model:Denoising", noise=noise, num_canvases=ds["num_canvases"])
+        text_scorer = {"scorer": _call("evaluation:TextScorer")}
+        return _call(
+            "training:Trainer",
+            workdir=self.home,
+            seed=0,
+            aux=aux,
+            train_ds=ds | {"training": True},
+            eval_ds=ds | {"training": False},
+            model=_call(
+                "training:DiffusionModel",
+                backbone=backbone,
+                objective=objective,
+                pretrained=_call("model:Pretrained", **base),
+            ),
+            evals={
+                name: _call("evaluation:Evaluator", **text_scorer | usage.evaluator_fields(each))
+                for name, each in evaluators.items()
+            },
+            mesh=_call("model:Mesh"),
+            sharding={
+                "__qualname__": "kauldron.kd:sharding.ShardingStrategy",
+                "params": {"__qualname__": "kauldron.kd:sharding.FSDPSharding"},
+            },
+            # Kauldron's trainer runs the evaluators, and cannot be built without these.
+            num_train_steps=0,
+            optimizer={"__qualname__": "optax:identity"},
+        )
+
+
+def _call(target: str, /, **fields: Any) -> Json:
+    return fields | {"__qualname__": f"diffcanvas.{target}"}

@@ -1,0 +1,101 @@
+"""Writes answers in OpenAI's form, whole or as server-sent events."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+
+from ...common.trees import Json
+from ...model.engine.requests import Update
+from ..asking.question import Answer, Question
+from .bodies import Body, ChatBody
+from .errors import ApiError
+
+type Updates = AsyncIterator[tuple[int, Update]]
+
+_NOTHING = Answer("", None, None, 0)
+
+
+class Responder:
+    """Choice `i` is draw `i % n` of question `i // n`."""
+
+    def __init__(self, body: Body, model: str, questions: Sequence[Question]) -> None:
+        self._body, self._questions, self._is_chat = body, questions, isinstance(body, ChatBody)
+        self.requests = [each.asked(draw) for each in questions for draw in range(body.n)]
+        self._tokens = [0] * len(self.requests)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self, updates: Updates) -> Json:
+        choices = {
+            i: self._choice(i, self._read(i, update), "message") async for i, update in updates
+        }
+        return self._head | {
+            "choices": [choices[i] for i in sorted(choices)],
+            "usage": self._usage(),
+        }
+
+    async def events(self, updates: Updates) -> AsyncIterator[str]:
+        """A choice's first event has text, since benchmarks take it for the first token."""
+        options, sent = self._body.stream_options, dict[int, Answer]()
+        try:
+            async for index, update in updates:
+                answer, before = self._read(index, update), sent.get(index, _NOTHING)
+                text = _added(before.text, answer.text, update.is_last)
+                thought = _added(before.thought or "", answer.thought or "", update.is_last)
+                if not (text or thought or update.is_last):
+                    continue
+                choice = self._choice(index, answer._replace(text=text, thought=thought), "delta")
+                if index in sent:
+                    choice.get("delta", {}).pop("role", None)
+                sent[index] = Answer(before.text + text, (before.thought or "") + thought, None, 0)
+                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
+                yield _event(self._head | {"choices": [choice]} | usage)
+        except Exception as error:  # The status has been sent, so the error becomes an event.
+            yield _event(ApiError.of(error).body)
+            return
+        if options.include_usage:
+            yield _event(self._head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _read(self, index: int, update: Update) -> Answer:
+        question = self._questions[index // self._body.n]
+        answer = (question.answer if update.is_last else question.so_far)(update.completion)
+        self._tokens[index] = answer.tokens
+        return answer
+
+    def _choice(self, index: int, answer: Answer, key: str) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": answer.finish_reason}
+        if not self._is_chat:
+            return choice | {"text": answer.text}
+        thought = {"reasoning_content": answer.thought} if answer.thought else {}
+        return choice | {key: {"role": "assistant", "content": answer.text, **thought}}
+
+    def _usage(self) -> Json:
+        prompt = sum(len(each.request.prompt) + each.given for each in self._questions)
+        answer = sum(self._tokens)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": answer,
+            "total_tokens": prompt + answer,
+        }
+
+
+def _added(sent: str, text: str, is_last: bool) -> str:
+    """Returns the new part of a text.
+
+    A model may close a thought that it never opened. What has been sent was that thought, and the
+    answer follows it at the end.
+    """
+    if text.startswith(sent):
+        return text[len(sent) :]
+    return text if is_last else ""
+
+
+def _event(fields: Json) -> str:
+    return f"data: {json.dumps(fields)}\n\n"

@@ -1,0 +1,102 @@
+"""Takes a known list of requests through an engine, and times them."""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol
+
+from ..backbone import Params
+from .engine import UNTIL_ONE_FINISHES, Engine
+from .requests import Completion, Request, Update
+from .slots import Decoder
+from .trace import Pass
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    """An engine with the weights to run it on. It must be the engine's only user."""
+
+    engine: Engine
+    params: Params
+
+    @classmethod
+    def ready(cls, decoder: Decoder, params: Params, **options: Any) -> "Driver":
+        """Makes an engine with these options, and compiles its widest batch."""
+        engine = Engine(decoder, params, **options)
+        engine.prepare(narrower=False)
+        engine.warm_up(params)
+        return cls(engine, params)
+
+    def generate(self, requests: Sequence[Request], **options: Any) -> list[Completion]:
+        """Returns every answer, in the order of the requests. It takes the options of `stream`."""
+        return sorted(self.stream(requests, **options), key=lambda done: done.index)
+
+    def trace(self, request: Request) -> list[Pass]:
+        """Records every pass on the way to the answer that `generate` would give."""
+        updates = self.updates([dataclasses.replace(request, traced=True)])
+        return [update.traced for update in updates if update.traced]
+
+    def stream(self, requests: Sequence[Request], **options: Any) -> Generator[Completion]:
+        """Yields answers as they finish. It takes the options of `updates`."""
+        yield from (each.completion for each in self.updates(requests, **options) if each.is_last)
+
+    def updates(
+        self,
+        requests: Sequence[Request],
+        *,
+        concurrency: int | None = None,
+        arrivals: Sequence[float] | None = None,
+        clock: Clock = time,
+    ) -> Generator[Update]:
+        """Yields the engine's updates, each with its request's index and times.
+
+        The clock stops while the engine compiles. Closing the generator cancels what is left.
+
+        Args:
+          concurrency: the most requests that run at once. The default is the engine's slots.
+          arrivals: the requests' arrival times in seconds, in ascending order. Without them, a
+            request arrives when another one ends.
+        """
+        engine, waiting = self.engine, collections.deque(range(len(requests)))
+        for request in requests:
+            engine.check(request)
+        began = clock.monotonic() - engine.compile_seconds
+
+        def now() -> float:
+            return clock.monotonic() - engine.compile_seconds - began
+
+        free = collections.deque([0.0] * (concurrency or engine.slots))  # Since when each one is.
+        running: dict[int, dict[str, Any]] = {}  # By ticket: the fields that the engine lacks.
+        try:
+            while waiting or running:
+                if arrivals is not None and not running:
+                    clock.sleep(max(0.0, arrivals[waiting[0]] - now()))
+                while waiting and free and (arrivals is None or arrivals[waiting[0]] <= now()):
+                    index, freed = waiting.popleft(), free.popleft()
+                    arrival = freed if arrivals is None else arrivals[index]
+                    running[engine.submit(requests[index])] = {"index": index, "arrival": arrival}
+                # Each return to the host stalls the device, so it runs on for as long as it can.
+                # But while there is room, a new arrival must not wait for a whole canvas.
+                updates = engine.step(self.params, 1 if waiting and free else UNTIL_ONE_FINISHES)
+                end = now()
+                for update in updates:
+                    if update.error:
+                        raise update.error
+                    fields = running[update.completion.index]
+                    if update.completion.tokens or update.completion.canvases:
+                        fields.setdefault("first_canvas", end)
+                    if update.is_last:
+                        del running[update.completion.index]
+                        free.append(end)
+                    timed = dataclasses.replace(update.completion, **fields, end=end)
+                    yield update._replace(completion=timed)
+        finally:
+            for ticket in running:
+                engine.cancel(ticket)
