@@ -26,7 +26,7 @@ LEAN = [
     "--cfg.model.backbone.remat_matmuls=True",
     "--cfg.microbatches=8",
     "--cfg.evals.*.fuse_lora=False",
-    "--cfg.evals.*.dtype=py::None",
+    "--cfg.evals.*.dtype=None",
     "--cfg.eval_ds.batch_size=4",
 ]
 

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
 
     out = export.destination(args.out)
     trained = Run(Source(args.cfg, args.overrides), args.step, ema=args.ema, runs_model=False)
-    runs.warn_of_unused(args, trained)
+    runs.warn_of_unused(args, trained, ["evals", "seed", "eval_ds.batch_size"])
     export.write(trained, out, dtype=args.dtype, adapter=args.adapter)
     print(f"Wrote {'the averaged weights of ' if args.ema else ''}step {trained.step} to {out}.")
     if not export.follows_chat_template(ds := trained.parts.train_ds):

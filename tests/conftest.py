@@ -78,3 +78,24 @@ def reference():
     from diffcanvas import model
 
     return model.from_pretrained(helpers.REFERENCE)
+
+
+@pytest.fixture(scope="session")
+def chat_checkpoint(tmp_path_factory):
+    import tiny_chat
+
+    return tiny_chat.write(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(chat_checkpoint):
+    """It has all three rules, and an engine of 4 slots for each."""
+    import diffcanvas
+
+    samplers = [
+        "Confidence(threshold=0.5, trial=0.2)",
+        "Autoregressive",
+        "Speculative(threshold=0)",
+    ]
+    overrides = {"samplers": samplers, "eval_ds.batch_size": 4, "evals.*.max_tokens": 20}
+    return diffcanvas.load(chat_checkpoint, overrides=overrides)

@@ -30,6 +30,7 @@ _FORM: Any = {
     "coerce_one_of": False,
 }
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_FORCED_BYTES = 2**13  # They are tokenized again at every token, while other requests wait.
 _SPECIAL = b"\xff"  # It begins the spelling of a token that is never text.
 
 
@@ -64,13 +65,9 @@ class Schemas:
         if subprocess.run(command, input=grammar.encode(), capture_output=True).returncode:
             raise _refusal("it takes too much time or memory to compile")
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
-        if (
-            faults := [matcher.get_error()]
-            if matcher.is_error()
-            else matcher.get_grammar_warnings()
-        ):
-            raise _refusal(faults[0])
+        _Matching(matcher, self._tokenizer.eos_token).allowed()
+        if warnings := matcher.get_grammar_warnings():  # A keyword would be followed only roughly.
+            raise _refusal(warnings[0])
         return matcher
 
 
@@ -106,6 +103,8 @@ class _Matching:
         self._matcher, self._end, self._has_ended = matcher, end, False
 
     def allowed(self) -> Mask:
+        if len(self._matcher.compute_ff_bytes()) > _FORCED_BYTES:
+            raise _refusal(f"it dictates over {_FORCED_BYTES:,} bytes in a row")
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         self._check()
         return mask

@@ -30,21 +30,19 @@ class _Lane:
     passes: int = 1
 
     def step(self) -> None:
-        began = time.monotonic()
+        engine, began = self.driver.engine, time.monotonic()
         try:
-            updates = self.driver.engine.step(self.driver.params, self.passes)
-        except Exception as error:  # The engine has dropped its requests, and can take new ones.
+            for update in engine.step(self.driver.params, self.passes):
+                ticket = update.completion.index
+                (self.routes.pop(ticket) if update.is_last else self.routes[ticket])(update)
+        except Exception as error:  # Its requests fail, and the engine can take new ones.
             say(traceback.format_exc())
+            engine.reset()
             while self.routes:
                 self.routes.popitem()[1](error)
-            return
-        taken = time.monotonic() - began
-        fitting = self.driver.engine.last_passes * _STEP_SECONDS / max(taken, 1e-6)
-        if fitting:
+        if engine.last_passes:
+            fitting = engine.last_passes * _STEP_SECONDS / max(time.monotonic() - began, 1e-6)
             self.passes = max(1, min(int(fitting), _MOST_PASSES))
-        for update in updates:
-            ticket = update.completion.index
-            (self.routes.pop(ticket) if update.is_last else self.routes[ticket])(update)
 
 
 class Worker:
@@ -120,10 +118,11 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            while not self.load or not self._inbox.empty():
-                if (command := self._inbox.get()) is None:
-                    return
-                command()
-            for lane in self._lanes.values():
-                if lane.driver.engine.load:
+            busy = [lane for lane in self._lanes.values() if lane.routes]
+            if busy and self._inbox.empty():
+                for lane in busy:
                     lane.step()
+            elif command := self._inbox.get():
+                command()
+            else:
+                return

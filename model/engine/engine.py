@@ -114,6 +114,8 @@ class Engine:
         widths = [n for n in self._widths if n == top or (n < top and narrower)]
         for name, *sizes in self._prefill.programs():
             self._executors(name, *sizes)
+        if self.decoder.guidable:
+            self.decoder.mask_token  # noqa: B018  A guide needs it, and finding it compiles.
         between = {"turn": self.decoder.turns, "advance": self.decoder.advances}
         for name in ("idle", "insert", "run", *filter(between.get, between)):
             for width in widths:

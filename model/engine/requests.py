@@ -12,7 +12,7 @@ from .messages import Unpadded
 from .slots import Decoder
 from .trace import Pass
 
-type Mask = Int[np.ndarray, "words"]  # The tokens that may come next; see `ops/draw.py`.
+type Mask = Int[np.ndarray, "words"]  # As in `ops/draw.py`. It may have words to spare.
 
 
 class Guide(Protocol):

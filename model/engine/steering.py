@@ -93,7 +93,7 @@ class Steering(abc.ABC):
         for at in range(self._start, min(len(self._trail.tokens) + 1, self._start + len(allowed))):
             mask, forced = self._trail.places[at]
             if mask is not None:
-                allowed[at - self._start] = mask
+                allowed[at - self._start] = mask[: allowed.shape[1]]
             elif forced is not None and self._decoder.token_by_token:  # It has no known positions.
                 allowed[at - self._start] = 0
                 allowed[at - self._start, forced // WORD] = 1 << forced % WORD

@@ -33,7 +33,7 @@ def attend(q: Queries, runs: Sequence[Keys]) -> Queries:
     devices = current()
     if devices.sampling and devices.kind is Kind.CPU and not devices.plain:
         long = [run for run in runs if run.k.shape[1] > _LONG and run.mask is not None]
-        if len(long) == 1 and all(run.bias is None for run in runs):
+        if len(long) == 1 < len(runs) and all(run.bias is None for run in runs):
             return attend_in_blocks(q, long[0], [run for run in runs if run is not long[0]])
     return kernel_for(q, runs)(q, runs)
 
@@ -125,7 +125,10 @@ def attend_in_blocks(q: Queries, cache: Keys, others: Sequence[Keys]) -> Queries
         block = Keys(part(cache.k, axis=1), part(cache.v, axis=1), part(mask, axis=2) & unread)
         return sums.joined(_sums(q, [block], False))
 
-    return jax.lax.fori_loop(0, -(-used // _BLOCK), read, _sums(q, others, False)).result(q)
+    sums = _sums(q, others, False)
+    with jax.named_scope(f"flops={4 * q.size * capacity}"):  # For `matmul_flops`: a full cache.
+        sums = jax.lax.fori_loop(0, -(-used // _BLOCK), read, sums)
+    return sums.result(q)
 
 
 def attend_as_one_head(
