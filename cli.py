@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from diffcanvas.commands import process
-from diffcanvas.commands.arguments import split_overrides
+from diffcanvas.commands.shared import process
+from diffcanvas.commands.shared.arguments import split_overrides
 from diffcanvas.common.errors import UserError, explaining_a_full_disk
 
 _COMMANDS = {

@@ -17,7 +17,7 @@ import numpy as np
 import peer_process
 
 from diffcanvas import cli, model
-from diffcanvas.commands import process
+from diffcanvas.commands.shared import process
 from diffcanvas.data.examples import concatenate
 from diffcanvas.inference.run import Run
 from diffcanvas.inference.source import Source

@@ -14,7 +14,7 @@ import time
 
 import peer_process
 
-from diffcanvas.commands.process import keep_freed_memory
+from diffcanvas.commands.shared.process import keep_freed_memory
 
 keep_freed_memory()
 

@@ -16,7 +16,7 @@ if importlib.util.find_spec("diffcanvas") is None:
     spec = importlib.util.spec_from_file_location("diffcanvas", HERE.parent / "__init__.py")
     sys.modules["diffcanvas"] = importlib.util.module_from_spec(spec)
 
-from diffcanvas.commands.process import keep_freed_memory  # noqa: E402
+from diffcanvas.commands.shared.process import keep_freed_memory  # noqa: E402
 
 keep_freed_memory()
 

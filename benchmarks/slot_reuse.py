@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 import diffcanvas
-from diffcanvas.commands import process
+from diffcanvas.commands.shared import process
 
 process.quieten()
 process.keep_freed_memory()

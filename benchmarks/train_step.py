@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from diffcanvas import model
-from diffcanvas.commands.process import keep_freed_memory
+from diffcanvas.commands.shared.process import keep_freed_memory
 
 keep_freed_memory()
 plain = runpy.run_path(pathlib.Path(__file__).parents[1] / "tests" / "plain.py")["losses"]

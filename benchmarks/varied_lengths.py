@@ -16,7 +16,7 @@ import time
 import numpy as np
 import psutil
 
-from diffcanvas.commands import process
+from diffcanvas.commands.shared import process
 from diffcanvas.data import Examples, Task, load_tokenizer
 from diffcanvas.data.store.writer import write_dataset
 

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from ..evaluation.sweep import Sweep
     from ..evaluation.throughput import Limits
     from ..workdir.folder import REPORT, Workdir
-    from . import runs
+    from .shared import runs
 
     given = {name: getattr(args, name) for name in ("concurrency", "rates", "variants", "requests")}
     limits = Limits(ttft_ms=args.ttft_limit_ms, time_per_token_ms=args.token_limit_ms)

@@ -3,7 +3,7 @@
 import argparse
 import secrets
 
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     process.start(args)
     from ..inference.chat import Chat
-    from . import runs
+    from .shared import runs
 
     trained = runs.open_run(args)
     (evaluator,) = runs.with_flags(args, trained, [runs.one_sampler(args, trained)], None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
 from ..common.limits import DERIVED_ANSWER_TOKENS, MAX_INPUT_TOKENS
-from . import arguments
+from .shared import arguments
 
 if TYPE_CHECKING:
     from ..data.batching.pipeline import CanvasDataset

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import UserError
 from ..common.phases import Phase, say
-from . import arguments
+from .shared import arguments
 
 if TYPE_CHECKING:
     from ..data import Examples, Task

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.phases import Phase
-from . import process
+from .shared import process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

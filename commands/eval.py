@@ -4,7 +4,7 @@ import argparse
 
 from ..common.errors import UserError
 from ..common.limits import PATIENCE_SECONDS
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     process.start(args)
     from ..inference.source import Source
     from ..workdir import watching
-    from . import runs
+    from .shared import runs
 
     source = Source(args.cfg, args.overrides, args.source)
     if args.follow:

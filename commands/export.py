@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     from ..inference import export
     from ..inference.run import Run
     from ..inference.source import Source
-    from . import runs
+    from .shared import runs
 
     out = export.destination(args.out)
     trained = Run(Source(args.cfg, args.overrides), args.step, ema=args.ema, runs_model=False)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..common.ranges import Seed, check_value
-from . import arguments, convert
+from . import convert
+from .shared import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import arguments
+from .shared import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..common.errors import UserError
 from ..common.phases import Phase
 from ..inference.hosting import importing_the_trainer
-from . import arguments
+from .shared import arguments
 
 _GIB = 2**30
 _JAX_GPU_SHARE = 0.75  # Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set.

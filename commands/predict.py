@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     process.start(args)
     from ..evaluation import tracing
-    from . import runs
+    from .shared import runs
 
     trained = runs.open_run(args)
     evaluator, admitted = runs.one_request(args, trained, args.file, need_answers=False)

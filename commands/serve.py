@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from . import arguments, process
+from .shared import arguments, process
 
 _KEY = "DIFFCANVAS_API_KEY"
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     with listening.bind(args.host, args.port, key) as bound:
         process.start(args)
         from ..inference.server.app import make_app
-        from . import runs
+        from .shared import runs
 
         trained = runs.open_run(args)
         names = args.eval_names or list(trained.parts.evals) or [None]

@@ -4,7 +4,7 @@ import argparse
 
 from ..common.phases import Phase
 from ..inference.hosting import importing_the_trainer
-from . import arguments, process
+from .shared import arguments, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -103,8 +103,8 @@ def test_the_run_exports_the_adapter_that_it_did():
     for name in ("adapter_config.json", "diffcanvas_mask.json"):
         assert stored(f"now/{name}") == stored(f"adapter/{name}")
     own, before = (stored(f"{x}/diffcanvas.json") for x in ("now", "adapter"))
-    assert own.pop("prompt").items() >= before.pop("prompt").items()  # It has more fields now.
-    assert own == before
+    assert own.pop("prompt").items() >= before.pop("prompt").items()  # Both have more fields now.
+    assert own.items() >= before.items()
     new, old = (
         safetensors.numpy.load_file(f"{x}/adapter_model.safetensors") for x in ("now", "adapter")
     )

@@ -9,8 +9,8 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
-from ..common.errors import UserError, first_line
-from ..inference.hosting import QUIET
+from ...common.errors import UserError, first_line
+from ...inference.hosting import QUIET
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -48,7 +48,7 @@ def start(args: argparse.Namespace) -> None:
     idle = start_devices(args)
     import jax
 
-    from ..model.doctor import idle_gpu
+    from ...model.doctor import idle_gpu
 
     device, count, processes = jax.devices()[0], jax.device_count(), jax.process_count()
     share = f"; this is process {jax.process_index()} of {processes}" if processes > 1 else ""
@@ -62,8 +62,8 @@ def start_devices(args: argparse.Namespace) -> str | None:
     keep_freed_memory()
     import jax
 
-    from ..common import compilation_cache
-    from ..model.doctor import idle_gpu
+    from ...common import compilation_cache
+    from ...model.doctor import idle_gpu
 
     _join_cluster(args)
     compilation_cache.turn_on()

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..common.errors import UserError
-from ..data.tokenizing.admission import Admitted
-from ..evaluation.predictor import Predictor
-from ..inference.run import Run, read
-from ..inference.source import Source
+from ...common.errors import UserError
+from ...data.tokenizing.admission import Admitted
+from ...evaluation.predictor import Predictor
+from ...inference.run import Run, read
+from ...inference.source import Source
 from . import arguments
 
 if TYPE_CHECKING:
-    from ..evaluation.session import Session
+    from ...evaluation.session import Session
 
 _CHOOSE_RECORDS = ("bagz_path", "default_data", "slice_start", "slice_stop", "random_slice")
 _ONLY_IN_TRAINING = ("augment", "num_workers")
