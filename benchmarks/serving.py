@@ -3,7 +3,7 @@
     python benchmarks/serving.py SOURCE FILE.jsonl --guidellm=PATH [--eval_name=NAME]
 
 The file has a `prompt` and a `response` on each line. `guidellm` needs PyTorch, so install it in an
-environment of its own. It shares the machine with the server, and `bench` has the machine to itself.
+environment of its own. The two sides take turns. `guidellm` shares the machine with the server.
 """
 
 import argparse
@@ -17,16 +17,36 @@ import subprocess
 import sys
 import tempfile
 
-COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
+import diffcanvas
+from diffcanvas.commands.shared import process
+
+process.quieten()
+process.keep_freed_memory()
+
+from diffcanvas.evaluation.sweep import Sweep  # noqa: E402
+from diffcanvas.inference.run import read  # noqa: E402
 
 
-def by_bench(args, prompts, folder):
-    flags = [f"--examples={prompts}", f"--concurrency={args.concurrency}", "--variants=default"]
-    flags += [f"--requests={args.requests}", "--rates=1000", f"--eval_name={args.eval_name}"]
-    command = [*COMMAND, "bench", args.source, *flags, f"--out={folder}"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    point = json.loads((folder / "sweep.json").read_text())["points"][0]
-    return point["output_tokens_per_second"]["median"]
+def bench(args, prompts):
+    """Returns a function that measures the point of `bench` at this concurrency, with one seed."""
+    run = diffcanvas.load(args.source)
+    evaluator = run.sampling(args.eval_name)
+    pool = evaluator.ds.request(read(str(prompts), evaluator.ds.task))
+    driver = evaluator.driver(run.weights, pool, slots=args.concurrency)
+    driver.engine.prepare()
+    driver.engine.warm_up(driver.params)
+    sweep, requests = (
+        Sweep(seeds=[0], requests=args.requests),
+        list(map(evaluator.request, pool.prompts)),
+    )
+
+    def measure():
+        point = sweep.measure(
+            driver, requests, lambda picks, _: [True] * len(picks), args.concurrency
+        )
+        return point["output_tokens_per_second"]["median"]
+
+    return measure
 
 
 def by_guidellm(args, prompts, folder, url):
@@ -39,7 +59,7 @@ def by_guidellm(args, prompts, folder, url):
     command += ["--output", f"kind=json,path={folder}/guidellm.json"]
     # Its ten processes would take the server's cores.
     environment = os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}
-    subprocess.run(command, check=True, cwd=folder, env=environment)
+    subprocess.run(command, check=True, cwd=folder, env=environment, stderr=subprocess.DEVNULL)
     metrics = json.loads((folder / "guidellm.json").read_text())["benchmarks"][0]["metrics"]
     if (answered := metrics["request_totals"]["successful"]) != args.requests:
         sys.exit(f"Only {answered} of {args.requests} requests were answered.")
@@ -60,19 +80,21 @@ def main(folder):
 
     prompts, lines = folder / "prompts.jsonl", args.file.read_text().splitlines()
     prompts.write_text("\n".join(random.Random(0).sample(lines, args.requests)))
-    direct = by_bench(args, prompts, folder)
-    command = [*COMMAND, "serve", args.source, "--port=0", f"--eval_names={args.eval_name}"]
+    by_bench, ratios = bench(args, prompts), []
+    command = [sys.executable, "-m", "diffcanvas.cli", "serve", args.source, "--port=0"]
+    command += [f"--eval_names={args.eval_name}", f"--cfg.eval_ds.batch_size={args.concurrency}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             line = next(line for line in server.stderr if line.startswith("Serving"))
             url = re.search(r"(http://\S+)/v1", line)[1]
-            rates = [by_guidellm(args, prompts, folder, url) for _ in range(args.repeats)]
+            for _ in range(args.repeats):
+                direct, served = by_bench(), by_guidellm(args, prompts, folder, url)
+                print(f"bench {direct:.1f} tokens/s, guidellm {served:.1f}", flush=True)
+                ratios.append(served / direct)
         finally:
             server.terminate()
-    served = statistics.median(rates)
-    print(f"bench: {direct:.1f} tokens/s")
-    print(f"guidellm: {served:.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f})")
-    print(f"The server gives {served / direct:.0%} of bench's.")
+    spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
+    print(f"The server gives {statistics.median(ratios):.0%} of bench's ({spread}).")
 
 
 if __name__ == "__main__":

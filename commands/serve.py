@@ -44,6 +44,6 @@ def run(args: argparse.Namespace) -> None:
         # Only the first is compiled before the start, unless the user has chosen them.
         for answerer in list(answerers.values())[: None if args.eval_names else 1]:
             driver = answerer.driver()
-            driver.engine.warm_up(driver.params, 1)
+            driver.engine.warm_up(driver.params)
         app = make_app(answerers, api_key=key, max_queue=args.max_queue)
         listening.serve(app, bound, f"Serving {', '.join(answerers)}")

@@ -96,6 +96,7 @@ class Sweep:
             options |= {"buckets": [chunk], "longest": 4 * chunk, "shared_prefix": ()}
         driver = evaluator.driver(params, pool, **options)
         driver.engine.prepare()
+        driver.engine.warm_up(driver.params)
         return driver
 
     def measure(
@@ -109,7 +110,6 @@ class Sweep:
     ) -> dict[str, dict[str, float]]:
         """Each figure's median and range over the seeds."""
         driver.generate(requests[:1], clock=clock)
-        driver.engine.warm_up(driver.params, concurrency)
         runs, count = [], throughput.requests_at(None if rate else concurrency, self.requests)
         for seed in self.seeds:
             rng = np.random.default_rng(seed)

@@ -14,7 +14,7 @@ from .admitting import Admitter
 from .question import Answer, Question
 
 _RESERVED_TOKENS = 1024  # Each slot has room for at least so long an answer.
-_PIECES = (32, 256)  # Prompts of every length are encoded in pieces of these.
+_PIECES = (16, 32, 256)  # Prompts of every length are encoded in pieces of these.
 _WHOLE_PROMPT = 128  # If no prompt can be longer, all are padded to the limit instead.
 
 

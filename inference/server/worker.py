@@ -14,9 +14,10 @@ from ...model.engine.driver import Driver
 from ...model.engine.engine import Engine
 from ...model.engine.requests import Request, Update
 
-# A step takes as many passes as fit into about this time. New requests and new text wait for it.
-_STEP_SECONDS = 0.02
-_MOST_PASSES = 256
+# A step runs for about this long for each answer in the batch. New requests and new text wait for
+# it, but reporting an answer after every pass would take a tenth of a small machine.
+_SECONDS_EACH = 0.015
+_MOST_ANSWERS, _MOST_PASSES = 16, 256
 
 type Deliver = Callable[[Update | Exception], None]
 
@@ -30,7 +31,7 @@ class _Lane:
     passes: int = 1
 
     def step(self) -> None:
-        engine, began = self.driver.engine, time.monotonic()
+        engine, began, before = self.driver.engine, time.monotonic(), len(self.routes)
         try:
             for update in engine.step(self.driver.params, self.passes):
                 ticket = update.completion.index
@@ -40,8 +41,11 @@ class _Lane:
             engine.reset()
             while self.routes:
                 self.routes.popitem()[1](error)
-        if engine.last_passes:
-            fitting = engine.last_passes * _STEP_SECONDS / max(time.monotonic() - began, 1e-6)
+        if len(self.routes) < before:  # A client often sends its next request at once.
+            self.passes = 1
+        elif engine.last_passes:
+            a_pass = max(time.monotonic() - began, 1e-6) / engine.last_passes
+            fitting = _SECONDS_EACH * min(before, _MOST_ANSWERS) / a_pass
             self.passes = max(1, min(int(fitting), _MOST_PASSES))
 
 

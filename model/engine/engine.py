@@ -9,14 +9,12 @@ finished its canvas. The host commits that canvas, and refills the slot with the
 canvas or with a new request, so that nothing waits for the slowest member of a batch.
 
 An idle slot still costs time. So the batch has several widths, and takes the smallest that holds
-the requests.
+the requests. Each width keeps its own slots, since allocating a large cache takes seconds.
 """
 
-import collections
-import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,18 +34,16 @@ from .slots import Decoder
 from .state import Slots, Status
 
 UNTIL_ONE_FINISHES = 2**31 - 1
-# The batch narrows after so many passes with too few requests. Narrowing copies the cache, and may
-# have to compile.
+# The batch narrows after so many passes with too few requests. Narrowing copies their caches, and
+# may have to compile.
 _PATIENCE, _PATIENCE_TO_COMPILE = 16, 256
 
 
-@dataclasses.dataclass
-class _Reading:
-    """A request whose prompt is being encoded, and the pieces that are left."""
+class _Reading(NamedTuple):
+    """A request whose prompt is being encoded; see `Prefill.read`."""
 
     job: Job
-    cache: Cache | None
-    pieces: collections.deque[Any]
+    pieces: Iterator[Cache | None]
 
 
 class Engine:
@@ -116,20 +112,19 @@ class Engine:
             self._executors(name, *sizes)
         if self.decoder.guidable:
             self.decoder.mask_token  # noqa: B018  A guide needs it, and finding it compiles.
-        between = {"turn": self.decoder.turns, "advance": self.decoder.advances}
-        for name in ("idle", "insert", "run", *filter(between.get, between)):
+        needed = {"turn": self.decoder.turns, "advance": self.decoder.advances}
+        needed["take"] = needed["put"] = len(widths) > 1
+        for name in ("idle", "insert", "run", *filter(needed.get, needed)):
             for width in widths:
                 self._executors(name, width)
-        for pair in itertools.pairwise(widths):
-            self._executors("resize", *pair)
-            self._executors("resize", *pair[::-1])
 
-    def warm_up(self, params: Params, requests: int | None = None) -> None:
-        """Encodes the shared prefix and runs an idle pass, since a program's first run is slow."""
+    def warm_up(self, params: Params) -> None:
+        """Runs an idle pass at each width that is compiled, since a first pass is slow."""
         if not self.load:
             self._use(params)
-            self._resize(self._width_for(self.slots if requests is None else requests))
-            self._denoise(1)
+            for width in (n for n in self._widths if self._executors.has("run", n)):
+                self._resize(width)
+                self._denoise(1)
 
     def check(self, request: Request) -> None:
         """Refuses a request that this engine cannot answer as it is asked to."""
@@ -156,7 +151,8 @@ class Engine:
         """Forgets every request, the weights and all that is on the device."""
         self._waiting, self._running = dict[int, Job](), dict[int, Job]()
         self._reading = None
-        self._state: Any = None  # The `Slots`. They are donated to each program that changes them.
+        self._states: dict[int, Slots] = {}  # By width. A program that changes one consumes it.
+        self._prefill.forget()
         self._given: Params | None = None
         self._params: Any = None  # The same, placed.
         self._dropped, self._width, self._underused, self._owes_a_pass = set[int](), 0, 0, False
@@ -186,7 +182,7 @@ class Engine:
             self._given, self._params = params, place(params, self.weights)
             self._prefill.encode_prefix(self._executors, self._params)
             if not self._running:  # What other weights left there may not be finite.
-                self._state, self._width = None, 0
+                self._states, self._width = {}, 0
 
     def _width_for(self, requests: int) -> int:
         return next((n for n in self._widths if n >= requests), self.slots)
@@ -207,28 +203,27 @@ class Engine:
         return _PATIENCE
 
     def _resize(self, width: int) -> None:
-        if width != self._width and not self._running:
-            self._state = None  # Frees the old slots first.
-            self._state, self._width = self._executors("idle", width)(), width
-            self._dropped, self._underused = set(), 0
-        while width != self._width:
-            new = self._widths[self._widths.index(self._width) + (1 if width > self._width else -1)]
-            kept = np.resize(np.array(list(self._running), np.int32), new)
-            resize = self._executors("resize", self._width, new)
-            self._state, self._width = resize(self._state, kept, np.int32(len(self._running))), new
-            self._running = dict(enumerate(self._running.values()))
-            self._dropped, self._underused = set(), 0
+        """Moves the running requests into the first slots of another width."""
+        if width == self._width:
+            return
+        state = self._states.get(width) or self._executors("idle", width)()
+        for new, slot in enumerate(self._running):
+            one = self._executors("take", self._width)(self._states[self._width], np.int32(slot))
+            state = self._executors("put", width)(state, np.int32(new), one)
+        self._states[width], self._width, self._underused = state, width, 0
+        self._running = dict(enumerate(self._running.values()))
+        self._dropped = set(range(len(self._running), width))
 
     def _read(self) -> list[Update]:
         """Encodes one piece of a prompt. After the last, the request takes a slot."""
         if not (reading := self._reading):
             job = self._waiting.pop(next(iter(self._waiting)))
-            reading = _Reading(job, *self._prefill.begin(self._executors, job.request.prompt))
-        piece = reading.pieces.popleft()
-        reading.cache = self._prefill.encode(self._executors, self._params, piece, reading.cache)
+            pieces = self._prefill.read(self._executors, self._params, job.request.prompt)
+            reading = _Reading(job, pieces)
+        cache = next(reading.pieces)
         # The running requests get a pass between two pieces, so that a long prompt stalls no one.
-        self._reading, self._owes_a_pass = reading if reading.pieces else None, bool(reading.pieces)
-        if reading.pieces:
+        self._reading, self._owes_a_pass = None if cache else reading, not cache
+        if not cache:
             return []
         try:
             opening = reading.job.open(self._prefill.longest)
@@ -237,7 +232,7 @@ class Engine:
         slot = next(n for n in range(self._width) if n not in self._running)
         self._running[slot] = reading.job
         self._dropped.discard(slot)
-        status = self._on_slots("insert", np.int32(slot), reading.cache, opening)
+        status = self._on_slots("insert", np.int32(slot), cache, opening)
         return self._collect([slot], status, None) if self.decoder.token_by_token else []
 
     def _denoise(self, passes: int) -> list[Update]:
@@ -284,7 +279,7 @@ class Engine:
 
     def _on_slots(self, program: str, *arguments: Any) -> Any:
         run = self._executors(program, self._width)
-        self._state, status = run(self._params, self._state, *arguments)
+        self._states[self._width], status = run(self._params, self._states[self._width], *arguments)
         return status
 
     def _collect(self, slots: list[int], status: Any, arrays: Slots | None) -> list[Update]:
@@ -309,7 +304,7 @@ class Engine:
 
     def _on_host(self) -> Slots:
         """Copies the slots, without their cache, their state or the sampler's memory."""
-        small = self._state._replace(cache=(), state=(), memory=())
+        small = self._states[self._width]._replace(cache=(), state=(), memory=())  # type: ignore[arg-type]
         if jax.process_count() == 1:
             return jax.device_get(small)
         return multihost_utils.process_allgather(small, tiled=True)

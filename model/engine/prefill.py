@@ -1,7 +1,6 @@
 """Encodes prompts of any length with the few lengths that have a program."""
 
-import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,40 +34,44 @@ class Prefill:
             for start in {0, len(self._prefix)}
             for length in range(self.longest - start + 1)
         )
+        self.forget()
 
     def programs(self) -> list[tuple[Any, ...]]:
         """Names those that it needs, with their sizes."""
         if self._is_whole:
             return [("prefill", size) for size in self._buckets]
-        return [("empty_cache",), ("copy_cache",), *(("extend", size) for size in self._buckets)]
+        return [("empty_cache",), *(("extend", size) for size in self._buckets)]
+
+    def forget(self) -> None:
+        # By the length of the prefix that they hold. Each prompt overwrites the entries after that.
+        self._caches: dict[int, Cache] = {}
 
     def encode_prefix(self, executors: Executors, params: Params) -> None:
+        """Call it when the weights change. A prompt that is being read goes on with the old."""
+        self.forget()
         if len(self._prefix):
-            cache = executors("empty_cache")()
-            for piece in self._pieces(self._prefix):
-                cache = self.encode(executors, params, piece, cache)
-            self._prefix_cache = cache
+            list(self.read(executors, params, self._prefix))
+            self._caches[len(self._prefix)] = self._caches.pop(0)
 
-    def begin(
-        self, executors: Executors, prompt: Unpadded
-    ) -> tuple[Cache | None, collections.deque[Any]]:
-        """Returns a cache to start from, if any, and the pieces to encode after it."""
-        if len(self._prefix) and continues(prompt, self._prefix):
-            cache = executors("copy_cache")(self._prefix_cache)  # `extend` overwrites its argument.
-            return cache, self._pieces(prompt[len(self._prefix) :])
-        return None if self._is_whole else executors("empty_cache")(), self._pieces(prompt)
+    def read(
+        self, executors: Executors, params: Params, prompt: Unpadded
+    ) -> Iterator[Cache | None]:
+        """Encodes a piece at each turn. The last yields a cache, valid until the next call."""
+        start = len(self._prefix) if continues(prompt, self._prefix) else 0
+        caches, pieces = self._caches, self._pieces(prompt[start:])
+        if self._is_whole:
+            yield executors("prefill", pieces[0][0].shape[1])(params, *pieces[0])
+            return
+        cache: Any = caches.get(start) or executors("empty_cache")()
+        cache = cache._replace(length=np.array([start], np.int32))
+        for number, (tokens, count) in enumerate(pieces, 1):
+            extend = executors("extend", tokens.shape[1])
+            cache = caches[start] = extend(params, tokens, count, cache)
+            yield cache if number == len(pieces) else None
 
-    def encode(self, executors: Executors, params: Any, piece: Any, cache: Cache | None) -> Cache:
-        tokens, count = piece
-        if cache is None:
-            return executors("prefill", tokens.shape[1])(params, tokens, count)
-        return executors("extend", tokens.shape[1])(params, tokens, count, cache)
-
-    def _pieces(self, tokens: Unpadded) -> collections.deque[Any]:
+    def _pieces(self, tokens: Unpadded) -> list[Any]:
         sizes = self._sizes(len(tokens))
-        return collections.deque(
-            map(padded, np.split(tokens, np.cumsum(sizes[:-1], dtype=int)), sizes)
-        )
+        return list(map(padded, np.split(tokens, np.cumsum(sizes[:-1], dtype=int)), sizes))
 
     def _sizes(self, length: int) -> list[int]:
         """Takes the smallest bucket that holds the rest, unless most of it would be padding."""

@@ -16,7 +16,7 @@ from ..sharding import Arrangement
 from . import messages
 from .programs import Executor, Program, Specialization, prepare, require
 from .slots import Decoder, Reader
-from .state import Slots
+from .state import Slots, one_slot, with_slot
 
 
 class Programs:
@@ -38,7 +38,7 @@ class Programs:
         self._dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
         self._opening = self._like(messages.blank_opening(decoder, longest))
 
-        def one_slot(params: Params, cache: Cache, opening: Any) -> Slots:
+        def first_slot(params: Params, cache: Cache, opening: Any) -> Slots:
             slot = decoder.fresh(params, cache, opening)
             return slot._replace(cache=widened(slot.cache, max(padded, longest + decoder.room)))
 
@@ -47,7 +47,7 @@ class Programs:
             prefill = functools.partial(decoder.reader.prefill, padded)
             cache = jax.eval_shape(prefill, weights, self._array(1, longest), self._array(1))
             self._cache = _cache_shapes(arrangement, cache)
-            self._slot = jax.eval_shape(one_slot, weights, self._cache, self._opening)
+            self._slot = jax.eval_shape(first_slot, weights, self._cache, self._opening)
 
     def slots(self, width: int) -> Slots:
         """The shapes of the slots, sharded over the mesh axes that do not shard the weights."""
@@ -70,15 +70,17 @@ class Programs:
     def empty_cache(self) -> Program:
         return self._zeros(self._cache)
 
-    def copy_cache(self) -> Program:
-        return self._build(_copied, (self._cache,), self._cache)
-
     def idle(self, width: int) -> Program:
         return self._zeros(self.slots(width))
 
-    def resize(self, width: int, new: int) -> Program:
-        shapes = (self.slots(width), self._array(new), self._array())
-        return self._build(_resized, shapes, self.slots(new), width=new)
+    def take(self, width: int) -> Program:
+        """Copies one slot out of a batch."""
+        shapes = (self.slots(width), self._array())
+        return self._build(one_slot, shapes, self.slots(1), width=width)
+
+    def put(self, width: int) -> Program:
+        shapes = (self.slots(width), self._array(), self.slots(1))
+        return self._build(with_slot, shapes, shapes[0], 0, width=width)
 
     def insert(self, width: int) -> Program:
         return self._on_slots("insert", width, self._array(), self._cache, self._opening)
@@ -177,16 +179,6 @@ def _method(owner: Decoder | Reader, name: str, *fixed: Any) -> Callable[..., An
 @functools.lru_cache(maxsize=256)
 def _zeros_of(tree: Any, *leaves: tuple[tuple[int, ...], Any]) -> Callable[[], Any]:
     return lambda: tree.unflatten([jnp.zeros(shape, dtype) for shape, dtype in leaves])
-
-
-def _copied(cache: Cache) -> Cache:
-    return jax.tree.map(jnp.copy, cache)
-
-
-def _resized(slots: Slots, kept: jax.Array, count: jax.Array) -> Slots:
-    """Returns the `kept` rows. All but the first `count` of them are idle."""
-    slots = jax.tree.map(lambda x: x[kept], slots)
-    return slots._replace(active=slots.active & (jnp.arange(len(kept)) < count))
 
 
 @functools.lru_cache(maxsize=256)

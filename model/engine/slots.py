@@ -29,7 +29,19 @@ from ..ops.draw import EVERY, Choice, draw
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
-from .state import OWN_TEMPERATURE, Allowed, Opening, Orders, Seeds, Seen, Settings, Slots, Status
+from .state import (
+    OWN_TEMPERATURE,
+    Allowed,
+    Opening,
+    Orders,
+    Seeds,
+    Seen,
+    Settings,
+    Slots,
+    Status,
+    one_slot,
+    with_slot,
+)
 
 type Stepped = tuple[Slots, Int[Array, "slots fields"]]  # With their packed `Status`.
 
@@ -141,14 +153,13 @@ class Decoder:
     def insert(
         self, params: Params, slots: Slots, index: Int[Array, ""], cache: Cache, opening: Opening
     ) -> Stepped:
-        """Begins an answer in a slot. Past the end of `cache`, the slot keeps stale entries."""
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
-        after = jax.tree.map(write, slots, self.fresh(params, cache, opening))
+        """Begins an answer in a slot."""
+        after = with_slot(slots, index, self.fresh(params, cache, opening))
         return after, Status.packed(after)
 
     def advance(self, params: Params, slots: Slots, index: Int[Array, ""], key: Seeds) -> Stepped:
         """Has the encoder read a slot's finished canvas, and begins the next one."""
-        one = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots)
+        one = one_slot(slots, index)
         cache = self.reader.extend(params, one.answer, one.written, one.cache)
         return self.insert(params, slots, index, cache, _next_opening(one.settings, key))
 

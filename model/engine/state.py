@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -51,6 +52,17 @@ class Slots(NamedTuple):
     state: State  # The backbone's.
     memory: Any  # The sampler's.
     seen: Seen
+
+
+def one_slot(slots: Slots, index: Int[Array, ""]) -> Slots:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), slots)
+
+
+def with_slot(slots: Slots, index: Int[Array, ""], one: Slots) -> Slots:
+    """If the cache of `one` is shorter, stale entries stay after it."""
+    return jax.tree.map(
+        lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, index, 0), slots, one
+    )
 
 
 class Opening(NamedTuple):

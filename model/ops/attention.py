@@ -14,7 +14,7 @@ from ..chips import Kind
 from ..sharding import current
 
 _MASKED = -1e30
-_LONG, _BLOCK = 512, 128  # A CPU reads a cache that is longer than the first in blocks.
+_LONG, _BLOCK = 256, 128  # A CPU reads a cache that is longer than the first in blocks.
 
 type Queries = Float[Array, "batch queries heads size"]  # The result has this shape too.
 
