@@ -17,6 +17,7 @@ from ...model.engine.requests import Request, Update
 # A step runs for about this long for each answer in the batch. New requests and new text wait for
 # it, but reporting an answer after every pass would take a tenth of a small machine.
 _SECONDS_EACH = 0.015
+_WAIT = 0.15  # As a share of a pass; see `_Lane.step`.
 _MOST_ANSWERS, _MOST_PASSES = 16, 256
 
 type Deliver = Callable[[Update | Exception], None]
@@ -30,7 +31,11 @@ class _Lane:
     routes: dict[int, Deliver] = dataclasses.field(default_factory=dict)
     passes: int = 1
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Returns how long it is worth waiting for new requests to fill the slots that it freed.
+
+        A client often sends its next request at once. If that just misses a pass, its slot is idle.
+        """
         engine, began, before = self.driver.engine, time.monotonic(), len(self.routes)
         try:
             for update in engine.step(self.driver.params, self.passes):
@@ -41,19 +46,23 @@ class _Lane:
             engine.reset()
             while self.routes:
                 self.routes.popitem()[1](error)
-        if len(self.routes) < before:  # A client often sends its next request at once.
-            self.passes = 1
-        elif engine.last_passes:
-            a_pass = max(time.monotonic() - began, 1e-6) / engine.last_passes
-            fitting = _SECONDS_EACH * min(before, _MOST_ANSWERS) / a_pass
-            self.passes = max(1, min(int(fitting), _MOST_PASSES))
+        if not engine.last_passes:
+            return 0.0
+        a_pass, ended = (
+            max(time.monotonic() - began, 1e-6) / engine.last_passes,
+            before - len(self.routes),
+        )
+        fitting = int(_SECONDS_EACH * min(before, _MOST_ANSWERS) / a_pass)
+        self.passes = 1 if ended else max(1, min(fitting, _MOST_PASSES))
+        return a_pass * _WAIT if ended and len(self.routes) < engine.slots else 0.0
 
 
 class Worker:
     """Only its thread touches an engine. The engines that have work take turns."""
 
     def __init__(self) -> None:
-        self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
+        self._inbox = queue.SimpleQueue[Callable[[], None]]()
+        self._is_closing = False
         self._lanes: dict[Engine, _Lane] = {}
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -62,7 +71,11 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._inbox.put(None)
+        def close() -> None:
+            self._is_closing = True
+            self._lanes.clear()
+
+        self._inbox.put(close)
         self._thread.join()
 
     @property
@@ -121,12 +134,21 @@ class Worker:
             self._inbox.put(cancel)
 
     def _run(self) -> None:
-        while True:
-            busy = [lane for lane in self._lanes.values() if lane.routes]
-            if busy and self._inbox.empty():
+        while not self._is_closing:
+            self._obey(None)
+            while busy := [lane for lane in self._lanes.values() if lane.routes]:
                 for lane in busy:
-                    lane.step()
-            elif command := self._inbox.get():
-                command()
-            else:
-                return
+                    before = len(lane.routes)
+                    deadline = lane.step() + time.monotonic()
+                    while self._obey(
+                        deadline - time.monotonic() if len(lane.routes) < before else 0
+                    ):
+                        pass
+
+    def _obey(self, timeout: float | None) -> bool:
+        """Runs the next command, if one comes in time."""
+        try:
+            self._inbox.get(timeout=timeout and max(timeout, 0))()
+        except queue.Empty:
+            return False
+        return True
