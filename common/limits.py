@@ -1,9 +1,12 @@
 """Limits on input size and on waiting. Input over a limit is refused, never truncated."""
 
+import re
+
 from .errors import UserError
 
 MAX_INPUT_TOKENS = 1024
 MAX_ANSWER_TOKENS = 2**15  # For `max_tokens`. The engine reserves this much cache for each slot.
+RESERVED_ANSWER_TOKENS = 1024  # A long-lived engine has room for at least so long an answer.
 DERIVED_ANSWER_TOKENS = 2048  # To train on a longer answer, the user must set the sizes.
 MAX_RECORD_BYTES = 2**20  # It also limits a line of a file. A longer line is never read whole.
 MAX_SCHEMA_CHARS = 2**16
@@ -38,3 +41,9 @@ def check_expansion(path: str, packed: int, unpacked: int) -> None:
             f"{path} unpacks to over {MAX_EXPANSION} times its size, which is the limit. If it "
             "really holds examples, save it without compression."
         )
+
+
+def check_text(where: str, text: str) -> None:
+    """A Python string can hold half of a surrogate pair, which no tokenizer takes."""
+    if found := re.search("[\ud800-\udfff]", text):
+        raise UserError(f"{where} has {found[0]!a}, which is only half of a character.")

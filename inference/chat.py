@@ -44,6 +44,9 @@ class Chat:
         for line in _lines(is_typed):
             if line.strip() == "/exit":
                 return
+            if line.strip() == "/help":
+                say(_HELP)
+                continue
             if line.strip() == "/clear":
                 self._turns = self._opening
                 continue
@@ -101,10 +104,18 @@ class Chat:
 def _lines(is_typed: bool) -> Iterator[str]:
     if is_typed:
         import readline  # noqa: F401  It gives `input` its editing keys.
-    with contextlib.suppress(EOFError):
-        while True:
-            if (line := input("> " if is_typed else "")).strip():
-                yield line
+    while True:
+        try:
+            line = input("> " if is_typed else "")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            line = ""
+            print()
+        if line.strip():
+            yield line
 
 
 def _harmless(text: str) -> str:

@@ -116,7 +116,7 @@ class Run:
         skeleton: Sequence[str | int] | None = None,
         json_schema: Mapping[str, Any] | None = None,
     ) -> list[str]:
-        """Returns an answer for each prompt. docs/python.md explains the options."""
+        """Returns an answer for each prompt. docs/asking.md explains the options."""
         options = Options(
             max_tokens=max_tokens,
             temperature=temperature,

@@ -42,6 +42,13 @@ class Source:
             self.published = published.Published(flags["workdir"])
             self._file = self.published.config()
             overrides.apply_all(self._file, {f: x for f, x in flags.items() if f != "workdir"})
+            if any(
+                ds.prompt_template and ds.system_prompt
+                for ds in (self._file.train_ds, self._file.eval_ds)
+            ):
+                raise UserError(
+                    "An export has its run's prompt. Give a system turn in the conversation."
+                )
         elif name:
             self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
             try:

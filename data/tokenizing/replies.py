@@ -1,5 +1,6 @@
 """Converts between an answer and the tokens of the model's turn."""
 
+import codecs
 import dataclasses
 import itertools
 import re
@@ -92,6 +93,18 @@ class Replies:
         context = self._context_tokens if after is None else list(after)
         whole, start = decode([*context, *tokens]), decode(context)
         return whole[len(start) :] if whole.startswith(start) else decode(tokens)
+
+    def missing_bytes(self, tokens: Sequence[int]) -> int:
+        """How many bytes the tokens' last character lacks."""
+        if not self._tokenizer.decode(last := tokens[-4:]).endswith("\N{REPLACEMENT CHARACTER}"):
+            return 0
+        spellings, reader = (
+            self._tokenizer.spellings,
+            codecs.getincrementaldecoder("utf-8")("replace"),
+        )
+        reader.decode(b"".join(spellings[token] for token in last if token < len(spellings)))
+        begun = reader.getstate()[0]
+        return 2 + (begun[0] >= 0xE0) + (begun[0] >= 0xF0) - len(begun) if begun else 0
 
     def decode_plain(self, tokens: Sequence[int]) -> str:
         """Decodes an answer that has no thought, whatever it says."""

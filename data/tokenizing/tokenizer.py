@@ -55,6 +55,7 @@ class Tokenizer(abc.ABC):
     def controls(self) -> dict[str, int]:
         return {p: i for i, p in enumerate(self.pieces) if GEMMA_CONTROL.fullmatch(p)}
 
+    @functools.cached_property
     def spellings(self) -> list[bytes]:
         """The bytes that each token adds to a text. A grammar needs them."""
         found = (re.fullmatch("<?0x([0-9A-F]{2})>?", piece) for piece in self.pieces)

@@ -70,6 +70,7 @@ class JsonTokenizer(Tokenizer):
         others.pop("bos_token", None)  # The base class adds it back if prompts use it.
         return others | super().named_tokens
 
+    @functools.cached_property
     def spellings(self) -> list[bytes]:
         import llguidance
 
@@ -83,7 +84,13 @@ class JsonTokenizer(Tokenizer):
         return self._inner.encode(text, add_special_tokens=False).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(list(tokens))
+        text = self._inner.decode(list(tokens))
+        if "\N{REPLACEMENT CHARACTER}" not in text or self._inner.token_to_id("<0x80>") is None:
+            return text
+        # With byte fallback, the library gives up on a whole run of bytes if one of them is bad.
+        controls, known = set(self.controls.values()), range(len(self.pieces))
+        data = b"".join(self.spellings[x] for x in tokens if x in known and x not in controls)
+        return data.decode(errors="replace").removeprefix("" if text.startswith(" ") else " ")
 
     def save(self, folder: epath.Path) -> str:
         files.copy(self._path, folder / "tokenizer.json")

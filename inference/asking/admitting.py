@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.limits import RESERVED_ANSWER_TOKENS, check_text
 from ...data.conversations import is_turns
 from ...data.examples import Examples
 from ...data.task import Prompt, in_list, turns_of
@@ -37,9 +38,8 @@ class Admitter:
     def prompts(self, prompts: Sequence[Prompt], options: Options) -> list[Question]:
         """Puts each into the run's template. A last assistant turn is continued."""
         request = self._requests(options)
-        asked, openings = zip(
-            *map(self._split, prompts, map(in_list, range(len(prompts)))), strict=True
-        )
+        split = [self._split(prompt, in_list(i)) for i, prompt in enumerate(prompts)]
+        asked, openings = zip(*split, strict=True)
         admitted = self._admission.admit(self._ds.task.examples_of(asked), answers=False)
         questions = []
         for i, (prompt, opening) in enumerate(zip(admitted.prompts, openings, strict=True)):
@@ -73,13 +73,16 @@ class Admitter:
             fields["guide"] = self._schemas.guide(options.json_schema)
         if options.skeleton is not None:
             skeleton = Skeleton(options.skeleton, self._replies, in_a_turn=in_a_turn)
-            limit = options.max_tokens or evaluator.most_tokens
+            skeleton.check_spelling()
+            limit = evaluator.max_tokens or evaluator.most_tokens
             if skeleton.tokens > limit:
                 raise UserError(
                     f"The skeleton has {skeleton.tokens:,} tokens with its gaps, and an answer can "
                     f"have {limit:,}."
                 )
             most = skeleton.tokens + 1 + _SLACK * len(skeleton.gaps)
+            if skeleton.tokens < RESERVED_ANSWER_TOKENS:
+                most = min(most, RESERVED_ANSWER_TOKENS)
             fields |= {"guide": skeleton.guide, "max_tokens": min(most, limit)}
         return functools.partial(evaluator.request, **fields)
 
@@ -92,8 +95,10 @@ class Admitter:
     def _split(self, prompt: Prompt, where: str) -> tuple[Prompt, str]:
         """Returns a prompt that the task takes, and the beginning of its answer."""
         if not is_turns(prompt):
+            check_text(where, prompt if isinstance(prompt, str) else "")
             return prompt, ""
         turns, opening = turns_of(prompt, where), ""
+        check_text(where, "".join(turn.content for turn in turns))
         if len(turns) > 1 and turns[-1].role == "assistant":
             prompt, opening, turns = prompt[:-1], turns[-1].content, turns[:-1]
         if self._ds.task.is_free_text:

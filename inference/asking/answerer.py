@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from ...common.limits import RESERVED_ANSWER_TOKENS
 from ...common.phases import Phase
 from ...evaluation.predictor import Predictor
 from ...model.backbone import Params
@@ -13,7 +14,6 @@ from ...model.engine.slots import Decoder
 from .admitting import Admitter
 from .question import Answer, Question
 
-_RESERVED_TOKENS = 1024  # Each slot has room for at least so long an answer.
 _PIECES = (16, 32, 256)  # Prompts of every length are encoded in pieces of these.
 _WHOLE_PROMPT = 128  # If no prompt can be longer, all are padded to the limit instead.
 
@@ -31,7 +31,7 @@ class Answerer:
 
     def __init__(self, evaluator: Predictor, weights: Callable[[], Params]) -> None:
         self.evaluator, self.admit, self._weights = evaluator, Admitter(evaluator), weights
-        self.decoder = self._decoder(max(evaluator.answer_limit, _RESERVED_TOKENS))
+        self.decoder = self._decoder(max(evaluator.answer_limit, RESERVED_ANSWER_TOKENS))
         self._driver: Driver | None = None
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:

@@ -10,7 +10,7 @@ from ...common.ranges import Count, Integer, Rate, Share, check_value
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """None leaves a setting to the evaluator. docs/python.md explains each one."""
+    """None leaves a setting to the evaluator. docs/asking.md explains each one."""
 
     max_tokens: Count | None = None
     temperature: Rate | None = None

@@ -78,7 +78,7 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, replies: Replies, vocab_size: int) -> None:
         special = {*tokenizer.controls.values(), *replies.stop_tokens}
-        spellings = (tokenizer.spellings() + [b""] * vocab_size)[:vocab_size]
+        spellings = (tokenizer.spellings + [b""] * vocab_size)[:vocab_size]
         self.tokens = [
             spelling if spelling and token not in special else _SPECIAL + b"<%d>" % token
             for token, spelling in enumerate(spellings)

@@ -11,12 +11,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
-from ...common.limits import MAX_RECORD_BYTES, check_length
+from ...common.limits import MAX_RECORD_BYTES, check_length, check_text
 from ...data.tokenizing.replies import Replies
 from ...model.backbone import UNKNOWN
 
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"  # Of a script that puts spaces between its words.
+_WORD = rf"(?:{_LETTER}+|\w)"
 # How much of a text shows that the model has begun it: a punctuation mark, or else two words.
-_BEGINNING = re.compile(r"\s*[^\w\s]|\s*\w+\s*(\w+|[^\w\s])?|\s+")
+_BEGINNING = re.compile(rf"\s*[^\w\s]|\s*{_WORD}\s*(?:{_WORD}|[^\w\s])?|\s+")
 _CONTEXT = 4  # Tokens before a gap that are decoded with it.
 
 
@@ -51,6 +53,16 @@ class Skeleton:
             _Gap(size, text, tuple(replies.encode_part(text)), _beginning_of(text))
             for size, text in zip(sizes, texts[1:], strict=True)
         ]
+        self._texts = texts
+
+    def check_spelling(self) -> None:
+        """Some tokenizers normalise a text, and fixed text must come back as it was given."""
+        parts = (self.opening, *(gap.tokens for gap in self.gaps))
+        for text, tokens in zip(self._texts, parts, strict=True):
+            if text.strip() not in (spelt := self.replies.spell(tokens)):
+                raise UserError(
+                    f"The tokenizer turns the skeleton's {text!r:.60} into {spelt!r:.60}."
+                )
 
     @property
     def tokens(self) -> int:
@@ -92,7 +104,7 @@ class _Filling:
         del self._states[len(self._states) - count :]
 
     def overrule(self, token: int) -> None:
-        """Ends the gap, whose last token would have stopped the answer or overshot the text."""
+        """Ends the gap, whose last token would have stopped the answer, or does not fit."""
         if self.forced() is None:
             written, whole = self._text(), self._with_fixed_text(self._text(token))
             rest = whole[len(written) :] if whole else self._gap.text
@@ -122,9 +134,12 @@ class _Filling:
         state, gap, end = self._states[-1], self._gap, len(self._tokens) + 1
         if token in self._replies.stop_tokens:
             return None if gap.text else _State((), state.gap + 1, end)
+        room = gap.size - self._filled - 1
+        if room < 3 and self._replies.missing_bytes([*self._tokens[-3:], token]) > room:
+            return None  # The gap might end inside a character.
         if gap.beginning and (whole := self._with_fixed_text(text := self._text(token))):
             return self._closed(whole[len(text) :], end) if whole.startswith(text) else None
-        return _State(gap.tokens, state.gap + 1, end) if self._filled + 1 == gap.size else state
+        return _State(gap.tokens, state.gap + 1, end) if room == 0 else state
 
     def _text(self, *more: int) -> str:
         """The gap's text, with `more` tokens."""
@@ -148,6 +163,7 @@ def _merged(parts: Any) -> list[Any]:
     merged: list[Any] = [""]
     for part in parts:
         if isinstance(part, str):
+            check_text("skeleton", part)
             merged[-1] += part
         elif isinstance(part, bool) or not isinstance(part, numbers.Integral) or int(part) < 1:
             raise UserError(f"A skeleton's gap is a number of tokens from 1, not {part!r:.60}.")
@@ -161,6 +177,7 @@ def _merged(parts: Any) -> list[Any]:
 def _beginning_of(text: str) -> re.Pattern[str] | None:
     if not (found := _BEGINNING.match(text)):
         return None
-    # A word must be a whole one.
-    before, after = (r"\b" if re.match(r"\w", char) else "" for char in (text[0], found[0][-1]))
+    # A word must be a whole one, and a mark must not be escaped.
+    before = f"(?<!{_LETTER})" if re.match(_LETTER, text) else r"(?<!\\)"
+    after = f"(?!{_LETTER})" if re.match(_LETTER, found[0][-1]) else ""
     return re.compile(before + re.escape(found[0]) + after)

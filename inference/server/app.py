@@ -109,7 +109,8 @@ class _Service:
 
     async def _driver(self, name: str) -> Driver:
         """A model compiles at its first request, while the others go on answering."""
-        if name not in self._drivers:
+        known = self._drivers.get(name)
+        if not known or (known.done() and known.exception()):
             self._drivers[name] = asyncio.wrap_future(
                 self._compiler.submit(self._answerers[name].driver)
             )

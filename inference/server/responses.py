@@ -46,8 +46,8 @@ class Responder:
         try:
             async for index, update in updates:
                 answer, before = self._read(index, update), sent.get(index, _NOTHING)
-                text = _added(before.text, answer.text, update.is_last)
-                thought = _added(before.thought or "", answer.thought or "", update.is_last)
+                text = _added(before.text, answer.text, update.is_last and bool(answer.thought))
+                thought = _added(before.thought or "", answer.thought or "", False)
                 if not (text or thought or update.is_last):
                     continue
                 choice = self._choice(index, answer._replace(text=text, thought=thought), "delta")
@@ -86,7 +86,7 @@ class Responder:
         }
 
 
-def _added(sent: str, text: str, is_last: bool) -> str:
+def _added(sent: str, text: str, follows_a_thought: bool) -> str:
     """Returns the new part of a text.
 
     A model may close a thought that it never opened. What has been sent was that thought, and the
@@ -94,7 +94,7 @@ def _added(sent: str, text: str, is_last: bool) -> str:
     """
     if text.startswith(sent):
         return text[len(sent) :]
-    return text if is_last else ""
+    return text if follows_a_thought else ""
 
 
 def _event(fields: Json) -> str:

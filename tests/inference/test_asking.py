@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 import tiny_chat
+import tokenizers
 from helpers import compilations, small_config, tokens
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,7 +108,7 @@ def test_a_skeleton_s_text_stays_and_its_gaps_keep_their_size(chat_model, replie
         "}",
     ]
     fixed = sum(len(replies.encode_part(text)) for text in parts[::2])
-    for answer in answers(chat_model, rule, PROMPTS, skeleton=parts, temperature=1):
+    for answer in answers(chat_model, rule, PROMPTS, skeleton=parts, temperature=1, max_tokens=99):
         first, found, second = answer.text.removeprefix(parts[0]).partition(parts[2])
         assert answer.text == f"{parts[0]}{first}{found}{second[:-1]}}}" and found
         assert fixed < answer.tokens <= fixed + 12 and answer.finish_reason == "stop"
@@ -129,6 +130,9 @@ def test_only_diffusion_sees_the_text_after_a_gap(chat_model):
         ([20, "the end"], "bathe endless", "bathe endlessthe end"),
         ([9, "!", 9], "ab", "ab!"),  # The model would stop, so both gaps end.
         ([1, 1, "", "!"], "xyz", "xy!"),
+        ([5, "!"], "東京", "東!"),  # Each takes three tokens.
+        ([40, "です。"], "東京です。はい", "東京です。"),
+        ([9, '"'], r'a\"b"c', r'a\"b"'),
     ],
 )
 def test_a_gap_ends_where_the_model_begins_the_next_text(replies, parts, wanted, expected):
@@ -265,6 +269,7 @@ def test_a_model_that_was_never_a_decoder_follows_guides_too(
         ({"max_tokens": 10**6}, "at most 32,768"),
         ({"stop": [""]}, "none may be empty"),
         ({"skeleton": "abc"}, "a list of texts and gaps"),
+        ({"skeleton": ["\ud83d", 1]}, "half of a character"),
         ({"skeleton": ["a", 0]}, "from 1, not 0"),
         ({"skeleton": ["a", 9], "max_tokens": 5}, "has 10 tokens with its gaps"),
         ({"skeleton": [3], "json_schema": {}}, "either"),
@@ -303,6 +308,19 @@ def test_the_limit_counts_a_last_assistant_turn(chat_model):
     assert admit(size) == 1024
     with pytest.raises(ValueError, match="the prompt has 1025 tokens"):
         admit(size + 1)
+
+
+def test_one_bad_byte_spoils_no_other_character(tmp_path):
+    vocab = {x: i for i, x in enumerate(["</s>", "▁", *(f"<0x{n:02X}>" for n in range(256))])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    steps = tokenizers.decoders
+    inner.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
+    inner.add_special_tokens(["</s>"])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path)
+    replies, written = Replies(tokenizer, chat.prompt_for(tokenizer)), tokenizer.encode("東京都")
+    assert replies.spell([*written[:-1], 0]) == "東京\N{REPLACEMENT CHARACTER}"
+    assert replies.spell(written[6:], after=written[1:6]) == "都"
 
 
 PIECES = st.sampled_from(["a", " ", "\n", "é", "🙂", "<", "ST", "OP", "it is"])

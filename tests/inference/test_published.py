@@ -127,6 +127,7 @@ def test_the_commands_take_a_checkpoint_and_write_nothing_into_it(
         (["eval", EXPORT, "--follow"], "needs the workdir"),
         (["eval", EXPORT, "--cfg=adapt"], "takes no --cfg=adapt"),
         (["eval", EXPORT, "--cfg.workdir=x"], "Give either"),
+        (["chat", EXPORT, "--cfg.aux.system_prompt=Hi"], "its run's prompt"),
         (["chat", "runs/missing"], "has no checkpoint"),
         (["export", f"--cfg.workdir={EXPORT}", "--out=new"], "needs no export"),
     ],
