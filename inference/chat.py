@@ -74,10 +74,8 @@ class Chat:
     def _answer(self, question: Question) -> Answer:
         is_shown = self._console.is_terminal
         updates = self._answerer.driver(1).updates([question.asked(traced=is_shown)])
-        live, committed = (
-            Live(console=self._console, transient=True, auto_refresh=False),
-            list[int](),
-        )
+        live = Live(console=self._console, transient=True, auto_refresh=False)
+        committed: list[int] = []
         with contextlib.closing(updates), live if is_shown else contextlib.nullcontext():
             for update in updates:
                 if update.traced:

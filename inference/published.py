@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from kauldron import konfig
 
-from ..common.errors import CheckpointError
+from ..common.errors import CheckpointError, UserError
 from ..common.limits import MAX_INPUT_TOKENS
 from ..common.phases import Phase
 from ..common.storage.files import absolute, reach
@@ -19,7 +19,8 @@ from ..model.backbone import Params
 from ..model.checkpoints import adapter
 from ..model.checkpoints.pretrained import Pretrained, in_8_bits, stored_weights
 from ..model.checkpoints.tensors import as_path, read_json
-from ..training.cfg import references
+from ..training.cfg import overrides, references
+from ..training.cfg.recorded import Flags
 from ..training.weights.placed_shapes import WeightShapes
 from ..workdir import record
 from ..workdir.record import Settings
@@ -94,13 +95,18 @@ class Published:
         name = re.sub(r"[^\w.-]", "_", os.path.basename(self.source.rstrip("/")))
         return f"runs/checkpoints/{name}-{short_hash([self.source, version])}"
 
-    def config(self) -> konfig.ConfigDict:
+    def config(self, flags: Flags) -> konfig.ConfigDict:
         try:
-            return references.from_settings(
-                Settings(config=self._config(), links=_LINKS, derived={})
-            )
+            settings = Settings(config=self._config(), links=_LINKS, derived={})
+            cfg = references.from_settings(settings)
         except (AttributeError, TypeError) as error:
             raise CheckpointError(f"The settings in {self.source} are damaged ({error}).") from None
+        overrides.apply_all(cfg, flags)
+        if any(ds.prompt_template and ds.system_prompt for ds in (cfg.train_ds, cfg.eval_ds)):
+            raise UserError(
+                "An export has its run's prompt. Put a system turn in the conversation."
+            )
+        return cfg
 
     def weights(self, shapes: WeightShapes, base: Pretrained) -> Params:
         """Loads them in their stored type."""
@@ -164,7 +170,7 @@ class Published:
         return _call(
             "training:Trainer",
             workdir=self.home,
-            seed=0,
+            seed=own.get("seed", 0),
             aux=aux,
             train_ds=ds | {"training": True},
             eval_ds=ds | {"training": False},

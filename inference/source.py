@@ -40,24 +40,15 @@ class Source:
             if name:
                 raise UserError(f"{flags['workdir']} is no workdir, and takes no --cfg={name}.")
             self.published = published.Published(flags["workdir"])
-            self._file = self.published.config()
-            overrides.apply_all(self._file, {f: x for f, x in flags.items() if f != "workdir"})
-            if any(
-                ds.prompt_template and ds.system_prompt
-                for ds in (self._file.train_ds, self._file.eval_ds)
-            ):
-                raise UserError(
-                    "An export has its run's prompt. Give a system turn in the conversation."
-                )
+            self._file = self.published.config({f: x for f, x in flags.items() if f != "workdir"})
         elif name:
             self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
             try:
                 overrides.apply_all(self._file, flags)
             except UserError as error:  # The flag may name a field that only the record has.
                 self._fault = error
-        self.workdir = Workdir(
-            self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
-        )
+        home = self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
+        self.workdir = Workdir(home)
         if not (name or "workdir" in flags or self.workdir.checkpoints.steps()):
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
 

@@ -14,7 +14,6 @@ from ..common.errors import CheckpointError
 from ..common.trees import Json
 from ..data import Task, registry
 from ..data.tokenizing.built_in import BUILT_IN
-from ..evaluation.predictor import Predictor
 from .parts import Parts
 
 _OF_EVALUATOR = (
@@ -33,7 +32,8 @@ def record(parts: Parts) -> Json:
         "special_tokens": dataclasses.asdict(tokenizer.special_ids),
         "dtype": backbone.dtype,
         "self_conditioning": getattr(backbone, "self_conditioning", False),
-        "evaluators": dict(_evaluators(parts.evals.values())),
+        "evaluators": dict(_evaluators(parts)),
+        "seed": parts.seed,
     }
     if type(tokenizer) in BUILT_IN.values():
         settings["tokenizer"] = getattr(tokenizer, "name")  # noqa: B009
@@ -84,9 +84,11 @@ def _as_data(value: Any) -> Any:
     return {"class": type(value).__name__, **fields}
 
 
-def _evaluators(evaluators: Iterable[Predictor]) -> Iterable[tuple[str, Json]]:
-    for each in evaluators:
+def _evaluators(parts: Parts) -> Iterable[tuple[str, Json]]:
+    for each in parts.evals.values():
         settings = {name: getattr(each, name) for name in _OF_EVALUATOR}
+        if each.seed == parts.seed:  # It then follows `--cfg.seed`.
+            del settings["seed"]
         with contextlib.suppress(_NotOursError):
             settings["scorer"] = _as_data(each.scorer)
         with contextlib.suppress(_NotOursError):

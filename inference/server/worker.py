@@ -48,10 +48,8 @@ class _Lane:
                 self.routes.popitem()[1](error)
         if not engine.last_passes:
             return 0.0
-        a_pass, ended = (
-            max(time.monotonic() - began, 1e-6) / engine.last_passes,
-            before - len(self.routes),
-        )
+        a_pass = max(time.monotonic() - began, 1e-6) / engine.last_passes
+        ended = before - len(self.routes)
         fitting = int(_SECONDS_EACH * min(before, _MOST_ANSWERS) / a_pass)
         self.passes = 1 if ended else max(1, min(fitting, _MOST_PASSES))
         return a_pass * _WAIT if ended and len(self.routes) < engine.slots else 0.0
@@ -138,12 +136,14 @@ class Worker:
             self._obey(None)
             while busy := [lane for lane in self._lanes.values() if lane.routes]:
                 for lane in busy:
-                    before = len(lane.routes)
-                    deadline = lane.step() + time.monotonic()
-                    while self._obey(
-                        deadline - time.monotonic() if len(lane.routes) < before else 0
-                    ):
-                        pass
+                    self._step(lane)
+
+    def _step(self, lane: _Lane) -> None:
+        """Takes a step, and then runs the commands that have come."""
+        before = len(lane.routes)
+        deadline = lane.step() + time.monotonic()
+        while self._obey(deadline - time.monotonic() if len(lane.routes) < before else 0):
+            pass
 
     def _obey(self, timeout: float | None) -> bool:
         """Runs the next command, if one comes in time."""

@@ -67,6 +67,8 @@ class Driver:
         engine, waiting = self.engine, collections.deque(range(len(requests)))
         for request in requests:
             engine.check(request)
+        if engine.load:  # An interrupted caller has not closed its generator.
+            engine.reset()
         began = clock.monotonic() - engine.compile_seconds
 
         def now() -> float:

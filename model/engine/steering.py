@@ -42,7 +42,8 @@ class _Trail:
     def follow(self, tokens: list[int], *, settled: bool) -> bool:
         """Goes as far along `tokens` as the guide allows. Returns whether it refused none."""
         if tokens[: len(self.tokens)] != self.tokens:
-            same = sum(1 for _ in itertools.takewhile(bool, map(int.__eq__, tokens, self.tokens)))
+            pairs = enumerate(zip(tokens, self.tokens, strict=False))
+            same = next((i for i, (new, old) in pairs if new != old), len(tokens))
             self.guide.pop(len(self.tokens) - same)
             del self.tokens[same:]
         for token in tokens[len(self.tokens) :]:
@@ -127,7 +128,8 @@ class TokenSteering(Steering):
         self.write_masks(guidance.allowed[slot])
 
     def _before_masks(self, draft: list[int]) -> list[int]:
-        return list(itertools.takewhile(self._decoder.backbone.vocab_size.__gt__, draft))
+        vocab_size = self._decoder.backbone.vocab_size  # An adapted decoder's mask lies beyond it.
+        return list(itertools.takewhile(lambda token: token < vocab_size, draft))
 
 
 class CanvasSteering(Steering):
@@ -181,7 +183,7 @@ class CanvasSteering(Steering):
 
     def _review_revealed(self, canvas: list[int]) -> None:
         size, mask, known = len(canvas), self._decoder.mask_token, self._known
-        stands = self._follow(list(itertools.takewhile(mask.__ne__, canvas)), settled=True)
+        stands = self._follow(canvas[: [*canvas, mask].index(mask)], settled=True)
         self._trail.add_forced(self._start + size - 1)  # A sampler needs a mask to work on.
         self._known, tokens = self._pins(), self._tokens
         rest = canvas[len(tokens) :] if stands and self._known == known else [mask] * size
@@ -190,9 +192,8 @@ class CanvasSteering(Steering):
 
     def _follow(self, tokens: list[int], *, settled: bool) -> bool:
         whole = self._trail.tokens[: self._start] + tokens
-        return self._trail.follow(
-            whole[: max(self._limit, self._start + self._pinned)], settled=settled
-        )
+        end = max(self._limit, self._start + self._pinned)
+        return self._trail.follow(whole[:end], settled=settled)
 
     def _pins(self) -> list[int]:
         def is_pinned(offset: int) -> bool:

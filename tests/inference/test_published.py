@@ -49,6 +49,7 @@ def test_an_export_has_the_run_s_weights_prompt_and_samplers(adapted, tmp_path, 
     for name in ours.evaluators:
         assert decoder(exported, name) == decoder(ours, name)
     assert exported.generate(["1+1"]) == ours.generate(["1+1"])
+    assert diffcanvas.load(tmp_path / "out", overrides={"seed": 9}).sampling().seed == 9
 
 
 def test_an_export_that_names_no_sampler_gets_the_three_rules_and_its_prompt():
