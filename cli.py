@@ -40,11 +40,15 @@ def run(argv: Sequence[str]) -> None:
         module.add_arguments(command)
         if flags[:1] == [name] and hasattr(module, "add_dependent_arguments"):
             module.add_dependent_arguments(command, flags[1:])
-    args = parser.parse_args(flags)
+    # Without `intermixed`, a flag after an optional SOURCE would end the positional arguments.
+    chosen = commands.choices.get(flags[0]) if flags else None
+    args = chosen.parse_intermixed_args(flags[1:]) if chosen else parser.parse_args(flags)
     if overrides and "cfg" not in args:
         parser.error(f"this command takes no --cfg.{next(iter(overrides))}")
     samplers = getattr(args, "sampler", None)  # First, so that overrides reach their evaluators.
     args.overrides = {"samplers": repr(samplers)} | overrides if samplers else overrides
+    if thresholds := getattr(args, "thresholds", None):  # Last, so that its copies have them all.
+        args.overrides["thresholds"] = repr(thresholds)
     from diffcanvas.common.storage import buckets
 
     with buckets.explaining(), explaining_a_full_disk():

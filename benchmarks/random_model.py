@@ -31,8 +31,8 @@ from diffcanvas.model.engine.requests import Request  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.families import diffusion_gemma  # noqa: E402
 from diffcanvas.model.networks.transformer import parameters  # noqa: E402
-from diffcanvas.model.ops import projection  # noqa: E402
 from diffcanvas.model.placement import weight_shardings  # noqa: E402
+from diffcanvas.model.sampling_weights import quantize  # noqa: E402
 
 CANVAS = PROMPT = 256
 
@@ -69,11 +69,7 @@ def build(shape, dtype, quantized=None):
 
     def make(key, path, shape):
         weight = {path: parameters.initial_value(backbone.config, key, path, shape).astype(dtype)}
-        weight = (
-            projection.quantize(weight, backbone.input_axes, quantized)
-            if quantized
-            else nest(weight)
-        )
+        weight = quantize(weight, backbone.input_axes, quantized) if quantized else nest(weight)
         shardings = weight_shardings(arrangement, backbone, weight)
         return flatten(jax.lax.with_sharding_constraint(weight, shardings))[path]
 

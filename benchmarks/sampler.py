@@ -19,7 +19,7 @@ from random_model import CANVAS, seconds
 
 def compare(backbone, params, peer, batch, args, peak):
     """Prints one line for each way that we sample."""
-    from diffcanvas.model.ops.projection import quantize
+    from diffcanvas.model.sampling_weights import quantize
 
     def engine(params, answer_tokens=None):
         return random_model.driver(backbone, params, batch, args.steps, answer_tokens)

@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
     arguments.add_answers(parser)
+    arguments.add_quantize(parser)
     parser.add_argument("--system", help="the system turn; default: the run's")
     parser.add_argument("--seed", type=int, help="default: random, if there is a temperature")
 

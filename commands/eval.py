@@ -11,7 +11,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser)
     arguments.add_evaluators(parser)
     arguments.add_sampler(parser)
+    parser.add_argument(
+        "--thresholds",
+        type=arguments.list_of(float),
+        help="also score diffusion at these, as in 1,0.9,0.5, and give the curve's AUP",
+    )
     arguments.add_answers(parser)
+    arguments.add_quantize(parser)
     arguments.add_examples(parser, "score this file, not the run's own data")
     parser.add_argument("--out", metavar="DIR", help="default: a folder in the workdir")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it appears")

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval_name", help="whose sampler to use; default: the first evaluator")
     arguments.add_sampler(parser)
     arguments.add_answers(parser)
+    arguments.add_quantize(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument("--trace", action="store_true", help="show every pass before each answer")
 

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_evaluators(parser)
     arguments.add_sampler(parser)
     arguments.add_answers(parser)
+    arguments.add_quantize(parser)
     parser.add_argument("--host", default="127.0.0.1", help="one that others can reach needs a key")
     parser.add_argument(
         "--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one"

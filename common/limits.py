@@ -23,8 +23,12 @@ class TooLongError(UserError):
     pass
 
 
+class TooManyTokensError(TooLongError):
+    pass
+
+
 def too_long(where: str, what: str, length: int, limit: int, unit: str = "tokens") -> TooLongError:
-    return TooLongError(
+    return (TooManyTokensError if unit.startswith("tokens") else TooLongError)(
         f"{where}: the {what} has {length} {unit}, over the limit of {limit}. "
         "Input is refused, never cut."
     )

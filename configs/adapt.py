@@ -80,7 +80,9 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             remat=True,
             remat_matmuls=False,
         ),
-        objective=model.BlockDiffusion(canvas_size=aux.canvas_size, encoder_weight=3.0),
+        objective=model.BlockDiffusion(
+            canvas_size=aux.canvas_size, encoder_weight=2.0, cut=True, falloff=1.0, streak=0.5
+        ),
         pretrained=model.Pretrained(aux.checkpoint),
         lora=model.LoRA(rank=16),
     )

@@ -99,7 +99,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
     def settings(self) -> dict[str, str]:
         """Returns, as text, every setting that its figures depend on."""
         inherited = {field.name for field in dataclasses.fields(kd.evals.EvaluatorBase)}
-        unset = (name for name in ("temperature", "top_p") if getattr(self, name) is None)
+        unset = (x for x in ("temperature", "top_p", "quantize") if getattr(self, x) is None)
         apart = {*inherited, *unset, "sampler", "ds"}
         own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
         values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}

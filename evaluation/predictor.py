@@ -25,9 +25,10 @@ from ..model.engine.causal_slots import CausalDecoder
 from ..model.engine.driver import Driver
 from ..model.engine.requests import Completion, Request
 from ..model.engine.slots import Decoder
-from ..model.lora import fuse_all
+from ..model.ops.quantized import FORMATS
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
+from ..model.sampling_weights import fuse_all, quantize
 from ..workdir.progress import Progress
 from . import sampling, throughput, tracing
 from .scorers.scores import Scorer, Scores, Unfinished
@@ -58,6 +59,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
       answer_tokens_only: compute logits only for the tokens that the task lists.
       seed: the sampler's. The default is the trainer's.
       fuse_lora: sample from a second copy of the weights, with the LoRA added in. This is faster.
+      quantize: "int8" or "fp8" samples from such a copy in 8 bits. On a CPU, int8 is the fastest.
       dtype: the type of the arithmetic, in place of the backbone's.
       cache_opening: encode the prefix that all prompts share, such as a system turn, only once.
       samples: how many answers to draw for each example. More than one adds pass@k and the
@@ -74,6 +76,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     answer_tokens_only: bool = False
     seed: int = config_util.ROOT_CFG_REF.seed
     fuse_lora: bool = False
+    quantize: str | None = None
     dtype: str | None = None
     cache_opening: bool = False
     samples: int = 1
@@ -104,6 +107,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def decoder(self) -> Decoder:
         for field, allowed in _RANGES.items():
             check_value(f"evals.{self.name}.{field}", getattr(self, field), allowed)
+        if self.quantize not in (None, *FORMATS):
+            raise UserError(f"quantize must be {' or '.join(FORMATS)}, not {self.quantize!r}.")
         if not isinstance(self.ds, TokenizedDataset):
             raise UserError(f"{self.name} needs a CanvasDataset. Set cfg.eval_ds.")
         if not (isinstance(self.sampler, Autoregressive) or hasattr(self.sampler, "move")):
@@ -146,6 +151,9 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
 
     def weights(self, params: Params) -> Params:
         """Returns the weights that it samples from."""
+        if self.quantize:
+            with Phase("rounding the weights"):
+                return quantize(params, self.decoder().backbone.input_axes, self.quantize)
         if not self.fuse_lora:
             return params
         with Phase("merging the LoRA"):
@@ -192,7 +200,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
 
     def score(self, driver: Driver, request: Admitted, progress: Progress | None = None) -> Scores:
         count, quiet = len(request.prompts), jax.process_index() > 0
-        done = self._answers(driver, request, progress)
+        done = self.completions(driver, request, progress)
         scores, *others = (self.judge(request, draw) for draw in itertools.batched(done, count))
         speed = throughput.measure(done)
         if others:
@@ -213,7 +221,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
             settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | speed | settings, scores.rows)
 
-    def _answers(
+    def completions(
         self, driver: Driver, request: Admitted, progress: Progress | None
     ) -> list[Completion]:
         """Samples every draw of every prompt, apart from those that `progress` has."""

@@ -23,7 +23,7 @@ from ..model.sharding import check_divides
 from ..workdir import results
 from ..workdir.folder import SIDE_EVENTS, Workdir
 from ..workdir.progress import Progress
-from . import provenance
+from . import provenance, trade_off
 from .evaluator import Evaluator, describe
 from .mistakes import explaining_checks, explaining_keys
 from .publishing import Outcome, publish
@@ -101,6 +101,7 @@ class Session:
             each = self._with_writer(each, events)
             with Phase(f"evaluating {each.name}"):
                 outcomes.append(self._outcome(each, state, step, home, trace=index == 0))
+        _add_aup(outcomes)
         return outcomes
 
     def run(
@@ -201,6 +202,21 @@ class Session:
             )
             self._writing_to[key] = evaluator.replace(writer=writer)
         return self._writing_to[key]
+
+
+def _add_aup(outcomes: list[Outcome]) -> None:
+    """Gives each curve's first evaluator its `aup`, and the best accuracy that this is based on."""
+    scored = (
+        trade_off.Scored(
+            x, x.metrics, x.setup["settings"] | {"data": x.setup["data"]["fingerprint"]}
+        )
+        for x in outcomes
+        if x.sampler
+    )
+    for curve in trade_off.curves(scored):
+        points = [each.metrics for each in curve]
+        best = max(map(trade_off.accuracy, points))
+        curve[0].key.metrics.update(aup=trade_off.aup(points, best), aup_best_accuracy=best)
 
 
 def _figures(found: object) -> dict[str, float]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..common.errors import UserError
@@ -16,7 +15,8 @@ from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.driver import Clock, Driver
 from ..model.engine.requests import Completion, Request
-from ..model.ops.projection import FORMATS, quantize, size_in_bytes
+from ..model.ops.projection import size_in_bytes
+from ..model.ops.quantized import FORMATS
 from . import throughput
 from .predictor import Predictor
 from .provenance import hardware
@@ -90,8 +90,7 @@ class Sweep:
         """Returns one engine, which has a width for each level of concurrency."""
         options: dict[str, Any] = {"slots": max(self.concurrency), "widths": self.concurrency}
         if variant in FORMATS:
-            input_axes = evaluator.decoder().backbone.input_axes
-            params = jax.jit(quantize, static_argnums=(1, 2))(params, input_axes, variant)
+            evaluator = evaluator.replace(quantize=variant)
         if variant == "chunked_prefill":
             options |= {"buckets": [chunk], "longest": 4 * chunk, "shared_prefix": ()}
         driver = evaluator.driver(params, pool, **options)

@@ -88,6 +88,10 @@ def _print_sampled(result: Result) -> None:
             for name, m in result.sampled.items()
         ],
     )
+    for name, m in result.sampled.items():
+        if "aup" in m:
+            best = f"{m['aup_best_accuracy']:.1%}"
+            print(f"The thresholds of {name} give an AUP of {m['aup']:.0f}. The best has {best}.")
     if any(m["unfinished"] for m in result.sampled.values()):
         print("An unfinished answer hit the length limit, which `eval --max_tokens=N` sets.")
 

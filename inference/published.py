@@ -91,7 +91,7 @@ class Published:
     def home(self) -> str:
         """The folder for its results. Other weights under the same name get another."""
         files = [] if self._commit else sorted(self._folder.glob("*.safetensors"))
-        version = self._commit or [(path.stat().length, path.stat().mtime) for path in files]
+        version = self._commit or [(x.length, x.mtime) for x in (path.stat() for path in files)]
         name = re.sub(r"[^\w.-]", "_", os.path.basename(self.source.rstrip("/")))
         return f"runs/checkpoints/{name}-{short_hash([self.source, version])}"
 
@@ -130,18 +130,17 @@ class Published:
 
     def _config(self) -> Json:
         base, own = self._base(), usage.as_config(self._settings, self.source)
-        usage.as_config(base, self.source)
+        usage.as_config(base, self.source)  # It refuses fields that would name code.
         is_decoder = Pretrained(**base).stated_config.autoregressive
         canvas = int(own.get("canvas_size") or self._canvas or (8 if is_decoder else 256))
         usual = (_ADAPTED if own else _AUTOREGRESSIVE) if is_decoder else _DIFFUSION
         evaluators = own.get("evaluators") or usage.as_config(usual, self.source)
         noise = own.get("noise") or _call(f"model:{'Masking' if is_decoder else 'Uniform'}Noise")
-        tokenizer = own.get("tokenizer")
+        if (tokenizer := own.get("tokenizer")) not in BUILT_IN:
+            tokenizer = at_revision(self.source, self._commit)
         aux = {
             "data": None,
-            "tokenizer": tokenizer
-            if tokenizer in BUILT_IN
-            else at_revision(self.source, self._commit),
+            "tokenizer": tokenizer,
             "system_prompt": "",
             "template_variables": None,
         }

@@ -67,7 +67,7 @@ class Run:
         compatibility.check(model, ds, self.parts.evals.values())
         self._stored = Weights(self.parts, source.workdir, source.workdir.run)
         self._answerers: dict[str, Answerer] = {}
-        self._for_sampling: dict[tuple[bool, str | None], Params] = {}
+        self._for_sampling: dict[tuple[bool, str | None, str | None], Params] = {}
         self._one_at_a_time = threading.RLock()
 
     def __repr__(self) -> str:
@@ -197,9 +197,8 @@ class Run:
         return list(names or self.evaluators), self.parts.train_ds.task
 
     def check_has_data(self) -> None:
-        if (origin := self.source.published) and not (
-            self.parts.eval_ds or self.parts.train_ds
-        ).bagz_path:
+        ds = self.parts.eval_ds or self.parts.train_ds
+        if (origin := self.source.published) and not ds.bagz_path:
             raise UserError(
                 f"{origin.source} has no examples of its own. Give a file with --examples, or a "
                 "dataset with --cfg.aux.data."
@@ -217,7 +216,8 @@ class Run:
 
     def _weights_of(self, evaluator: Predictor) -> Params:
         """Evaluators share a merged copy."""
-        if (key := (evaluator.fuse_lora, evaluator.dtype)) not in self._for_sampling:
+        key = evaluator.fuse_lora, evaluator.quantize, evaluator.dtype
+        if key not in self._for_sampling:
             self._for_sampling[key] = evaluator.weights(self.weights)
         return self._for_sampling[key]
 

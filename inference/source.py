@@ -9,6 +9,7 @@ from kauldron import konfig
 from ..common.errors import UserError
 from ..common.trees import Json, by_name, differing, is_under
 from ..training.cfg import files, overrides, recorded, references
+from ..training.cfg.continuing import NoOriginError
 from ..workdir.folder import Workdir
 from . import published
 from .hosting import importing_the_trainer
@@ -42,22 +43,19 @@ class Source:
             self.published = published.Published(flags["workdir"])
             self._file = self.published.config({f: x for f, x in flags.items() if f != "workdir"})
         elif name:
-            self._file = files.load(name, {f: x for f, x in flags.items() if _is_for_file(f)})
-            try:
-                overrides.apply_all(self._file, flags)
-            except UserError as error:  # The flag may name a field that only the record has.
-                self._fault = error
-        home = self._file.workdir if self._file else flags.get("workdir", _MAIN_WORKDIR)
+            self._file, self._fault = _from_file(name, flags)
+        home = files.default_workdir(name) if name else _MAIN_WORKDIR
+        home = self._file.workdir if self._file else flags.get("workdir", home)
         self.workdir = Workdir(home)
         if not (name or "workdir" in flags or self.workdir.checkpoints.steps()):
             raise UserError("Name a run with --cfg.workdir=DIR, or its config with --cfg=FILE.")
 
     @functools.cached_property
     def cfg(self) -> konfig.ConfigDict:
+        if self._fault and not self.workdir.checkpoints.steps():
+            raise self._fault
         if self._file is None or self.workdir.checkpoints.steps():
             return recorded.from_record(self.workdir, self.flags, _TRAINING_ONLY)
-        if self._fault:
-            raise self._fault
         return self._file
 
     @property
@@ -103,8 +101,20 @@ class Source:
                 )
 
 
-def _is_for_file(field: str) -> bool:
-    return field == "workdir" or field.startswith(overrides.ARGS)
+def _from_file(
+    name: str, flags: recorded.Flags
+) -> tuple[konfig.ConfigDict | None, UserError | None]:
+    """Returns a file's config, and a fault that matters only if its workdir holds no run."""
+    needed = (f for f in flags if f in ("workdir", "warm_start") or f.startswith(overrides.ARGS))
+    try:
+        cfg = files.load(name, {field: flags[field] for field in needed})
+    except NoOriginError as error:
+        return None, error
+    try:
+        overrides.apply_all(cfg, flags)
+    except UserError as error:  # The flag may name a field that only the record has.
+        return cfg, error
+    return cfg, None
 
 
 def _evaluators(config: Json) -> Json:

@@ -18,7 +18,7 @@ from .parts import Parts
 
 _OF_EVALUATOR = (
     *("answer_tokens_only", "cache_opening", "dtype", "fuse_lora", "max_tokens", "samples"),
-    *("seed", "temperature", "top_p"),
+    *("quantize", "seed", "temperature", "top_p"),
 )
 
 

@@ -52,6 +52,7 @@ def expand(
         paths = [
             workdir,
             aux.get("data"),
+            cfg.get("warm_start"),
             *(p for p in weights if p and (os.path.isabs(p) or absolute(p) != p)),
         ]
         for path in paths if cloud else ():

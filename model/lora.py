@@ -17,7 +17,8 @@ from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
 from .networks import recurrence
 from .networks.transformer.parameters import MASK
-from .ops.projection import ByOutput, LowRank, widen
+from .ops.projection import LowRank
+from .ops.quantized import widen
 
 _EXPERTS = r"layer_\d+/mlp/(gating_einsum|linear)/w"
 TARGETS = {
@@ -27,7 +28,6 @@ TARGETS = {
     "router": r"layer_\d+/mlp/router_logits/w",
     "experts": _EXPERTS,
 }
-_DENSE = f"{TARGETS['attention']}|{TARGETS['mlp']}"
 _USUAL = ("attention", "mlp", "self_conditioner", "router")
 
 
@@ -122,44 +122,3 @@ def fuse(weight: LowRank, axes: tuple[int, ...], xp: Any = np) -> Float[Any, "*w
     delta = a.reshape(*experts, -1, rank) @ b.reshape(*experts, rank, -1)
     delta = delta.reshape(*a.shape[:-1], *b.shape[len(experts) + 1 :])
     return base + xp.moveaxis(delta, range(len(experts), len(experts) + len(axes)), axes)
-
-
-def fuse_all(params: Params, backbone: Backbone) -> Params:
-    """Merges every LoRA for sampling, in the compute dtype and with its base weight's sharding.
-
-    A pass then needs no casts and a third of the matmuls. An 8-bit base is left unmerged.
-    """
-    one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
-
-    def convert(path: str, weight: Any) -> Any:
-        base, axes = _base_of(weight), backbone.input_axes(path)
-        if _is_copied(weight, backbone.dtype):
-            run = jax.jit(_in_dtype, static_argnums=(1, 2), out_shardings=base.sharding)
-            weight = run(weight, axes, backbone.dtype)
-        if one_cpu and axes and isinstance(weight, jax.Array) and re.fullmatch(_DENSE, path):
-            return ByOutput(jnp.moveaxis(weight, axes, range(-len(axes), 0)))
-        return weight
-
-    return nest({path: convert(path, weight) for path, weight in flatten(params).items()})
-
-
-def fused_shapes(shapes: Params, dtype: str) -> tuple[Params, list[Any]]:
-    """Returns the shapes that `fuse_all` gives on an accelerator, and the originals it copies."""
-    weights = flatten(shapes)
-    copied = {path: weight for path, weight in weights.items() if _is_copied(weight, dtype)}
-    fused = {path: _base_of(weight).update(dtype=dtype) for path, weight in copied.items()}
-    return nest(weights | fused), list(copied.values())
-
-
-def _is_copied(weight: Any, dtype: str) -> bool:
-    base = _base_of(weight)
-    is_matrix = isinstance(base, jax.Array | jax.ShapeDtypeStruct) and base.ndim >= 2
-    return is_matrix and (weight is not base or base.dtype != dtype)
-
-
-def _base_of(weight: Any) -> Any:
-    return weight.base if isinstance(weight, LowRank) else weight
-
-
-def _in_dtype(weight: Any, axes: tuple[int, ...], dtype: str) -> jax.Array:
-    return (fuse(weight, axes, jnp) if isinstance(weight, LowRank) else weight).astype(dtype)

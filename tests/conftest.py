@@ -98,4 +98,5 @@ def chat_model(chat_checkpoint):
         "Speculative(threshold=0)",
     ]
     overrides = {"samplers": samplers, "eval_ds.batch_size": 4, "evals.*.max_tokens": 20}
+    overrides["evals.speculative_threshold0.sampler.span"] = 6  # Its drafts would never pay.
     return diffcanvas.load(chat_checkpoint, overrides=overrides)

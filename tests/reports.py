@@ -314,6 +314,7 @@ def check_result(page, folder, run):
         xs = {
             "Accuracy against the budget": details["setups"][name]["budget"],
             "Accuracy against the passes used": m["denoising_steps"],
+            "Accuracy against tokens per pass": m["tokens_per_forward"],
             "Accuracy against speed": m[SPEED],
         }
         for chart in (each for each in section.charts if xs.get(each.title)):

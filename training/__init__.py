@@ -8,12 +8,14 @@ if typing.TYPE_CHECKING:
     from .module import DiffusionModel
     from .number_features import NumberFeatures
     from .optimizers import chain, cosine, lora_muon, muon, trapezoid
+    from .threshold_search import ThresholdSearch
     from .trainer import Trainer
 
 __all__ = [
     "Checkpointer",
     "DiffusionModel",
     "NumberFeatures",
+    "ThresholdSearch",
     "Trainer",
     "chain",
     "cosine",
@@ -25,6 +27,7 @@ _CLASSES = {
     "Checkpointer": "checkpointer",
     "DiffusionModel": "module",
     "NumberFeatures": "number_features",
+    "ThresholdSearch": "threshold_search",
     "Trainer": "trainer",
 }
 

@@ -1,5 +1,6 @@
 """One training job, from the checks that may refuse it to its closing evaluation."""
 
+import copy
 import dataclasses
 import functools
 import uuid
@@ -20,6 +21,7 @@ from .cfg import building, changes, recorded
 from .logs.messages import say
 from .loop import Loop
 from .recipe import Recipe
+from .threshold_search import with_threshold
 from .warm_start import Origin
 from .weights import states
 from .weights.stored import Weights
@@ -65,10 +67,14 @@ class _Job:
         known = building.trained_prompts(earlier or workdir) if inherited else None
         self.prompts = data_checks.prompt_keys(recipe.train_ds, known)
         self.run_id = workdir.run_id if self.before else uuid.uuid4().hex[:8]
-        session = functools.partial(
+        self.session_of = session = functools.partial(
             Session, run_id=self.run_id, trained_prompts=lambda: self.prompts
         )
         self.closing, scheduled = session(closing), []
+        search = recipe.threshold_search
+        self.held_out = search and search.held_out(
+            recipe.train_ds, recipe.evals.get(search.evaluator)
+        )
         if not self.finished:
             say(data_checks.describe(recipe))
             preflight.compile_first_step(recipe, self.last or 0)
@@ -137,10 +143,29 @@ class _Job:
             run_id=self.run_id,
         )
 
+    def _choose_threshold(self, step: int) -> None:
+        """Gives the search's threshold to the run's record, and to the closing evaluation."""
+        recipe, search = self.recipe, self.recipe.threshold_search
+        if not (search and self.held_out):
+            return
+        evaluator: Any = recipe.evals[search.evaluator]
+        weights = recipe.model.weights(self.weights.params(step), self.weights.base.collections)
+        threshold = search.choose(evaluator, weights, self.held_out)
+        record: Any = copy.deepcopy(self.workdir.record)
+        record.config["evals"][search.evaluator]["sampler"]["threshold"] = threshold
+        self.workdir.write_record(record)
+        self.closing = self.session_of(
+            with_threshold(evaluator, threshold) if each is evaluator else each
+            for each in self.closing.evaluators
+        )
+
     def _close(self) -> None:
-        workdir, session = self.workdir, self.closing
+        workdir = self.workdir
         steps, ranking = workdir.checkpoints.steps(), self.recipe.checkpointer.ranking(workdir)
-        if session.evaluators and steps and (step := steps[-1]) >= self.recipe.num_train_steps:
+        if is_trained := bool(steps) and steps[-1] >= self.recipe.num_train_steps:
+            self._choose_threshold(steps[-1])
+        if is_trained and (session := self.closing).evaluators:
+            step = steps[-1]
             state = states.for_session(self.recipe.trainstep, self.weights, step, session)
             self.loop.note(step, session.run(state, step, workdir, redo=True), session.keys)
             say(f"Checkpoints and TensorBoard events: {workdir}")

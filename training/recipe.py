@@ -19,6 +19,7 @@ from .logs.events import Writer
 from .logs.tracking import Tracker
 from .module import DiffusionModel
 from .step.train_step import TrainStep
+from .threshold_search import ThresholdSearch
 from .weights.placed_shapes import WeightShapes
 
 # Kauldron's own would run, but would save frozen weights, skip the last step or miss the record.
@@ -49,6 +50,7 @@ class Recipe(kd.train.Trainer):
       ema_decay: keep an average of the weights, as `kd.optim.ema_params` does.
       warm_start: a new run takes the weights of `DIR`, `DIR@STEP` or `DIR@best`. A further `@ema`
         takes their average.
+      threshold_search: chooses an evaluator's threshold after the last step. The record keeps it.
       tracker: `wandb` or `trackio`, followed by `:PROJECT` if that is not `diffcanvas`.
     """
 
@@ -68,6 +70,7 @@ class Recipe(kd.train.Trainer):
     validate_every: Count | None = None
     ema_decay: Share | None = None
     warm_start: str | None = None
+    threshold_search: ThresholdSearch | None = None
     tracker: Any = None
 
     def __post_init__(self) -> None:
@@ -124,6 +127,8 @@ class Recipe(kd.train.Trainer):
                 raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
         if not isinstance(self.warm_start, str | None):
             raise UserError(f"cfg.warm_start must be a workdir, as text, not {self.warm_start!r}.")
+        if not isinstance(self.threshold_search, ThresholdSearch | None):
+            raise UserError("cfg.threshold_search must be a ThresholdSearch, or None.")
         if not isinstance(self.allow_cpu, bool):
             raise UserError(f"cfg.allow_cpu must be True or False, not {self.allow_cpu!r}.")
         if set(self.checkify_error_categories) & checkify.index_checks:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from typing import Any
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -67,9 +68,15 @@ def add_answers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top_p", type=non_negative, help="draw from this share of the mass")
 
 
-def answers(args: argparse.Namespace) -> dict[str, float]:
-    """Returns the flags of `add_answers` that were given, by their fields in `Evaluator`."""
-    values = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p")}
+def add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize", choices=("int8", "fp8"), help="8-bit weights; int8 is faster on a CPU"
+    )
+
+
+def answers(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the given flags of `add_answers` and `add_quantize`, by their `Evaluator` fields."""
+    values = {x: vars(args).get(x) for x in ("max_tokens", "temperature", "top_p", "quantize")}
     return {name: value for name, value in values.items() if value is not None}
 
 

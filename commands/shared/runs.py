@@ -10,6 +10,7 @@ from ...data.tokenizing.admission import Admitted
 from ...evaluation.predictor import Predictor
 from ...inference.run import Run, read
 from ...inference.source import Source
+from ...model.samplers import Confidence
 from . import arguments
 
 if TYPE_CHECKING:
@@ -46,8 +47,11 @@ def one_request(
 def session(args: argparse.Namespace, run: Run, also_used: Sequence[str]) -> "Session":
     """Chooses the evaluators of `eval`, and admits their input."""
     names, file = args.eval_names, args.examples
-    if not names and args.sampler:
+    if not names and (args.sampler or args.thresholds):
         names = list(run.parts.evals)
+    elif args.thresholds:
+        curve = (n for n, x in run.parts.evals.items() if isinstance(x.sampler, Confidence))
+        names = list(dict.fromkeys([*names, *curve]))
     names, task = run.choose(names, for_examples=file is not None)
     examples = read(file, task, arguments.reading(args))
     if not args.follow:

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.limits import MAX_INPUT_TOKENS, TooLongError
+from ...common.limits import MAX_INPUT_TOKENS, TooLongError, TooManyTokensError
 from ...common.phases import say
 from ...common.ranges import Count, Integer, check_fields
 from ..examples import Examples
@@ -201,10 +201,12 @@ class TokenizedDataset:
         return self.request(self.scan())
 
     def _refuse_prompt(self, message: str) -> None:
-        longer = f"--cfg.eval_ds.prompt_len={MAX_INPUT_TOKENS} admits up to that many tokens. "
-        raise TooLongError(
-            f"{message}\n{longer if self.prompt_len < MAX_INPUT_TOKENS else ''}"
-            "--cfg.eval_ds.skip_long=True leaves such prompts out, and counts them."
+        name, longer = "train_ds" if self.training else "eval_ds", ""
+        if self.prompt_len < MAX_INPUT_TOKENS and not self.training:
+            longer = f"--cfg.eval_ds.prompt_len={MAX_INPUT_TOKENS} admits up to that many tokens. "
+        raise TooManyTokensError(
+            f"{message}\n{longer}--cfg.{name}.skip_long=True leaves such prompts out, and "
+            "counts them."
         )
 
 

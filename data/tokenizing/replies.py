@@ -98,10 +98,8 @@ class Replies:
         """How many bytes the tokens' last character lacks."""
         if not self._tokenizer.decode(last := tokens[-4:]).endswith("\N{REPLACEMENT CHARACTER}"):
             return 0
-        spellings, reader = (
-            self._tokenizer.spellings,
-            codecs.getincrementaldecoder("utf-8")("replace"),
-        )
+        spellings = self._tokenizer.spellings
+        reader = codecs.getincrementaldecoder("utf-8")("replace")
         reader.decode(b"".join(spellings[token] for token in last if token < len(spellings)))
         begun = reader.getstate()[0]
         return 2 + (begun[0] >= 0xE0) + (begun[0] >= 0xF0) - len(begun) if begun else 0

@@ -22,6 +22,8 @@ _MEANINGS = {
     "Layout": "whether the model was told the task's structure: for Sudoku its rows, columns, "
     "boxes and clues. With one, the task is easier.",
     "Logits": "whether the model chose among all tokens, or just those that an answer can have.",
+    "AUP": "accuracy under parallelism, the area under the curve of accuracy against tokens per "
+    "pass. Points that lose accuracy count for less, and beyond 5 points for nothing.",
     "Latency": "the time from a request's arrival to the end of its answer.",
     "TTFT": "time to first token, from a request's arrival. A diffusion model's first tokens come "
     "when its first canvas is done.",
@@ -35,8 +37,8 @@ _MEANINGS = {
     "Time a token": "a request's latency ÷ its answer's tokens.",
     "Saturation": "the last concurrency before a step up that gains less than 5% in tokens/s.",
     "SLO": "service-level objective: here, that p99 TTFT is within the limit.",
-    "fp8": "projections and experts in 8-bit floats.",
-    "int8": "projections and experts in 8-bit integers.",
+    "fp8": "weights in 8-bit floats.",
+    "int8": "weights in 8-bit integers.",
     "chunked prefill": "prompts are encoded a quarter at a time, with denoising in between.",
     "Cell accuracy": "blanks filled rightly ÷ all cells, so even a perfect model is far from 100%.",
     "Blank accuracy": "blanks filled rightly ÷ blanks.",

@@ -159,7 +159,7 @@ class _Filling:
 def _merged(parts: Any) -> list[Any]:
     """Returns texts and gaps in turn, with a text at each end."""
     if isinstance(parts, str) or not isinstance(parts, Sequence) or not parts:
-        raise UserError('A skeleton is a list of texts and gaps, as in ["It is ", 4, "."].')
+        raise UserError('A skeleton is a list of texts and gaps, as in ["It is", 4, "."].')
     merged: list[Any] = [""]
     for part in parts:
         if isinstance(part, str):

@@ -3,7 +3,7 @@
 from starlette.responses import JSONResponse
 
 from ...common.errors import UserError, first_line
-from ...common.limits import TooLongError
+from ...common.limits import TooManyTokensError
 from ...common.trees import Json
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
@@ -21,7 +21,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, UserError):
-            is_long = isinstance(error, TooLongError) and "tokens" in str(error)
+            is_long = isinstance(error, TooManyTokensError)
             return cls(400, str(error), code="context_length_exceeded" if is_long else None)
         return cls(500, f"The server failed: {first_line(error)}")
 

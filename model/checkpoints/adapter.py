@@ -14,8 +14,7 @@ from ..networks.transformer import parameters
 from ..ops.projection import LowRank, shape_of
 from ..sharding import replicated
 from .export import write_mask_and_checksums, write_tensors
-from .pretrained import MASK_FILE, Pretrained
-from .tensors import read_json
+from .pretrained import Pretrained
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -73,8 +72,7 @@ def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params
         weights[path] = LowRank(weight, *jax.device_put(factors, replicated()))
     if tensors:
         raise CheckpointError(f"{export.source} adapts {min(tensors)}, which {base.source} lacks.")
-    mask = np.asarray(read_json(export.folder / MASK_FILE), weights[parameters.MASK].dtype)
-    return nest(weights | {parameters.MASK: jax.device_put(mask, replicated())})
+    return nest(weights | {parameters.MASK: export.learnt_mask(weights[parameters.MASK])})
 
 
 def _module(base: Pretrained, name: str) -> str:

@@ -16,7 +16,8 @@ from ..backbone import Params
 from ..families import diffusion_gemma
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
-from ..ops.projection import LowRank, widen
+from ..ops.projection import LowRank
+from ..ops.quantized import widen
 from .pretrained import MASK_FILE, Pretrained
 from .tensors import INDEX, Safetensors, as_path
 

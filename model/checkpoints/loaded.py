@@ -16,6 +16,7 @@ from ...common.special_tokens import SpecialTokens
 from ..backbone import Params
 from ..networks.transformer.gemma import Gemma
 from ..objectives.objective import length_before_padding
+from ..ops.readout import mix
 from ..placement import weight_shardings
 from ..sharding import Arrangement, Mesh
 from .pretrained import Pretrained
@@ -105,7 +106,7 @@ class Model:
         cache = self.backbone.encode(self.params, prompt, count)[1]
         readout, state = self.backbone.readout(self.params), self.backbone.start(*canvas.shape)
         if logits is not None:
-            expected = jax.nn.softmax(logits.astype(jnp.float32)) @ readout.table
+            expected = mix(jax.nn.softmax(logits.astype(jnp.float32)), readout.table)
             state = self.backbone.feed_back(state, expected)
         return readout.logits(self.backbone.denoise(self.params, canvas, cache, state).hidden)
 

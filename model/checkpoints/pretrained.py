@@ -22,7 +22,8 @@ from ..families.family import Family, Release, Storage
 from ..networks import recurrence
 from ..networks.transformer import parameters
 from ..networks.transformer.config import GemmaConfig
-from ..ops.projection import Quantized, part_specs, quantize_weight, quantized_axes, shape_of
+from ..ops.projection import part_specs, shape_of
+from ..ops.quantized import Quantized, quantize_weight, quantized_axes
 from ..sharding import AXIS, device_mesh, replicated
 from .orbax import Orbax
 from .tensors import Safetensors, Tensors, as_path, read_json
@@ -186,7 +187,7 @@ class Pretrained:
 
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
         """Loads an export's learned mask embedding. Other checkpoints get the mean embedding."""
-        if not (path := self.folder / MASK_FILE).exists():
+        if not (self.folder / MASK_FILE).exists():
             if "diffcanvas" in read_json(self.folder / "config.json"):
                 raise CheckpointError(
                     f"{self.folder} is an export, and its {MASK_FILE} is missing. Copy or export "
@@ -194,7 +195,11 @@ class Pretrained:
                 )
             mean = functools.partial(jnp.mean, axis=0, dtype=described.dtype)
             return jax.jit(mean, out_shardings=described.sharding)(table)
-        learnt = np.asarray(read_json(path), described.dtype)
+        return self.learnt_mask(described)
+
+    def learnt_mask(self, described: Any) -> jax.Array:
+        """Reads an export's mask embedding, with the type and placement of `described`."""
+        learnt = np.asarray(read_json(path := self.folder / MASK_FILE), described.dtype)
         if learnt.shape != described.shape:
             raise CheckpointError(f"{path} must list {described.size} numbers.")
         return jax.make_array_from_callback(learnt.shape, described.sharding, learnt.__getitem__)

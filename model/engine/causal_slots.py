@@ -11,9 +11,11 @@ from ...common.errors import UserError
 from ...common.shapes import Float, Int
 from ..arrays import Hidden, Lengths, Tokens
 from ..backbone import Cache, Params, widened
+from ..chips import Kind
 from ..ops.draw import Choice
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
+from .drafting import Drafting, span_for
 from .slots import Decoder, Reader, live_cache
 from .state import Allowed, Opening, Orders, Seen, Slots
 
@@ -47,9 +49,13 @@ class CausalDecoder(Decoder):
 
     The answer's last token is not in the cache yet, so the next pass reads it first. `canvas` holds
     the rest of that pass's input. That is a draft, which joint passes follow with masks.
+
+    Attributes:
+      span: a pass computes only so many of the `positions`. The slots' shapes do not depend on it.
     """
 
     token_by_token: ClassVar[bool] = True
+    span: int | None = None
 
     def __post_init__(self) -> None:
         if self.backbone.layout:
@@ -91,7 +97,25 @@ class CausalDecoder(Decoder):
 
     @property
     def _drafts_apart(self) -> bool:
-        return self.positions > 1 and not self._joint
+        return self._span > 1 and not self._joint
+
+    @property
+    def _span(self) -> int:
+        return min(self.span or self.positions, self.positions)
+
+    def at_width(self, slots: int, kind: Kind) -> "CausalDecoder":
+        if not isinstance(self.sampler, Speculative):
+            return self
+        span = self.sampler.span or span_for(slots, self.positions, kind)
+        if not (self._joint or self.sampler.span) and span < self.positions:
+            span = 1  # A draft of its own takes the whole canvas, however little of it is checked.
+        return dataclasses.replace(self, span=span)
+
+    def drafting(self, slots: int, kind: Kind) -> Drafting | None:
+        span = self.at_width(slots, kind)._span
+        if span == 1 or cast(Speculative, self.sampler).span:
+            return None
+        return Drafting(slots, span, kind)
 
     def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
         answer = jnp.zeros((1, self.answer_limit), jnp.int32)
@@ -115,15 +139,17 @@ class CausalDecoder(Decoder):
 
     def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
         """Runs one encoder pass. Without joint passes, the next draft takes a denoiser pass."""
-        tokens, cache = jnp.hstack([_last_token(slots), slots.canvas]), live_cache(slots)
-        if self._joint:
+        draft, joint = slots.canvas[:, : self._span - 1], self._joint and self._span > 1
+        tokens, cache = jnp.hstack([_last_token(slots), draft]), live_cache(slots)
+        if joint:
             hidden, cache = cast(Any, self.backbone).check_and_draft(params, tokens, cache)
         else:
             hidden, cache = self.backbone.encode(params, tokens, jnp.zeros_like(slots.step), cache)
+        allowed = None if allowed is None else allowed[:, : self._span]
         expected = self._predict(params, slots, hidden, slots.written, allowed)
 
         # Accept the longest prefix of the draft that the encoder agrees with, plus its next token.
-        agreed = jnp.cumprod(slots.canvas == expected.token[:, :-1], 1).sum(1)
+        agreed = jnp.cumprod(draft == expected.token[:, :-1], 1).sum(1)
         gained = jnp.where(slots.active, agreed + 1, 0)
         after = _appended(slots, expected, gained)
         real = jnp.arange(after.answer.shape[1]) < after.written[:, None]
@@ -134,14 +160,14 @@ class CausalDecoder(Decoder):
             step=slots.step + slots.active * (2 if self._drafts_apart else 1),
             cache=Cache(slots.cache.length + gained, cache.layers),
         )
-        if self._joint:
-            return after._replace(canvas=self._next_draft(slots.canvas, agreed, expected))
+        if joint:
+            return after._replace(canvas=self._next_draft(draft, agreed, expected))
         if self._drafts_apart:
             draft = jax.lax.cond(
                 after.active.any(), lambda: self._draft(params, after), lambda: after.canvas
             )
             return after._replace(canvas=draft)
-        return after
+        return after._replace(canvas=self._blanks(len(draft)))
 
     def _obey(self, params: Params, slots: Slots, orders: Orders) -> Slots:
         """A guide may take tokens back, replace the last one, and change the draft."""
@@ -178,13 +204,13 @@ class CausalDecoder(Decoder):
         return self._predict(params, slots, hidden[:, 1:], slots.written, None).token
 
     def _next_draft(
-        self, draft: Int[Array, "slots canvas-1"], agreed: Int[Array, "slots"], expected: Choice
+        self, draft: Int[Array, "slots span-1"], agreed: Int[Array, "slots"], expected: Choice
     ) -> Int[Array, "slots canvas-1"]:
         """Drafts from the predictions at the masks, unless they followed a rejected token."""
         masks = self._blanks(len(agreed))
         places = agreed[:, None] + 1 + jnp.arange(masks.shape[1])
         chance = jnp.take_along_axis(expected.prob, places, 1, mode="fill", fill_value=0).cumprod(1)
-        all_agreed = agreed == (draft != masks).sum(1)
+        all_agreed = agreed == (draft != self.blank).sum(1)
         kept = all_agreed[:, None] & (chance > cast(Speculative, self.sampler).threshold)
         return jnp.where(kept, jnp.take_along_axis(expected.token, places, 1, mode="clip"), masks)
 

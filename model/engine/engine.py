@@ -80,6 +80,7 @@ class Engine:
             quarters = (slots >> shift for shift in range(0, slots.bit_length(), 2))
             widths = [*quarters, 1] if arrangement.mesh.size == 1 else []
         self.decoder, self.slots, self._widths = decoder, slots, sorted({*widths, slots})
+        self._kind = arrangement.kind
         self._prefill = prefill = Prefill(buckets, longest, shared_prefix)
         self._programs = Programs(
             decoder, self.weights, arrangement, prefill.longest, prefill.padded
@@ -117,6 +118,8 @@ class Engine:
         for name in ("idle", "insert", "run", *filter(needed.get, needed)):
             for width in widths:
                 self._executors(name, width)
+        for width in filter(self._drafting.get, widths):
+            self._executors("run_undrafted", width)
 
     def warm_up(self, params: Params) -> None:
         """Runs an idle pass at each width that is compiled, since a first pass is slow."""
@@ -152,6 +155,7 @@ class Engine:
         self._waiting, self._running = dict[int, Job](), dict[int, Job]()
         self._reading = None
         self._states: dict[int, Slots] = {}  # By width. A program that changes one consumes it.
+        self._drafting = {n: self.decoder.drafting(n, self._kind) for n in self._widths}
         self._prefill.forget()
         self._given: Params | None = None
         self._params: Any = None  # The same, placed.
@@ -233,22 +237,26 @@ class Engine:
         self._running[slot] = reading.job
         self._dropped.discard(slot)
         status = self._on_slots("insert", np.int32(slot), cache, opening)
-        return self._collect([slot], status, None) if self.decoder.token_by_token else []
+        return self._collect(_unpacked(status, [slot]), None) if self.decoder.token_by_token else []
 
     def _denoise(self, passes: int) -> list[Update]:
         orders, self._owes_a_pass = self._orders(), False
+        program = "run"
+        if drafting := self._drafting[self._width] if self._running else None:
+            passes = min(passes, drafting.passes)
+            program = "run" if drafting.is_on else "run_undrafted"
         if orders.turning.any():
-            status = self._on_slots("turn", orders)
+            packed = self._on_slots("turn", orders)
         else:
-            status = self._on_slots("run", orders, np.int32(passes))
-        status = np.asarray(status)  # Blocks.
-        taken = (
-            Status.unpacked(status[slot]).step - job.step for slot, job in self._running.items()
-        )
-        self.last_passes = max(taken, default=0)
+            packed = self._on_slots(program, orders, np.int32(passes))
+        statuses, jobs = _unpacked(packed, self._running), self._running
+        self.last_passes = max((statuses[n].step - jobs[n].step for n in jobs), default=0)
+        if drafting:
+            gained = sum(len(statuses[n].answer) - len(jobs[n].completion.tokens) for n in jobs)
+            drafting.add(self.last_passes, gained / len(jobs))
         self._underused += self.last_passes
         is_traced = any(job.request.traced for job in self._running.values())
-        return self._collect(list(self._running), status, self._on_host() if is_traced else None)
+        return self._collect(statuses, self._on_host() if is_traced else None)
 
     def _orders(self) -> Any:
         """Begins the canvases that are due, or has the next pass do so."""
@@ -282,14 +290,14 @@ class Engine:
         self._states[self._width], status = run(self._params, self._states[self._width], *arguments)
         return status
 
-    def _collect(self, slots: list[int], status: Any, arrays: Slots | None) -> list[Update]:
-        updates, status = [], np.asarray(status)
-        for slot in slots:
+    def _collect(self, statuses: dict[int, Status], arrays: Slots | None) -> list[Update]:
+        updates = []
+        for slot, status in statuses.items():
             job, own = self._running[slot], None
             if arrays and job.request.traced:
                 own = jax.tree.map(lambda x: x[slot], arrays)  # noqa: B023
             try:
-                update = job.read(Status.unpacked(status[slot]), own)
+                update = job.read(status, own)
             except UserError as error:
                 update = Update(job.completion, True, error=error)
             if update:
@@ -308,3 +316,8 @@ class Engine:
         if jax.process_count() == 1:
             return jax.device_get(small)
         return multihost_utils.process_allgather(small, tiled=True)
+
+
+def _unpacked(packed: Any, slots: Iterable[int]) -> dict[int, Status]:
+    rows = np.asarray(packed)  # This waits for the device.
+    return {slot: Status.unpacked(rows[slot]) for slot in slots}

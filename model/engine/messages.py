@@ -20,10 +20,6 @@ def padded(tokens: Unpadded, size: int) -> tuple[Int[np.ndarray, "1 size"], Int[
     return row, np.array([len(tokens)], np.int32)
 
 
-def words_for(vocab_size: int) -> int:
-    return -(-vocab_size // WORD)
-
-
 def blank_opening(decoder: Decoder, longest: int) -> Any:
     settings: Any = (
         np.full(1, OWN_TEMPERATURE, np.float32),
@@ -55,4 +51,4 @@ def blank_guidance(decoder: Decoder, width: int) -> Any:
 
 
 def _every_token(decoder: Decoder, width: int, positions: int) -> Int[np.ndarray, "_ _ words"]:
-    return np.full((width, positions, words_for(decoder.backbone.vocab_size)), EVERY, np.uint32)
+    return np.full((width, positions, -(-decoder.backbone.vocab_size // WORD)), EVERY, np.uint32)

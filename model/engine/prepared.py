@@ -1,5 +1,6 @@
 """A decoder's functions as programs, each for the shapes that it is run on."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -94,11 +95,19 @@ class Programs:
     def run(self, width: int) -> Program:
         return self._on_slots("run", width, self.orders(width), self._array())
 
+    def run_undrafted(self, width: int) -> Program:
+        """`run` for a speculative decoder, with one token for each slot."""
+        return self._on_slots("run", width, self.orders(width), self._array(), span=1)
+
     def orders(self, width: int) -> Any:
         return self._like(messages.blank_orders(self._decoder, width))
 
-    def _on_slots(self, method: str, width: int, *others: Any) -> Program:
-        slots, function = self.slots(width), _method(self._decoder, method)
+    def _on_slots(self, method: str, width: int, *others: Any, **changes: Any) -> Program:
+        decoder = self._decoder.at_width(width, self._arrangement.kind)
+        slots, function = (
+            self.slots(width),
+            _method(dataclasses.replace(decoder, **changes), method),
+        )
         shapes = (self._weights, slots, *others)
         return self._build(function, shapes, (slots, self._array()), 1, width=width)
 

@@ -24,11 +24,13 @@ from ..backbone import (
     pin,
     widened,
 )
+from ..chips import Kind
 from ..noise import Noise, alphabet_size
 from ..ops.draw import EVERY, Choice, draw
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.sampler import Sampler, View
+from .drafting import Drafting
 from .state import (
     OWN_TEMPERATURE,
     Allowed,
@@ -129,6 +131,14 @@ class Decoder:
     def room(self) -> int:
         """The cache space needed after the prompt. `turn` needs room for one more canvas."""
         return (self.num_canvases - 1 + self.turns) * self.canvas_size
+
+    def at_width(self, slots: int, kind: Kind) -> "Decoder":
+        """Returns the decoder whose passes suit a batch of so many slots."""
+        return self
+
+    def drafting(self, slots: int, kind: Kind) -> Drafting | None:
+        """Returns a new account, if passes at this width have drafts that they may do without."""
+        return None
 
     def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
         """Returns slots at the start of a canvas."""

@@ -6,12 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import Backbone, Params
+from ..networks.transformer.shifted import Pieces
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import argmax, cross_entropy
 from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
@@ -20,6 +22,7 @@ from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt
 class Corrupted(NamedTuple):
     noisy: Int[Array, "batch answer"]
     weight: Float[Array, "batch answer"]  # Each position's weight in the loss.
+    first: Int[Array, "batch answer"]  # As in `Pieces`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,12 @@ class BlockDiffusion(Objective):
         directly before it. Tokens far from clean text are guesses, whose gradient is mostly noise.
       max_clean_start: a canvas's clean prefix is the fraction `max_clean_start * U(0, 1)**2` of it.
       max_clean: in half of the canvases, a fraction `U(0, max_clean)` of the rest is also clean.
+      cut: corrupt the clean prefix too, as a shorter canvas of its own. The rest of the canvas then
+        reads that prefix from the encoder, which is the same, and more tokens are scored.
+      streak: a token's weight is multiplied by `streak + (1 - streak) * p` for each corrupted token
+        before it in its canvas, where `p` is the model's probability of that token. A draft is only
+        of use up to its first mistake, so this trains the tokens that would lengthen it.
+      copies: how many times each canvas is denoised, with different noise. All share one encoding.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -51,6 +60,9 @@ class BlockDiffusion(Objective):
     falloff: Share = 0.8
     max_clean_start: Share = 1.0
     max_clean: Share = 0.6
+    cut: bool = False
+    streak: Share = 1.0
+    copies: Count = 1
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
         if not getattr(backbone, "joint_passes", False):
@@ -72,25 +84,32 @@ class BlockDiffusion(Objective):
             first = jnp.floor(self.max_clean_start * prefix_draw**2 * self.canvas_size)
             flipped = jax.random.uniform(flip_key, shape) >= self.max_clean * (2 * level - 1)
             places = jnp.arange(self.canvas_size)
+            piece = jnp.where(self.cut & (places >= first), first, 0).astype(jnp.int32)
+            first = piece if self.cut else first
             corrupted = (places == first) | ((places > first) & flipped)
-            last_clean = jax.lax.cummax(jnp.where(corrupted, -1, places), 1)
+            last_clean = jax.lax.cummax(jnp.where(corrupted, piece - 1, places), 1)
             weight = self.falloff ** jnp.maximum(places - last_clean - 1, 0)
-            return corrupted, weight, self.noise.sample(noise_key, shape, backbone)
+            return corrupted, weight, self.noise.sample(noise_key, shape, backbone), piece
 
         drawn = jax.vmap(draw, out_axes=1)(jnp.arange(width // self.canvas_size))
-        corrupted, weight, noise = (x.reshape(rows, width) for x in drawn)
+        corrupted, weight, noise, piece = (x.reshape(rows, width) for x in drawn)
         # A model that can see which tokens are clean would only copy them.
         scored = batch["canvas_mask"] & (corrupted | (not self.noise.visible))
+        # A piece that begins in the fill would read clean fill, which a packed row leaves out.
+        begins = jnp.arange(width) // self.canvas_size * self.canvas_size + piece
+        scored &= begins <= batch["answer_length"][:, None]
         weight *= scored * jnp.where(_up_to_eos(batch), 1, self.fill_weight)
-        return Corrupted(jnp.where(corrupted, noise, clean), weight)
+        return Corrupted(jnp.where(corrupted, noise, clean), weight, piece)
 
     def __call__(
         self, backbone: Any, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Losses, Any]:
         part = Part.of(batch, key)
-        corrupted = self.corrupt(backbone, part.whole, part.key)
-        clean, noisy = jnp.asarray(batch["canvas"])[..., 0], part.take(corrupted.noisy)
-        encoded, denoised = self._read(backbone, params, batch, noisy)
+        keys = [part.key, *(jax.random.fold_in(part.key, 2**30 + i) for i in range(1, self.copies))]
+        copies = [self.corrupt(backbone, part.whole, each) for each in keys]
+        corrupted = Corrupted(*map(jnp.hstack, zip(*copies, strict=True)))
+        clean, own = jnp.asarray(batch["canvas"])[..., 0], part.take(corrupted)
+        encoded, denoised = self._read(backbone, params, batch, own)
 
         targets, counted = clean, _up_to_eos(part.whole)
         if self.score_prompt:
@@ -99,27 +118,42 @@ class BlockDiffusion(Objective):
             counted = jnp.hstack([places < prompt_lengths(part.whole)[:, None], counted])
 
         # Both losses take one sweep over the vocabulary.
-        readout, split = backbone.readout(params), functools.partial(jnp.split, axis=1)
-        hidden, wanted = jnp.hstack([denoised, encoded]), [batch["canvas_mask"], part.take(counted)]
-        both = cross_entropy(readout, hidden, jnp.hstack([clean, targets]), jnp.hstack(wanted))
-        canvas_loss, encoder_loss = split(both, [clean.shape[1]])
+        readout, tiled = backbone.readout(params), functools.partial(jnp.tile, reps=self.copies)
+        both = cross_entropy(
+            readout,
+            jnp.hstack([denoised, encoded]),
+            jnp.hstack([tiled(clean), targets]),
+            jnp.hstack([tiled(batch["canvas_mask"]), part.take(counted)]),
+        )
+        canvas_loss, encoder_loss = jnp.split(both, [denoised.shape[1]], 1)
         losses = {
-            "canvas": part.mean(canvas_loss, corrupted.weight),
+            "canvas": part.mean(canvas_loss * self._reached(canvas_loss, own), corrupted.weight),
             "encoder": self.encoder_weight * part.mean(encoder_loss, counted),
         }
+        one = np.s_[:, : clean.shape[1]]  # Metrics see the first copy.
         tokens = {
             name: PerToken.of(
                 loss=loss, prediction=argmax(readout, hidden), target=target, mask=part.take(mask)
             )
             for name, loss, hidden, target, mask in (
-                ("canvas", canvas_loss, denoised, clean, corrupted.weight > 0),
+                ("canvas", canvas_loss[one], denoised[one], clean, corrupted.weight[one] > 0),
                 ("encoder", encoder_loss, encoded, targets, counted),
             )
         }
         return Losses(losses, tokens), carry
 
+    def _reached(
+        self, loss: Float[Array, "batch answer"], corrupted: Corrupted
+    ) -> Float[Array, "batch answer"]:
+        """Returns the factor that `streak` describes. It has no gradient."""
+        shape, places = (len(loss), -1, self.canvas_size), jnp.arange(self.canvas_size)
+        right = jnp.where(corrupted.weight > 0, jnp.exp(-jax.lax.stop_gradient(loss)), 1)
+        factors = (self.streak + (1 - self.streak) * right).reshape(shape)
+        earlier = (places >= corrupted.first.reshape(shape)[..., None]) & (places < places[:, None])
+        return jnp.where(earlier, factors[..., None, :], 1).prod(-1).reshape(loss.shape)
+
     def _read(
-        self, backbone: Any, params: Params, batch: Batch, noisy: Int[Array, "batch answer"]
+        self, backbone: Any, params: Params, batch: Batch, corrupted: Corrupted
     ) -> tuple[Float[Array, "batch targets embed"], Float[Array, "batch answer embed"]]:
         """Returns the encoder's and the denoiser's hidden states, aligned with their targets."""
         prompt, answer = jnp.asarray(batch["prompt"]), batch["canvas"][..., 0]
@@ -128,14 +162,18 @@ class BlockDiffusion(Objective):
         shared = batch["shared_prompt"].shape[1] if sharing else 0
         packing = Packing(prompt_lengths(batch) - shared, prompt.shape[1] - shared)
         sequence = packing.pack(jnp.hstack([prompt[:, shared:], answer]))
-        canvases = noisy.reshape(len(noisy), -1, self.canvas_size)
+        shape, number = (len(answer), -1, self.canvas_size), answer.shape[1] // self.canvas_size
+        pieces = Pieces(jnp.tile(jnp.arange(number), self.copies), corrupted.first.reshape(shape))
         kept = None
         if "packed_mask" in batch:  # The row's real tokens move to its front, and the rest is cut.
             ends = packing.lengths + batch["answer_length"]
-            real = jnp.hstack([jnp.arange(sequence.shape[1]) < ends[:, None], batch["canvas_mask"]])
-            kept = jnp.argsort(~real, 1, stable=True)[:, : batch["packed_mask"].shape[1] - shared]
+            in_text = jnp.arange(sequence.shape[1]) < ends[:, None]
+            real = jnp.hstack([in_text, jnp.tile(batch["canvas_mask"], self.copies)])
+            width = batch["packed_mask"].shape[1] - shared + (self.copies - 1) * answer.shape[1]
+            kept = jnp.argsort(~real, 1, stable=True)[:, :width]
+        canvases = corrupted.noisy.reshape(shape)
         encoded, denoised = backbone.denoise_all(
-            params, prompt[0, :shared], sequence, packing.lengths, canvases, kept
+            params, prompt[0, :shared], sequence, packing.lengths, canvases, kept, pieces
         )
         places = jnp.maximum(packing.lengths[:, None] - 1 + jnp.arange(answer.shape[1]), 0)
         before_answer = jnp.take_along_axis(encoded, places[..., None], 1)

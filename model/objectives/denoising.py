@@ -38,6 +38,7 @@ class Denoising(Objective):
         first pass. That pass has no gradient.
       encoder_weight: the weight of the encoder's next-token loss over the prompt and the canvases.
       max_clean, skew: the fraction of tokens left clean is `max_clean * U(0, 1)**skew`.
+      wholly_corrupted: this share of the canvases has no clean token, as in a sampler's first pass.
       score_prompt: if False, the next-token loss covers only the canvases.
     """
 
@@ -48,6 +49,7 @@ class Denoising(Objective):
     encoder_weight: NonNegative = 1.0
     max_clean: Share = 1.0
     skew: NonNegative = 1.0
+    wholly_corrupted: Share = 0.0
     score_prompt: bool = True
 
     def __post_init__(self) -> None:
@@ -62,7 +64,9 @@ class Denoising(Objective):
         canvases = jnp.asarray(batch["canvas"]).reshape(size, self.num_canvases, -1)
         clean = canvases[jnp.arange(size), index]
         free = known_tokens(backbone.layout, batch["prompt"], clean.shape[1]) == UNKNOWN
-        clean_share = self.max_clean * jax.random.uniform(level_key, (size, 1)) ** self.skew
+        level = jax.random.uniform(level_key, (size, 1)) - self.wholly_corrupted
+        clean_share = self.max_clean * (level / (1 - self.wholly_corrupted or 1)) ** self.skew
+        clean_share = jnp.where(level >= 0, clean_share, 0)
         corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= clean_share)
         noisy = jnp.where(corrupted, self.noise.sample(noise_key, clean.shape, backbone), clean)
         # A model that can see which tokens are clean would only copy them. A row that uses no

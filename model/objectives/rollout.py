@@ -172,7 +172,7 @@ class Rollout(Objective):
     @property
     def _denoising(self) -> Denoising:
         names = (field.name for field in dataclasses.fields(Denoising))
-        fields: dict[str, Any] = {name: getattr(self, name) for name in names}
+        fields: dict[str, Any] = {n: getattr(self, n) for n in names if hasattr(self, n)}
         fields["encoder_weight"] = self.encoder_weight or 0.0
         return Denoising(**fields)
 

@@ -118,17 +118,25 @@ def attend_in_blocks(q: Queries, cache: Keys, others: Sequence[Keys]) -> Queries
     mask, capacity = cast(Array, cache.mask), cache.k.shape[1]
     used = jnp.where(mask.any((0, 1)), jnp.arange(1, capacity + 1), 0).max()
 
-    def read(index: Int[Array, ""], sums: _Sums) -> _Sums:
+    def block(index: Any) -> Keys:
         start = jnp.minimum(index * _BLOCK, capacity - _BLOCK)  # The last may overlap another.
         part = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_BLOCK)
         unread = start + jnp.arange(_BLOCK) >= index * _BLOCK
-        block = Keys(part(cache.k, axis=1), part(cache.v, axis=1), part(mask, axis=2) & unread)
-        return sums.joined(_sums(q, [block], False))
+        return Keys(part(cache.k, axis=1), part(cache.v, axis=1), part(mask, axis=2) & unread)
 
-    sums = _sums(q, others, False)
-    with jax.named_scope(f"flops={4 * q.size * capacity}"):  # For `matmul_flops`: a full cache.
-        sums = jax.lax.fori_loop(0, -(-used // _BLOCK), read, sums)
+    def read(index: Int[Array, ""], sums: _Sums) -> _Sums:
+        return sums.joined(_sums(q, [block(index)], False))
+
+    # A block is copied in any case. Joined to the other keys, the first costs no further matmul.
+    sums = _sums(q, [_joined(q, [block(0), *others])], False)
+    with jax.named_scope(f"flops={4 * q.size * (capacity - _BLOCK)}"):  # For `matmul_flops`.
+        sums = jax.lax.fori_loop(1, -(-used // _BLOCK), read, sums)
     return sums.result(q)
+
+
+def _joined(q: Queries, runs: Sequence[Keys]) -> Keys:
+    k, v = jnp.concatenate([run.k for run in runs], 1), jnp.concatenate([run.v for run in runs], 1)
+    return Keys(k, v, jnp.concatenate([_whole_mask(q, run)[:, 0] for run in runs], -1))
 
 
 def attend_as_one_head(
@@ -152,8 +160,8 @@ def attend_mosaic(q: Queries, runs: Sequence[Keys]) -> Queries:
     """Calls tokamax's flash attention. It takes one run of keys, so the runs are concatenated."""
     import tokamax
 
-    k, v = jnp.concatenate([run.k for run in runs], 1), jnp.concatenate([run.v for run in runs], 1)
-    mask = jnp.concatenate([_whole_mask(q, run) for run in runs], -1)
+    k, v, mask, _ = _joined(q, runs)
+    mask = cast(Array, mask)[:, None]
     return tokamax.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation="mosaic")
 
 

@@ -14,7 +14,8 @@ from ..arrays import Hidden, RowMask
 from ..sharding import MODEL, current
 from . import grouped
 from .layers import gated, rms_norm
-from .projection import Quantized, Weight, project, shape_of
+from .projection import Weight, project, shape_of
+from .quantized import Quantized
 
 _HEADROOM = 1.5  # A device handles up to this multiple of the mean load in one loop iteration.
 

@@ -57,7 +57,8 @@ def rotate(
     rates = (scaling(rates) if scaling else rates).astype(np.float32)
     rates[int(proportion * half) :] = 0
     angles = positions[:, :, None, None] * rates
-    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    # Without the barrier, a CPU computes these again for every head.
+    sin, cos = jax.lax.optimization_barrier((jnp.sin(angles), jnp.cos(angles)))
     first, second = jnp.split(x, 2, -1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
     return turned.astype(x.dtype)

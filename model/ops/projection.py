@@ -14,35 +14,17 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from ...common.shapes import Float
-from ...common.trees import flatten, nest
 from ..chips import Kind
 from ..sharding import MODEL, current
+from .quantized import Quantized
 
 PROJECTED = "projected"  # The `checkpoint_name` of every projection's output, for remat policies.
-FORMATS = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Quantized:
-    """A weight in 8 bits, with a scale for each output.
-
-    Attributes:
-      values: the 8-bit values, in the weight's shape.
-      scale: the scales, in the weight's shape without its input axes.
-      inputs_too: whether to quantize the activations as well, on a chip with 8-bit matmuls. That is
-        faster and less exact, and has no gradient.
-    """
-
-    values: jax.Array
-    scale: Float[Array, "*outputs"]
-    inputs_too: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class ByOutput(NamedTuple):
     """A weight with its input axes moved last, which is how a CPU reads it fastest."""
 
-    values: Float[Array, "*outputs_and_inputs"]
+    values: Float[Array, "*outputs_and_inputs"] | Quantized
 
 
 class LowRank(NamedTuple):
@@ -82,8 +64,8 @@ def product(multiply: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> j
 
 
 def _is_thin(x: jax.Array, w: jax.Array) -> bool:
-    """Whether a sampler on a CPU multiplies a few tokens by a large float32 matrix."""
-    on_cpu = current().sampling and current().kind is Kind.CPU and x.dtype == jnp.float32
+    """Whether a sampler on a CPU multiplies a few tokens by a large matrix."""
+    on_cpu = current().sampling and current().kind is Kind.CPU
     return on_cpu and w.size >= 2**16 and x.size <= 128 * x.shape[-1]
 
 
@@ -96,7 +78,13 @@ def tensordot(
         size = math.prod(w.shape[last[0] :])
         y = tensordot(x.reshape(-1, size), w.reshape(-1, size), (-1,))
         return y.reshape(*x.shape[: last[0]], *w.shape[: last[0]])
-    if axes == last and _is_thin(x, w):
+    if axes == last and _is_thin(x, w) and x.dtype == jnp.int8:
+        # XLA's fast kernel for 8 bits needs at least two tokens.
+        rows = x.reshape(-1, x.shape[-1])
+        padded = jax.lax.optimization_barrier(jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0))))
+        y = jax.lax.optimization_barrier(jnp.inner(w, padded, preferred_element_type=jnp.int32))
+        return y.T[: len(rows)].reshape(*x.shape[:-1], -1)
+    if axes == last and _is_thin(x, w) and x.dtype == jnp.float32:
         # A CPU repacks its right operand at each call, so that should be the small one. The
         # barriers keep XLA from swapping them back.
         columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
@@ -118,16 +106,12 @@ def project(
       split: each device along `model` has a part of the inputs, and their results are summed.
     """
 
-    def apply(w: Weight) -> Float[Array, "... *outputs"]:
+    def apply(w: Weight, axes: tuple[int, ...] = axes) -> Float[Array, "... *outputs"]:
         match w:
-            case Quantized(inputs_too=True) if _chip_multiplies(w.values.dtype):
-                narrow, scale = _round(x, tuple(range(-len(axes), 0)), w.values.dtype, split)
-                y = contract(narrow, w.values, axes).astype(jnp.float32)
-                return y * w.scale * scale.reshape(*scale.shape, *[1] * (y.ndim - scale.ndim))
             case Quantized():
-                return contract(x, w.values, axes) * w.scale
+                return w.multiply(lambda x, values: contract(x, values, axes), x, len(axes), split)
             case ByOutput():
-                return contract(x, w.values, tuple(range(-len(axes), 0)))
+                return apply(w.values, tuple(range(-len(axes), 0)))
             case LowRank():
                 # Axes count from the end, so that an axis of experts may stand in front: the inputs
                 # of `a` lie just before its rank, and the rank of `b` just before its outputs.
@@ -143,58 +127,6 @@ def project(
     return checkpoint_name(y.astype(x.dtype), PROJECTED)
 
 
-def _chip_multiplies(dtype: Any) -> bool:
-    return dtype == jnp.int8 or current().kind is Kind.HOPPER
-
-
-def _round(
-    x: Float[Array, "*shape"], axes: tuple[int, ...], dtype: Any, split: bool = False
-) -> tuple[jax.Array, Float[Array, "*rest"]]:
-    """Quantizes `x` to 8 bits by its absolute maximum along `axes`, and also returns the scales."""
-    largest = 127.0 if dtype == jnp.int8 else float(jnp.finfo(dtype).max)
-    top = abs(x).max(axes, keepdims=True).astype(jnp.float32)
-    scale = jnp.maximum(jax.lax.pmax(top, MODEL) if split else top, 1e-30) / largest
-    values = jnp.round(x / scale) if dtype == jnp.int8 else x / scale
-    return values.astype(dtype), scale.squeeze(axes)
-
-
-def quantize_weight(
-    w: Float[Array, "*weight"], axes: tuple[int, ...], format_name: str, inputs_too: bool = False
-) -> Quantized:
-    return Quantized(*_round(w, axes, FORMATS[format_name]), inputs_too)
-
-
-def quantized_axes(path: str, input_axes: Callable[[str], tuple[int, ...]]) -> tuple[int, ...]:
-    """Returns no axes for a weight to leave as it is. Routers are tiny, and errors swap experts."""
-    return () if "router" in path else input_axes(path)
-
-
-def quantize(
-    params: dict[str, Any], input_axes: Callable[[str], tuple[int, ...]], format_name: str
-) -> dict[str, Any]:
-    """Quantizes every projection for sampling, so that both of its operands have 8 bits."""
-
-    def convert(w: Any, axes: tuple[int, ...]) -> Weight:
-        if isinstance(w, LowRank):
-            return w._replace(base=convert(w.base, axes))  # type: ignore[arg-type]
-        return quantize_weight(widen(w, axes), axes, format_name, inputs_too=True)
-
-    return nest(
-        {
-            path: convert(w, axes) if (axes := quantized_axes(path, input_axes)) else w
-            for path, w in flatten(params).items()
-        }
-    )
-
-
-def widen(w: Any, axes: tuple[int, ...]) -> Any:
-    """Dequantizes a `Quantized` weight to float32, and returns any other weight unchanged."""
-    if not isinstance(w, Quantized):
-        return w
-    rest = [1 if axis in axes else w.values.shape[axis] for axis in range(-w.values.ndim, 0)]
-    return w.values.astype(jnp.float32) * w.scale.reshape(rest)
-
-
 def shape_of(w: Weight) -> tuple[int, ...]:
     return jax.tree.leaves(w)[0].shape
 
@@ -202,12 +134,13 @@ def shape_of(w: Weight) -> tuple[int, ...]:
 def part_specs(w: Weight, spec: PartitionSpec, axes: tuple[int, ...]) -> Any:
     """Returns a spec for each array in `w`, given the `spec` of the plain weight."""
     sides = (*spec, *[None] * (len(shape_of(w)) - len(spec)))
+    axes = axes or (-1,)  # A table has no input axes, and is quantized by row.
     outputs = [sides[axis] for axis in range(-len(sides), 0) if axis not in axes]
     match w:
         case Quantized():
-            return Quantized(spec, PartitionSpec(*outputs), w.inputs_too)  # type: ignore[arg-type]
+            return dataclasses.replace(w, values=spec, scale=PartitionSpec(*outputs))  # type: ignore[arg-type]
         case ByOutput():  # Only ever on one device.
-            return ByOutput(spec)  # type: ignore[arg-type]
+            return jax.tree.map(lambda _: PartitionSpec(), w)
         case LowRank():
             lead = w.a.ndim - len(axes) - 1  # 1 if there is an axis of experts.
             a = PartitionSpec(*outputs[:lead], *(sides[axis] for axis in axes), None)

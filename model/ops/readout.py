@@ -7,8 +7,8 @@ here but `Readout.logits` builds one, unless it is small.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from ..arrays import Hidden, Tokens
 from ..chips import Kind
 from ..sharding import by_example, current
 from .projection import product, tensordot
+from .quantized import Quantized, rotated, rows_of
 
 PIECE = 2048  # Rows of the table that a CPU scores at once. An accelerator takes up to eight.
 _KEPT_LOGITS = 2**26  # Up to 256 MiB of logits, a CPU saves them instead of recomputing them.
@@ -29,7 +30,7 @@ einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Piece(NamedTuple):
-    rows: Float[Array, "*pieces piece embed"]
+    rows: Float[Array, "*pieces piece embed"] | Quantized
     real: Bool[Array, "*pieces piece"] | None  # None if the table needed no padding.
 
 
@@ -38,13 +39,13 @@ class Piece(NamedTuple):
 class Readout:
     """The output embedding: a logit is a hidden state's dot product with a row of `table`."""
 
-    table: Float[Array, "rows embed"]
+    table: Float[Array, "rows embed"] | Quantized
     tokens: Int[Array, "rows"] | None  # Each row's token, ascending; None for the whole vocabulary.
     softcap: float | None = dataclasses.field(metadata={"static": True})
 
     def only(self, tokens: Sequence[int]) -> "Readout":
         listed = jnp.array(sorted(tokens), jnp.int32)
-        return Readout(self.table[self.row_of(listed)], listed, self.softcap)
+        return Readout(rows_of(self.table, self.row_of(listed)), listed, self.softcap)
 
     def covers(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
         """Whether each token has a row. `row_of` maps a token without one to a neighbour's row."""
@@ -58,33 +59,58 @@ class Readout:
 
     def logits(self, hidden: Float[Array, "*shape embed"]) -> Float[Array, "*shape rows"]:
         with jax.named_scope("readout"):
-            return self._capped(tensordot(hidden, self.table, (-1,)))
+            return self._product(functools.partial(tensordot, axes=(-1,)), hidden, self.table)
 
     @jax.named_scope("readout")
     def score(
-        self, equation: str, hidden: Float[Array, "... embed"], rows: Float[Array, "... embed"]
+        self,
+        equation: str,
+        hidden: Float[Array, "... embed"],
+        rows: Float[Array, "... embed"] | Quantized,
     ) -> Float[Array, "..."]:
         """The logits of some rows of the table, paired with hidden states as `equation` says."""
-        multiply = functools.partial(jnp.einsum, equation)
-        return self._capped(product(multiply, hidden, rows.astype(hidden.dtype)))
 
-    def _capped(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
+        def contract(x: Array, w: Array) -> Array:
+            return product(functools.partial(jnp.einsum, equation), x, w.astype(x.dtype))
+
+        return self._product(contract, hidden, rows)
+
+    def _product(self, contract: Callable[..., Array], hidden: Array, rows: Any) -> Array:
+        x = (
+            rows.multiply(contract, hidden)
+            if isinstance(rows, Quantized)
+            else contract(hidden, rows)
+        )
         return x if self.softcap is None else jnp.tanh(x * (1 / self.softcap)) * self.softcap
 
     def pieces(self) -> Piece:
         """The table, padded to whole pieces, with a leading axis to scan over."""
-        rows, width = self.table.shape
+        rows = len(self.table)
         size = PIECE * (1 if current().kind is Kind.CPU else math.gcd(-(-rows // PIECE), 8))
-        if not (extra := -rows % size):
-            return Piece(self.table.reshape(-1, size, width), None)
-        real = (jnp.arange(rows + extra) < rows).reshape(-1, size)
-        return Piece(jnp.pad(self.table, ((0, extra), (0, 0))).reshape(-1, size, width), real)
+        extra = -rows % size
+
+        def split(x: Array) -> Array:
+            x = jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)) if extra else x
+            return x.reshape(-1, size, *x.shape[1:])
+
+        return Piece(
+            jax.tree.map(split, self.table), split(jnp.ones(rows, bool)) if extra else None
+        )
 
     def piece_logits(
         self, hidden: Float[Array, "n embed"], piece: Piece
     ) -> Float[Array, "n piece"]:
         logits = self.score("nd,vd->nv", hidden, piece.rows)
         return logits if piece.real is None else jnp.where(piece.real, logits, NEVER)
+
+
+def mix(
+    weights: Float[Array, "*shape rows"], rows: Float[Array, "rows embed"] | Quantized
+) -> Float[Array, "*shape embed"]:
+    """The weighted sum of some rows of a table."""
+    if isinstance(rows, Quantized):
+        return rotated(mix((weights * rows.scale).astype(weights.dtype), rows.values), rows.block)
+    return einsum("...v,vd->...d", weights, rows.astype(weights.dtype))
 
 
 @jax.named_scope("readout")
@@ -127,7 +153,7 @@ def _cross_entropy(
     else:
         each = piece_logsumexp if few else jax.checkpoint(piece_logsumexp)
         logsumexp = jax.nn.logsumexp(jax.lax.map(each, readout.pieces()), 0)
-    target_logits = readout.score("bld,bld->bl", hidden, readout.table[rows])
+    target_logits = readout.score("bld,bld->bl", hidden, rows_of(readout.table, rows))
     return logsumexp.reshape(rows.shape) - target_logits
 
 
@@ -168,5 +194,5 @@ def _argmax(readout: Readout, hidden: Hidden) -> Int[Array, "batch length"]:
 
     pieces = readout.pieces()
     maxima, offsets = jax.lax.map(best_of, pieces)
-    winner, size = maxima.argmax(0), pieces.rows.shape[1]
+    winner, size = maxima.argmax(0), jax.tree.leaves(pieces.rows)[0].shape[1]
     return (winner * size + offsets[winner, jnp.arange(len(flat))]).reshape(hidden.shape[:-1])

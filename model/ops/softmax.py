@@ -12,7 +12,8 @@ from ...common.shapes import Float, Int, Key
 from ..arrays import Canvas, CanvasHidden, RowMask
 from ..chips import Kind
 from ..sharding import MODEL, VOCAB_BLOCK, by_example, current
-from .readout import NEVER, PIECE, Piece, Readout, einsum
+from .quantized import rows_of
+from .readout import NEVER, PIECE, Piece, Readout, mix
 
 _BLOCK = VOCAB_BLOCK  # Rows that share one maximum and one mass.
 _FEW_LOGITS = 2**23  # 32 MiB of them.
@@ -120,7 +121,7 @@ def _summarize_whole(
         entropy=-(probs * log_probs).sum(-1),
         top_tokens=top_rows,
         top_probs=top_probs,
-        expected=einsum("blv,vd->bld", probs, readout.table),
+        expected=mix(probs, readout.table),
     )
 
 
@@ -158,12 +159,11 @@ def _add_piece(
     sums, logits = _raise_max(sums, new_max), logits - new_max
     weights = jnp.exp(logits)
     masses = weights.reshape(len(hidden), -1, _BLOCK).sum(-1)
-    mixed = einsum("nv,vd->nd", weights.astype(hidden.dtype), piece.rows.astype(hidden.dtype))
     sums = _Sums(
         max=new_max,
         total=sums.total + masses.sum(-1, keepdims=True),
         surprisal=sums.surprisal - (weights * logits).sum(-1, keepdims=True),
-        expected=sums.expected + mixed,
+        expected=sums.expected + mix(weights.astype(hidden.dtype), piece.rows),
     )
     return sums, _Blocks(block_max, jnp.log(masses) + new_max)
 
@@ -211,7 +211,7 @@ def _summarize_in_pieces(
         rows = (chosen[..., None] * _BLOCK + jnp.arange(_BLOCK)).reshape(batch, length, -1)
         # The last block may reach past the table. Those rows borrow another, and never win.
         own = rows - (held * jax.lax.axis_index(MODEL) if split else 0)
-        vectors = readout.table[jnp.clip(own, 0, held - 1)]
+        vectors = rows_of(readout.table, jnp.clip(own, 0, held - 1))
         logits = readout.score("bld,blvd->blv", hidden, vectors) / temperature[:, None, None]
         logits = jnp.where((own >= 0) & (own < held), logits, NEVER)
         return rows, jax.lax.pmax(logits, MODEL) if split else logits

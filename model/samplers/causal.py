@@ -3,7 +3,7 @@
 import dataclasses
 from typing import ClassVar
 
-from ...common.ranges import Share, check_fields
+from ...common.ranges import Count, Share, check_fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +29,13 @@ class Speculative(Autoregressive):
       threshold: an adapted decoder extends its draft while the product of the tokens' probabilities
         is above this. Longer is not always better: a wrong token also invalidates the next draft,
         and a long draft leaves few masks to make the next one from.
+      span: the most positions that a pass has for an answer's last token, its draft and the masks.
+        By default the engine narrows the pass as the batch widens, and stops drafting while that
+        does not pay; see `engine/drafting.py`. A number turns both off.
     """
 
     threshold: Share = 0.3
+    span: Count | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -22,6 +22,8 @@ class Confidence(Sampler):
       threshold: the probability to exceed. A lower one takes fewer passes, and makes more mistakes.
       from_the_left: whether the position that is always revealed is the first masked one. If False,
         it is the most confident one.
+      joint: the probability that must exceed the threshold is that of all tokens that the pass
+        reveals, from the left. That is the chance that a whole draft is right.
       trial: if another pass is needed in any case, the sampler also reveals the next masked tokens
         while the product of their probabilities is above this. The next pass checks them. It
         replaces the first one that it would not have chosen, and masks all that follow. This needs
@@ -35,6 +37,7 @@ class Confidence(Sampler):
     steerable: ClassVar[bool] = True
     threshold: Share = 0.9
     from_the_left: bool = True
+    joint: bool = False
     trial: Share | None = None
     steps: Count = 256
 
@@ -43,6 +46,8 @@ class Confidence(Sampler):
         wanted = view.masked & ~view.after_stop(view.canvas)
         one = wanted if self.from_the_left else jnp.where(wanted, probability, -1)
         chosen = jnp.arange(len(best)) == one.argmax()
+        if self.joint:
+            probability = jnp.where(wanted & ~chosen, probability, 1).cumprod()
         revealed = wanted & (chosen | (probability > self.threshold))
         canvas = jnp.where(revealed, best, view.canvas)
         if self.trial is not None:

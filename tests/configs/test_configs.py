@@ -12,7 +12,8 @@ from helpers import ROOT, record_of, result_file, run, trainer_of
 from diffcanvas.common.trees import by_name
 from diffcanvas.training.cfg import files, references
 
-RECIPES = sorted(path.stem for path in (ROOT / "configs").glob("[a-z]*.py"))
+# `distill` is made from a run, and has tests of its own.
+RECIPES = sorted({path.stem for path in (ROOT / "configs").glob("[a-z]*.py")} - {"distill"})
 
 
 def flat(name, **flags):

@@ -1,49 +1,39 @@
-"""From an autoregressive checkpoint to a model that answers in three ways."""
+"""From an autoregressive checkpoint to a model that answers in three ways, and then faster."""
 
-import dataclasses
-import functools
 import json
 import os
 import shutil
 import subprocess
+from unittest import mock
 
 import jax
 import numpy as np
-import optax
 import pytest
 import safetensors.numpy
 import tokenizers
 from helpers import (
     COMMAND,
     DECODERS,
-    collate,
     examples,
     read_curves,
     result_file,
     run,
-    sampled,
-    small_config,
-    tokens,
     trainer_of,
+    weights,
     write_pairs,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 from reports import Page, check_result
 
-from diffcanvas import model, training
+import diffcanvas
 from diffcanvas.common.errors import UserError
-from diffcanvas.common.trees import flatten
+from diffcanvas.data import Task
 from diffcanvas.data.batching.canvases import rounded_up
+from diffcanvas.data.store.source import BagzSource, read_examples
 from diffcanvas.data.text import Orders
-from diffcanvas.model import lora
-from diffcanvas.model.engine.causal_slots import CausalDecoder
-from diffcanvas.model.engine.slots import Decoder
-from diffcanvas.model.ops.projection import project
-from diffcanvas.model.samplers import Belief, View
+from diffcanvas.evaluation.predictor import Predictor
 
-MASK = 64
-OBJECTIVE = model.BlockDiffusion(noise=model.MaskingNoise(mask_token=MASK), canvas_size=4)
 CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nbe of use<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}>"
@@ -74,15 +64,22 @@ def flags_for(checkpoint, data):
     return ["--cfg=adapt", f"--cfg.aux.checkpoint={checkpoint}", f"--cfg.aux.data={data}", *sizes]
 
 
-def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def adapted(checkpoint, tmp_path_factory):
+    """A folder with `pairs.jsonl`, a `run` that has learnt it by heart, and its `data`."""
+    folder = tmp_path_factory.mktemp("adapted")
     lines = [json.dumps({"prompt": p, "response": r}) for p, r in PAIRS.items()]
-    (file := tmp_path / "pairs.jsonl").write_text("\n".join(lines * 2))
-    run("convert", file, f"--out={tmp_path}/data", "--eval_fraction=0")
-    flags = [*flags_for(checkpoint, tmp_path / "data"), "--cfg.model.backbone.dtype=float32"]
+    (file := folder / "pairs.jsonl").write_text("\n".join(lines * 2))
+    run("convert", file, f"--out={folder}/data", "--eval_fraction=0")
+    flags = [*flags_for(checkpoint, folder / "data"), "--cfg.model.backbone.dtype=float32"]
     flags += ["--cfg.num_train_steps=400", "--cfg.aux.learning_rate=0.01"]
-    run("train", *flags, workdir := f"--cfg.workdir={tmp_path}/run", "--cfg.evaluate_at_end=False")
-    run("convert", file, f"--out={tmp_path}/same", "--eval_fraction=1")  # Learnt by heart.
-    run("eval", workdir, f"--cfg.eval_ds.bagz_path={tmp_path}/same")
+    run("train", *flags, f"--cfg.workdir={folder}/run", "--cfg.evaluate_at_end=False")
+    return folder
+
+
+def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, adapted, capsys):
+    tmp_path, file, workdir = adapted, adapted / "pairs.jsonl", f"--cfg.workdir={adapted}/run"
+    run("eval", workdir, f"--examples={file}", "--thresholds=0.6")
 
     metrics = result_file(tmp_path / "run")
     assert list(metrics)[:3] == ["diffusion", "autoregressive", "speculative"]
@@ -91,7 +88,7 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     passes = 4 * metrics["diffusion"]["denoising_steps"]  # For the four answers' 21 tokens.
     assert metrics["diffusion"]["tokens_per_forward"] == 21 / passes > 1.2
     assert metrics["speculative"]["tokens_per_forward"] > 1.2
-    assert "tokens/forward" in capsys.readouterr().out
+    assert f"an AUP of {metrics['diffusion']['aup']:.0f}." in capsys.readouterr().out
     page = Page(tmp_path / "run/report.html")
     check_result(page, next(tmp_path.glob("run/eval/*/*")), "run")
     lines = page.chart("Accuracy against speed").lines
@@ -105,6 +102,44 @@ def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, tmp_path
     again = [*flags_for(tmp_path / "export", tmp_path / "data"), f"--cfg.workdir={tmp_path}/new"]
     run("predict", file, *again, "--step=0")
     assert capsys.readouterr().out.split()[-4:] == list(PAIRS.values())
+    run("predict", adapted / "run", "--quantize=int8", file, "--eval_name=speculative")
+    assert capsys.readouterr().out.split()[-4:] == list(PAIRS.values())
+
+
+def test_a_distillation_learns_its_teacher_s_answers_resumes_exactly_and_exports(adapted, tmp_path):
+    (file := tmp_path / "prompts.csv").write_text("\n".join(["prompt", *PAIRS, "a", "e"]))
+    scored = write_pairs(tmp_path / "scored", [("e", "1")], eval_fraction=1)
+    flags = ["--cfg=distill", f"--cfg.warm_start={adapted}/run", f"--cfg.aux.data={file}"]
+    flags += [f"--cfg.eval_ds.bagz_path={scored}", "--cfg.num_train_steps=150"]
+    flags += ["--cfg.aux.learning_rate=0.01", "--cfg.evaluate_at_end=False"]
+    flags += ["--cfg.checkpointer.save_interval_steps=100"]
+    run("train", *flags, f"--cfg.workdir={tmp_path}/whole")
+    (labels,) = adapted.glob("run/own_answers/*")
+    own = read_examples(source := BagzSource(labels), Task(), range(len(source)))
+    assert sorted(zip(own.inputs, own.answers, strict=True)) == list(PAIRS.items())
+
+    with mock.patch.object(Predictor, "completions", side_effect=AssertionError("not cached")):
+        run(
+            "train",
+            *flags,
+            parts := f"--cfg.workdir={tmp_path}/parts",
+            "--cfg.stop_after_steps=101",
+        )
+        run("train", parts, "--cfg.evaluate_at_end=False")
+    jax.tree.map(
+        np.testing.assert_array_equal, *(weights(tmp_path / x, 150) for x in ("whole", "parts"))
+    )
+
+    run("export", parts, f"--out={tmp_path}/export")
+    student = diffcanvas.load(tmp_path / "export")
+    assert student.generate(list(PAIRS)) == list(PAIRS.values())
+    assert len(student.trace("d")) < 3  # The teacher's three canvases took at least three passes.
+
+
+def test_a_distillation_needs_a_run_to_begin_from(tmp_path):
+    for command in ("train", "eval"):
+        with pytest.raises(UserError, match=r"--cfg\.warm_start=DIR"):
+            run(command, "--cfg=distill", f"--cfg.workdir={tmp_path}")
 
 
 @pytest.mark.slow
@@ -133,31 +168,6 @@ def test_a_resumed_job_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_p
     assert plan["total_bytes"] > plan["weights_bytes"] > 0
 
 
-def test_fused_weights_give_a_sampler_the_lora_s_logits():
-    sizes = {"num_embed": 300, "embed_dim": 256, "hidden_dim": 256, "head_dim": 128}
-    backbone = model.Gemma(config=small_config(**sizes, attention_types="G", autoregressive=True))
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    shapes = jax.eval_shape(lambda: (backbone.init(key), model.LoRA().init(backbone, key)))
-    drawn = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.1, x.shape)), shapes)
-    params = lora.attach(*jax.device_put(drawn))
-
-    def logits(params):
-        hidden = backbone.encode(params, tokens(0, 2, 3), np.array([3, 3]))[0]
-        return backbone.readout(params).logits(hidden)
-
-    fused = lora.fuse_all(lora.fuse_all(params, backbone), backbone)
-    with model.Mesh().in_sampling().tracing():  # The weights are large enough to go on the left.
-        found = jax.jit(logits)(fused)
-    np.testing.assert_allclose(found, jax.jit(logits)(params), atol=1e-5)
-
-
-def test_gradients_in_bfloat16_are_those_of_float32_but_for_rounding():
-    x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(jax.numpy.bfloat16)
-    gradients = jax.jit(jax.grad(lambda x, w: (project(x, w, (-1,)) ** 2).sum(), (0, 1)))
-    for narrow, wide in zip(gradients(x, w), gradients(*np.float32([x, w])), strict=True):
-        np.testing.assert_allclose(np.float32(narrow), wide, atol=0.01 * abs(wide).max())
-
-
 def test_the_limit_counts_what_the_template_renders(checkpoint, sums_data):
     admission = trainer_of(*flags_for(checkpoint, sums_data)).train_ds.admission
     rendered = len("_system\nbe of use_\n_user\n_\n>")
@@ -177,197 +187,3 @@ def test_generated_orders_are_distinct_and_name_only_what_was_asked():
     assert len(set(orders.inputs)) == len(orders) > 150
     for request, call in zip(orders.inputs, orders.answers, strict=True):
         assert all(pair.split("=")[1] in request for pair in call[:-1].split(", "))
-
-
-def test_the_fill_counts_for_little_and_token_0_in_full():
-    batch = collate([[5]], [[0] * 19], 4, num_canvases=1, canvas_size=64, pad=1)
-    hidden = dataclasses.replace(
-        OBJECTIVE, canvas_size=64, max_clean=0, max_clean_start=0, falloff=1
-    )
-    weight = hidden.corrupt(None, batch, jax.random.key(0)).weight
-    np.testing.assert_allclose(weight[0], [1] * 20 + [0.1] * 44)
-
-
-@pytest.mark.parametrize("name", ["qwen2", pytest.param("gemma4_text", marks=pytest.mark.slow)])
-def test_one_pass_gives_the_losses_of_each_canvas_by_itself(name):
-    base, key = model.from_pretrained(DECODERS / name), jax.random.key(1)
-    opening = list(tokens(0, 3))
-    prompts, answers = [[*opening, 7], [*opening, 0, 9, 0]], [tokens(1, 9), [0, 8]]
-    batch = collate(prompts, answers, 8, num_canvases=3, pad=1)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def per_token(objective, batch):
-        return objective(base.backbone, base.params, batch, key, ())[0].tokens
-
-    def losses(logits, targets):
-        return -np.asarray(jax.nn.log_softmax(logits))[np.arange(len(targets)), targets]
-
-    found = per_token(OBJECTIVE, batch | {"shared_prompt": batch["prompt"][:, :3]})
-    whole = per_token(dataclasses.replace(OBJECTIVE, score_prompt=True), batch)["encoder"]
-    noisy = OBJECTIVE.corrupt(base.backbone, batch, key).noisy
-    packed = per_token(OBJECTIVE, batch | {"packed_mask": np.ones((2, 4 + 9 + 12), bool)})
-    for name, each in packed.items():
-        np.testing.assert_allclose(each.loss, found[name].loss, atol=1e-4)
-    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-        clean = batch["canvas"][row, :, 0]
-        text = np.pad([*prompt, *clean], (0, 8 - len(prompt)))[None]
-        for start in range(0, len(answer) + 1, 4):
-            span = slice(start, start + 4)
-            logits = base.denoise(text, noisy[row, None, span], prompt_length=[len(prompt) + start])
-            expected = losses(logits[0], clean[span])
-            np.testing.assert_allclose(found["canvas"].loss[row, span, 0], expected, atol=1e-4)
-        expected = losses(base.next_token_logits(text)[0], [*prompt[1:], *answer, 1])
-        for each, first in ((found["encoder"], len(prompt) - 1), (whole, 0)):
-            np.testing.assert_allclose(each.loss[row][each.mask[row]], expected[first:], atol=1e-4)
-
-
-def test_a_canvas_is_the_encoder_s_up_to_its_first_mask_and_two_way_after_it():
-    base, prompts = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9).repeat(2, 0)
-    canvases = np.array([[5, 6, MASK, MASK, 7, 8], [5, 6, MASK, MASK, 9, 8]])
-    found = np.asarray(base.denoise(prompts, canvases))
-    expected = base.next_token_logits(np.hstack([prompts, canvases[:, :2]]))[:, -3:]
-    np.testing.assert_allclose(found[:, :3], expected, atol=1e-5)
-    assert abs(found[0, 3] - found[1, 3]).max() > 1e-3
-
-
-def test_the_pass_that_checks_a_draft_also_denoises_the_masks_after_it():
-    base, prompt = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9)
-
-    @jax.jit
-    def logits(params):
-        cache = base.backbone.encode(params, np.pad(prompt, ((0, 0), (0, 4))), np.array([8]))[1]
-        read = np.c_[prompt[:, 8:], [[5, 6, MASK, MASK]]]
-        hidden = base.backbone.check_and_draft(params, read, cache)[0]
-        return base.backbone.readout(params).logits(hidden)
-
-    expected = base.denoise(prompt, np.array([[5, 6, MASK, MASK, MASK]]))
-    np.testing.assert_allclose(logits(base.params), expected, atol=1e-5)
-
-
-def test_a_canvas_s_first_pass_also_encodes_the_one_before():
-    base, sampler = model.from_pretrained(DECODERS / "qwen2"), model.Confidence(threshold=0)
-    prompts = [tokens(seed, 2 + seed) for seed in range(3)]
-    texts = np.array([np.pad(prompt, (0, 16 - len(prompt))) for prompt in prompts])
-    for start in (0, 4, 8):  # At this threshold, one pass reveals a whole canvas.
-        ends = np.array([2, 3, 4]) + start
-        best = base.denoise(texts, np.full((3, 4), MASK), prompt_length=ends).argmax(-1)
-        np.put_along_axis(texts, ends[:, None] + np.arange(4), best, 1)
-    sizes = {"canvas_size": 4, "num_canvases": 3}
-    decoder = Decoder(backbone=base.backbone, noise=OBJECTIVE.noise, sampler=sampler, **sizes)
-    done = sampled(decoder, base.params, prompts, slots=2, buckets=[8])
-    for answer, text, prompt in zip(done, texts, prompts, strict=True):
-        assert (answer.tokens, answer.passes) == (text[len(prompt) :][:12].tolist(), 3)
-
-
-def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
-    config = small_config(num_experts=3, top_k_experts=1, expert_dim=8, autoregressive=True)
-    backbone, rng = model.Gemma(config=config), np.random.default_rng(0)
-    adapter = model.LoRA(rank=2, targets=("attention", "experts"))
-    shapes = jax.eval_shape(functools.partial(adapter.init, backbone), jax.random.key(0))
-    grads = jax.tree.map(
-        lambda x: np.float32(rng.normal(size=x.shape) * rng.lognormal(0, 3)), shapes
-    )
-    muon = training.lora_muon(optax.constant_schedule(1.0), backbone)
-    updates = flatten(jax.jit(lambda g: muon.update(g, muon.init(g), g)[0])(grads))
-    for path, gradient in flatten(grads).items():
-        if "embedder" in path:
-            assert (np.sign(updates[path]) == -np.sign(gradient)).all()
-            continue
-        stack = 3 if "/mlp/" in path else 1
-        shape = (stack, -1, 2) if path.endswith("a") else (stack, 2, -1)
-        u, _, vt = np.linalg.svd(gradient.reshape(shape), full_matrices=False)
-        along = (
-            -u.mT
-            @ updates[path].reshape(shape)
-            @ vt.mT
-            / (0.2 * max(*u.shape[1:], vt.shape[2]) ** 0.5)
-        )
-        np.testing.assert_allclose(along, np.tile(0.9 * np.eye(2), (stack, 1, 1)), atol=0.31)
-
-
-@pytest.mark.parametrize(
-    ("name", "sampler", "noise", "options"),
-    [
-        ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"buckets": [4], "longest": 8}),
-        ("qwen2", model.Speculative(), model.UniformNoise(), {}),  # Drafts need their own pass.
-        ("gemma4_text", model.Speculative(threshold=0), OBJECTIVE.noise, {}),
-        pytest.param(
-            "gemma4_experts",
-            model.Confidence(threshold=1),
-            OBJECTIVE.noise,
-            {},
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_the_causal_rules_and_diffusion_of_one_token_a_pass_give_the_greedy_text(
-    name, sampler, noise, options
-):
-    base = model.from_pretrained(DECODERS / name)
-    prompts, expected = [tokens(seed, 1 + seed) for seed in range(8)], []
-    for prompt in prompts:
-        text = np.pad(prompt, (0, 20 - len(prompt)))
-        for i in range(len(prompt), len(prompt) + 12):
-            text[i] = base.next_token_logits(text[None])[0, i - 1].argmax()
-        expected.append(text[len(prompt) :][:12].tolist())
-    stop = expected[0][-1]
-    expected = [each[: each.index(stop)] if stop in each else each for each in expected]
-    assert len({len(each) for each in expected}) > 1
-    decoder = (Decoder if isinstance(sampler, model.Confidence) else CausalDecoder)(
-        backbone=base.backbone,
-        noise=noise,
-        sampler=sampler,
-        canvas_size=4,
-        num_canvases=3,
-        stop_tokens=(stop,),
-    )
-    done = sampled(decoder, base.params, prompts, slots=3, **options)
-    assert [answer.tokens for answer in done] == expected
-    assert all(0 < answer.first_canvas <= answer.end for answer in done)
-
-
-@pytest.mark.parametrize(
-    ("from_the_left", "best", "sure", "canvas", "done"),
-    [
-        (True, [5, 6, 7, 8], [0.2, 0.5, 0.95, 0.3], [5, MASK, 7, MASK], False),
-        (False, [5, 6, 7, 8], [0.2, 0.5, 0.1, 0.3], [MASK, 6, MASK, MASK], False),
-        (True, [5, 2, 7, 8], [0.2, 0.95, 0.1, 0.3], [5, 2, MASK, MASK], True),
-    ],
-)
-def test_confidence_reveals_the_sure_and_one_more_up_to_a_stop(
-    from_the_left, best, sure, canvas, done
-):
-    sampler = model.Confidence(from_the_left=from_the_left)
-    assert moved(sampler, [MASK] * 4, best, sure) == (canvas, done)
-
-
-@pytest.mark.parametrize(
-    ("best", "canvas", "done"),
-    [
-        ([5, 6, 7, 9], [5, 6, 7, 8], True),  # After a mask, a clean token's prediction is noise.
-        ([5, 9, 7, 8], [5, 9, MASK, MASK], False),
-        ([2, 9, 7, 8], [2, MASK, MASK, MASK], True),
-    ],
-)
-def test_confidence_revises_the_first_token_that_the_model_no_longer_chooses(best, canvas, done):
-    assert moved(model.Confidence(trial=1), [5, 6, MASK, 8], best, [1] * 4) == (canvas, done)
-
-
-@pytest.mark.parametrize(
-    ("best", "sure", "canvas"),
-    [
-        ([5, 6, 7, 8], [0.1, 0.8, 0.8, 0.8], [5, 6, 7, MASK]),
-        ([5, 6, 7, 8], [0.1, 0.8, 0.6, 0.8], [5, 6, MASK, MASK]),
-        ([5, 6, 7, 8], [0.1, 0.8, 0.8, 1.0], [5, 6, MASK, 8]),
-        ([5, 2, 7, 8], [0.1, 0.8, 0.8, 0.8], [5, MASK, MASK, MASK]),
-    ],
-)
-def test_tokens_on_trial_never_finish_a_canvas(best, sure, canvas):
-    assert moved(model.Confidence(trial=0.5), [MASK] * 4, best, sure) == (canvas, False)
-
-
-def moved(sampler, canvas, best, sure):
-    masks, belief = np.full(4, MASK), Belief(None, None, np.c_[best], np.c_[sure], None)
-    view = View(0, np.array(canvas), masks > 0, belief, None, (), masks, None, None, (2,))
-    move = sampler.move(view, ())
-    return move.canvas.tolist(), move.done

@@ -13,7 +13,8 @@ from diffcanvas.common.trees import flatten
 from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data.tokenizing.chat import gemma_turns
 from diffcanvas.model.checkpoints.loaded import Model
-from diffcanvas.model.ops.projection import Quantized, size_in_bytes
+from diffcanvas.model.ops.projection import size_in_bytes
+from diffcanvas.model.ops.quantized import Quantized
 from diffcanvas.training.cfg import files, recorded
 
 SMALL = [

@@ -13,7 +13,7 @@ import diffcanvas
 from diffcanvas import model
 from diffcanvas.data.sudoku import Sudoku
 from diffcanvas.evaluation import SudokuScorer
-from diffcanvas.model.lora import fuse_all
+from diffcanvas.model.sampling_weights import fuse_all
 
 EXPORT = FIXTURES / "format_2/export"
 

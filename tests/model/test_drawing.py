@@ -80,7 +80,7 @@ def drawn(sampler, noise=None, seed=0):
     "sampler",
     [
         model.Autoregressive(),
-        model.Speculative(threshold=0),
+        model.Speculative(threshold=0, span=4),
         model.Confidence(threshold=1, trial=0),
     ],
     ids=lambda sampler: type(sampler).__name__,
@@ -100,13 +100,13 @@ def test_whole_answers_have_the_autoregressive_distribution(sampler):
 
 
 def test_speculation_gives_the_same_draws_in_fewer_passes():
-    plain, drafted = drawn(model.Autoregressive()), drawn(model.Speculative(threshold=0))
+    plain, drafted = drawn(model.Autoregressive()), drawn(model.Speculative(threshold=0, span=4))
     assert [done.tokens for done in drafted] == [done.tokens for done in plain]
     assert sum(done.passes for done in drafted) < 0.95 * sum(done.passes for done in plain)
 
 
 def test_drafts_from_a_separate_pass_and_another_seed_keep_the_distribution():
-    both = drawn(model.Autoregressive()), drawn(model.Speculative(), model.UniformNoise(), 1)
+    both = drawn(model.Autoregressive()), drawn(model.Speculative(span=4), model.UniformNoise(), 1)
     counts = [collections.Counter(tuple(done.tokens) for done in each) for each in both]
     common = [answer for answer, n in (counts[0] + counts[1]).items() if n >= 10]
     assert counts[0] != counts[1]

@@ -12,7 +12,8 @@ from helpers import REFERENCE, collate, small_config, tokens
 from diffcanvas import model
 from diffcanvas.data import sudoku
 from diffcanvas.model.families import diffusion_gemma
-from diffcanvas.model.ops.projection import quantize, size_in_bytes
+from diffcanvas.model.ops.projection import size_in_bytes
+from diffcanvas.model.sampling_weights import quantize
 
 EXPECTED = np.load(REFERENCE / "expected.npz")
 CASES = ("short", "medium", "past_window")

@@ -21,7 +21,9 @@ from diffcanvas.common.trees import flatten
 from diffcanvas.model import sharding
 from diffcanvas.model.chips import CHIPS, Kind
 from diffcanvas.model.ops import attention, experts, grouped
-from diffcanvas.model.ops.projection import LowRank, project, quantize, quantize_weight, widen
+from diffcanvas.model.ops.projection import LowRank, project
+from diffcanvas.model.ops.quantized import quantize_weight, widen
+from diffcanvas.model.sampling_weights import quantize
 
 TOKAMAX = importlib.util.find_spec("tokamax")
 
@@ -232,7 +234,7 @@ def test_a_quantized_product_takes_8_bit_operands_where_the_chip_has_them(kind, 
     weight = quantize({"w": w}, lambda _: (-3, -2), name)["w"]
     with kernels_of(kind):
         lowered = jax.jit(lambda x, w: project(x, w, (-3, -2))).lower(x, weight)
-    (types,) = re.findall(
+    *_, types = re.findall(  # A rotation may come first.
         r"dot_general.*: \(tensor<[\dx]+(\w+)>, tensor<[\dx]+(\w+)>", lowered.as_text()
     )
     assert types == (operand, operand)

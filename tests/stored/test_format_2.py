@@ -61,6 +61,9 @@ def test_a_workdir_answers_as_it_did_and_resumes_from_its_record_alone(name, cap
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_command_that_began_a_run_finds_nothing_changed(name, capsys):
     flags = [f"--cfg.workdir={name}", "--cfg.num_train_steps=4", "--cfg.evaluate_at_end=False"]
+    if name == "adapt":  # Its recipe has changed, and these are the changelog's flags.
+        earlier = ("encoder_weight=3.0", "cut=False", "falloff=0.8", "streak=1.0")
+        flags += [f"--cfg.model.objective.{each}" for each in earlier]
     run("train", *COMMANDS[name], *flags)
     assert "already trained to step 4" in capsys.readouterr().err
 

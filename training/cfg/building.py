@@ -31,6 +31,7 @@ def for_training(
     """
     workdir = Workdir(cfg.workdir)
     from_data.choose_length(cfg, flags)
+    from_data.choose_threshold(cfg, flags)
     recipe, derived = complete(cfg, workdir), {}
     if is_recorded:
         recorded.check_derived(cfg, workdir, flags)

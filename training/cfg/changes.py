@@ -37,7 +37,7 @@ _FREE = (
     *("writer", "tracker", "profiler", "checkify_error_categories", "checkpointer", "exporter"),
     *("mesh", "sharding", "microbatches", "allow_cpu", "train_ds.num_workers"),
     *("model.backbone.remat", "model.backbone.remat_matmuls"),
-    *("workdir", "stop_after_steps", "setup", "xm_job"),
+    *("workdir", "stop_after_steps", "threshold_search", "setup", "xm_job"),
     "aux",  # Its fields are compared where they are used.
     "warm_start",  # It matters only to the first job.
 )

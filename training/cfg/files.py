@@ -44,6 +44,10 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     return cfg
 
 
+def default_workdir(name: str) -> str:
+    return f"runs/{_find(name.partition(':')[0]).stem}"
+
+
 def _find(name: str) -> pathlib.Path:
     bundled = _BUNDLED / f"{name.removeprefix('configs/').removesuffix('.py')}.py"
     for path in (pathlib.Path(name), bundled):
@@ -54,7 +58,12 @@ def _find(name: str) -> pathlib.Path:
 
 
 def _arguments(module: ModuleType, argument: str, flags: Mapping[str, str]) -> list[Any]:
-    """As in Kauldron, `get_config` takes the text after the colon, or the module's `ConfigArgs`."""
+    """As in Kauldron, `get_config` takes the text after the colon, or the module's `ConfigArgs`.
+
+    If its parameter is called `warm_start`, that flag can give the text too.
+    """
+    if "warm_start" in inspect.signature(module.get_config).parameters:
+        argument = flags.get("warm_start", argument)
     given = {
         field.removeprefix(overrides.ARGS): overrides.parse_value(text)
         for field, text in flags.items()

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
+from fnmatch import fnmatch
 
 from kauldron import konfig
 
@@ -15,6 +16,8 @@ from ...model.chips import fastest_dtype
 from ...workdir.record import Record
 from ..data_checks import batched_datasets, overlap
 from ..recipe import Recipe
+from ..threshold_search import ThresholdSearch
+from .overrides import SAMPLERS
 
 # Samplers stop at this size too, so it leaves room for an answer longer than any in training.
 _MARGIN, _FEWEST_TOKENS = 1.25, 256
@@ -50,6 +53,15 @@ def choose_length(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:
             raise UserError("Give either --cfg.aux.epochs or --cfg.num_train_steps.")
         with cfg.aux.ignore_type():
             cfg.aux.epochs = None
+
+
+def choose_threshold(cfg: konfig.ConfigDict, flags: Collection[str]) -> None:
+    """A flag for the threshold, or for the whole sampler, replaces the search for one."""
+    if search := cfg.get("threshold_search"):
+        field = f"evals.{search.get('evaluator', ThresholdSearch.evaluator)}.sampler.threshold"
+        if SAMPLERS in flags or any(fnmatch(f"{field}.", f"{flag}.*") for flag in flags):
+            with cfg.ignore_type():
+                cfg.threshold_search = None
 
 
 def fill_next(cfg: konfig.ConfigDict, recipe: Recipe, *, is_new: bool) -> bool:

@@ -13,10 +13,12 @@ from typing import Any
 from kauldron import konfig, kontext
 
 from ...common.errors import UserError
+from ...common.ranges import Share, check_value
 from . import shorthand, stand_ins
 
 ARGS = "__args__."  # The prefix of the fields of a config's `ConfigArgs`.
 SAMPLERS = "samplers"  # This is no field. It stands for `--sampler`, with one value or a list.
+THRESHOLDS = "thresholds"  # Likewise, for the list of `--thresholds`.
 _EPOCHS = "aux.epochs"  # Every config takes this field.
 _OPEN = ("evals", "train_losses", "train_metrics", "train_summaries")  # Any name is a new entry.
 _TEXT = ("workdir", "warm_start", "tracker", "aux.data", "aux.checkpoint", "aux.tokenizer")
@@ -45,6 +47,12 @@ def _apply(cfg: konfig.ConfigDict, field: str, text: str) -> None:
     if field == SAMPLERS:
         listed = parse_value(text) if text.startswith("[") else [text]
         return shorthand.set_samplers(cfg, listed)
+    if field == THRESHOLDS:
+        listed = parse_value(text)
+        listed = listed if isinstance(listed, list | tuple) else [listed]
+        for each in listed:
+            check_value("A threshold", each, Share)
+        return shorthand.set_thresholds(cfg, list(map(float, listed)))
     try:
         if (parent_path in _OPEN or field == _EPOCHS) and not cfg.get(parent_path):
             cfg[parent_path] = {}

@@ -22,7 +22,7 @@ from ...data.tokenizing.built_in import BUILT_IN
 from ...workdir.record import Settings
 
 # Fields that may hold a path, a Hub id or a built-in's name. A path may also be the first argument.
-_PATH_FIELDS = ("bagz_path", "data", "checkpoint", "tokenizer", "source", "path")
+_PATH_FIELDS = ("bagz_path", "data", "scored", "checkpoint", "tokenizer", "source", "path")
 _TAKE_A_PATH = ("Pretrained", "pretrained_config", "load_tokenizer", "make_sudoku_ds")
 _DATA = "train_ds.bagz_path"
 _PROBE = "<probe>"

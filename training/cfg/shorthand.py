@@ -9,6 +9,7 @@ from kauldron.konfig.py_flag_utils import maybe_parse_py_flag_value as parse_obj
 
 from ...common.errors import UserError
 from ...common.plugins import look_in_current_folder
+from ...common.trees import callable_name
 
 _PACKAGES = ("diffcanvas.model", "diffcanvas.evaluation", "diffcanvas.training")
 _OBJECT = re.compile(r"\s*(?!(None|True|False)\b)[A-Za-z_][\w.:]*\s*(\(.*\))?\s*", re.DOTALL)
@@ -44,6 +45,23 @@ def set_samplers(cfg: konfig.ConfigDict, texts: list[str]) -> None:
         made[evaluator_name(text)] = konfig.ConfigDict(first | {"sampler": sampler})
     del cfg["evals"]
     cfg.evals = made | {name: each for name, each in evals.items() if name not in sampling}
+
+
+def set_thresholds(cfg: konfig.ConfigDict, thresholds: list[float]) -> None:
+    """Keeps the first evaluator with a `Confidence` sampler, and replaces the others by copies."""
+    evals = dict((cfg.get("evals") or {}).items())
+    names = [
+        n for n, x in evals.items() if callable_name(dict(x.get("sampler", {}))) == "Confidence"
+    ]
+    if not names:
+        raise UserError("--thresholds needs a Confidence sampler. Add --sampler=Confidence.")
+    first, evals = evals[names[0]], {n: x for n, x in evals.items() if n not in names[1:]}
+    for each in thresholds:
+        sampler = konfig.ConfigDict({**first.sampler, "threshold": each})
+        name = f"{names[0]}_threshold{100 * each:g}".replace(".", "_")
+        evals[name] = konfig.ConfigDict({**first, "sampler": sampler})
+    del cfg["evals"]
+    cfg.evals = evals
 
 
 def evaluator_name(sampler: str) -> str:

@@ -20,7 +20,7 @@ _OF_TRAINING = (
     *("exporter", "init_transform", "log_metrics_every", "log_summaries_every", "microbatches"),
     *("num_train_steps", "optimizer", "profiler", "raw_cfg", "rng_streams", "schedules", "setup"),
     *("stop_after_steps", "tracker", "train_losses", "train_metrics", "train_summaries"),
-    *("trainstep", "validate_every", "validation_examples", "writer", "xm_job"),
+    *("threshold_search", "trainstep", "validate_every", "validation_examples", "writer", "xm_job"),
 )
 STAND_INS = {
     "Trainer": StandIn("diffcanvas.inference.parts:Parts", _OF_TRAINING),

@@ -12,8 +12,9 @@ from ...model.chips import Chip
 from ...model.engine.costs import collective_bytes
 from ...model.engine.prepared import Programs
 from ...model.engine.programs import Program, prepare, require
-from ...model.lora import attached_shapes, fused_shapes
+from ...model.lora import attached_shapes
 from ...model.placement import for_sampling
+from ...model.sampling_weights import fused_shapes, quantized_shapes
 from ...model.sharding import moved_to
 from ..module import FROZEN
 from ..recipe import Recipe
@@ -45,7 +46,7 @@ class Sampling:
 
     Attributes:
       prefill_bytes: all that is in use while the longest prompt is encoded, weights included.
-      original_bytes: the weights that `fuse_lora` copies, which the run keeps beside the copy.
+      original_bytes: the weights that `fuse_lora` or `quantize` copies. The run keeps both.
     """
 
     slots: int
@@ -78,7 +79,11 @@ def sampling(recipe: Recipe, slots: int | None, devices: Sequence[Any]) -> Sampl
     weights = (
         attached_shapes(shapes.frozen[FROZEN], shapes.trained) if shapes.frozen else shapes.trained
     )
-    if evaluator.fuse_lora:
+    if evaluator.quantize:
+        weights, originals = quantized_shapes(
+            weights, decoder.backbone.input_axes, evaluator.quantize
+        )
+    elif evaluator.fuse_lora:
         weights, originals = fused_shapes(weights, decoder.backbone.dtype)
     arrangement, weights = for_sampling(decoder.backbone, weights, recipe.mesh)
     weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)

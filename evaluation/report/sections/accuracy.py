@@ -79,7 +79,15 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
         return []
     machines = dict.fromkeys(each.result.details["hardware"] for each in shown)
     joined = "A line joins evaluators that differ only in their budget or threshold."
+    per_pass = _lines(groups, lambda each: each.metrics["tokens_per_forward"], "steps|threshold")
     return [
+        *chart(
+            "Accuracy against tokens per pass",
+            Axis("Answer tokens a forward pass"),
+            y,
+            per_pass if any("threshold" in each.metrics for each in shown) else [],
+            caption=f"Autoregressive decoding has 1. {joined}",
+        ),
         *chart(
             "Accuracy against the passes used",
             Axis("Mean passes for an answer", log=True),

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Sequence
 
 from ....workdir.results import with_ema
+from ... import trade_off
 from .. import paired, terms
 from ..runs import Evaluation, Run
 from ..sets import ExampleSet, Group
-from ..tables import Cell, Table, metric, number, without_intervals
+from ..tables import Cell, Table, metric, number, percent, without_intervals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,38 @@ def tables(examples: ExampleSet) -> list[Table]:
     found = [Table("Evaluators", rows, 2, caption)]
     if several:
         found.append(Table("Over several samples", several, 2))
-    return [*found, *map(_every_figure, examples.groups)]
+    return [*found, *_trade_offs(examples), *map(_every_figure, examples.groups)]
+
+
+def _trade_offs(examples: ExampleSet) -> list[Table]:
+    """Returns each curve's AUP. All are computed against the same best accuracy."""
+    curves = [
+        curve
+        for group in examples.groups
+        for curve in trade_off.curves(
+            trade_off.Scored(x, x.metrics, x.settings | {"step": str(x.step)})
+            for x in group.evaluations
+            if x.headline == examples.groups[0].first.headline
+        )
+    ]
+    if not curves:
+        return []
+    best = max(trade_off.accuracy(each.metrics) for curve in curves for each in curve)
+    rows: list[dict[str, Cell | str]] = []
+    for curve in curves:
+        first, points = curve[0].key, [each.metrics for each in curve]
+        thresholds = sorted((each["threshold"] for each in points), reverse=True)
+        rows.append(
+            {
+                "Run": Cell(first.model, f"step {first.step:,}", colour=first.run.colour),
+                "Evaluator": Cell(first.label, f"thresholds {', '.join(map(number, thresholds))}"),
+                "AUP": number(trade_off.aup(points, best)),
+            }
+        )
+    caption = (
+        f"The best accuracy on these curves is {percent(best)}, and each AUP is based on that."
+    )
+    return [Table("Accuracy under parallelism", rows, 2, caption)]
 
 
 def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[str, Cell | str]:

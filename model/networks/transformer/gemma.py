@@ -17,6 +17,7 @@ from ...backbone import Cache, Denoised, Params, State
 from ...chips import fastest_dtype
 from ...ops.layers import rms_norm
 from ...ops.projection import PROJECTED, project
+from ...ops.quantized import Quantized, rows_of, widen
 from ...ops.readout import Readout
 from ...placement import is_wide_expert, weight_specs
 from ...sharding import LogicalAxes, current
@@ -216,6 +217,7 @@ class Gemma:
         count: Lengths,
         canvases: Int[Array, "batch canvases canvas"],
         kept: Int[Array, "batch packed"] | None = None,
+        pieces: shifted.Pieces | None = None,
     ) -> list[Float[Array, "batch _ embed"]]:
         """Encodes `tokens` and denoises every canvas, each given the clean text before it.
 
@@ -223,6 +225,7 @@ class Gemma:
           shared_prefix: the tokens that begin every prompt. It may be empty.
           tokens: the remaining `count` tokens of each prompt, followed by the clean answer.
           kept: the places to compute, among `tokens` followed by the canvases. Others give zeros.
+          pieces: by default, the canvases are whole and follow each other.
 
         Returns:
           The encoder's hidden states, and the denoiser's.
@@ -230,7 +233,14 @@ class Gemma:
         start, mask = jnp.full(len(tokens), len(shared_prefix)), self.vocab_size
         last = jnp.full((len(tokens), 1), shared_prefix[-1] if len(shared_prefix) else mask)
         row: Any = shifted.arrange(
-            tokens, canvases, start=start, count=count, last=last, mask=mask, kept=kept
+            tokens,
+            canvases,
+            start=start,
+            count=count,
+            last=last,
+            mask=mask,
+            kept=kept,
+            pieces=pieces,
         )
         if len(shared_prefix):
             ways = current().example_ways
@@ -298,12 +308,13 @@ class Gemma:
         return x * self.config.embed_dim**0.5 if self.config.scale_embeddings else x
 
     def _look_up(
-        self, table: Float[Array, "vocab width"], tokens: Tokens
+        self, table: Float[Array, "vocab width"] | Quantized, tokens: Tokens
     ) -> Float[Array, "batch length width"]:
         """Looks up embeddings. The mask token lies beyond the table, and gets zeros."""
         if not self.config.autoregressive:
-            return table[tokens].astype(self.dtype)
-        return jnp.take(table, tokens, 0, fill_value=0).astype(self.dtype)
+            return widen(rows_of(table, tokens), (-1,)).astype(self.dtype)
+        rows = jax.tree.map(lambda x: jnp.take(x, tokens, 0, fill_value=0), table)
+        return widen(rows, (-1,)).astype(self.dtype)
 
     def _layer_embeddings(self, params: Params, tokens: Tokens, x: Hidden) -> list[Any]:
         """Mixes each layer's own token embedding with a projection of the input embedding."""

@@ -77,6 +77,16 @@ class Joined(NamedTuple):
         return jnp.hstack([first, rest.reshape(len(q), -1, *q.shape[2:])])
 
 
+class Pieces(NamedTuple):
+    """Lets training denoise more in one pass: several copies of a canvas, each cut into pieces.
+
+    A piece is a shorter canvas. It sees itself, and the clean text before its first place.
+    """
+
+    number: Int[Array, "canvases"]  # Which of the answer's canvases each one is a copy of.
+    first: Int[Array, "batch canvases canvas"]  # For each place, the first place of its piece.
+
+
 def arrange(
     clean: Int[Array, "batch clean"],
     canvases: Int[Array, "batch canvases canvas"],
@@ -86,6 +96,7 @@ def arrange(
     last: Int[Array, "batch 1"],
     mask: int,
     kept: Int[Array, "batch packed"] | None = None,
+    pieces: Pieces | None = None,
     look_ahead: Bool[Array, "batch"] | None = None,
 ) -> Shifted:
     """Lays out one pass, in which each canvas sees the clean text before it and no other canvas.
@@ -95,20 +106,23 @@ def arrange(
       count: how many of `clean` precede the first canvas. The rest are the clean canvases.
       last: the last token in the cache, or `mask` if the cache is empty.
       kept: if given, the pass has only these of its places, which leaves out padding.
+      pieces: by default, the canvases are whole and follow each other.
       look_ahead: the rows whose first masked token is predicted from the whole canvas too.
     """
     (batch, number, size), width = canvases.shape, clean.shape[1]
-    offsets = count[:, None] + size * jnp.arange(number)
-    before = jnp.take_along_axis(jnp.hstack([last, clean]), offsets, 1, mode="clip")
-    shifted = jnp.concatenate([before[..., None], canvases[..., :-1]], -1)
-    begins = jnp.maximum(start[:, None] + offsets - 1, 0)[..., None]
+    pieces = pieces or Pieces(jnp.arange(number), jnp.zeros_like(canvases))
+    offsets, places = (count[:, None] + size * pieces.number)[..., None], jnp.arange(size)
+    text = jnp.hstack([last, clean])[:, None]
+    before = jnp.take_along_axis(text, offsets + pieces.first, 2, mode="clip")
+    shifted = jnp.where(places == pieces.first, before, jnp.roll(canvases, 1, -1))
+    begins = jnp.maximum(start[:, None, None] + offsets - 1, 0)
 
     # Without masking noise, no token is known to be clean, so none attends causally.
-    masked, places = canvases == mask, jnp.arange(size)
-    last_causal = masked.argmax(-1, keepdims=True)
+    masked = canvases == mask
+    last_mask = jax.lax.cummax(jnp.where(shifted == mask, places, 0), 2)
+    causal = masked.any(-1, keepdims=True) & (last_mask <= pieces.first)
     if look_ahead is not None:
-        last_causal -= look_ahead[:, None, None]
-    causal = masked.any(-1, keepdims=True) & (places <= last_causal)
+        causal &= ~(look_ahead[:, None, None] & masked)
 
     def joined(of_clean: Any, of_canvases: Any) -> Int[Array, "batch length"]:
         of_canvases = jnp.broadcast_to(of_canvases, canvases.shape).reshape(batch, -1)
@@ -117,9 +131,10 @@ def arrange(
 
     in_order = start[:, None] + jnp.arange(width)
     positions = joined(in_order, begins + places)
-    first = joined(start[:, None], begins)[..., None]  # Where each token's segment starts.
+    first = joined(start[:, None], begins + pieces.first)[..., None]  # Where its piece starts.
     reach = joined(in_order, begins + jnp.where(causal, places, size))[..., None]
-    run, keys = joined(0, np.c_[1 : number + 1])[:, None], positions[:, None]
+    run = joined(0, size * np.c_[1 : number + 1] + pieces.first)[:, None]  # 0 is the clean text.
+    keys = positions[:, None]
     sees = jnp.where(run.mT == run, keys <= reach, (run == 0) & (keys < first))
     cached = jnp.minimum(first[..., 0], start[:, None])
     return Shifted(joined(clean, shifted), positions, sees, cached)

@@ -1,0 +1,116 @@
+"""Teaches a trained run to answer in fewer passes, by training it on its own answers.
+
+    python train.py --cfg=configs/distill.py --cfg.warm_start=runs/adapt [--cfg.aux.data=PROMPTS]
+
+The model, tokenizer and prompt are the run's. So is the data, unless `aux.data` names a dataset or
+a file of prompts, which need no answers. From `adapt` on SNIPS it takes about 40 minutes on two
+CPU cores. docs/distill.md gives the reason for each part.
+"""
+
+from typing import Any
+
+from kauldron import konfig
+
+from diffcanvas.common.trees import callable_name
+from diffcanvas.inference.own_answers import split_of
+from diffcanvas.training.cfg.continuing import from_run
+
+with konfig.imports():
+    import optax
+
+    from diffcanvas import model, training
+    from diffcanvas.inference import own_answers
+
+THRESHOLDS = (100, 60, 30)  # The closing table's curve, in per cent.
+
+
+@konfig.ref_fn
+def canvases_for(tokens: int, canvas_size: int) -> int:
+    return -(-tokens // canvas_size)
+
+
+def get_config(warm_start: str = "") -> konfig.ConfigDict:
+    cfg, teacher = from_run(warm_start)
+    objective = callable_name(dict(cfg.model.objective))
+    is_adapted = objective == "BlockDiffusion"
+    cfg.workdir = "runs/distill"
+    cfg.num_train_steps = 700 if is_adapted else 2000
+    cfg.log_metrics_every = 20
+    cfg.validation_examples = 0  # The references are not what it learns.
+    cfg.aux.data = None
+    cfg.aux.prompts = 4000 if is_adapted else 16_000
+    aux = cfg.ref.aux
+
+    if "eval_ds" in cfg:
+        cfg.eval_ds.bagz_path = konfig.ref_fn(split_of, aux.data, cfg.eval_ds.bagz_path)
+    cfg.train_ds.update(bagz_path=None, slice_start=None, slice_stop=None)
+    cfg.train_ds.skip_long = cfg.train_ds.get("skip_long", False)
+    cfg.train_ds.default_data = own_answers.OwnAnswers(
+        workdir=teacher.workdir,
+        step=teacher.step,
+        ema=teacher.ema,
+        checkpoint=aux.checkpoint if "checkpoint" in cfg.aux else None,
+        data=aux.data,
+        scored=cfg.ref.eval_ds.bagz_path if "eval_ds" in cfg else None,
+        count=aux.prompts,
+        skip_long=cfg.ref.train_ds.skip_long,
+        sampler=model.Autoregressive() if is_adapted else None,
+    )
+
+    noise = cfg.model.objective.get("noise")
+    if is_adapted:
+        cfg.aux.canvas_size = 16  # A pass can reveal no more tokens than this.
+        for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
+            ds.num_canvases = canvases_for(ds.num_canvases * ds.canvas_size, aux.canvas_size)
+            ds.canvas_size = aux.canvas_size
+        cfg.model.objective = model.BlockDiffusion(
+            noise=noise or model.MaskingNoise(),
+            canvas_size=aux.canvas_size,
+            encoder_weight=1.0,  # It keeps the encoder's answers, and drafts are checked by those.
+            cut=True,
+            copies=2,
+            falloff=1.0,
+            streak=0.5,
+            max_clean=0.2,
+        )
+    elif objective == "Denoising":
+        cfg.model.objective.wholly_corrupted = 0.5
+
+    backbone = cfg.ref.model.backbone
+    is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
+    if is_pretrained:
+        cfg.aux.learning_rate = (4e-3 if is_adapted else 1.5e-4) if is_lora else 5e-5
+    else:
+        cfg.aux.learning_rate = 2e-3
+    cfg.schedules = {
+        "learning_rate": training.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=20, decay=0.8
+        )
+    }
+    rate, clip = cfg.ref.schedules["learning_rate"], optax.clip_by_global_norm(max_norm=1.0)
+    if is_lora and is_adapted:
+        cfg.optimizer = training.lora_muon(rate=rate, backbone=backbone, beta=0.8, adam_b2=0.95)
+    elif is_pretrained:
+        cfg.optimizer = training.chain(clip=clip, adam=optax.adam(learning_rate=rate, b2=0.95))
+    else:
+        cfg.optimizer = training.chain(clip=clip, muon=training.muon(rate=rate, backbone=backbone))
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=200, max_to_keep=None)
+
+    # Under uniform noise, or with a search, no threshold applies. The run's evaluators then stay.
+    masks = callable_name(dict(noise)) == "MaskingNoise" if noise else is_adapted
+    if masks and objective in ("BlockDiffusion", "Denoising"):
+        first = next(each for each in cfg.evals.values() if "sampler" in each)
+        rule: Any = {"joint": True, "trial": 0.3} if is_adapted else {"from_the_left": False}
+        samplers: Any = {"diffusion": model.Confidence(threshold=0.95, **rule)}
+        if is_adapted:
+            samplers["autoregressive"] = model.Autoregressive()
+            samplers["speculative"] = model.Speculative()
+        for each in THRESHOLDS:
+            samplers[f"diffusion_threshold{each}"] = model.Confidence(threshold=each / 100, **rule)
+        del cfg["evals"]
+        cfg.evals = {
+            name: konfig.ConfigDict({**first, "sampler": sampler})
+            for name, sampler in samplers.items()
+        }
+        cfg.threshold_search = training.ThresholdSearch(evaluator="diffusion")
+    return cfg

@@ -1,0 +1,48 @@
+"""The start of a config that goes on from another run, and so needs that run's model and data."""
+
+import dataclasses
+
+from kauldron import konfig
+
+from ...common.errors import UserError
+from ...workdir.folder import Workdir
+from ..warm_start import Origin
+from . import references
+
+_INHERITED = (
+    *("__qualname__", "seed", "model", "train_ds", "eval_ds", "evals", "train_losses"),
+    *("mesh", "sharding", "microbatches", "allow_cpu"),
+)
+_PLACES = ("checkpoint", "tokenizer")  # Flags can still say where these have moved.
+
+
+class NoOriginError(UserError):
+    pass
+
+
+def from_run(warm_start: str) -> tuple[konfig.ConfigDict, Origin]:
+    """Returns a trainer with a run's model, datasets and evaluators, and the weights to start from.
+
+    It has no workdir, optimizer or number of steps.
+    """
+    if not (origin := Origin.of(warm_start, None)):
+        raise NoOriginError(
+            "This config goes on from a trained run. Name it with --cfg.warm_start=DIR, or for "
+            "kauldron.main with --cfg=FILE:DIR. To resume, give only --cfg.workdir."
+        )
+    if not (run := Workdir(origin.workdir).run):
+        raise UserError(f"warm_start names {origin.workdir}, which has no checkpoint.")
+    if not any("sampler" in each for each in (run.config.get("evals") or {}).values()):
+        raise UserError(f"warm_start names {origin.workdir}, which has no evaluator that samples.")
+    config = {name: run.config[name] for name in _INHERITED if name in run.config}
+    aux = {name: x for name, x in (run.config.get("aux") or {}).items() if name in _PLACES}
+    links = {
+        f"aux.{name}": [
+            field
+            for field in run.links.get(f"aux.{name}", ())
+            if field.partition(".")[0] in config or field.removeprefix("aux.") in aux
+        ]
+        for name in aux
+    }
+    config |= {"aux": aux, "warm_start": warm_start}
+    return references.from_settings(dataclasses.replace(run, config=config, links=links)), origin
