@@ -83,8 +83,8 @@ def test_without_its_compiler_a_target_says_how_to_install_it(monkeypatch, targe
 
 
 def test_sampling_counts_the_prefill_and_the_originals_beside_a_fused_copy():
-    def sampling(fuse):
-        flags = {"aux.checkpoint": str(DECODERS / "llama"), "evals.diffusion.fuse_lora": fuse}
+    def sampling(value, field="fuse_lora"):
+        flags = {"aux.checkpoint": str(DECODERS / "llama"), f"evals.diffusion.{field}": value}
         recipe = building.for_planning(files.load("adapt", flags), "Tesla T4")
         assert recipe.model.backbone.dtype == "float32"
         return sizing.sampling(recipe, 1, jax.devices())
@@ -96,6 +96,9 @@ def test_sampling_counts_the_prefill_and_the_originals_beside_a_fused_copy():
     assert apart.original_bytes == 0
     assert fused.prefill_bytes > 4 * 4 * 1024**2 > fused.one_pass.total_bytes  # Four heads' scores.
     assert fused.total_bytes == fused.prefill_bytes + fused.original_bytes
+    narrow, tables = sampling("int8", "quantize"), 2 * 64 * 16
+    assert narrow.original_bytes == fused.original_bytes + 4 * tables
+    assert narrow.one_pass.argument_bytes < fused.one_pass.argument_bytes
 
 
 def test_a_config_alone_is_enough_and_the_slots_are_those_of_evaluation(tmp_path):
