@@ -3,8 +3,8 @@
     diffcanvas convert pairs.jsonl --out=DIR
     python train.py --cfg=configs/adapt.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
 
-It takes about 40 minutes on two CPU cores. On SNIPS it reaches 75% exact match autoregressively,
-and 74% by diffusion. docs/adapt.md gives the reason for each part.
+It takes 20 to 40 minutes on two CPU cores. On SNIPS it reaches 77% exact match, autoregressively
+and by diffusion. docs/adapt.md gives the reason for each part.
 """
 
 from typing import Any
@@ -108,11 +108,11 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.mesh = model.Mesh()
 
     samplers = {
-        "diffusion": model.Confidence(threshold=0.95, trial=0.3),
+        "diffusion": model.Confidence(threshold=0.95, joint=True, trial=0.3),
         "autoregressive": model.Autoregressive(),
         "speculative": model.Speculative(),
-        "diffusion_threshold60": model.Confidence(threshold=0.6, trial=0.3),
-        "diffusion_threshold30": model.Confidence(threshold=0.3, trial=0.3),
+        "diffusion_threshold60": model.Confidence(threshold=0.6, joint=True, trial=0.3),
+        "diffusion_threshold30": model.Confidence(threshold=0.3, joint=True, trial=0.3),
     }
     # In bfloat16, rounding would often decide between two tokens, and differently in each rule.
     options = {"dtype": "float32", "fuse_lora": True, "cache_opening": True}

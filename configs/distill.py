@@ -3,8 +3,9 @@
     python train.py --cfg=configs/distill.py --cfg.warm_start=runs/adapt [--cfg.aux.data=PROMPTS]
 
 The model, tokenizer and prompt are the run's. So is the data, unless `aux.data` names a dataset or
-a file of prompts, which need no answers. From `adapt` on SNIPS it takes about 40 minutes on two
-CPU cores. docs/distill.md gives the reason for each part.
+a file of prompts, which need no answers. From `adapt` on SNIPS it takes about 50 minutes on two
+CPU cores, and gives 4.5 tokens a pass for 4 points of exact match.
+docs/distill.md gives the reason for each part.
 """
 
 from typing import Any
@@ -66,7 +67,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         cfg.model.objective = model.BlockDiffusion(
             noise=noise or model.MaskingNoise(),
             canvas_size=aux.canvas_size,
-            encoder_weight=1.0,  # It keeps the encoder's answers, and drafts are checked by those.
+            encoder_weight=1.0,  # It holds the encoder near the teacher's answers.
             cut=True,
             copies=2,
             falloff=1.0,
