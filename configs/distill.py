@@ -35,7 +35,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     objective = callable_name(dict(cfg.model.objective))
     is_adapted = objective == "BlockDiffusion"
     cfg.workdir = "runs/distill"
-    cfg.num_train_steps = 700 if is_adapted else 2000
+    cfg.num_train_steps = 640 if is_adapted else 2000
     cfg.log_metrics_every = 20
     cfg.validation_examples = 0  # The references are not what it learns.
     cfg.aux.data = None
@@ -67,7 +67,8 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         cfg.model.objective = model.BlockDiffusion(
             noise=noise or model.MaskingNoise(),
             canvas_size=aux.canvas_size,
-            encoder_weight=1.0,  # It holds the encoder near the teacher's answers.
+            uses_teacher=True,
+            encoder_weight=4.0,
             cut=True,
             copies=2,
             falloff=1.0,
@@ -80,7 +81,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     backbone = cfg.ref.model.backbone
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
     if is_pretrained:
-        cfg.aux.learning_rate = (4e-3 if is_adapted else 1.5e-4) if is_lora else 5e-5
+        cfg.aux.learning_rate = (3e-3 if is_adapted else 1.5e-4) if is_lora else 5e-5
     else:
         cfg.aux.learning_rate = 2e-3
     cfg.schedules = {

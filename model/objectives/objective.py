@@ -110,6 +110,9 @@ class Objective(Protocol):
     trains_recurrence: ClassVar[bool] = False
     """If False, a trainer refuses a `Recurrence` with `carry` or `doubt`: neither is trained."""
 
+    uses_teacher: bool = False
+    """If True, training also passes `teacher=`, the weights that the run began with."""
+
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 
         @property
