@@ -20,7 +20,7 @@ def load(
     ema: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> "Run":
-    """Loads a model, which can `generate`, `evaluate` and `trace`.
+    """Loads a model, which has `generate`, `log_likelihood`, `evaluate` and `trace`.
 
     Args:
       workdir: a run's folder, an export, or a supported checkpoint's folder or Hub id.

@@ -16,6 +16,7 @@ _COMMANDS = {
     "predict": "Answer the prompts in a file.",
     "chat": "Talk to a model in the terminal, and watch its answers form.",
     "serve": "Serve a model over an OpenAI-compatible API.",
+    "lm-eval": "Score a model on the benchmarks of lm-evaluation-harness.",
     "convert": "Check files of examples and write them as a dataset.",
     "generate": "Write a dataset of a task's seeded examples.",
     "check": "Admit a config's whole dataset, with no model.",
@@ -34,7 +35,7 @@ def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="diffcanvas", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        module = importlib.import_module(f"diffcanvas.commands.{name}")
+        module = importlib.import_module(f"diffcanvas.commands.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)

@@ -1,8 +1,9 @@
 """Time and peak memory of `diffcanvas convert`, beside a library merely reading the file.
 
-    python benchmarks/convert.py ROWS [csv | jsonl | json | parquet]
+    python benchmarks/convert.py ROWS [csv | jsonl | json | parquet | txt]
 
-The CSV has puzzles. The others have conversations of two exchanges, and so twice as many examples.
+The CSV has puzzles, and the text file is one document with lines of 1,000 bytes. The others have
+conversations of two exchanges, and so twice as many examples.
 """
 
 import csv
@@ -29,6 +30,15 @@ def write_puzzles(path, rows):
         for _ in range(rows // 1000):
             puzzles, solutions = symmetry.shuffle(pairs, rng) + ord("0")
             file.write(np.hstack([puzzles, comma, solutions, newline]).tobytes())
+
+
+def write_text(path, rows):
+    rng, alphabet = np.random.default_rng(0), np.frombuffer(b"etaoinshrdlucm   ", np.uint8)
+    with path.open("wb") as file:
+        for _ in range(rows // 1000):
+            lines = rng.choice(alphabet, (1000, 1000))
+            lines[:, -1] = ord("\n")
+            file.write(lines.tobytes())
 
 
 def conversations(rows):
@@ -64,6 +74,8 @@ def read_plainly(path):
     with path.open() as file:
         if path.suffix == ".json":
             return len(json.load(file))
+        if path.suffix == ".txt":
+            return sum(1 for _ in file)
         return sum(
             1 for _ in (csv.reader(file) if path.suffix == ".csv" else map(json.loads, file))
         )
@@ -74,7 +86,7 @@ rows, kind = int(sys.argv[1]), [*sys.argv, "csv"][2]
 with tempfile.TemporaryDirectory() as scratch:
     path, timing = pathlib.Path(scratch, f"rows.{kind}"), pathlib.Path(scratch, "seconds")
     if not os.fork():
-        (write_puzzles if kind == "csv" else write_conversations)(path, rows)
+        {"csv": write_puzzles, "txt": write_text}.get(kind, write_conversations)(path, rows)
         began = time.perf_counter()
         read_plainly(path)
         timing.write_text(str(time.perf_counter() - began))
@@ -82,6 +94,7 @@ with tempfile.TemporaryDirectory() as scratch:
     os.wait()
     baseline, began = float(timing.read_text()), time.perf_counter()
     command = [sys.executable, "-m", "diffcanvas.cli", "convert", path, f"--out={scratch}/out"]
+    command += ["--task=documents"] if kind == "txt" else []
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     seconds = time.perf_counter() - began
 assert status == 0

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
 from ..common.limits import DERIVED_ANSWER_TOKENS, MAX_INPUT_TOKENS
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         if ds.num_canvases is None:
             ds = dataclasses.replace(ds, num_canvases=-(-DERIVED_ANSWER_TOKENS // ds.canvas_size))
         try:
-            too_long = _check(ds)
+            too_long = _check_documents(ds) if ds.task.is_raw_text else _check(ds)
         except EmptySplitError as error:
             if name == "train_ds" or scored:
                 raise
@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
         )
         if too_long and (not ds.skip_long or too_long == len(ds.sliced)):
             refused, skips = refused + too_long, [*skips, f"--cfg.{name}.skip_long=True"]
-    print(_smallest_sizes(prompt, answer, ds.canvas_size))
+    if not ds.task.is_raw_text:
+        print(_smallest_sizes(prompt, answer, ds.canvas_size))
     if refused:
         raise UserError(
             f"{refused:,} records would be refused. Shorten them, raise the config's lengths, or "
@@ -58,6 +59,14 @@ def _smallest_sizes(prompt: int, answer: int, canvas_size: int) -> str:
             f"No prompt_len holds over {MAX_INPUT_TOKENS:,} tokens. The responses need {canvases}."
         )
     return f"The smallest sizes that hold every record: prompt_len={prompt}, and {canvases}."
+
+
+def _check_documents(ds: Any) -> int:
+    """Tokenizes a split. A document is never too long."""
+    lengths = [corpus.lengths for corpus in dataclasses.replace(ds, seed=0).batcher.corpora]
+    tokens, documents = sum(int(x.sum()) for x in lengths), sum(map(len, lengths))
+    print(f"{ds.source.name}: {tokens:,} tokens; documents: {documents:,}")
+    return 0
 
 
 def _check(ds: "CanvasDataset") -> int:

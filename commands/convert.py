@@ -38,16 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..data import registry
 
-    train, held_out, unused = _by_split(args)
     flags = arguments.reading(args)
-    if args.task is None:
-        task = registry.detect(train[0], flags)
-    else:
-        task = registry.with_flags(registry.find(args.task), flags)
+    named = args.task and registry.with_flags(registry.find(args.task), flags)
+    train, held_out, unused = _by_split(args, is_raw_text=bool(named and named.is_raw_text))
+    task = named or registry.detect(train[0], flags)
 
     reader = _Reader(task, args.skip_invalid)
-    has_own_split = bool(held_out) or _marks_test_rows(task, train)
-    write(args, task, reader.chunks(train), reader.chunks(held_out) if has_own_split else None)
+    eval_chunks = reader.chunks(held_out) if held_out or _marks_test_rows(task, train) else None
+    preview = (chunk for file in train for chunk in task.read(file, lambda message: None))
+    write(args, task, reader.chunks(train), eval_chunks, preview)
     reader.report()
     if held_out and not args.eval:
         print(f"By its name, this is the eval split: {_some(held_out)}.")
@@ -60,16 +59,25 @@ def write(
     task: "Task",
     chunks: Iterable["Examples"],
     eval_chunks: Iterable["Examples"] | None = None,
+    preview: Iterable["Examples"] | None = None,
 ) -> None:
-    """With `eval_chunks`, the data has its own split, and no more is held out unless asked for."""
+    """Writes a dataset, and says what it has.
+
+    Args:
+      eval_chunks: the data's own split. No more is then held out, unless a flag asks for it.
+      preview: the same as `chunks`, for `Task.hold_out`.
+    """
     from ..data.store.writer import write_dataset
 
     usual = _EVAL_FRACTION if eval_chunks is None else 0
+    share = usual if args.eval_fraction is None else args.eval_fraction
+    if preview is not None:
+        chunks, share = task.hold_out(chunks, share, preview)
     written = write_dataset(
         args.out,
         task,
         chunks,
-        eval_fraction=usual if args.eval_fraction is None else args.eval_fraction,
+        eval_fraction=share,
         shards=args.shards,
         overwrite=args.overwrite,
         eval_chunks=eval_chunks or (),
@@ -80,19 +88,25 @@ def write(
         f"{' were kept' if written.duplicates else ''}."
     )
     if eval_chunks is not None:
-        print(f"Prompts that stand in both splits: {written.in_both:,}.")
+        kind = "Records" if task.is_raw_text else "Prompts"
+        print(f"{kind} that stand in both splits: {written.in_both:,}.")
 
 
-def _by_split(args: argparse.Namespace) -> tuple[list[str], list[str], list[str]]:
+def _by_split(
+    args: argparse.Namespace, *, is_raw_text: bool
+) -> tuple[list[str], list[str], list[str]]:
     """Returns the files to train on, those to score, and those of any other held-out split."""
     from ..data.importing.formats.sources import expand
 
-    files, held_out = ([f for n in names for f in expand(n)] for names in (args.files, args.eval))
+    files, held_out = (
+        [file for name in names for file in expand(name, any_suffix=is_raw_text)]
+        for names in (args.files, args.eval)
+    )
     root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
     reserved = set(map(os.path.realpath, held_out))
     if not (files := [file for file in files if os.path.realpath(file) not in reserved]):
         raise UserError("--eval names every file, so none is left to train on.")
-    names = {file: _split_named(os.path.relpath(file, root)) for file in files}
+    names = {file: _split_named(os.path.relpath(file, root), is_raw_text) for file in files}
     tests = [file for file in files if names[file]]
     if not (train := [file for file in files if file not in tests]):
         if args.eval_fraction == 1 or set(files) <= set(args.files):  # The user has chosen them.
@@ -106,14 +120,19 @@ def _by_split(args: argparse.Namespace) -> tuple[list[str], list[str], list[str]
     return train, held_out, [file for file in tests if file not in held_out]
 
 
-def _split_named(path: str) -> str:
+def _split_named(path: str, may_be_a_title: bool) -> str:
     """Returns the held-out split that the innermost telling part of a path names, or ""."""
     from ..data.importing.formats.rows import HELD_OUT
 
     for part in reversed(re.sub("(?<=[a-z])(?=[A-Z])", "_", path).lower().split("/")):
         if re.search("(?<![a-z])train", part):
             return ""
-        if found := HELD_OUT.search(part):
+        if may_be_a_title:  # `wiki.test.raw` and `test-00001` name a split, `a_test_of_time` none.
+            fields = (re.sub(r"[-_]\d.*", "", field) for field in part.split("."))
+            found = next(filter(None, map(HELD_OUT.fullmatch, fields)), None)
+        else:
+            found = HELD_OUT.search(part)
+        if found:
             return found[0]
     return ""
 
@@ -164,6 +183,8 @@ class _Reader:
             print(f"Skipped {self._skipped:,} invalid rows.")
 
     def _spelled_out(self, chunk: "Examples") -> list[tuple[str, str]]:
+        if self._task.is_raw_text:
+            return [(self._task.features[0], chunk.inputs[0])]
         pair = zip(self._task.features, (chunk.inputs[0], chunk.answers[0]), strict=True)
         others = chunk.other_answers[0][:3] if chunk.other_answers else ()
         thought = [("thought", text) for text in chunk.thoughts[:1] if text]

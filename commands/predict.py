@@ -38,14 +38,14 @@ def run(args: argparse.Namespace) -> None:
             continue
         prompt, answer, row = next(answered)
         if not answer:  # There was nothing to compare with.
-            unknown = ("correct", "correct_samples", evaluator.ds.task.features[1])
+            unknown = ("correct", "correct_samples", "response", evaluator.ds.task.features[1])
             row = {key: value for key, value in row.items() if key not in unknown}
         passes = evaluator.passes(driver, prompt) if args.trace else []
         if args.json:
             print(json.dumps(row | {"trace": passes} if args.trace else row))
         else:
             print(*tracing.lines(passes), evaluator.scorer.show(row), sep="\n")
-    if cut := scores.metrics["unfinished"]:
+    if (cut := scores.metrics["unfinished"]) and not evaluator.ds.task.is_raw_text:
         print(
             f"{cut:,} of {len(scores.rows):,} answers were cut at {evaluator.answer_limit:,} "
             "tokens. --max_tokens sets that limit.",

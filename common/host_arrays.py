@@ -21,6 +21,11 @@ def digest(arrays: Iterable[np.ndarray]) -> str:
     return sha.hexdigest()
 
 
+def remixed(keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
+    """Maps `uint64` hashes one to one, so that a choice by size is unrelated to an earlier one."""
+    return keys * np.uint64(0x9E3779B97F4A7C15)
+
+
 def fixed_sample(total: int, count: int | None) -> Int[np.ndarray, "count"]:
     """Returns a random sample of `range(total)`, in order. It is the same in every process."""
     # NumPy promises that this generator's numbers never change.

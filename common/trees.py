@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -61,3 +62,11 @@ def callable_name(node: Any) -> str:
 def short_hash(value: Any) -> str:
     """Returns eight hex digits that identify a JSON value."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
+
+
+def describe(setting: Any) -> str:
+    """Returns a `repr` that is the same in every process, and shows a plain object's attributes."""
+    text = repr(setting)
+    if type(setting).__repr__ is object.__repr__:
+        text += repr(getattr(setting, "__dict__", ""))
+    return re.sub(r" at 0x\w+", "", text)

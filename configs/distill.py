@@ -12,9 +12,11 @@ from typing import Any
 
 from kauldron import konfig
 
+from diffcanvas.common.errors import UserError
 from diffcanvas.common.trees import callable_name
 from diffcanvas.inference.own_answers import split_of
 from diffcanvas.training.cfg.continuing import from_run
+from diffcanvas.training.cfg.shorthand import set_thresholds
 
 with konfig.imports():
     import optax
@@ -22,17 +24,19 @@ with konfig.imports():
     from diffcanvas import model, training
     from diffcanvas.inference import own_answers
 
-THRESHOLDS = (100, 60, 30)  # The closing table's curve, in per cent.
+THRESHOLDS = (1.0, 0.6, 0.3)  # The closing table's curve.
 
 
 @konfig.ref_fn
-def canvases_for(tokens: int, canvas_size: int) -> int:
+def canvases_holding(tokens: int, canvas_size: int) -> int:
     return -(-tokens // canvas_size)
 
 
 def get_config(warm_start: str = "") -> konfig.ConfigDict:
     cfg, teacher = from_run(warm_start)
     objective = callable_name(dict(cfg.model.objective))
+    if objective == "Elbo":
+        raise UserError(f"{teacher.workdir} continues raw text, and has no prompts to answer.")
     is_adapted = objective == "BlockDiffusion"
     cfg.workdir = "runs/distill"
     cfg.num_train_steps = 640 if is_adapted else 2000
@@ -62,7 +66,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     if is_adapted:
         cfg.aux.canvas_size = 16  # A pass can reveal no more tokens than this.
         for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
-            ds.num_canvases = canvases_for(ds.num_canvases * ds.canvas_size, aux.canvas_size)
+            ds.num_canvases = canvases_holding(ds.num_canvases * ds.canvas_size, aux.canvas_size)
             ds.canvas_size = aux.canvas_size
         cfg.model.objective = model.BlockDiffusion(
             noise=noise or model.MaskingNoise(),
@@ -107,12 +111,11 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         if is_adapted:
             samplers["autoregressive"] = model.Autoregressive()
             samplers["speculative"] = model.Speculative()
-        for each in THRESHOLDS:
-            samplers[f"diffusion_threshold{each}"] = model.Confidence(threshold=each / 100, **rule)
         del cfg["evals"]
         cfg.evals = {
             name: konfig.ConfigDict({**first, "sampler": sampler})
             for name, sampler in samplers.items()
         }
+        set_thresholds(cfg, THRESHOLDS)
         cfg.threshold_search = training.ThresholdSearch(evaluator="diffusion")
     return cfg

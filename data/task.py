@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -42,6 +42,7 @@ class Task:
     """
 
     is_free_text: ClassVar[bool] = True  # If False, a prompt is one problem, and never a chat.
+    is_raw_text: ClassVar[bool] = False  # If True, records have no answers, and prompts go on.
     features: tuple[str, str] = ("prompt", "response")
     prompt_column: str = dataclasses.field(default="", repr=False)
     response_column: str = dataclasses.field(default="", repr=False)
@@ -77,6 +78,19 @@ class Task:
         """Hashes each input to a stable, uniform `uint64`, which decides its train/eval split."""
         digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in inputs]
         return np.frombuffer(b"".join(digests), "<u8")
+
+    def hold_out(
+        self, chunks: Iterable[Examples], share: float, preview: Iterable[Examples]
+    ) -> tuple[Iterable[Examples], float]:
+        """Lets a task mark its own evaluation split, in `Examples.held_out`.
+
+        Args:
+          preview: the same chunks, for a task that must look ahead.
+
+        Returns:
+          The chunks, and the share of them that `split_keys` is still to choose.
+        """
+        return chunks, share
 
     def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
         """Hashes each whole prompt. A model that trained on one has seen all with the same key."""

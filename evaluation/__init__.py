@@ -1,5 +1,6 @@
 """Evaluators, metrics, throughput and the report."""
 
+import importlib
 import typing
 
 from .scorers.countdown import CountdownScorer
@@ -11,10 +12,12 @@ from .scorers.text import TextScorer
 
 if typing.TYPE_CHECKING:
     from .evaluator import Evaluator
+    from .likelihood import Likelihood
 
 __all__ = [
     "CountdownScorer",
     "Evaluator",
+    "Likelihood",
     "Scorer",
     "Scores",
     "SudokuRules",
@@ -27,8 +30,6 @@ __all__ = [
 
 def __getattr__(name: str) -> typing.Any:
     """Kauldron takes seconds to import, which `report` should not pay."""
-    if name != "Evaluator":
+    if name not in ("Evaluator", "Likelihood"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .evaluator import Evaluator
-
-    return Evaluator
+    return getattr(importlib.import_module(f".{name.lower()}", __name__), name)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import html
-import re
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +9,7 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.shapes import Int
-from ..common.trees import short_hash
+from ..common.trees import describe, short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
@@ -133,11 +131,3 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
 def _brief(text: str) -> str:
     """Shortens a long setting, such as a verifier with its layout, and adds a hash of the whole."""
     return text if len(text) <= 60 else f"{text[:30]}… {short_hash(text)}"
-
-
-def describe(setting: Any) -> str:
-    """Returns a `repr` that is the same in every process, and shows a plain object's attributes."""
-    text = repr(setting)
-    if type(setting).__repr__ is object.__repr__:
-        text += repr(getattr(setting, "__dict__", ""))
-    return re.sub(r" at 0x\w+", "", text)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +19,14 @@ from ..common.ranges import Count, Integer, Rate, Share, check_value
 from ..common.shapes import Int
 from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.tokenized import TokenizedDataset
+from ..data.thoughts import Reply
 from ..data.tokenizing.admission import Admitted
-from ..model.backbone import Params
+from ..model.backbone import Backbone, Params
 from ..model.engine.causal_slots import CausalDecoder
 from ..model.engine.driver import Driver
 from ..model.engine.requests import Completion, Request
 from ..model.engine.slots import Decoder
+from ..model.likelihood import Likelihoods
 from ..model.ops.quantized import FORMATS
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, Sampler
@@ -180,12 +182,18 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         with Phase("preparing the sampler"):
             return Driver.ready(self.decoder(), weights, mesh=self.base_cfg.mesh, **options)
 
+    def reply(self, prompt: Int[np.ndarray, "length"], done: Completion) -> Reply:
+        """Decodes an answer. It is `Unfinished` if the limit on its length has cut it."""
+        replies, task = self.ds.admission.replies, self.ds.task
+        if task.is_raw_text:
+            text, thought = replies.spell(done.tokens, after=prompt.tolist()), None
+        else:
+            text, thought = replies.decode(done.tokens)
+        return Reply(text if done.stopped or task.is_complete(text) else Unfinished(text), thought)
+
     def judge(self, request: Admitted, done: Sequence[Completion]) -> Scores:
-        replies = [self.ds.admission.replies.decode(answer.tokens) for answer in done]
-        texts = [
-            text if answer.stopped or self.ds.task.is_complete(text) else Unfinished(text)
-            for (text, _), answer in zip(replies, done, strict=True)
-        ]
+        replies = list(map(self.reply, request.prompts, done))
+        texts = [text for text, _ in replies]
         scores = self.scorer.score(request.examples, texts)
         rows = [
             row
@@ -256,3 +264,18 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         if self.temperature is None and self.top_p is not None and self.top_p < 1:
             return 1.0
         return self.temperature
+
+
+def likelihoods_of(
+    built: Any, backbone: Backbone, weights: Callable[[], Params], canvas_size: int
+) -> Likelihoods:
+    """Returns the likelihoods of a built config's model. `backbone` may have another dtype."""
+    model = built.model
+    return Likelihoods(
+        backbone,
+        weights,
+        noise=model.objective.noise,
+        canvas_size=canvas_size,
+        trained_encoder=bool(model.pretrained or getattr(model.objective, "encoder_weight", 0)),
+        mesh=built.mesh,
+    )

@@ -17,13 +17,14 @@ from . import provenance, report, terminal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What one evaluator found. An evaluator that does not sample has only a name and metrics.
+    """What one evaluator found. One that does not sample has no rows.
 
     Attributes:
       sampler: the sampler's description.
       examples: each row's prompt and references, which a scorer need not put in the row.
       trace: one row's answer, pass by pass.
       setup: the `data`, `budget` and `settings` for `details.json`.
+      settings: how an evaluator that has no `sampler` got its figures, in words.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Outcome:
     examples: list[results.Example] = dataclasses.field(default_factory=list)
     trace: Json = dataclasses.field(default_factory=dict)
     setup: Json = dataclasses.field(default_factory=dict)
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def publish(outcomes: Sequence[Outcome], details: Json, folder: epath.Path, home: Workdir) -> None:
@@ -44,6 +46,7 @@ def publish(outcomes: Sequence[Outcome], details: Json, folder: epath.Path, home
         "hardware": provenance.hardware(),
         "samplers": {outcome.name: outcome.sampler for outcome in sampled},
         "setups": {outcome.name: outcome.setup for outcome in sampled},
+        "settings": {outcome.name: outcome.settings for outcome in outcomes if outcome.settings},
         "trace": sampled[0].trace if sampled else {},
     }
     with contextlib.suppress(UserError):  # A repeat keeps its place among a step's results.

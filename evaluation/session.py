@@ -15,7 +15,7 @@ from kauldron.train.metric_writer import NoopWriter
 from ..common.errors import UserError
 from ..common.host_arrays import digest
 from ..common.phases import Phase
-from ..common.trees import short_hash
+from ..common.trees import describe, short_hash
 from ..data.batching.pipeline import CanvasDataset
 from ..data.examples import Examples
 from ..data.tokenizing.admission import Admitted
@@ -24,7 +24,8 @@ from ..workdir import results
 from ..workdir.folder import SIDE_EVENTS, Workdir
 from ..workdir.progress import Progress
 from . import provenance, trade_off
-from .evaluator import Evaluator, describe
+from .evaluator import Evaluator
+from .likelihood import Likelihood, Text
 from .mistakes import explaining_checks, explaining_keys
 from .publishing import Outcome, publish
 
@@ -59,6 +60,7 @@ class Session:
         self.evaluators = sorted(evaluators, key=lambda each: not isinstance(each, Evaluator))
         self.file, self.ema, self._trained_prompts = file, ema, functools.cache(trained_prompts)
         self.requests: dict[str, Admitted] = {}
+        self._texts: dict[str, Text] = {}
         self.keys: dict[str, str] = {}
         self._writing_to: dict[tuple[str, epath.Path | None], AnyEvaluator] = {}
         admitted: dict[CanvasDataset, tuple[Admitted, str]] = {}  # Evaluators may share a dataset.
@@ -72,6 +74,10 @@ class Session:
                     admitted[each.ds] = request, listed + digest(request.prompts)
                 self.requests[each.name], data = admitted[each.ds]
                 settings = each.settings()
+            elif isinstance(each, Likelihood):
+                examples, own = (None, None) if examples is None else itertools.tee(examples)
+                self._texts[each.name] = each.admit(own)
+                data, settings = self._texts[each.name].fingerprint, each.settings()
             else:
                 data, settings = _admit_batches(each), _settings_of(each)
             self.keys[each.name] = short_hash([run_id, ema, each.name, data, settings])
@@ -147,17 +153,23 @@ class Session:
         *,
         trace: bool,
     ) -> Outcome:
-        if not isinstance(evaluator, Evaluator):
+        if not isinstance(evaluator, Evaluator | Likelihood):
             with explaining_keys(), explaining_checks():
                 figures = _figures(evaluator.evaluate(state, step))
             return Outcome(name=evaluator.name, metrics=figures)
+        weights = evaluator.base_cfg.model.weights(state.params, state.collections)
+        trained = self._trained_prompts() if step else None
+        if isinstance(evaluator, Likelihood):
+            figures = evaluator.measure(weights, self._texts[evaluator.name], trained)
+            evaluator.log(step, figures)
+            return Outcome(name=evaluator.name, metrics=figures, settings=evaluator.settings())
         outcome = evaluator.measure(
-            evaluator.base_cfg.model.weights(state.params, state.collections),
+            weights,
             self.requests[evaluator.name],
             trace=trace and home is not None,
             file=self.file,
             progress=self._progress(home, step, evaluator.name) if home else None,
-            trained=self._trained_prompts() if step else None,
+            trained=trained,
         )
         evaluator.log(step, outcome)
         return outcome

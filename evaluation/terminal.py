@@ -9,7 +9,7 @@ import rich.table
 
 from ..workdir.results import Result
 from .provenance import Provenance
-from .scorers.scores import ends_of, is_rate
+from .scorers.scores import ends_of, figure, is_rate
 
 _ALSO_SHOWN = {"exact_match": ".1%", "final_number_match": ".1%", "rouge_l": ".1f", "chrf": ".1f"}
 _HEADINGS = {"final_number_match": "final-answer accuracy"}
@@ -36,8 +36,8 @@ def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
 def print_result(result: Result) -> None:
     for name, metrics in result.metrics.items():
         if metrics and name not in result.sampled:
-            row = [name, *(f"{value:.4g}" for value in metrics.values())]
-            print_table(f"Step {result.step}", ["evaluator", *metrics], [row])
+            title = ", ".join(filter(None, (f"Step {result.step}", result.settings(name))))
+            print_table(title, ["evaluator", *metrics], [[name, *map(figure, metrics.values())]])
     if result.sampled:
         _print_sampled(result)
     if several := {name: m for name, m in result.sampled.items() if "pass_at_k" in m}:

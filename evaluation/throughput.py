@@ -32,12 +32,16 @@ def measure(done: Sequence["Completion"]) -> dict[str, float]:
     figures = {
         "examples_per_second": len(done) / seconds,
         "output_tokens_per_second": tokens / seconds,
-        "tokens_per_forward": tokens / sum(request.passes for request in done),
+        "tokens_per_forward": tokens_per_forward(done),
         "denoising_steps": sum(request.steps for request in done) / len(done),
     }
     for name, times in _times_ms(done).items():
         figures |= {f"{name}_p{p}_ms": float(np.percentile(times, p)) for p in (50, 90, 99)}
     return figures
+
+
+def tokens_per_forward(done: Sequence["Completion"]) -> float:
+    return sum(each.tokens_from_passes for each in done) / sum(each.passes for each in done)
 
 
 def goodput(

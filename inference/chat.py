@@ -33,7 +33,7 @@ class Chat:
     ) -> None:
         self._answerer, self._ds, self._seed = answerer, answerer.evaluator.ds, seed
         if system and not self._ds.task.is_free_text:
-            raise UserError("This model takes one problem at a time, and no --system.")
+            raise UserError("This model takes one prompt at a time, and no --system.")
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns, self._console = self._opening, Console(highlight=False)
 
@@ -68,7 +68,7 @@ class Chat:
         answer = self._answer(question)
         if self._ds.task.is_free_text:
             self._turns = [*turns, {"role": "assistant", "content": answer.text}]
-        if answer.finish_reason == "length":
+        if answer.finish_reason == "length" and not self._ds.task.is_raw_text:
             say(f"The answer was cut at {answer.tokens:,} tokens. --max_tokens sets that limit.")
 
     def _answer(self, question: Question) -> Answer:

@@ -11,14 +11,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ..common.errors import UserError
-from ..common.host_arrays import digest
+from ..common.host_arrays import digest, remixed
 from ..common.phases import Phase
 from ..common.ranges import Count, Whole, check_fields
 from ..common.shapes import Int
 from ..common.storage.files import reach
 from ..common.trees import short_hash
 from ..data.batching import survey
-from ..data.batching.tokenized import TokenizedDataset
 from ..data.examples import Examples, concatenate
 from ..data.importing import user_input
 from ..data.store import manifest, mixture
@@ -27,13 +26,13 @@ from ..data.store.source import EmptySplitError
 from ..data.task import Task
 from ..data.tokenizing.admission import Admitted
 from ..evaluation.predictor import Predictor
+from ..evaluation.scorers.scores import Unfinished
 from ..model.engine.requests import Completion
 from ..training.logs.messages import say
 from .run import Run
 from .source import Source
 
 _FOLDER = "own_answers"
-_MIX = np.uint64(0x9E3779B97F4A7C15)  # `convert` has split by the keys, so their order is biased.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +86,7 @@ class OwnAnswers:
             progress = run.source.workdir.progress(self.step, key, is_writer=is_writer)
             with Phase("answering the prompts"):
                 done = teacher.completions(teacher.driver(run.weights, request), request, progress)
-            examples = self._labelled(teacher.ds, request, done)
+            examples = self._labelled(teacher, request, done)
             if is_writer:
                 write_once(folder, task, lambda: [examples], eval_fraction=0)
             progress.delete()
@@ -108,7 +107,7 @@ class OwnAnswers:
         if not self.data:
             return ds.scan()
         if mixture.parse(self.data) or user_input.is_dataset(self.data):
-            return _whole(ds, self.data).scan()
+            return ds.whole(self.data).scan()
         return user_input.read(self.data, ds.task, need_answers=False)
 
     def _scored_keys(self, run: Run) -> Int[np.ndarray, "prompts"]:
@@ -117,26 +116,24 @@ class OwnAnswers:
             with contextlib.suppress(EmptySplitError):
                 is_other = self.scored not in (None, ds.bagz_path)
                 if is_other or all(source.is_split for source in ds.source.sources):
-                    ds = _whole(ds, self.scored or ds.bagz_path)
+                    ds = ds.whole(self.scored or ds.bagz_path)
                 return survey.prompt_keys(ds.source, ds.sliced, ds.task)
         return np.zeros(0, np.uint64)
 
-    def _labelled(
-        self, ds: TokenizedDataset, request: Admitted, done: list[Completion]
-    ) -> Examples:
+    def _labelled(self, teacher: Predictor, request: Admitted, done: list[Completion]) -> Examples:
         """Leaves out the answers that could be no record of the task."""
-        replies, prompts = [ds.admission.replies.decode(x.tokens) for x in done], request.examples
+        ds, replies = teacher.ds, list(map(teacher.reply, request.prompts, done))
         examples = dataclasses.replace(
-            prompts,
+            request.examples,
             answers=[reply.answer for reply in replies],
             thoughts=[reply.thought or "" for reply in replies],
             other_answers=(),
         )
-        encoded = ds.admission.encode(examples).answers
+        encoded = ds.admission.replies.encode(examples.answers, examples.thoughts)
         kept = [
             i
-            for i, (answer, text) in enumerate(zip(done, examples.answers, strict=True))
-            if (answer.stopped or ds.task.is_complete(text))
+            for i, text in enumerate(examples.answers)
+            if not isinstance(text, Unfinished)
             and not ds.admission.too_long(0, len(encoded[i]))
             and text.strip()
             and _is_valid(ds.task, examples.take([i]))
@@ -162,10 +159,6 @@ def split_of(data: str | None, otherwise: str | None) -> str | None:
     return data if has_splits else otherwise
 
 
-def _whole(ds: TokenizedDataset, path: Any) -> TokenizedDataset:
-    return dataclasses.replace(ds, bagz_path=path, slice_start=None, slice_stop=None)
-
-
 def _sample(
     chunks: Iterable[Examples], task: Task, count: int, excluded: Int[np.ndarray, "prompts"]
 ) -> Examples:
@@ -173,7 +166,7 @@ def _sample(
 
     def smallest(examples: Examples) -> Examples:
         keys = task.prompt_keys(examples)
-        first = np.unique(keys * _MIX, return_index=True)[1]
+        first = np.unique(remixed(keys), return_index=True)[1]  # `convert` has split by the keys.
         taken = examples.take(first[~np.isin(keys[first], excluded)][:count].tolist())
         places = list(map(taken.where, range(len(taken))))  # Its `where` holds all of `examples`.
         return dataclasses.replace(taken, where=places.__getitem__)

@@ -9,7 +9,7 @@ from kauldron.utils.sharding_utils import ShardingStrategy
 
 from ..common.errors import UserError
 from ..common.ranges import Seed, check_fields
-from ..common.trees import Json
+from ..common.trees import Json, callable_name
 from ..data.batching.tokenized import TokenizedDataset
 from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
@@ -69,9 +69,14 @@ def build(config: Json, workdir: Workdir) -> Parts:
     evals = light.get("evals") or {}
     if wrong := [name for name, node in evals.items() if not isinstance(node, dict)]:
         raise UserError(f"cfg.evals.{wrong[0]} must be an evaluator, not {evals[wrong[0]]!r}.")
-    fields["evals"] = {
-        name: node
-        for name, node in evals.items()
-        if not str(node.get("__qualname__")).startswith("kauldron")  # None of Kauldron's samples.
-    }
+    fields["evals"] = {name: node for name, node in evals.items() if _may_sample(node)}
     return recorded.resolve(references.from_json(fields | {"__qualname__": f"{__name__}:Parts"}))
+
+
+def is_likelihood(node: Json) -> bool:
+    return callable_name(node) == "Likelihood"
+
+
+def _may_sample(node: Json) -> bool:
+    """To build one that does not would import the trainer for nothing."""
+    return not (is_likelihood(node) or str(node.get("__qualname__")).startswith("kauldron"))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
+from ..common.trees import describe
 from ..data import registry
 from ..data.examples import Examples
 from ..data.importing import user_input
@@ -15,12 +16,14 @@ from ..data.task import Prompt, Task
 from ..evaluation import tracing
 from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
+from ..model.likelihood import DRAWS, LogLikelihood
 from ..training import compatibility
 from ..training.cfg import changes, recorded
 from ..training.weights.stored import Weights
 from ..workdir.best import Ranking
 from . import parts
 from .asking.answerer import Answerer
+from .asking.continuations import admit_pairs
 from .asking.options import Options
 from .hosting import as_a_guest, importing_the_trainer
 from .source import Source
@@ -100,7 +103,10 @@ class Run:
         with importing_the_trainer():
             from .scoring import Scoring
 
-        return Scoring(self.source, self._stored, lambda: (self.step, self._params), ema=self.ema)
+        def load() -> tuple[int, Params]:
+            return self.step, self._params
+
+        return Scoring(self.source, self._stored, load, run_id=self.identity, ema=self.ema)
 
     @as_a_guest()
     def generate(
@@ -134,6 +140,34 @@ class Run:
         questions = answerer.admit.prompts(prompts, options)
         with self._one_at_a_time:
             return [answer.text for answer in answerer.answer(questions)]
+
+    @as_a_guest()
+    def log_likelihood(
+        self,
+        contexts: Sequence[str],
+        continuations: Sequence[str],
+        *,
+        kind: str | None = None,
+        draws: int = DRAWS,
+        seed: int = 0,
+        evaluator: str | None = None,
+    ) -> list[LogLikelihood]:
+        """Returns each continuation's log-likelihood after its context, in nats.
+
+        Both are plain text, with no chat template. Each float also has its `kind` and its
+        `standard_error`. docs/likelihood.md has the method.
+
+        Args:
+          kind: "exact" by the encoder, which is the default, or "bound" by the denoiser.
+          draws, seed: a bound takes at most so many noisy copies of each canvas.
+          evaluator: gives the dtype, and any 8-bit weights.
+        """
+        answerer = self.answerer(evaluator)
+        tokenizer, likelihoods = answerer.evaluator.ds.loaded_tokenizer, answerer.likelihoods
+        kind = likelihoods.kind(kind, draws)
+        spans = admit_pairs(tokenizer, contexts, continuations, likelihoods.longest)
+        with self._one_at_a_time:
+            return likelihoods.of(spans, kind, draws=draws, seed=seed)
 
     @as_a_guest()
     def trace(
@@ -176,6 +210,8 @@ class Run:
         chunks, file = None, None
         if isinstance(examples, str | os.PathLike):
             chunks = read(file := os.fspath(examples), task)
+        elif examples is not None and task.is_raw_text:
+            raise UserError("Give a file of text. `log_likelihood` scores texts from Python.")
         elif examples is not None:
             chunks = [_from_pairs(task, examples)]
         return self.scoring.measure(self.scoring.admit(self.scoring.choose(names), chunks, file))
@@ -188,6 +224,8 @@ class Run:
         if unknown := [name for name in names or () if name not in self.evaluators]:
             listed = ", ".join(self.evaluators)
             raise UserError(f"There is no evaluator {unknown[0]!r}; there are {listed}.")
+        if (task := self.parts.train_ds.task).is_raw_text:
+            return self._scoring_text(names, for_examples), task
         if for_examples:
             chosen = list(map(self.sampling, names)) if names else [self.sampling()]
             return [each.name for each in chosen], chosen[0].ds.task
@@ -195,6 +233,21 @@ class Run:
             raise UserError("The run has no evaluators.")
         self.check_has_data()
         return list(names or self.evaluators), self.parts.train_ds.task
+
+    def _scoring_text(self, names: Sequence[str] | None, for_examples: bool) -> list[str]:
+        """Raw text has no answers, so its samplers score nothing."""
+        able = [
+            name
+            for name, node in (self.source.config.get("evals") or {}).items()
+            if (parts.is_likelihood(node) if for_examples else name not in self.parts.evals)
+        ]
+        if not able or not set(names or ()) <= set(able):
+            scored = f"Only {', '.join(able)} can score it. " if able else ""
+            raise UserError(
+                f"This model continues raw text, which has no answers for a sampler to match. "
+                f"{scored}`diffcanvas lm-eval` has benchmarks for its samplers."
+            )
+        return list(names or able)
 
     def check_has_data(self) -> None:
         ds = self.parts.eval_ds or self.parts.train_ds
@@ -213,6 +266,14 @@ class Run:
             fault = f"{name} samples no answers" if exists else f"No evaluator {name!r}"
             raise UserError(f"{fault}. Choose among: {', '.join(found)}.")
         return found[name]
+
+    @property
+    def identity(self) -> str:
+        """Tells its weights from any other run's. An untuned model is known by its config."""
+        workdir = self.source.workdir
+        return (
+            workdir.run_id if workdir.run else describe([self.parts.model, self.parts.warm_start])
+        )
 
     def _weights_of(self, evaluator: Predictor) -> Params:
         """Evaluators share a merged copy."""

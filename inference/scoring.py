@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from kauldron import kd
 
 from ..data.examples import Examples
-from ..evaluation.evaluator import describe
 from ..evaluation.session import AnyEvaluator, Session
 from ..model.backbone import Params
 from ..training import following
@@ -21,9 +20,16 @@ class Scoring:
     """`load` returns the step to score and its trained weights. It is called after admission."""
 
     def __init__(
-        self, source: Source, stored: Weights, load: Callable[[], tuple[int, Params]], *, ema: bool
+        self,
+        source: Source,
+        stored: Weights,
+        load: Callable[[], tuple[int, Params]],
+        *,
+        run_id: str,
+        ema: bool,
     ) -> None:
         self._workdir, self._stored, self._load, self._ema = source.workdir, stored, load, ema
+        self._run_id = run_id
         self.recipe = building.build(source.config, source.workdir)
         self.recipe.check_fit()
 
@@ -37,11 +43,10 @@ class Scoring:
         file: str | None = None,
     ) -> Session:
         """Admits all of `examples`, which may come from a `file`, or each evaluator's dataset."""
-        # An untuned model belongs to no run, so its config identifies it.
-        untuned = [self.recipe.model, self.recipe.warm_start]
-        run_id = self._workdir.run_id if self._workdir.run else describe(untuned)
         trained = functools.partial(building.trained_prompts, self._workdir)
-        return Session(evaluators, run_id, examples, file, ema=self._ema, trained_prompts=trained)
+        return Session(
+            evaluators, self._run_id, examples, file, ema=self._ema, trained_prompts=trained
+        )
 
     def measure(self, session: Session) -> dict[str, dict[str, float]]:
         """Returns each evaluator's metrics, and writes nothing."""

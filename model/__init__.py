@@ -12,6 +12,7 @@ from .networks.transformer.positions import LearnedPositions
 from .noise import MaskingNoise, UniformNoise
 from .objectives.block_diffusion import BlockDiffusion
 from .objectives.denoising import Denoising
+from .objectives.elbo import Elbo
 from .objectives.objective import Objective
 from .objectives.rollout import Rollout
 from .samplers import (
@@ -35,6 +36,7 @@ __all__ = [
     "BlockDiffusion",
     "Confidence",
     "Denoising",
+    "Elbo",
     "EntropyBound",
     "Gemma",
     "GemmaConfig",

@@ -40,7 +40,8 @@ class Backbone(Protocol):
     It may also have `logical_axes(path, ndim)`, to be sampled with its weights left in place. It
     must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`. A
     `mask_token` of its own takes the place of the tokenizer's. `joint_passes` saves the engine a
-    pass for each canvas, and `BlockDiffusion` needs it; see `Gemma`.
+    pass for each canvas, and `BlockDiffusion` needs it. With `takes_masks`, a likelihood encodes a
+    shared context only once. `Gemma` shows both.
     """
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -16,6 +16,9 @@ from ..model.networks.transformer import parameters
 from ..model.networks.transformer.positions import LearnedPositions
 from ..model.objectives.objective import Objective
 from .module import DiffusionModel
+
+if TYPE_CHECKING:
+    from ..data.batching.pipeline import CanvasDataset
 
 _CPU_WEIGHTS = 5e9
 
@@ -75,10 +78,15 @@ def check(model: DiffusionModel, ds: TokenizedDataset, evaluators: Iterable[Any]
             _check_layout(layout, each)
 
 
-def check_training(model: DiffusionModel, losses: Mapping[str, Any], batch_by_length: bool) -> None:
+def check_training(model: DiffusionModel, losses: Mapping[str, Any], ds: "CanvasDataset") -> None:
     objective, name = model.objective, type(model.objective).__name__
+    if getattr(objective, "reads_documents", False) != hasattr(ds, "sequence_len"):
+        raise UserError(
+            f"{name} cannot train on a {type(ds).__name__}. Raw text needs a PackedDataset and "
+            "Elbo, as in configs/pretrain.py. Pairs need a CanvasDataset and another objective."
+        )
     takes_any = hasattr(objective, "canvas_size") or getattr(objective, "num_canvases", 1) == 1
-    if batch_by_length and not takes_any:
+    if ds.batch_by_length and not takes_any:
         raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
     _check_recurrence(model, losses)
 

@@ -60,17 +60,8 @@ def admit(recipe: Recipe, links: Links, evaluators: Sequence[AnyEvaluator]) -> N
 
 def describe(recipe: Recipe) -> str:
     """Says how much data the run will see."""
-    ds, steps = recipe.train_ds, recipe.num_train_steps
-    lengths, records, drawn = ds.lengths.take(ds.fits), len(ds.rows), steps * ds.batch_size
-    tokens = np.zeros(len(ds.source), np.int32)
-    tokens[ds.rows] = lengths.prompts + lengths.answers + 1
-    means = [tokens[part].mean() for part in ds.batcher.parts]
-    seen = drawn * np.average(means, weights=ds.batcher.weights or None)
-    text = (
-        f"The training set has {records:,} records and {tokens.sum():,} tokens. {steps:,} steps of "
-        f"{ds.batch_size:,} will see {drawn:,} records and about {seen:,.0f} tokens, which is "
-        f"{drawn / records:,.2f} epochs."
-    )
+    ds = recipe.train_ds
+    text, lengths = ds.describe(recipe.num_train_steps), ds.lengths.take(ds.fits)
     if ds.split_files:
         text += "\nA bare file has no splits, so about a tenth of it is held out to score."
     if ds.batch_by_length:

@@ -58,7 +58,7 @@ class _Job:
                 inherited = preflight.check_warm_start(recipe, settings.config, self.origin)
         recipe.check_fit()
 
-        closing = list(recipe.evals.values()) if recipe.evaluate_at_end else []
+        closing = recipe.scored if recipe.evaluate_at_end else []
         for warning in data_checks.warnings(recipe.train_ds, closing):
             say(f"Warning: {warning}")
         if not self.finished:
@@ -78,7 +78,7 @@ class _Job:
         if not self.finished:
             say(data_checks.describe(recipe))
             preflight.compile_first_step(recipe, self.last or 0)
-            scheduled = [*validation.evaluators(recipe), *recipe.evals.values()]
+            scheduled = [*validation.evaluators(recipe), *recipe.scored]
             preflight.check_ranking(recipe, workdir, scheduled)
         self.loop = Loop(recipe, workdir, scheduled, session)
         self.weights = Weights(recipe, workdir, inherited)

@@ -145,7 +145,7 @@ def _compile(recipe: Recipe, batch: Batch) -> Plan:
 def _check_memory(recipe: Recipe) -> None:
     """Compiles the widest batch now, since it might otherwise end the job hours from now."""
     ds = recipe.train_ds
-    widest = ds.batcher.collator.shapes[-1:]
+    widest = ds.batcher.collator.shapes[-1:] if ds.batch_by_length else ()
     if not widest or widest[0].packed <= _WIDE:
         return
     needed = _compile(recipe, ds.widest_batch()).total_bytes

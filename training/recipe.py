@@ -11,6 +11,7 @@ from kauldron import kd
 from ..common.errors import UserError
 from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
 from ..data.batching.pipeline import CanvasDataset
+from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
 from ..model.sharding import Mesh
 from . import compatibility
@@ -107,6 +108,12 @@ class Recipe(kd.train.Trainer):
         """Returns the weights of step 0, after any `init_transform`."""
         return self.trainstep.init(frozen={}, skip_optimizer=True).params
 
+    @property
+    def scored(self) -> list[kd.evals.EvaluatorBase]:
+        """The evaluators that have something to score. Raw text gives a sampler no prompts."""
+        every = self.evals.values()
+        return [x for x in every if not (isinstance(x, Predictor) and x.ds.task.is_raw_text)]
+
     def evaluators(self, names: list[str]) -> list[kd.evals.EvaluatorBase]:
         if unknown := [name for name in names if name not in self.evals]:
             raise UserError(
@@ -117,7 +124,7 @@ class Recipe(kd.train.Trainer):
     def check_fit(self) -> None:
         """Refuses parts that would run together but give nonsense."""
         compatibility.check(self.model, self.train_ds, self.evals.values())
-        compatibility.check_training(self.model, self.train_losses, self.train_ds.batch_by_length)
+        compatibility.check_training(self.model, self.train_losses, self.train_ds)
 
     def _check_fields(self) -> None:
         every = {"log_metrics_every": Count, "log_summaries_every": Count}

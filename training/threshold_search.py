@@ -47,7 +47,7 @@ class ThresholdSearch:
                 f"threshold_search needs an evaluator {self.evaluator!r} whose sampler has a "
                 "threshold. Turn it off with --cfg.threshold_search=None."
             )
-        ds = dataclasses.replace(train_ds, training=False, slice_start=None, slice_stop=None)
+        ds = dataclasses.replace(train_ds.whole(train_ds.bagz_path), training=False)
         if all(source.is_split for source in train_ds.source.sources) and (own := _admitted(ds)):
             scored = _admitted(evaluator.ds)
             taken = ds.task.prompt_keys(scored.examples) if scored else ()
@@ -57,10 +57,13 @@ class ThresholdSearch:
         return None
 
     def choose(self, evaluator: Predictor, params: Params, request: Admitted) -> float:
+        weights = evaluator.weights(params)  # Merged once, for all thresholds.
+        evaluator = evaluator.replace(samples=1, fuse_lora=False, quantize=None)
+
         def answers(threshold: float) -> list[list[int]]:
-            each = with_threshold(evaluator, threshold).replace(samples=1)
+            each = with_threshold(evaluator, threshold)
             with Phase(f"trying threshold {threshold:g}"):
-                done = each.completions(each.driver(params, request), request, None)
+                done = each.completions(each.driver(weights, request), request, None)
             return [answer.tokens for answer in done]
 
         falling = sorted(self.thresholds, reverse=True)

@@ -14,6 +14,7 @@ from .logs import Row, read_rows
 
 FORMAT_VERSION = 2  # Of `details.json`, since every key of `metrics.json` is an evaluator.
 METRICS = "metrics.json"
+HARNESS, HARNESS_RESULTS = "lm-eval", "results.json"  # Its `dataset`, and its own file.
 _PREDICTIONS, _DETAILS = "predictions.jsonl", "details.json"
 
 type Example = tuple[str, ...]  # A prompt, and then its references.
@@ -38,6 +39,11 @@ class Result:
         """The metrics of the evaluators that sample. Only these have predictions and throughput."""
         return {name: m for name, m in self.metrics.items() if name in self.details["samplers"]}
 
+    def settings(self, evaluator: str) -> str:
+        """Says how an evaluator that does not sample got its figures, if that is known."""
+        own = self.details.get("settings", {}).get(evaluator, {})
+        return ", ".join(f"{name}={value}" for name, value in own.items())
+
     def predictions(self, evaluator: str | None = None) -> epath.Path:
         """Returns an evaluator's file. The default is the first evaluator that samples."""
         first = evaluator in (None, *list(self.sampled)[:1])
@@ -53,7 +59,9 @@ class Result:
         return [(x["prompt"], *x["references"]) for x in read_rows(self._examples(evaluator))]
 
     def files(self) -> list[epath.Path]:
-        names = (_DETAILS, METRICS, "predictions*.jsonl", "examples.*.jsonl")
+        names: tuple[str, ...] = (_DETAILS, METRICS, "predictions*.jsonl", "examples.*.jsonl")
+        if self.details["dataset"] == HARNESS:
+            names += (HARNESS_RESULTS, "samples_*.jsonl")
         return [path for name in names for path in self.folder.glob(name)]
 
     def write(

@@ -130,6 +130,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
 def non_negative(text: str) -> float:
     if not float(text) >= 0:  # NaN too.
         raise ValueError(text)

@@ -40,6 +40,7 @@ def one_request(
         run.check_has_data()
     (chosen,) = with_flags(args, run, [one_sampler(args, run)], file)
     chosen.decoder()  # Refuses a sampler that does not suit the model.
+    need_answers = need_answers and not chosen.ds.task.is_raw_text
     examples = read(file, chosen.ds.task, arguments.reading(args), need_answers=need_answers)
     return chosen, chosen.ds.request(examples)
 

@@ -52,13 +52,25 @@ def cache_folder() -> pathlib.Path:
 
 def cached_array(kind: str, key: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """Computes an array once for each `key`, a JSON value, and keeps it in the cache folder."""
-    path = cache_folder() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()
+    path = _in_cache(kind, key)
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path)
     array = compute()
     with contextlib.suppress(OSError), _replacing(path) as partial, open(partial, "wb") as file:
         np.save(file, array)
     return array
+
+
+def cached_file(kind: str, key: Any, blocks: Callable[[], Iterable[bytes]]) -> pathlib.Path:
+    """Does the same for data that may not fit in memory, and returns its file."""
+    if not (path := _in_cache(kind, key)).exists():
+        with _replacing(path) as partial, open(partial, "wb") as file:
+            file.writelines(blocks())
+    return path
+
+
+def _in_cache(kind: str, key: Any) -> pathlib.Path:
+    return cache_folder() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
 @contextlib.contextmanager

@@ -77,6 +77,24 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
             raise TypeError("A training dataset has no end.")
         return -(-len(self.rows) // self.batch_size)
 
+    @property
+    def epoch_size(self) -> int:
+        """How many rows of batches make one pass over the data."""
+        return int(self.fits.sum()) if self.skip_long else len(self.sliced)
+
+    def describe(self, steps: int) -> str:
+        """Says how much data so many training steps will see."""
+        lengths, records = self.lengths.take(self.fits), len(self.rows)
+        drawn, tokens = steps * self.batch_size, np.zeros(len(self.source), np.int32)
+        tokens[self.rows] = lengths.prompts + lengths.answers + 1
+        means = [tokens[part].mean() for part in self.batcher.parts]
+        seen = drawn * np.average(means, weights=self.batcher.weights or None)
+        return (
+            f"The training set has {records:,} records and {tokens.sum():,} tokens. {steps:,} "
+            f"steps of {self.batch_size:,} will see {drawn:,} records and about {seen:,.0f} "
+            f"tokens, which is {drawn / records:,.2f} epochs."
+        )
+
     def training_batch(self, step: int) -> Batch:
         """Builds the batch of one step in this process, without workers."""
         return self._host_shard(self.batcher(step))

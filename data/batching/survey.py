@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...common.host_arrays import continues, digest
+from ...common.host_arrays import continues, digest, remixed
 from ...common.phases import Phase
 from ...common.shapes import Bool, Int
 from ...common.storage.files import cached_array
@@ -61,7 +61,7 @@ def prompt_keys(source: Source, rows: Rows, task: Task) -> Int[np.ndarray, "reco
 def held_out(source: Source, rows: Rows, task: Task) -> Bool[np.ndarray, "records"]:
     """Marks a tenth of the records. `convert` may have split by these keys, so they are mixed."""
     keys = _of_each("split", source, rows, task, lambda chunk: split_keys(task, chunk))
-    return keys * np.uint64(0x9E3779B97F4A7C15) < 2**64 // 10
+    return remixed(keys) < 2**64 // 10
 
 
 def _of_each(

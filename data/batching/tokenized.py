@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from etils import epath
@@ -173,12 +173,18 @@ class TokenizedDataset:
         lengths = self.lengths.prompts[index], self.lengths.answers[index]
         return self.admission.refusal(self.source.where(int(self.sliced[index])), *lengths)
 
+    def whole(self, path: epath.PathLike | None) -> Self:
+        """Returns the same dataset with all the records at `path`, and no slice."""
+        return dataclasses.replace(self, bagz_path=path, slice_start=None, slice_stop=None)
+
     def scan(self) -> Iterator[Examples]:
         """Yields every record of the slice in order, as chunks of examples."""
         return scan(self.source, self.task, self.sliced)
 
     def request(self, examples: Examples | Iterable[Examples] | None = None) -> Admitted:
         """Admits all of `examples` for a sampler, by their prompts. The default is this dataset."""
+        if examples is None and self.task.is_raw_text:
+            raise UserError("Raw text has no prompts to sample. Give some with --examples=FILE.")
         if examples is None:
             return self._admitted
         skipped: list[str] = []

@@ -24,7 +24,7 @@ def read(name: str, task: Task, need_answers: bool) -> Iterator[Examples]:
             print(f"Taking the eval split of {name}: {len(source):,} records.", file=sys.stderr)
         yield from scan(source, task, range(len(source)))
         return
-    for file in expand(name):
+    for file in expand(name, any_suffix=task.is_raw_text and need_answers):
         usage = None
         for chunk in task.read(file, need_answers=need_answers):
             usage = chunk.usage

@@ -122,15 +122,27 @@ def render(
         raise UserError(f"The chat template failed: {first_line(error)}\n{_REMEDY}") from None
 
 
-@functools.lru_cache(maxsize=8)
-def _encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
-    """A prompt that is not a chat template gets the turns as a transcript."""
-    if len(turns) == 1 or not template.prompt.from_chat:
-        return template.encode(transcript(turns))
+def spelled(template: Template, turns: Turns) -> str:
+    """Returns a conversation's whole prompt, for `Template.encode_protected`.
+
+    A prompt that is not a chat template gets the turns as a transcript.
+    """
+    prompt = template.prompt
+    if len(turns) == 1 or not prompt.from_chat:
+        return prompt.template.replace(
+            "{text}", template.protect(prompt.trimmed(transcript(turns)))
+        )
     protected = [Turn(role, template.protect(content)) for role, content in turns]
     if template.tokenizer.chat_template:
-        return template.encode_protected(render(template.tokenizer, template.prompt, protected))
-    return template.encode_protected(_gemma_turns(_with_system(template.prompt.system, protected)))
+        return render(template.tokenizer, prompt, protected)
+    return _gemma_turns(_with_system(prompt.system, protected))
+
+
+@functools.lru_cache(maxsize=8)
+def _encode_turns(template: Template, turns: Turns) -> Int[np.ndarray, "length"]:
+    if len(turns) == 1 or not template.prompt.from_chat:
+        return template.encode(transcript(turns))
+    return template.encode_protected(spelled(template, turns))
 
 
 def _trim_of(rendered: Callable[[str], str]) -> Trim | None:

@@ -82,7 +82,7 @@ class Replies:
 
     def encode_part(self, text: str) -> list[int]:
         """Tokenizes a text from the middle of an answer, so with no space added before it."""
-        return self._template.encode_protected(CUT + self._template.protect(text)).tolist()
+        return self._template.encode_further(text).tolist()
 
     def spell(self, tokens: Sequence[int], after: Sequence[int] | None = None) -> str:
         """Returns the text that tokens add `after` others, by default after the prompt's end.

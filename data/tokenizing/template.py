@@ -117,6 +117,10 @@ class Template:
             return list(np.hstack([first[digits[:, 0]], inner, last[digits[:, -1]]]))
         return list(map(self.encode, texts))
 
+    def encode_further(self, text: str) -> Int[np.ndarray, "length"]:
+        """Encodes a text that continues another, so with no template, BOS or added space."""
+        return self.encode_protected(CUT + self.protect(text))[len(self._bos) // 4 :]
+
     def protect(self, text: str) -> str:
         """Marks control-token strings in a user's text, so `encode_protected` keeps them text."""
         return self._control.sub(lambda match: match[0][0] + CUT + match[0][1:], text)

@@ -68,6 +68,11 @@ class Tokenizer(abc.ABC):
         return not re.search("[0-9A-Za-z][ ▁Ġ]", "\0".join(self.pieces))
 
     @property
+    def start(self) -> int:
+        """The token that a text's first token is predicted from, as in lm-evaluation-harness."""
+        return self.eos if self.bos is None else self.bos
+
+    @property
     def stop_tokens(self) -> tuple[int, ...]:
         named = (self.controls[name] for name in _STOPS if name in self.controls)
         return tuple(dict.fromkeys((self.eos, *named, *self.other_stops)))

@@ -62,6 +62,12 @@ class JsonTokenizer(Tokenizer):
         }
 
     @property
+    def start(self) -> int:
+        """A BOS that is named serves for this, even if prompts do not begin with it."""
+        named = self._named("bos") if self.bos is None else self.bos
+        return self.eos if named is None else named
+
+    @property
     def named_tokens(self) -> dict[str, str]:
         """The special tokens' strings, including model-specific ones such as `boi_token`."""
         own = self._settings | self._settings.get("model_specific_special_tokens", {})
@@ -97,6 +103,8 @@ class JsonTokenizer(Tokenizer):
         # An export may already have written settings here, which are kept.
         settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")
         settings |= self.named_tokens
+        if self.start != self.eos and "bos_token" not in (self.chat_template or ""):
+            settings["bos_token"] = self.pieces[self.start]
         settings["add_bos_token"] = self.bos is not None
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         if self.chat_template:

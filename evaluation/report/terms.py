@@ -52,6 +52,12 @@ _MEANINGS = {
     "Final-answer accuracy": "its final answer is mathematically equal to a reference's.",
     "Unfinished": "answers that hit the length limit. They earn no final-answer match.",
     "Trained on": "examples whose prompt, or a symmetry of it, is in the run's training set.",
+    "Nats per byte": "the negative log-likelihood of the text ÷ its bytes. Lower is better. It is "
+    "the encoder's exact figure, unless it is named a bound.",
+    "Bound": "the denoiser's figure is at most this, up to the standard error.",
+    "stderr": "the standard error.",
+    "Token perplexity": "e to the power of the nats for each token. It depends on the tokenizer.",
+    "Tokens per forward": "answer tokens ÷ the passes that made them.",
     "BLEU": "shared runs of words with the references, from 0 to 100.",
     "chrF": "shared runs of characters with the references, from 0 to 100.",
     "ROUGE-L": "the longest sequence of words shared with a reference, from 0 to 100.",

@@ -56,6 +56,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def figure(value: float) -> str:
+    """Writes a count in full, and any other number with four digits."""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
 def ends_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
     """Returns the ends of a metric's interval, if it has one."""
     low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")

@@ -44,6 +44,8 @@ class Admitter:
         questions = []
         for i, (prompt, opening) in enumerate(zip(admitted.prompts, openings, strict=True)):
             question = self._question(request(prompt), options, admitted.examples.take([i]))
+            if self._ds.task.is_raw_text and not options.is_guided:
+                question = self._following(question, prompt[-_CONTEXT:].tolist())
             questions.append(
                 self._continued(question, opening, in_list(i)) if opening else question
             )
@@ -54,7 +56,8 @@ class Admitter:
 
         A model that knows no text but its task's gets the run's template all the same.
         """
-        is_general = self._evaluator.base_cfg.model.pretrained and self._ds.task.is_free_text
+        task, pretrained = self._ds.task, self._evaluator.base_cfg.model.pretrained
+        is_general = task.is_raw_text or (pretrained and task.is_free_text)
         if not is_general and all(isinstance(prompt, str) for prompt in prompts):
             return self.prompts(prompts, options)
         request, questions = self._requests(options, in_a_turn=False), []

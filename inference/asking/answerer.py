@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from ...common.limits import RESERVED_ANSWER_TOKENS
 from ...common.phases import Phase
-from ...evaluation.predictor import Predictor
+from ...evaluation.predictor import Predictor, likelihoods_of
 from ...model.backbone import Params
 from ...model.engine.driver import Driver
 from ...model.engine.engine import Engine
+from ...model.engine.requests import Completion
 from ...model.engine.slots import Decoder
 from .admitting import Admitter
 from .question import Answer, Question
@@ -27,14 +28,21 @@ class Answerer:
     Attributes:
       admit: makes the questions.
       decoder: its `answer_limit` is the longest answer that the engine has room for.
+      likelihoods: scores text with the same weights and arithmetic.
     """
 
     def __init__(self, evaluator: Predictor, weights: Callable[[], Params]) -> None:
         self.evaluator, self.admit, self._weights = evaluator, Admitter(evaluator), weights
         self.decoder = self._decoder(max(evaluator.answer_limit, RESERVED_ANSWER_TOKENS))
         self._driver: Driver | None = None
+        self.likelihoods = likelihoods_of(
+            evaluator.base_cfg, self.decoder.backbone, weights, evaluator.ds.canvas_size
+        )
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        return list(map(Question.answer, questions, self.complete(questions)))
+
+    def complete(self, questions: Sequence[Question]) -> list[Completion]:
         """At a temperature, each copy of a prompt gets a draw of its own."""
         copies, requests = collections.Counter[bytes](), []
         for each in questions:
@@ -45,7 +53,7 @@ class Answerer:
         driver = self.driver(len(questions))
         with Phase("sampling", len(questions), "answers") as phase:
             done = {each.index: each for each in phase.each(driver.stream(requests))}
-        return [question.answer(done[i]) for i, question in enumerate(questions)]
+        return [done[index] for index in range(len(questions))]
 
     def make_room(self, questions: Sequence[Question]) -> None:
         """Checks them, and starts a larger engine if one asks for more than this has reserved."""

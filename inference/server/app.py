@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import re
 import secrets
 import time
@@ -24,7 +25,8 @@ from ..asking.answerer import Answerer
 from .bodies import Body, ChatBody, TextBody
 from .errors import ApiError
 from .listening import is_loopback
-from .responses import Responder
+from .logprobs import logprobs
+from .responses import Logprobs, Responder
 from .worker import Worker
 
 
@@ -69,17 +71,25 @@ class _Service:
         answerer = self._answerers[name := self._name(body.model)]
         with self._place_for(len(body.prompts) * body.n):
             questions = await asyncio.to_thread(body.questions, answerer)
-            responder = Responder(body, name, questions)
+            responder = Responder(body, name, questions, body.echoes(answerer))
             for request in responder.requests:
                 request.check(answerer.decoder)
             driver = await self._driver(name)
             updates = self._worker.updates(driver, responder.requests, only_last=not body.stream)
             async with contextlib.aclosing(updates):
                 if not body.stream:
-                    return await JSONResponse(await responder.whole(updates))(scope, receive, send)
+                    whole = await responder.whole(updates, self._logprobs(body, answerer))
+                    return await JSONResponse(whole)(scope, receive, send)
                 events, headers = responder.events(updates), {"Cache-Control": "no-cache"}
                 stream = StreamingResponse(events, headers=headers, media_type="text/event-stream")
                 await stream.stream_response(send)
+
+    def _logprobs(self, body: Body, answerer: Answerer) -> Logprobs | None:
+        """Choices are scored one by one, so the engines get their turns in between."""
+        if not isinstance(body, TextBody) or body.logprobs is None:
+            return None
+        score = functools.partial(logprobs, answerer, ranks=body.logprobs, echo=body.echo)
+        return lambda *choice: self._worker.call(functools.partial(score, *choice))
 
     def _name(self, name: str | None) -> str:
         if name is None:

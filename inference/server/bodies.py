@@ -11,6 +11,7 @@ from pydantic import Field
 from starlette.requests import Request
 
 from ...common.limits import MAX_RECORD_BYTES
+from ...model.likelihood.spans import EXACT
 from ..asking.answerer import Answerer
 from ..asking.options import Options
 from ..asking.question import Question
@@ -121,6 +122,10 @@ class Body(_Strict):
     def questions(self, answerer: Answerer) -> list[Question]:
         raise NotImplementedError
 
+    def echoes(self, answerer: Answerer) -> list[str]:
+        """Returns what stands before each prompt's answers."""
+        return [""] * len(self.prompts)
+
     def _options(self, answerer: Answerer) -> Options:
         limits = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(limits) > 1:
@@ -128,7 +133,7 @@ class Body(_Strict):
         drawing = Options(temperature=self.temperature, top_p=self.top_p).of_evaluator()
         is_random = self.seed is None and answerer.evaluator.replace(**drawing).draws
         return Options(
-            max_tokens=next(iter(limits), None),
+            max_tokens=next(iter(limits), None) or None,
             seed=secrets.randbits(32) if is_random else self.seed,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
@@ -140,6 +145,9 @@ class Body(_Strict):
 
 class TextBody(Body):
     prompt: str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -147,7 +155,18 @@ class TextBody(Body):
         return [self.prompt] if is_one else list(self.prompt)
 
     def questions(self, answerer: Answerer) -> list[Question]:
+        if self.max_tokens == 0 and (self.stream or not self.echo):
+            raise ApiError(400, "max_tokens=0 needs echo, and no stream.", param="max_tokens")
+        if self.logprobs is not None:
+            if self.stream:
+                raise ApiError(400, "logprobs cannot be streamed.", param="logprobs")
+            answerer.likelihoods.kind(EXACT)
         return answerer.admit.texts(self.prompts, self._options(answerer))
+
+    def echoes(self, answerer: Answerer) -> list[str]:
+        decode = answerer.evaluator.ds.loaded_tokenizer.decode
+        texts = (each if isinstance(each, str) else decode(each) for each in self.prompts)
+        return list(texts) if self.echo else super().echoes(answerer)
 
 
 class _Part(_Strict):

@@ -3,15 +3,16 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from ...common.trees import Json
-from ...model.engine.requests import Update
+from ...model.engine.requests import Completion, Update
 from ..asking.question import Answer, Question
 from .bodies import Body, ChatBody
 from .errors import ApiError
 
 type Updates = AsyncIterator[tuple[int, Update]]
+type Logprobs = Callable[[Question, Completion | None], Awaitable[Json]]
 
 _NOTHING = Answer("", None, None, 0)
 
@@ -19,10 +20,13 @@ _NOTHING = Answer("", None, None, 0)
 class Responder:
     """Choice `i` is draw `i % n` of question `i // n`."""
 
-    def __init__(self, body: Body, model: str, questions: Sequence[Question]) -> None:
+    def __init__(
+        self, body: Body, model: str, questions: Sequence[Question], echoes: Sequence[str]
+    ) -> None:
         self._body, self._questions, self._is_chat = body, questions, isinstance(body, ChatBody)
-        self.requests = [each.asked(draw) for each in questions for draw in range(body.n)]
-        self._tokens = [0] * len(self.requests)
+        self._echoes, self._tokens = echoes, [0] * (len(questions) * body.n)
+        asked = questions if body.max_tokens != 0 else ()
+        self.requests = [each.asked(draw) for each in asked for draw in range(body.n)]
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -31,14 +35,20 @@ class Responder:
             "model": model,
         }
 
-    async def whole(self, updates: Updates) -> Json:
-        choices = {
-            i: self._choice(i, self._read(i, update), "message") async for i, update in updates
-        }
-        return self._head | {
-            "choices": [choices[i] for i in sorted(choices)],
-            "usage": self._usage(),
-        }
+    async def whole(self, updates: Updates, logprobs: Logprobs | None) -> Json:
+        last, choices = {index: update async for index, update in updates}, []
+        for index in range(len(self._tokens)):
+            update, asked = last.get(index), index // self._body.n
+            answer = (
+                self._read(index, update)
+                if update
+                else Answer(self._echoes[asked], None, "length", 0)
+            )
+            choices.append(choice := self._choice(index, answer, "message"))
+            if logprobs:
+                done = update.completion if update else None
+                choice["logprobs"] = await logprobs(self._questions[asked], done)
+        return self._head | {"choices": choices, "usage": self._usage()}
 
     async def events(self, updates: Updates) -> AsyncIterator[str]:
         """A choice's first event has text, since benchmarks take it for the first token."""
@@ -64,10 +74,10 @@ class Responder:
         yield "data: [DONE]\n\n"
 
     def _read(self, index: int, update: Update) -> Answer:
-        question = self._questions[index // self._body.n]
+        question = self._questions[asked := index // self._body.n]
         answer = (question.answer if update.is_last else question.so_far)(update.completion)
         self._tokens[index] = answer.tokens
-        return answer
+        return answer._replace(text=self._echoes[asked] + answer.text)
 
     def _choice(self, index: int, answer: Answer, key: str) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": answer.finish_reason}

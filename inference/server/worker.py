@@ -1,6 +1,7 @@
 """Steps the engines on a thread of their own, so that the event loop is never blocked."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import dataclasses
 import queue
@@ -80,6 +81,20 @@ class Worker:
     def load(self) -> int:
         """How many answers the engines hold."""
         return sum(engine.load for engine in list(self._lanes))
+
+    async def call[T](self, function: Callable[[], T]) -> T:
+        """Runs a function between two steps. Programs from two threads could deadlock a mesh."""
+        future = concurrent.futures.Future[T]()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._inbox.put(run)
+        return await asyncio.wrap_future(future)
 
     async def updates(
         self, driver: Driver, requests: Sequence[Request], *, only_last: bool

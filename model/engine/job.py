@@ -26,7 +26,8 @@ class Job:
     """
 
     def __init__(self, ticket: int, request: Request, decoder: Decoder) -> None:
-        self.request, self.completion, self._decoder = request, Completion(ticket), decoder
+        self.request, self._decoder = request, decoder
+        self.completion = Completion(ticket, begun_by_prefill=decoder.token_by_token)
         self.step, self.between, self.is_over = 0, False, False
         self.steering: Steering | None = None
         self._limit = request.max_tokens or decoder.answer_limit
@@ -86,9 +87,11 @@ class Job:
         """Keeps an answer up to its first stop token, its limit or the point where it `ends`."""
         done, ends = self.completion, self.request.ends
         tokens, stopped = self._cut(answer)
+        done.stop_token = int(answer[len(tokens)]) if stopped else None
         if ends and ends(tokens):
             sizes = range(len(done.tokens), len(tokens) + 1)
             tokens, stopped = next(tokens[:n] for n in sizes if ends(tokens[:n])), True
+            done.stop_token = None
         done.tokens, done.stopped = tokens, stopped
         self.is_over = stopped or len(tokens) == self._limit
 

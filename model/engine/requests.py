@@ -89,6 +89,14 @@ class Completion:
     end: float = 0.0
     turns: int = 0  # Steps that also encoded a finished canvas; see `Decoder.turn`.
     stopped: bool = False  # Whether the answer ended before the limit on its length.
+    stop_token: int | None = None  # The one that ended it, if any did.
+    begun_by_prefill: bool = False  # Whether the prompt's pass gave its first token.
+
+    @property
+    def tokens_from_passes(self) -> int:
+        """The tokens to credit to `passes`. A stop token makes up for one that the prefill gave."""
+        is_one_free = self.begun_by_prefill and self.stop_token is None and len(self.tokens) > 1
+        return len(self.tokens) - is_one_free
 
     @property
     def passes(self) -> int:

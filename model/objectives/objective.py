@@ -110,6 +110,9 @@ class Objective(Protocol):
     trains_recurrence: ClassVar[bool] = False
     """If False, a trainer refuses a `Recurrence` with `carry` or `doubt`: neither is trained."""
 
+    reads_documents: ClassVar[bool] = False
+    """If True, it takes the batches of a `PackedDataset`, and no others."""
+
     uses_teacher: bool = False
     """If True, training also passes `teacher=`, the weights that the run began with."""
 

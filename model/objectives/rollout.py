@@ -171,10 +171,9 @@ class Rollout(Objective):
 
     @property
     def _denoising(self) -> Denoising:
-        names = (field.name for field in dataclasses.fields(Denoising))
-        fields: dict[str, Any] = {n: getattr(self, n) for n in names if hasattr(self, n)}
-        fields["encoder_weight"] = self.encoder_weight or 0.0
-        return Denoising(**fields)
+        shared = ("noise", "num_canvases", "self_conditioning", "max_clean", "skew", "score_prompt")
+        fields: dict[str, Any] = {name: getattr(self, name) for name in shared}
+        return Denoising(**fields, encoder_weight=self.encoder_weight or 0.0)
 
     def _begin(
         self, backbone: Backbone, part: Part, key: Key[Array, ""], share: Float[Array, "#batch"]

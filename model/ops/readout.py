@@ -87,6 +87,7 @@ class Readout:
         """The table, padded to whole pieces, with a leading axis to scan over."""
         rows = len(self.table)
         size = PIECE * (1 if current().kind is Kind.CPU else math.gcd(-(-rows // PIECE), 8))
+        size = min(size, rows)
         extra = -rows % size
 
         def split(x: Array) -> Array:

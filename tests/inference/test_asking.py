@@ -1,5 +1,6 @@
 """The options of `generate`, under each of the three rules."""
 
+import itertools
 import json
 import random
 
@@ -22,6 +23,7 @@ from diffcanvas.inference.asking.question import Question
 from diffcanvas.inference.asking.schema import Schemas
 from diffcanvas.inference.asking.skeleton import Skeleton
 from diffcanvas.model.engine.causal_slots import CausalDecoder
+from diffcanvas.model.engine.drafting import Drafting
 from diffcanvas.model.engine.driver import Driver
 from diffcanvas.model.engine.requests import Completion, Request
 from diffcanvas.model.engine.slots import Decoder
@@ -216,11 +218,23 @@ def test_drafts_under_a_schema_save_passes(chat_model):
     assert 3 * max(len(passes[DRAFTED]), len(passes[DIFFUSION])) < len(passes[PLAIN])
 
 
+def test_drafts_that_come_and_go_under_a_schema_leave_the_text_as_it_is(
+    chat_checkpoint, chat_model, monkeypatch
+):
+    switch = itertools.cycle([True, True, False, False, False])
+    monkeypatch.setattr(Drafting, "add", lambda self, *_: setattr(self, "is_on", next(switch)))
+    overrides = {"samplers": "Speculative(threshold=0)", "eval_ds.batch_size": 1}
+    loaded = diffcanvas.load(chat_checkpoint, overrides=overrides)
+    options = {"json_schema": PERSON, "max_tokens": 60}
+    found = loaded.generate(["a", "b"], **options)
+    assert found == chat_model.generate(["a", "b"], evaluator=PLAIN, **options)
+
+
 @pytest.mark.parametrize(
     ("sampler", "noise"),
     [
         (model.EntropyBound(steps=3), model.UniformNoise()),
-        (model.Speculative(), model.UniformNoise()),
+        (model.Speculative(span=5), model.UniformNoise()),
         pytest.param(model.DDIM(steps=3), model.UniformNoise(), marks=pytest.mark.slow),
         pytest.param(
             model.Margin(steps=2), model.MaskingNoise(mask_token=0), marks=pytest.mark.slow

@@ -138,7 +138,7 @@ def test_a_printed_pass_marks_each_state_and_escapes_its_tokens():
         model.Confidence(threshold=0.9),
         model.Search(steps=12, width=4, reveal=0.9),
         model.DDIM(steps=4),
-        model.Speculative(),
+        model.Speculative(span=5),
     ],
     ids=lambda sampler: type(sampler).__name__,
 )

@@ -234,6 +234,7 @@ def test_a_dry_run_prints_the_grid_and_contacts_nothing(offline, capsys):
         ("--accelerator=h100=8 --cfg.microbatches=2", "batch_size to a multiple of 16"),
         ("--accelerator=k80", "no accelerator 'k80'"),
         ("--cfg.workdir=runs/here", "cannot reach runs/here"),
+        ("--cfg.warm_start=runs/teacher", "cannot reach runs/teacher"),
         ("--sweep=sede=1,2", "Unknown config field"),
     ],
 )

@@ -144,6 +144,29 @@ def test_cut_copies_have_the_losses_of_their_pieces_weighed_by_the_streak():
         assert loss(each) == pytest.approx(total / weights, rel=1e-4)
 
 
+def test_with_a_teacher_the_encoder_s_loss_is_its_divergence_and_no_first_mask_is_scored():
+    base, key = model.from_pretrained(DECODERS / "qwen2"), jax.random.key(3)
+    teacher = jax.tree.map(lambda x: 1.1 * x, base.params)
+    prompt, answer = tokens(0, 4), tokens(1, 6)
+    batch = collate([prompt], [answer], 8, num_canvases=2, pad=1)
+    objective = dataclasses.replace(
+        OBJECTIVE, uses_teacher=True, encoder_weight=2, max_clean_start=0
+    )
+    batch["shared_prompt"] = batch["prompt"][:, :2]
+    losses = jax.jit(lambda: objective(base.backbone, base.params, batch, key, (), teacher)[0])()
+
+    @jax.jit
+    def log_probs(params):
+        hidden = base.backbone.encode(params, np.r_[prompt, answer][None], np.array([10]))[0]
+        return jax.nn.log_softmax(base.backbone.readout(params).logits(hidden[0, 3:]))
+
+    theirs, ours = log_probs(teacher), log_probs(base.params)
+    expected = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+    assert losses["encoder"] == pytest.approx(2 * expected, rel=1e-3)
+    weight = objective.corrupt(base.backbone, batch, key).weight[0]
+    assert not weight[::4].any() and weight.any()
+
+
 def test_a_canvas_is_the_encoder_s_up_to_its_first_mask_and_two_way_after_it():
     base, prompts = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9).repeat(2, 0)
     canvases = np.array([[5, 6, MASK, MASK, 7, 8], [5, 6, MASK, MASK, 9, 8]])
@@ -212,8 +235,13 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
     ("name", "sampler", "noise", "options"),
     [
         ("qwen2", model.Autoregressive(), OBJECTIVE.noise, {"buckets": [4], "longest": 8}),
-        ("qwen2", model.Speculative(), model.UniformNoise(), {}),  # Drafts need their own pass.
-        ("gemma4_text", model.Speculative(threshold=0), OBJECTIVE.noise, {}),
+        (
+            "qwen2",
+            model.Speculative(span=5),
+            model.UniformNoise(),
+            {},
+        ),  # Drafts need their own pass.
+        ("gemma4_text", model.Speculative(threshold=0, span=5), OBJECTIVE.noise, {}),
         pytest.param(
             "gemma4_experts",
             model.Confidence(threshold=1),

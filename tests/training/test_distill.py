@@ -87,16 +87,27 @@ def test_a_threshold_that_a_flag_gives_is_kept(teacher, flag, value, searches):
     assert bool(cfg.threshold_search) == searches
 
 
+def test_thresholds_replace_only_the_evaluators_on_the_first_one_s_curve():
+    flags = {"evals.diffusion_threshold30.sampler.steps": "2", "thresholds": "[0.8]"}
+    assert [name for name in files.load("adapt", flags).evals if "threshold" in name] == [
+        "diffusion_threshold30",
+        "diffusion_threshold80",
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Worsening:
     """An evaluator with 100 answers. One changes for each 0.05 that the threshold is under 1."""
 
     sampler: model.Confidence = dataclasses.field(default_factory=model.Confidence)
-    samples: int = 1
-    replace = dataclasses.replace
+
+    def replace(self, sampler=None, **_):
+        return Worsening(sampler or self.sampler)
 
     def driver(self, *_):
         return None
+
+    weights = driver
 
     def completions(self, *_):
         changed = round((1 - self.sampler.threshold) / 0.05)

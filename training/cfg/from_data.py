@@ -76,8 +76,7 @@ def fill_next(cfg: konfig.ConfigDict, recipe: Recipe, *, is_new: bool) -> bool:
         check_value("cfg.aux.epochs", epochs, Positive)
         with cfg.aux.ignore_type():
             cfg.aux.epochs = float(epochs)  # So that a later flag may give a fraction.
-        records = int(ds.fits.sum()) if ds.skip_long else len(ds.sliced)
-        steps = math.ceil(round(epochs * records / ds.batch_size, 6))
+        steps = math.ceil(round(epochs * ds.epoch_size / ds.batch_size, 6))
         cfg.num_train_steps = steps
         return steps != recipe.num_train_steps
     return False

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from kauldron import konfig
@@ -9,7 +10,8 @@ from kauldron.konfig.py_flag_utils import maybe_parse_py_flag_value as parse_obj
 
 from ...common.errors import UserError
 from ...common.plugins import look_in_current_folder
-from ...common.trees import callable_name
+from ...common.trees import Json, by_name, callable_name
+from . import references
 
 _PACKAGES = ("diffcanvas.model", "diffcanvas.evaluation", "diffcanvas.training")
 _OBJECT = re.compile(r"\s*(?!(None|True|False)\b)[A-Za-z_][\w.:]*\s*(\(.*\))?\s*", re.DOTALL)
@@ -47,19 +49,30 @@ def set_samplers(cfg: konfig.ConfigDict, texts: list[str]) -> None:
     cfg.evals = made | {name: each for name, each in evals.items() if name not in sampling}
 
 
-def set_thresholds(cfg: konfig.ConfigDict, thresholds: list[float]) -> None:
-    """Keeps the first evaluator with a `Confidence` sampler, and replaces the others by copies."""
+def set_thresholds(cfg: konfig.ConfigDict, thresholds: Iterable[float]) -> None:
+    """Copies the first evaluator with a `Confidence` sampler for each threshold.
+
+    The copies replace any others that differ from that evaluator only in their threshold.
+    """
     evals = dict((cfg.get("evals") or {}).items())
     names = [
         n for n, x in evals.items() if callable_name(dict(x.get("sampler", {}))) == "Confidence"
     ]
     if not names:
         raise UserError("--thresholds needs a Confidence sampler. Add --sampler=Confidence.")
-    first, evals = evals[names[0]], {n: x for n, x in evals.items() if n not in names[1:]}
+
+    def at(evaluator: konfig.ConfigDict, threshold: float) -> konfig.ConfigDict:
+        sampler = konfig.ConfigDict({**evaluator.sampler, "threshold": threshold})
+        return konfig.ConfigDict({**evaluator, "sampler": sampler})
+
+    def rest(name: str) -> Json:
+        return by_name(references.to_json(at(evals[name], 1.0)))
+
+    first = evals[names[0]]
+    for name in [name for name in names[1:] if rest(name) == rest(names[0])]:
+        del evals[name]
     for each in thresholds:
-        sampler = konfig.ConfigDict({**first.sampler, "threshold": each})
-        name = f"{names[0]}_threshold{100 * each:g}".replace(".", "_")
-        evals[name] = konfig.ConfigDict({**first, "sampler": sampler})
+        evals[f"{names[0]}_threshold{100 * each:g}".replace(".", "_")] = at(first, each)
     del cfg["evals"]
     cfg.evals = evals
 

@@ -25,6 +25,9 @@ _OF_TRAINING = (
 STAND_INS = {
     "Trainer": StandIn("diffcanvas.inference.parts:Parts", _OF_TRAINING),
     "CanvasDataset": StandIn("diffcanvas.data.batching.tokenized:TokenizedDataset", _OF_BATCHES),
+    "PackedDataset": StandIn(
+        "diffcanvas.data.batching.tokenized:TokenizedDataset", (*_OF_BATCHES, "sequence_len")
+    ),
     "make_sudoku_ds": StandIn("diffcanvas.data.sudoku.dataset:without_batches", _OF_BATCHES),
     "Evaluator": StandIn(
         "diffcanvas.evaluation.predictor:Predictor", ("run", "writer", "discard_opt")

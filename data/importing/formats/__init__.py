@@ -29,11 +29,11 @@ def read(file: File) -> Content:
     top = "".join(start).replace("\r", "\n")
     if _ARRAY.match(top) or (_OBJECT.match(top) and not json_rows.is_one_row(start)):
         return Content(path, usage, json_rows.document_rows(file))
-    lines = streams.whole_lines(path, itertools.chain(head, pieces))
+    lines = streams.whole_lines(file, itertools.chain(head, pieces))
     if file.rows and not top.lstrip().startswith("{"):
         raise UserError(f"{path} has no nested rows for --rows to name.")
     rows = json_rows.nested(json_rows.line_rows(lines), file.rows) if file.rows else None
-    return Content(path, usage, rows, lines, "line")
+    return Content(path, usage, rows, lines, "line", file.longest_row)
 
 
 def format_of(path: str) -> Format | None:

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....common.errors import UserError
-from ....common.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TooLongError, check_length
+from ....common.limits import MAX_COLUMNS, TooLongError, check_length
 from .rows import Content, Row, column_key
 
 _ESCAPED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 _OPENING = re.compile(r'(?:^|\t)"(?!")')
-csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # `_span` has the limit.
 
 
 class Header(NamedTuple):
@@ -47,10 +47,10 @@ def table_rows(content: Content, header: Header, number: int) -> Iterator[Row]:
         cells, taken, fault = line.rstrip("\r\n").split(header.delimiter), [line], ""
         if header.delimiter != "\t" or header.quoted:
             if '"' in line or header.spaced:
-                cells, taken, fault = _csv_row(content.place(number), line, lines, header)
+                cells, taken, fault = _csv_row(content, number, line, lines, header)
         elif '"' in line:
             # TSV has no quoting, but spreadsheets quote a cell with a quote, tab or line break.
-            joined, span = _tsv_row(line, itertools.tee(lines)[1], width)
+            joined, span = _tsv_row(line, itertools.tee(lines)[1], width, content.longest_row)
             are_rows = all(x.count("\t") == width - 1 and x[0] != "\t" for x in span)
             if joined and (has_quoting or not are_rows):
                 cells, has_quoting = joined, True
@@ -69,19 +69,24 @@ def table_rows(content: Content, header: Header, number: int) -> Iterator[Row]:
         number += len(taken) - 1
 
 
-def _tsv_row(line: str, ahead: Iterator[str], width: int) -> tuple[list[str], list[str]]:
+def _tsv_row(
+    line: str, ahead: Iterator[str], width: int, limit: int
+) -> tuple[list[str], list[str]]:
     """Returns a row's cells and lines, if a quoted cell in it spans a tab or a line break."""
     cells, taken = [], list[str]()
     if any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t")):
         with contextlib.suppress(csv.Error, TooLongError):
-            span = _span("", itertools.chain([line], ahead), taken, 2 * width)
+            span = _span("", itertools.chain([line], ahead), taken, limit, 2 * width)
             cells = next(csv.reader(span, delimiter="\t", strict=True))
     return cells if len(cells) == width else [], taken
 
 
-def _csv_row(place: str, line: str, rest: Iterator[str], header: Header) -> tuple[list, list, str]:
+def _csv_row(
+    content: Content, number: int, line: str, rest: Iterator[str], header: Header
+) -> tuple[list, list, str]:
     """Parses the row that starts at `line`. Returns its cells, its lines and any error."""
-    span = _span(place, itertools.chain([line], rest), taken := list[str]())
+    place, taken = content.place(number), list[str]()
+    span = _span(place, itertools.chain([line], rest), taken, content.longest_row)
     rows = csv.reader(span, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:
         return next(rows), taken, ""
@@ -92,11 +97,13 @@ def _csv_row(place: str, line: str, rest: Iterator[str], header: Header) -> tupl
         return [], taken, fault
 
 
-def _span(place: str, lines: Iterator[str], taken: list, quotes: float = math.inf) -> Iterator[str]:
+def _span(
+    place: str, lines: Iterator[str], taken: list, limit: int, quotes: float = math.inf
+) -> Iterator[str]:
     """Yields and records a row's lines. Stopping after so many opening `quotes` keeps it linear."""
     size = 0
     for line in lines:
-        check_length(place, "quoted row", size := size + len(line), MAX_RECORD_BYTES, "characters")
+        check_length(place, "quoted row", size := size + len(line), limit, "characters")
         taken.append(line)
         yield line
         if quotes < math.inf and (quotes := quotes - len(_OPENING.findall(line))) < 0:

@@ -142,7 +142,7 @@ def _parts(file: File) -> Iterator[tuple[str, bool, Any]]:
         nonlocal size
         was_split = False  # A piece of a very long line may lie inside a string.
         for line in streams.read_lines(file):
-            if (size := size + len(line)) > MAX_JSON_PART:
+            if (size := size + len(line)) > max(MAX_JSON_PART, file.longest_row):
                 raise ValueError(f"the row is over the limit of {MAX_JSON_PART:,} characters")
             is_piece, was_split = was_split, not line.endswith(("\n", "\r"))
             if is_piece or not NO_DATA.fullmatch(line):

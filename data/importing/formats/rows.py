@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ....common.errors import UserError
+from ....common.limits import MAX_RECORD_BYTES
 
 _TESTS = "(test|dev|val|valid|eval|h[eo]ld.?out)(ing|set|data|mini|u?ation)?"
 HELD_OUT = re.compile(f"(?<![a-z]){_TESTS}(?![a-z])", re.IGNORECASE)
@@ -23,6 +24,7 @@ class File(NamedTuple):
     path: str
     rows: str = ""
     encoding: str = ""
+    longest_row: int = MAX_RECORD_BYTES  # In characters.
 
 
 class Row(NamedTuple):
@@ -102,6 +104,7 @@ class Content(NamedTuple):
     rows: Iterator[Row] | None
     lines: Iterator[str] = iter(())
     unit: str = "row"
+    longest_row: int = MAX_RECORD_BYTES
 
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"

@@ -12,15 +12,17 @@ from pathlib import Path
 import fsspec
 
 from ....common.errors import UserError
+from ....common.phases import say
 from ....common.storage import files, hub
 from . import format_of
+from .rows import listed
 from .streams import plain_name
 
 _TEXT = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state|manifest)\.\w+")
 
 
-def expand(name: str) -> list[str]:
+def expand(name: str, *, any_suffix: bool = False) -> list[str]:
     """Returns the files, sorted by name. A folder is searched recursively, without hidden files."""
     if name == "-" or Path(name).is_fifo():
         return [_spooled(name)]
@@ -28,8 +30,12 @@ def expand(name: str) -> list[str]:
     local = _download(name) if on_hub else name
     if (path := files.reach(local)).is_dir():
         found = _matches(f"{glob.escape(local.rstrip('/'))}/**")
-        found = [x for x in found if plain_name(x).endswith(_TEXT) or format_of(x)]
-        found = [x for x in found if not _NOT_DATA.fullmatch(plain_name(os.path.basename(x)))]
+        found = [x for x in found if any_suffix or plain_name(x).endswith(_TEXT) or format_of(x)]
+        about = {x for x in found if _NOT_DATA.fullmatch(plain_name(os.path.basename(x)))}
+        found = [x for x in found if x not in about]
+        if about and any_suffix:
+            names = listed([x.removeprefix(local).lstrip("/") for x in sorted(about)])
+            say(f"Left out of {name}, as describing the data: {names}. Name a file to keep it.")
     elif path.exists() or not (on_hub or re.search(r"[*?[]", name)):
         return [local]
     else:

@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from ....common.errors import UserError, first_line
-from ....common.limits import MAX_RECORD_BYTES, check_expansion
+from ....common.limits import check_expansion
 from ....common.storage.files import reach
 from .rows import File
 
@@ -27,17 +27,29 @@ def plain_name(path: str) -> str:
 def read_lines(file: File) -> Iterator[str]:
     """Yields lines with their endings, splitting very long ones. Invalid bytes are escaped."""
     with _unpacked(file.path) as (stream, limited):
-        encoding = file.encoding or json.detect_encoding(stream.peek(4)[:4])  # By its BOM.
-        text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-        yield from limited(lambda: text.readline(MAX_RECORD_BYTES + 1))
+        text = _decoded(file, stream, newline="")
+        yield from limited(lambda: text.readline(file.longest_row + 1))
 
 
-def whole_lines(path: str, pieces: Iterator[str]) -> Iterator[str]:
+def read_blocks(file: File) -> Iterator[str]:
+    """Yields the text in blocks, with every line ending as `\\n`. Invalid bytes are escaped."""
+    with _unpacked(file.path) as (stream, limited):
+        text = _decoded(file, stream, newline=None)
+        yield from limited(lambda: text.read(2**16))
+
+
+def _decoded(file: File, stream: Any, newline: str | None) -> io.TextIOWrapper:
+    encoding = file.encoding or json.detect_encoding(stream.peek(4)[:4])  # By its BOM.
+    return io.TextIOWrapper(stream, encoding, "surrogateescape", newline=newline)
+
+
+def whole_lines(file: File, pieces: Iterator[str]) -> Iterator[str]:
+    path = file.path
     for number, line in enumerate(pieces, 1):
         if "\0" in line:
             raise UserError(f"{path}, line {number}: text has no NUL. Is the suffix right?")
-        if len(line) > MAX_RECORD_BYTES:
-            limit = f"the line is over the limit of {MAX_RECORD_BYTES:,} characters"
+        if len(line) > file.longest_row:
+            limit = f"the line is over the limit of {file.longest_row:,} characters"
             raise UserError(f"{path}, line {number}: {limit}.")
         yield line
 

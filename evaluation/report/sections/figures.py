@@ -5,8 +5,9 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from ....workdir.results import with_ema
+from ....workdir.results import HARNESS, with_ema
 from ... import trade_off
+from ...scorers.scores import figure
 from .. import paired, terms
 from ..runs import Evaluation, Run
 from ..sets import ExampleSet, Group
@@ -160,14 +161,17 @@ def _every_figure(group: Group) -> Table:
 
 
 def other_evaluators(runs: Sequence[Run]) -> list[Table]:
-    """Returns a table for each evaluator that samples nothing, such as Kauldron's."""
+    """Returns a table for each evaluator that has no predictions, such as a task of lm-eval."""
     rows = collections.defaultdict[str, list[dict[str, Cell | str]]](list)
     for run in runs:
         for result in run.results:
-            model = with_ema(run.name, result.details["ema"])
-            row: dict[str, Cell | str] = {"Run": Cell(model, colour=run.colour)}
-            row["Step"] = number(result.step)
+            model, data = with_ema(run.name, result.details["ema"]), result.details["dataset"]
+            kind = "lm-eval task" if data == HARNESS else "Evaluator"
             for name, m in result.metrics.items():
                 if m and name not in result.sampled:
-                    rows[name].append(row | {key: f"{value:.4g}" for key, value in m.items()})
-    return [Table(f"Evaluator {name}", each) for name, each in rows.items()]
+                    file = "" if data in (HARNESS, "eval") else f"on {data}"
+                    note = ", ".join(filter(None, (file, result.settings(name))))
+                    row: dict[str, Cell | str] = {"Run": Cell(model, note, colour=run.colour)}
+                    row["Step"] = number(result.step)
+                    rows[f"{kind} {name}"].append(row | {key: figure(x) for key, x in m.items()})
+    return [Table(title, each) for title, each in rows.items()]

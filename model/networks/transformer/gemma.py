@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ....common.errors import UserError
-from ....common.shapes import Float, Int, Key
+from ....common.shapes import Bool, Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
-from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, RowMask, Tokens
+from ...arrays import Canvas, CanvasHidden, Hidden, Lengths, Places, RowMask, Tokens
 from ...backbone import Cache, Denoised, Params, State
 from ...chips import fastest_dtype
 from ...ops.layers import rms_norm
@@ -113,6 +113,11 @@ class Gemma:
         """Whether `denoise_next`, `check_and_draft` and `denoise_all` can be used."""
         return self.config.autoregressive and not self.recurrence
 
+    @property
+    def takes_masks(self) -> bool:
+        """Whether `encode_with_mask` can be used."""
+        return self._positions.rotary
+
     def init(self, key: Key[Array, ""]) -> Params:
         shapes = parameters.shapes(self.config, self_conditioning=self.self_conditioning)
         shapes |= self._positions.shapes(self.config)
@@ -145,6 +150,19 @@ class Gemma:
         if cache is None:
             return hidden, Cache(count, layers)
         return hidden, _extended(cache, layers, count, hidden)
+
+    @jax.named_scope("encoder")
+    def encode_with_mask(
+        self,
+        params: Params,
+        tokens: Tokens,
+        positions: Places,
+        sees: Bool[Array, "batch queries keys"],
+    ) -> Hidden:
+        """Encodes rows that hold several texts. It makes no cache."""
+        row = shifted.Shifted(tokens, positions, sees, jnp.zeros_like(positions))
+        x, start = self._embed(params, tokens, None), jnp.zeros(len(tokens), jnp.int32)
+        return self._blocks(params, tokens, x, start, None, encoder=True, row=row)[0]
 
     def start(self, batch: int, canvas_size: int) -> State:
         zeros = jnp.zeros((batch, canvas_size, self.config.embed_dim), self.dtype)
@@ -218,6 +236,7 @@ class Gemma:
         canvases: Int[Array, "batch canvases canvas"],
         kept: Int[Array, "batch packed"] | None = None,
         pieces: shifted.Pieces | None = None,
+        documents: Int[Array, "batch places"] | None = None,
     ) -> list[Float[Array, "batch _ embed"]]:
         """Encodes `tokens` and denoises every canvas, each given the clean text before it.
 
@@ -226,6 +245,7 @@ class Gemma:
           tokens: the remaining `count` tokens of each prompt, followed by the clean answer.
           kept: the places to compute, among `tokens` followed by the canvases. Others give zeros.
           pieces: by default, the canvases are whole and follow each other.
+          documents: the document of each place that is computed. None attends to another's.
 
         Returns:
           The encoder's hidden states, and the denoiser's.
@@ -242,6 +262,8 @@ class Gemma:
             kept=kept,
             pieces=pieces,
         )
+        if documents is not None:
+            row = row._replace(sees=row.sees & (documents[..., None] == documents[:, None]))
         if len(shared_prefix):
             ways = current().example_ways
             row = shifted.Joined.of(shared_prefix, row, 1 if len(tokens) % ways else ways)
