@@ -106,9 +106,13 @@ def _by_split(
     reserved = set(map(os.path.realpath, held_out))
     if not (files := [file for file in files if os.path.realpath(file) not in reserved]):
         raise UserError("--eval names every file, so none is left to train on.")
-    names = {file: _split_named(os.path.relpath(file, root), is_raw_text) for file in files}
+    paths = {file: os.path.relpath(file, root) for file in files}
+    if is_raw_text:
+        names = _splits_of_texts(paths)
+    else:
+        names = {file: _split_named(path) for file, path in paths.items()}
     tests = [file for file in files if names[file]]
-    if not (train := [file for file in files if file not in tests]):
+    if not (train := [file for file in files if not names[file]]):
         if args.eval_fraction == 1 or set(files) <= set(args.files):  # The user has chosen them.
             return files, held_out, []
         raise UserError(
@@ -117,24 +121,38 @@ def _by_split(
         )
     # A set's validation split is the one to score during research.
     held_out = held_out or [file for file in tests if "test" not in names[file]] or tests
-    return train, held_out, [file for file in tests if file not in held_out]
+    return train, held_out, sorted(set(tests) - set(held_out))
 
 
-def _split_named(path: str, may_be_a_title: bool) -> str:
+def _split_named(path: str) -> str:
     """Returns the held-out split that the innermost telling part of a path names, or ""."""
     from ..data.importing.formats.rows import HELD_OUT
 
     for part in reversed(re.sub("(?<=[a-z])(?=[A-Z])", "_", path).lower().split("/")):
         if re.search("(?<![a-z])train", part):
             return ""
-        if may_be_a_title:  # `wiki.test.raw` and `test-00001` name a split, `a_test_of_time` none.
-            fields = (re.sub(r"[-_]\d.*", "", field) for field in part.split("."))
-            found = next(filter(None, map(HELD_OUT.fullmatch, fields)), None)
-        else:
-            found = HELD_OUT.search(part)
-        if found:
+        if found := HELD_OUT.search(part):
             return found[0]
     return ""
+
+
+def _splits_of_texts(paths: dict[str, str]) -> dict[str, str]:
+    """A text may be called `testing.md`. So a name counts only beside a twin that has `train`.
+
+    That is so for `wiki.valid.raw` and `wiki.train.raw`, and for `test/a.txt` and `train/b.txt`.
+    """
+    from ..data.importing.formats.rows import HELD_OUT
+
+    def forms(path: str, word: re.Pattern[str]) -> set[tuple[str, ...]]:
+        """The path up to the end of each part that has the word, without it or a shard's number."""
+        parts = re.sub(r"-?\d[\w-]*", "", path.lower()).split("/")
+        return {(*parts[:i], word.sub("*", x)) for i, x in enumerate(parts) if word.search(x)}
+
+    twins = set().union(*(forms(path, re.compile("train(ing)?")) for path in paths.values()))
+    return {
+        file: _split_named(path) if forms(path, HELD_OUT) & twins else ""
+        for file, path in paths.items()
+    }
 
 
 def _marks_test_rows(task: "Task", files: Iterable[str]) -> bool:

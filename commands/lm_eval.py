@@ -5,7 +5,7 @@ import importlib.util
 import os
 
 from ..common.errors import UserError
-from ..common.phases import Phase
+from ..common.phases import Phase, say
 from .shared import arguments, process
 
 
@@ -62,7 +62,11 @@ def run(args: argparse.Namespace) -> None:
     names += ("system_instruction", "confirm_run_unsafe_code", "likelihood", "draws")
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     benchmarks = Benchmarks(**given, gen_kwargs=_generation(args))
-    benchmarks.run(trained, answerer, Workdir(args.out) if args.out else None)
+    asked = benchmarks.run(trained, answerer, Workdir(args.out) if args.out else None)
+    idle = [] if asked.scored else ["likelihood"]
+    idle += [] if asked.completed else ["sampler", "max_tokens", "temperature", "top_p"]
+    for flag in (flag for flag in idle if getattr(args, flag) is not None):
+        say(f"Warning: --{flag} had no effect, since these tasks make no request that uses it.")
 
 
 def _generation(args: argparse.Namespace) -> dict[str, object]:

@@ -19,6 +19,7 @@ from ..data.tokenizing import chat
 from ..model.checkpoints.adapter import write_adapter
 from ..model.checkpoints.export import write_hub_folder
 from . import published, usage
+from .parts import is_likelihood
 from .run import Run
 
 
@@ -70,6 +71,8 @@ def _settings(run: Run, revision: str | None) -> Json:
     """Says how the weights were trained, and so how they should be prompted and sampled."""
     origin = {"step": run.step, "base_revision": revision} | ({"ema": True} if run.ema else {})
     settings: Json = usage.record(run.parts) | origin
+    for node in filter(is_likelihood, (run.source.config.get("evals") or {}).values()):
+        settings["likelihood"] = {name: node[name] for name in usage.OF_LIKELIHOOD if name in node}
     if left_out := [name for name in run.parts.evals if name not in settings["evaluators"]]:
         say(f"The export leaves out {', '.join(left_out)}, since it can hold no code of your own.")
     return settings

@@ -166,6 +166,13 @@ class Published:
         )
         objective = _call("model:Denoising", noise=noise, num_canvases=ds["num_canvases"])
         text_scorer = {"scorer": _call("evaluation:TextScorer")}
+        evals = {
+            name: _call("evaluation:Evaluator", **text_scorer | usage.evaluator_fields(each))
+            for name, each in evaluators.items()
+        }
+        if (recorded := own.get("likelihood")) is not None:
+            fields = {name: recorded[name] for name in usage.OF_LIKELIHOOD if name in recorded}
+            evals["likelihood"] = _call("evaluation:Likelihood", **fields)
         return _call(
             "training:Trainer",
             workdir=self.home,
@@ -179,10 +186,7 @@ class Published:
                 objective=objective,
                 pretrained=_call("model:Pretrained", **base),
             ),
-            evals={
-                name: _call("evaluation:Evaluator", **text_scorer | usage.evaluator_fields(each))
-                for name, each in evaluators.items()
-            },
+            evals=evals,
             mesh=_call("model:Mesh"),
             sharding={
                 "__qualname__": "kauldron.kd:sharding.ShardingStrategy",

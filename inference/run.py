@@ -247,6 +247,8 @@ class Run:
                 f"This model continues raw text, which has no answers for a sampler to match. "
                 f"{scored}`diffcanvas lm-eval` has benchmarks for its samplers."
             )
+        if not for_examples:
+            self.check_has_data()
         return list(names or able)
 
     def check_has_data(self) -> None:

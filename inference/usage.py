@@ -20,6 +20,7 @@ _OF_EVALUATOR = (
     *("answer_tokens_only", "cache_opening", "dtype", "fuse_lora", "max_tokens", "samples"),
     *("quantize", "seed", "temperature", "top_p"),
 )
+OF_LIKELIHOOD = ("window", "draws", "max_bytes", "dtype")
 
 
 def record(parts: Parts) -> Json:

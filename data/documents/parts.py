@@ -10,7 +10,7 @@ from ..examples import Examples
 from ..tokenizing.template import Prompt, Template
 from ..tokenizing.tokenizer import Tokenizer
 
-PART_CHARS = 8192
+RECORD_CHARS = 8192
 FIRST, FURTHER = "first", "further"  # The values of a record's `part`.
 # Parts are tokenized one by one, so they end where no token is likely to span: before the space
 # between two words or else, for a script without spaces, after a line.
@@ -22,11 +22,11 @@ def in_parts(blocks: Iterable[str]) -> Iterator[str]:
     text = ""
     for block in blocks:
         text, start = text + block, 0
-        while len(text) - start > PART_CHARS:
+        while len(text) - start > RECORD_CHARS:
             found = (
-                each.match(text, start + PART_CHARS // 2, start + PART_CHARS) for each in _ENDS
+                each.match(text, start + RECORD_CHARS // 2, start + RECORD_CHARS) for each in _ENDS
             )
-            stop = next((match.end() for match in found if match), start + PART_CHARS)
+            stop = next((match.end() for match in found if match), start + RECORD_CHARS)
             yield text[start:stop]
             start = stop
         text = text[start:]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...common.errors import UserError
 from ..importing import formats
-from ..importing.formats import streams
+from ..importing.formats import json_rows, streams
 from ..importing.formats.headers import FULL_MARKS, rows_of
 from ..importing.formats.rows import Content, File, Row, Usage, column_key, listed
 from ..importing.values import text_of
@@ -18,6 +18,7 @@ from .parts import in_parts
 _COLUMNS = ("text", "content", "document", "body", "article", "story")  # By preference.
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _JSON_ROW = re.compile(r'\s*\{\s*"[^\n]*(\}\s*\n\s*\{|\}\s*$|$)')
+_JSON = re.compile(r'\s*[\[{]\s*["{\[]')
 _ROWS_TO_CHOOSE_FROM = 20
 
 
@@ -37,8 +38,8 @@ def is_table(file: File) -> bool:
 
 def documents(file: File, column: str, on_bad_row: Callable[[str], None]) -> Iterator[Document]:
     """Yields those that have any text. A file's parts are streamed."""
-    if column or file.rows or is_table(file):
-        yield from _rows(formats.read(file), column, on_bad_row)
+    if file.rows or is_table(file):
+        yield from _rows(file, column, on_bad_row)
         return
     # It is read twice, so that a file with a fault is left out whole, and not from there on.
     has_text, line = False, 1
@@ -48,16 +49,17 @@ def documents(file: File, column: str, on_bad_row: Callable[[str], None]) -> Ite
             return
         has_text, line = has_text or not block.isspace(), line + block.count("\n")
     if has_text:
-        yield Document(file.path, in_parts(streams.read_blocks(file)))
+        usage = (
+            Usage(notes={"It is not named as a table, so it is one document."}) if column else None
+        )
+        yield Document(file.path, in_parts(streams.read_blocks(file)), usage)
 
 
-def looks_like_raw_text(file: File) -> bool:
-    """Whether a file that has no prompts and responses is prose, or has a column of texts."""
+def columns_beside_text(file: File) -> list[str] | None:
+    """Returns a table's columns if one has texts, [] for prose, and None for anything else."""
     with contextlib.suppress(UserError):
         if is_table(file):
-            content = formats.read(file)
-            rows = itertools.islice(rows_of(content, _rating(_COLUMNS), ()), _ROWS_TO_CHOOSE_FROM)
-            return any(row.first_of(_COLUMNS) for row in rows)
+            return _head(file, [])[2]
         top = next(streams.read_blocks(file), "")
         lines = [line for line in top.split("\n")[:100] if line.strip()]
         # A table's lines have the same number of one separator.
@@ -65,22 +67,52 @@ def looks_like_raw_text(file: File) -> bool:
             (x, line.count(x)) for line in lines for x in ",;|\t" if x in line
         )
         is_regular = len(lines) > 1 and max(forms.values(), default=0) > 0.8 * len(lines)
-        return bool(lines) and not is_regular and not _fault(top) and top.lstrip()[0] not in "[{"
-    return False
+        if lines and not (is_regular or _fault(top) or _JSON.match(top)):
+            return []
+    return None
 
 
-def _rows(content: Content, column: str, on_bad_row: Callable[[str], None]) -> Iterator[Document]:
-    named = list(filter(None, map(column_key, column.split(","))))
-    rows = rows_of(content, _rating(tuple(named[:1]) or _COLUMNS), named)
+def _head(file: File, named: list[str]) -> tuple[Content, Iterator[Row], list[str]]:
+    """Opens a table that has the wanted columns. Returns its rows and all of its columns too."""
+    content, wanted = formats.read(file), tuple(named[:1]) or _COLUMNS
+    rows = _strings(file) or rows_of(content, _rating(wanted), named)
     head = list(itertools.islice(rows, _ROWS_TO_CHOOSE_FROM))
     keys = list(dict.fromkeys(key for row in head for key in row.keys))
-    chosen = named or [name for name in _COLUMNS if name in keys][:1]
-    if keys and not (chosen and set(chosen) <= set(keys)):
+    if not head:
+        raise UserError(f"{file.path} has no rows.")
+    if keys and (set(wanted).isdisjoint(keys) or not set(named) <= set(keys)):
+        missing = next((name for name in named if name not in keys), wanted[0])
         raise UserError(
-            f"{content.path} has no column {column or _COLUMNS[0]!r}. It has {listed(keys)}. Name "
-            "the text's with --prompt_column."
+            f"{file.path} has no column {missing!r}. It has {listed(keys)}. Name the text's with "
+            "--prompt_column."
         )
-    for row in itertools.chain(head, rows):
+    return content, itertools.chain(head, rows), keys
+
+
+def _strings(file: File) -> Iterator[Row] | None:
+    """Reads JSON whose rows are bare strings: in an array, or one on each line."""
+    if not streams.plain_name(file.path).endswith((".json", ".jsonl", ".ndjson")):
+        return None
+    if not (found := re.match(r'\s*(\[)?\s*"', next(streams.read_blocks(file), ""))):
+        return None
+    lines = (line for line in streams.read_lines(file) if not line.isspace())
+    values = (
+        json_rows.items(file)
+        if found[1]
+        else (json_rows.parse_json(x, f"{file.path} is not JSON") for x in lines)
+    )
+    return (Row(number, [_COLUMNS[0]], [value]) for number, value in enumerate(values, 1))
+
+
+def _rows(file: File, column: str, on_bad_row: Callable[[str], None]) -> Iterator[Document]:
+    named = list(filter(None, map(column_key, column.split(","))))
+    try:
+        content, rows, keys = _head(file, named)
+    except UserError as error:  # In a folder of texts, it may be a stray file.
+        on_bad_row(str(error))
+        return
+    chosen = named or [name for name in _COLUMNS if name in keys][:1]
+    for row in rows:
         try:
             content.usage.see_row(row, dict.fromkeys(chosen, "text"))
             text = _text(row, chosen)

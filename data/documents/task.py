@@ -9,13 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.shapes import Int
 from ..examples import CHUNK_ROWS, PART_CHARS, Examples
+from ..importing.formats.rows import column_advice
 from ..importing.pairs import usual_prompt
 from ..task import OnBadRow, Task, refuse
 from . import reader
 from .parts import FIRST, FURTHER
 
 _MANY = 100  # Of so many documents, whole ones are held out. Fewer might leave a split empty.
+_KEY_CHARS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,14 +34,15 @@ class Documents(Task):
 
     def recognizes(self, path: str) -> bool:
         """Never guesses, since a table with unusual columns would be misread. It names the flag."""
-        file, has_columns = self.file(path), self.prompt_column or self.response_column
-        if not (has_columns or usual_prompt(file)) and reader.looks_like_raw_text(file):
-            raise UserError(
-                f"{path} looks like raw text, with no prompts and responses. To train on the text "
-                "itself, pass --task=documents. If it is a table of pairs, name its columns with "
-                "--prompt_column and --response_column."
-            )
-        return False
+        if self.prompt_column or self.response_column or usual_prompt(file := self.file(path)):
+            return False
+        if (columns := reader.columns_beside_text(file)) is None:
+            return False
+        cause = "has no usual column for a response" if columns else "looks like raw text"
+        pairs = column_advice(columns) if columns[1:] else "Pairs need a table with a header"
+        raise UserError(
+            f"{path} {cause}. To train on the text itself, pass --task=documents. {pairs}."
+        )
 
     def read(
         self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
@@ -66,6 +70,10 @@ class Documents(Task):
         for index, part in enumerate(examples.answers):
             if part not in (FIRST, FURTHER):
                 raise UserError(f"{examples.where(index)}: it is no part of a document.")
+
+    def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
+        """A record is known by its beginning, since a split may have cut off its end."""
+        return self.split_keys([text[:_KEY_CHARS] for text in examples.inputs])
 
     def hold_out(
         self, chunks: Iterable[Examples], share: float, preview: Iterable[Examples]

@@ -152,21 +152,28 @@ class Backend(TemplateLM):
             return self._windows(text)
         check_length(where, "input", len(text), MAX_RECORD_BYTES, "characters")
         if request.request_type == "loglikelihood":
-            span = self._span(*request.args)
+            span = self._span(*request.args, where=where)
             check_length(where, "input", len(span.tokens), self._answerer.likelihoods.longest)
             return [span]
         tokens = self.tok_encode(request.args[0]) or [self.prefix_token_id]
         self._admission.check(where, np.array(tokens))
         return self._answerer.admit.texts([tokens], self._options(request.args[1], where))[0]
 
-    def _span(self, context: str, continuation: str) -> Span:
+    def _span(self, context: str, continuation: str, *, where: str) -> Span:
         self._answerer.likelihoods.kind(self._kind, self._draws)
+        if not continuation:
+            raise UserError(f"{where}: the text to score is empty, and would be certain.")
         if self._in_chat:
             continuation = self._plain.protect(continuation)
         if context:
             given, scored = self._encode_pair(context, continuation)
         else:
             given, scored = [], self._without_bos(continuation)
+        if not scored:  # All of it has merged into the context's last token.
+            given, scored = (
+                self.tok_encode(context),
+                self._plain.encode_further(continuation).tolist(),
+            )
         given = given or [self.prefix_token_id]
         return Span(np.array(given + scored, np.int32), len(given))
 

@@ -1,5 +1,6 @@
 """Runs some of the harness's tasks on a run, and stores the outcome as one of its results."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -18,7 +19,7 @@ from lm_eval.utils import handle_non_serializable
 
 from ...common.errors import UserError, first_line
 from ...common.phases import Phase
-from ...common.storage.files import write_atomically
+from ...common.storage.files import folder_if_used, is_remote, write_atomically
 from ...common.trees import Json, describe, short_hash
 from ...evaluation import provenance, throughput
 from ...evaluation.publishing import Outcome, publish
@@ -50,12 +51,9 @@ class Benchmarks:
     likelihood: str | None = None
     draws: int = DRAWS
 
-    def run(self, run: Run, answerer: Answerer, out: Workdir | None) -> None:
+    def run(self, run: Run, answerer: Answerer, out: Workdir | None) -> Backend:
         """Writes the result into `out`, or else into the run's workdir."""
-        if out and (path := out.path / results.HARNESS_RESULTS).exists():
-            held = results.find(out.path)
-            if not held or path not in held.files():
-                raise UserError(f"{path} is another program's. Choose another --out.")
+        _check_home(out or run.source.workdir)
         if self.likelihood:
             answerer.likelihoods.kind(self.likelihood, self.draws)
         step, (found, backend) = run.step, self.evaluate(answerer)
@@ -83,6 +81,7 @@ class Benchmarks:
         }
         publish(outcomes, details, folder, out or workdir)
         print(f"The harness's own results: {folder / results.HARNESS_RESULTS}")
+        return backend
 
     def evaluate(self, answerer: Answerer) -> tuple[Json, Backend]:
         """Returns what the harness's `simple_evaluate` does, and the model that it asked."""
@@ -125,7 +124,7 @@ class Benchmarks:
             "chat_template": self.apply_chat_template,
             "dtype": evaluator.quantize or answerer.decoder.backbone.dtype,
         }
-        if self.likelihood or backend.scored.get(task):
+        if backend.scored.get(task) or (backend.scored and task not in found["n-samples"]):
             settings["likelihood"] = kind = answerer.likelihoods.kind(self.likelihood, self.draws)
             settings["draws"] = self.draws if kind == BOUND else None
         if backend.completed.get(task):
@@ -149,15 +148,12 @@ class _Tasks(TaskManager):
         raise UserError(f"The harness has no task {name!r}.{hint} --include_path adds your own.")
 
     def load(self, task_list: Any) -> Any:
-        try:
-            with Phase("loading the tasks"):
-                loaded = super().load(task_list)
-        except Exception as error:  # A task's data and code are not ours, and raise anything.
-            raise UserError(
-                f"The harness cannot load {', '.join(task_list)}: {first_line(error)}\n"
-                "docs/likelihood.md shows how a task reads local files."
-            ) from None
+        with _explaining(f"load {', '.join(task_list)}"), Phase("loading the tasks"):
+            loaded = super().load(task_list)
         self._loaded = list(loaded["tasks"].values())
+        for name, task in loaded["tasks"].items():
+            guarded = _explaining(f"make the requests of {name}")
+            task.build_all_requests = guarded(task.build_all_requests)
         unsafe = [name for name, x in loaded["tasks"].items() if getattr(x, "UNSAFE_CODE", False)]
         if unsafe and not self.allows_unsafe_code:
             raise UserError(
@@ -168,6 +164,30 @@ class _Tasks(TaskManager):
 
     def requests(self) -> Iterator[Instance]:
         return (request for task in self._loaded for request in task.instances)
+
+
+@contextlib.contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # A task's data and code are not ours, and may raise anything.
+        raise UserError(
+            f"The harness cannot {action}: {first_line(error)}\nCheck the task's data and fields, "
+            "and that it has enough rows for --num_fewshot. docs/likelihood.md has an example."
+        ) from None
+
+
+def _check_home(home: Workdir) -> None:
+    """Finds out now, and not after the benchmarks, whether their result can be written."""
+    if (path := home.path / results.HARNESS_RESULTS).exists():
+        held = results.find(home.path)
+        if not held or path not in held.files():
+            raise UserError(f"{path} is another program's. Choose another --out.")
+    with folder_if_used(home.path):
+        if not (is_remote(home.path) or os.access(home.path, os.W_OK)):
+            raise UserError(f"Cannot write to {home}. Choose another folder with --out.")
 
 
 def _own_figures(task: str, backend: Backend) -> dict[str, float]:

@@ -78,17 +78,14 @@ def tensordot(
         size = math.prod(w.shape[last[0] :])
         y = tensordot(x.reshape(-1, size), w.reshape(-1, size), (-1,))
         return y.reshape(*x.shape[: last[0]], *w.shape[: last[0]])
-    if axes == last and _is_thin(x, w) and x.dtype == jnp.int8:
-        # XLA's fast kernel for 8 bits needs at least two tokens.
-        rows = x.reshape(-1, x.shape[-1])
-        padded = jax.lax.optimization_barrier(jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0))))
-        y = jax.lax.optimization_barrier(jnp.inner(w, padded, preferred_element_type=jnp.int32))
-        return y.T[: len(rows)].reshape(*x.shape[:-1], -1)
-    if axes == last and _is_thin(x, w) and x.dtype == jnp.float32:
+    if axes == last and _is_thin(x, w) and x.dtype in (jnp.int8, jnp.float32):
         # A CPU repacks its right operand at each call, so that should be the small one. The
-        # barriers keep XLA from swapping them back.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        return jax.lax.optimization_barrier(w @ columns).T.reshape(*x.shape[:-1], -1)
+        # barriers keep XLA from swapping them back. Its fast kernel for 8 bits needs two tokens.
+        rows = x.reshape(-1, x.shape[-1])
+        extra = int(len(rows) == 1 and x.dtype == jnp.int8)
+        padded = jax.lax.optimization_barrier(jnp.pad(rows, ((0, extra), (0, 0))))
+        y = jnp.inner(w, padded, preferred_element_type=accumulator(x.dtype))
+        return jax.lax.optimization_barrier(y).T[: len(rows)].reshape(*x.shape[:-1], -1)
     return product(functools.partial(jnp.tensordot, axes=(last, axes)), x, w)
 
 

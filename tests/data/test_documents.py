@@ -51,6 +51,8 @@ def table(rows, **options):
         ("no_suffix.gz", gzip.compress(LONG.encode("utf-8-sig"))),
         ("a.jsonl", f'{json.dumps({"url": "x", "Text": LONG})}\n{{"text": ""}}\n'.encode()),
         ("piped", f"{json.dumps({'content': LONG})}\n".encode()),
+        ("strings.json", json.dumps([LONG]).encode()),
+        ("strings.jsonl", f'{json.dumps(LONG)}\n""\n'.encode()),
         ("a.json", json.dumps([{"text": LONG}], indent=1).encode()),
         ("a.csv", table([["My texts"], [], ["id", "TEXT"], [1, LONG]], delimiter=";").encode()),
     ],
@@ -72,15 +74,15 @@ def test_of_many_documents_whole_ones_are_held_out_and_copies_stay_together(tmp_
 
 def test_a_folder_gives_every_text_file_and_only_a_split_s_name_holds_one_out(tmp_path, capsys):
     (folder := tmp_path / "in/inner").mkdir(parents=True)
-    names = ["a_test_of_time.md", "inner/code.py", "wiki.valid.raw"]
-    for name in [*names, "README.md"]:
+    names = ["inner/eval.py", "state.txt", "testing.md", "wiki.train.raw", "wiki.valid.raw"]
+    for name in [*names, "README", "package.json"]:
         (folder.parent / name).write_text(f"The text of {name}.")
     (folder / "picture.png").write_bytes(b"\x89PNG\0")
     with pytest.raises(UserError, match=r"(?s)picture.png, line 1: .*not text.*--skip_invalid"):
         converted(tmp_path, folder.parent)
     texts = [f"The text of {name}." for name in names]
-    assert converted(tmp_path, folder.parent, "--skip_invalid") == [texts[:2], texts[2:]]
-    assert "README.md" in capsys.readouterr().err
+    assert converted(tmp_path, folder.parent, "--skip_invalid") == [texts[:4], texts[4:]]
+    assert "'README'" in (said := capsys.readouterr().err) and "package.json" in said
 
 
 def test_a_file_in_another_encoding_is_refused_until_that_is_named(tmp_path):
@@ -103,7 +105,7 @@ def test_a_table_s_columns_can_be_named_and_its_split_column_is_followed(tmp_pat
     ("name", "content"),
     [
         ("a.txt", PROSE),
-        ("a.md", "# Title\n\n" + PROSE * 9),
+        ("a.md", "[Illustration]\n\n" + PROSE * 9),
         ("one_line", "word " * 300_000),
         ("a.jsonl", '{"text": "It was late.", "url": "x"}\n' * 2),
         ("a.csv", "text\nIt was late.\n"),
@@ -130,7 +132,7 @@ def test_parts_lose_nothing_and_do_not_depend_on_the_blocks(runs):
     blocks = [text * count for text, count in runs[:6]]
     found = list(parts.in_parts(blocks))
     assert "".join(found) == "".join(blocks) and found == list(parts.in_parts(["".join(blocks)]))
-    assert all(0 < len(part) <= parts.PART_CHARS for part in found)
+    assert all(0 < len(part) <= parts.RECORD_CHARS for part in found)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "json"])

@@ -51,6 +51,10 @@ def test_a_file_gets_the_figure_that_python_gives_its_windows(folder, tmp_path):
     windows = loaded.log_likelihood(["", ""], [data[:16].decode(), data[16:].decode()])
     found = result_file(tmp_path / "out")["likelihood"]
     assert found["nats_per_byte"] == pytest.approx(-sum(windows) / 24, rel=1e-5)
+    assert (
+        found["trained_on"],
+        loaded.evaluate(folder / "fox.txt")["likelihood"]["trained_on"],
+    ) == (0, 1)
     with pytest.raises(UserError, match=r"raw text.*Only likelihood can score it"):
         loaded.evaluate(evaluators="diffusion")
 
@@ -91,6 +95,9 @@ def test_a_checkpoint_trains_on_generated_text_and_its_export_scores_alike(
         for each in sources
     )
     assert tuned == pytest.approx(exported, abs=1e-3) and tuned > before
+    (file := tmp_path / "a.txt").write_text("One night, a shy fox lost a bell near the mill.")
+    tuned, exported = (diffcanvas.load(x).evaluate(file)["likelihood"] for x in sources[:2])
+    assert tuned["nats_per_byte"] == pytest.approx(exported["nats_per_byte"], rel=1e-4)
 
 
 def test_parts_for_raw_text_and_parts_for_pairs_do_not_mix(folder):

@@ -14,6 +14,7 @@ from helpers import compilations, small_config, tokens
 from hypothesis import given
 from hypothesis import strategies as st
 
+import diffcanvas
 from diffcanvas import model
 from diffcanvas.data import load_tokenizer
 from diffcanvas.data.tokenizing import chat

@@ -104,6 +104,14 @@ def test_a_rolling_likelihood_scores_every_token_once(chat_model, plain, encode)
     assert len(tokens) == 1500 and found == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_choice_that_merges_into_its_context_is_not_taken_for_certain(chat_model):
+    backend = Backend(chat_model.answerer())
+    ((found, _),) = backend.loglikelihood([request("loglikelihood", "the capita", "l")])
+    assert found == pytest.approx(chat_model.log_likelihood(["the capita"], ["l"])[0]) and found < 0
+    with pytest.raises(UserError, match="text to score is empty"):
+        backend.loglikelihood([request("loglikelihood", "a", "")])
+
+
 def test_every_kind_of_task_gets_the_model_s_figures_and_reaches_the_report(
     harness, tmp_path, chat_model
 ):
@@ -144,6 +152,10 @@ def test_a_long_request_of_a_later_task_stops_everything_before_a_pass(
         harness("--tasks=choose,long")
     with pytest.raises(UserError, match=r"no task 'chose'\. Did you mean choose"):
         harness("--tasks=chose")
+    with pytest.raises(UserError, match=r"(?s)cannot make the requests of choose.*--num_fewshot"):
+        harness("--tasks=choose", "--num_fewshot=5")
+    with pytest.raises(OSError, match=r"rows\.jsonl"):
+        harness("--tasks=choose", f"--out={tmp_path}/rows.jsonl")
     assert not (tmp_path / "out").exists()
 
 

@@ -162,7 +162,7 @@ def test_with_a_teacher_the_encoder_s_loss_is_its_divergence_and_no_first_mask_i
 
     theirs, ours = log_probs(teacher), log_probs(base.params)
     expected = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
-    assert losses["encoder"] == pytest.approx(2 * expected, rel=1e-3)
+    assert losses["encoder"] == pytest.approx(2 * float(expected), rel=1e-3)
     weight = objective.corrupt(base.backbone, batch, key).weight[0]
     assert not weight[::4].any() and weight.any()
 

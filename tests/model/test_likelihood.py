@@ -32,7 +32,7 @@ LEARNED = model.Gemma(
 @functools.cache
 def weights(backbone):
     rng, shapes = np.random.default_rng(0), jax.eval_shape(backbone.init, jax.random.key(0))
-    return jax.tree.map(lambda x: jax.numpy.float32(rng.normal(0, 0.5, x.shape)), shapes)
+    return jax.tree.map(lambda x: np.float32(rng.normal(0, 0.5, x.shape)), shapes)
 
 
 def noise_of(backbone):
@@ -178,7 +178,7 @@ def test_the_pretraining_loss_is_the_bound_of_each_document_by_itself(size):
     @functools.partial(jax.jit, static_argnums=1)
     def losses(index, count):
         part = Part(jax.tree.map(jax.numpy.asarray, batch), index, count, jax.random.key(0))
-        return objective(SHIFTED, weights(SHIFTED), part, jax.random.key(1), ())[0]
+        return objective(SHIFTED, jax.device_put(weights(SHIFTED)), part, jax.random.key(1), ())[0]
 
     found, scorer = losses(0, 1), likelihoods(SHIFTED, size)
     spans = [Span(np.r_[2, each], 1) for each in documents]

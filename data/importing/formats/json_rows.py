@@ -70,18 +70,20 @@ def nested(rows: Iterator[Row], path: str) -> Iterator[Row]:
 
 
 def document_rows(file: File) -> Iterator[Row]:
-    def items(wanted: str | None) -> Iterator[Any]:
-        return (value for key, _, value in _parts(file) if wanted in (None, key))
-
     fields, lists = _outline(file, fsspec.url_to_fs(file.path)[0].ukey(file.path))
     if len(lists) > 1 and not file.rows:
         raise UserError(f"{file.path} has rows under {listed(lists)}. Name one with --rows.")
     columns = list(fields.values())
     if _are_keyed(columns) and all(key.isdigit() for each in columns for key in each):  # pandas'.
         fields = {"": [{name: x.get(i) for name, x in fields.items()} for i in columns[0]]}
-    top = fields.get("") or fields | {key: items(key) for key in lists} or items(None)
+    top = fields.get("") or fields | {key: items(file, key) for key in lists} or items(file)
     path = file.rows.split(".") if file.rows else lists
     yield from map(_row, itertools.count(1), _inside(top, path, {}))
+
+
+def items(file: File, key: str | None = None) -> Iterator[Any]:
+    """Streams the values at the top of a JSON text, or only those under one key."""
+    return (value for own, _, value in _parts(file) if key in (None, own))
 
 
 @functools.lru_cache(maxsize=2)

@@ -20,6 +20,7 @@ from .streams import plain_name
 
 _TEXT = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state|manifest)\.\w+")
+_NO_DOCUMENT = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_\w+|state|manifest)\.json")
 
 
 def expand(name: str, *, any_suffix: bool = False) -> list[str]:
@@ -31,7 +32,8 @@ def expand(name: str, *, any_suffix: bool = False) -> list[str]:
     if (path := files.reach(local)).is_dir():
         found = _matches(f"{glob.escape(local.rstrip('/'))}/**")
         found = [x for x in found if any_suffix or plain_name(x).endswith(_TEXT) or format_of(x)]
-        about = {x for x in found if _NOT_DATA.fullmatch(plain_name(os.path.basename(x)))}
+        not_data = _NO_DOCUMENT if any_suffix else _NOT_DATA
+        about = {x for x in found if not_data.fullmatch(plain_name(os.path.basename(x)))}
         found = [x for x in found if x not in about]
         if about and any_suffix:
             names = listed([x.removeprefix(local).lstrip("/") for x in sorted(about)])
