@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARS = 200
 _EVAL_FRACTION = 0.1
+_SPLITS = 3  # So few files are more likely a set's splits than a collection of texts.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,7 +108,7 @@ def _by_split(
     if not (files := [file for file in files if os.path.realpath(file) not in reserved]):
         raise UserError("--eval names every file, so none is left to train on.")
     paths = {file: os.path.relpath(file, root) for file in files}
-    if is_raw_text:
+    if is_raw_text and len(files) > _SPLITS:
         names = _splits_of_texts(paths)
     else:
         names = {file: _split_named(path) for file, path in paths.items()}

@@ -32,7 +32,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = training.Trainer(
         seed=0,
         workdir="runs/pretrain_quick" if quick else "runs/pretrain",
-        num_train_steps=20 if quick else 2000,
+        num_train_steps=20 if quick else 1600,
         log_metrics_every=20,
     )
     cfg.validation_examples = 16 if quick else 64
@@ -49,7 +49,6 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         return choose(aux.checkpoint, pretrained, from_scratch)
 
     cfg.aux.tokenizer = pretrained_or(aux.checkpoint, "bytes")
-    cfg.aux.learning_rate = pretrained_or(1e-3, 1e-2)
 
     shared = {
         "default_data": documents.Stories(),  # Generated text, for when there is no `aux.data`.
@@ -100,6 +99,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
     }
 
+    cfg.aux.learning_rate = pretrained_or(choose(cfg.ref.model.lora, 1e-3, 2e-4), 2e-2)
     cfg.schedules = {
         "learning_rate": training.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
     }
