@@ -39,7 +39,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         raise UserError(f"{teacher.workdir} continues raw text, and has no prompts to answer.")
     is_adapted = objective == "BlockDiffusion"
     cfg.workdir = "runs/distill"
-    cfg.num_train_steps = 640 if is_adapted else 2000
+    cfg.num_train_steps = 800 if is_adapted else 2000
     cfg.log_metrics_every = 20
     cfg.validation_examples = 0  # The references are not what it learns.
     cfg.aux.data = None
@@ -68,11 +68,11 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
             ds.num_canvases = canvases_holding(ds.num_canvases * ds.canvas_size, aux.canvas_size)
             ds.canvas_size = aux.canvas_size
+        cfg.model.backbone.draft_mlp = cfg.model.backbone.get("draft_mlp") or 128
         cfg.model.objective = model.BlockDiffusion(
             noise=noise or model.MaskingNoise(),
             canvas_size=aux.canvas_size,
-            uses_teacher=True,
-            encoder_weight=4.0,
+            encoder_weight=0.0,  # No trained weight affects the encoder.
             cut=True,
             copies=2,
             falloff=1.0,
@@ -84,8 +84,10 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
 
     backbone = cfg.ref.model.backbone
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
-    if is_pretrained:
-        cfg.aux.learning_rate = (3e-3 if is_adapted else 1.5e-4) if is_lora else 5e-5
+    if is_adapted:
+        cfg.aux.learning_rate = 2.5e-3
+    elif is_pretrained:
+        cfg.aux.learning_rate = 1.5e-4 if is_lora else 5e-5
     else:
         cfg.aux.learning_rate = 2e-3
     cfg.schedules = {
@@ -94,8 +96,9 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         )
     }
     rate, clip = cfg.ref.schedules["learning_rate"], optax.clip_by_global_norm(max_norm=1.0)
-    if is_lora and is_adapted:
-        cfg.optimizer = training.lora_muon(rate=rate, backbone=backbone, beta=0.8, adam_b2=0.95)
+    if is_adapted:
+        muon = training.lora_muon(rate=rate, backbone=backbone, beta=0.8, adam_b2=0.95)
+        cfg.optimizer = training.drafts_only(inner=muon)
     elif is_pretrained:
         cfg.optimizer = training.chain(clip=clip, adam=optax.adam(learning_rate=rate, b2=0.95))
     else:

@@ -116,7 +116,7 @@ class Published:
             params = base.load(described, lambda *_: phase.advance())
         if self._is_adapter:
             return adapter.read_adapter(Pretrained(self.source, self._commit), params, base)
-        return params
+        return base.with_draft_mlp(params)
 
     def _base(self) -> Json:
         """Returns the arguments of `Pretrained`."""
@@ -163,6 +163,7 @@ class Published:
             # bfloat16 would be no faster on a CPU, and its rounding often decides between tokens.
             dtype=own.get("dtype") or ("float32" if jax.default_backend() == "cpu" else "auto"),
             self_conditioning=own.get("self_conditioning", not is_decoder),
+            draft_mlp=own.get("draft_mlp"),
         )
         objective = _call("model:Denoising", noise=noise, num_canvases=ds["num_canvases"])
         text_scorer = {"scorer": _call("evaluation:TextScorer")}

@@ -38,6 +38,8 @@ def record(parts: Parts) -> Json:
     }
     if type(tokenizer) in BUILT_IN.values():
         settings["tokenizer"] = getattr(tokenizer, "name")  # noqa: B009
+    if width := getattr(backbone, "draft_mlp", None):
+        settings["draft_mlp"] = width
     if lora := parts.model.lora:
         settings["base_dtype"] = lora.base_dtype
     for name, part in (("task", ds.task), ("noise", parts.model.objective.noise)):

@@ -16,7 +16,7 @@ from ..common.shapes import Float, Key
 from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
 from .networks import recurrence
-from .networks.transformer.parameters import MASK
+from .networks.transformer import draft_mlp
 from .ops.projection import LowRank
 from .ops.quantized import widen
 
@@ -36,8 +36,8 @@ class LoRA:
     """Low-rank adaptation: each targeted weight becomes `w + a @ b`, and `w` stays frozen.
 
     The product has no `alpha / rank` scale, and every expert gets its own `a` and `b`. Weights that
-    the base checkpoint lacks are trained in full: an autoregressive model's mask embedding, and the
-    weights of a `Recurrence`.
+    the base checkpoint lacks are trained in full: an autoregressive model's mask embedding and its
+    `draft_mlp`, and the weights of a `Recurrence`.
 
     Attributes:
       rank: the inner dimension of `a @ b`.
@@ -59,7 +59,8 @@ class LoRA:
     def init(self, backbone: Backbone, key: Key[Array, ""]) -> Params:
         weights = flatten(jax.eval_shape(backbone.init, key))
         factors = {}
-        for index, path in enumerate(self._matches([p for p in weights if backbone.input_axes(p)])):
+        projections = [p for p in weights if backbone.input_axes(p) and not is_added(p)]
+        for index, path in enumerate(self._matches(projections)):
             shape, axes = weights[path].shape, backbone.input_axes(path)
             experts = shape[:1] if re.fullmatch(_EXPERTS, path) else ()
             inputs = tuple(shape[axis] for axis in axes)
@@ -67,9 +68,9 @@ class LoRA:
             a = jax.random.normal(jax.random.fold_in(key, index), (*experts, *inputs, self.rank))
             factors[f"{path}/a"] = a * math.prod(inputs) ** -0.5
             factors[f"{path}/b"] = jnp.zeros((*experts, self.rank, *outputs))
-        for path in filter(_is_trained_whole, weights):
+        for path in filter(is_added, weights):
             factors[path] = jnp.zeros(weights[path].shape)  # An offset from the frozen value.
-        return nest(factors)
+        return nest(factors | draft_mlp.initial(weights, key))
 
     def _matches(self, paths: list[str]) -> list[str]:
         found: set[str] = set()
@@ -84,8 +85,9 @@ class LoRA:
         return sorted(found)
 
 
-def _is_trained_whole(path: str) -> bool:
-    return path == MASK or recurrence.owns(path)
+def is_added(path: str) -> bool:
+    """Whether a weight is the diffusion adapter's own, which no published checkpoint has."""
+    return draft_mlp.serves_only_drafts(path) or recurrence.owns(path)
 
 
 def factor_axes(
@@ -101,7 +103,7 @@ def factor_axes(
 
 def attach(frozen: Params, factors: Params) -> Params:
     weights, pairs = flatten(frozen), flatten(factors)
-    for path in list(filter(_is_trained_whole, pairs)):
+    for path in list(filter(is_added, pairs)):
         weights[path] += pairs.pop(path)
     for path in {name.rpartition("/")[0] for name in pairs}:
         weights[path] = LowRank(weights[path], pairs[f"{path}/a"], pairs[f"{path}/b"])
@@ -110,7 +112,7 @@ def attach(frozen: Params, factors: Params) -> Params:
 
 def attached_shapes(frozen: Params, factors: Params) -> Params:
     """Does for shapes what `attach` does for arrays. An offset changes no shape."""
-    pairs = {path: x for path, x in flatten(factors).items() if not _is_trained_whole(path)}
+    pairs = {path: x for path, x in flatten(factors).items() if not is_added(path)}
     return attach(frozen, nest(pairs))
 
 

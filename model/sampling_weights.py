@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from ..common.trees import flatten, nest
 from .backbone import Backbone, Params
 from .lora import TARGETS, fuse
+from .networks.transformer import draft_mlp
 from .networks.transformer.parameters import INPUT_TABLE, OUTPUT_TABLE, logical_axes
 from .ops.projection import ByOutput, LowRank, shape_of
 from .ops.quantized import Quantized, quantize_weight, quantized_axes, widen
 
-_DENSE = f"{TARGETS['attention']}|{TARGETS['mlp']}"
+_DENSE = f"{TARGETS['attention']}|{TARGETS['mlp']}|.*/{draft_mlp.NAME}/.*"
 
 type InputAxes = Callable[[str], tuple[int, ...]]  # As `Backbone.input_axes`.
 

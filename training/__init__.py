@@ -7,7 +7,7 @@ if typing.TYPE_CHECKING:
     from .checkpointer import Checkpointer
     from .module import DiffusionModel
     from .number_features import NumberFeatures
-    from .optimizers import chain, cosine, lora_muon, muon, trapezoid
+    from .optimizers import chain, cosine, drafts_only, lora_muon, muon, trapezoid
     from .threshold_search import ThresholdSearch
     from .trainer import Trainer
 
@@ -19,6 +19,7 @@ __all__ = [
     "Trainer",
     "chain",
     "cosine",
+    "drafts_only",
     "lora_muon",
     "muon",
     "trapezoid",

@@ -1,7 +1,6 @@
 """A backbone and an objective, as the Flax module that Kauldron trains."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +19,6 @@ from ..model.sharding import current, for_training
 # Collections, by their names in checkpoints.
 FROZEN = "frozen"
 CARRY = "kept"
-TEACHER = "teacher"  # The trained weights of step 0, if the objective uses them.
 
 
 class DiffusionModel(nn.Module):
@@ -59,13 +57,9 @@ class DiffusionModel(nn.Module):
         key = self.make_rng("default")
         if isinstance(batch, Part):  # An objective that knows nothing of parts gets a key for each.
             batch, key = dataclasses.replace(batch, key=key), jax.random.fold_in(key, batch.index)
-        objective: Any = self.objective
-        if TEACHER in self.variables and not self._evaluating():
-            teacher = self.weights(self.variables[TEACHER], self.variables)
-            objective = functools.partial(objective, teacher=teacher)
         # Kauldron's own evaluators trace this outside any arrangement.
         with (current() if not current().mesh.empty else for_training()).tracing():
-            losses, carry = objective(self.backbone, params, batch, key, carry)
+            losses, carry = self.objective(self.backbone, params, batch, key, carry)
         if carried:
             self.put_variable(CARRY, "objective", carry)
         return {**losses, "tokens": getattr(losses, "tokens", {})}

@@ -12,6 +12,7 @@ from ..common.ranges import NonNegative, Rate, Share, check_value
 from ..common.trees import flatten, nest
 from ..model.backbone import Backbone
 from ..model.lora import factor_axes
+from ..model.networks.transformer import draft_mlp
 
 
 def trapezoid(peak: float, steps: int, warm_up: int = 50, decay: float = 0.6) -> optax.Schedule:
@@ -65,19 +66,33 @@ def muon(rate: optax.Schedule, backbone: Backbone, **options: Any) -> optax.Grad
 def lora_muon(
     rate: optax.Schedule, backbone: Backbone, **options: Any
 ) -> optax.GradientTransformation:
-    """Gives a LoRA's factors orthogonalised updates, scaled to the size of Adam's for the rest."""
+    """Gives a LoRA's factors and any whole projections orthogonalised updates of Adam's size."""
 
     def as_matrices(stacks: dict[str, Any]) -> dict[str, Any]:
         def axes(name: str) -> Any:
-            sides = factor_axes(
-                backbone, name.partition(" ")[0], getattr(stacks[name], "ndim", 0) - 1
-            )
+            path, ndim = name.partition(" ")[0], getattr(stacks[name], "ndim", 0) - 1
+            sides = factor_axes(backbone, path, ndim)
+            if inputs := backbone.input_axes(path):
+                sides = inputs, tuple(axis for axis in range(-ndim, 0) if axis not in inputs)
             return sides and optax.contrib.MuonDimensionNumbers(*sides)
 
         return {name: axes(name) for name in stacks}
 
     settings = {"consistent_rms": 0.2, "muon_weight_dimension_numbers": as_matrices}
     return _stacked(optax.contrib.muon(rate, **settings | options))
+
+
+def drafts_only(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Trains only the `draft_mlp` and the mask's embedding. XLA then computes no other gradient."""
+
+    def own(tree: Any) -> Any:
+        return nest({p: x for p, x in flatten(tree).items() if draft_mlp.serves_only_drafts(p)})
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        found, state = inner.update(own(updates), state, params and own(params))
+        return nest(flatten(optax.tree.zeros_like(updates)) | flatten(found)), state
+
+    return optax.GradientTransformation(lambda params: inner.init(own(params)), update)
 
 
 def _stacked(inner: optax.GradientTransformation) -> optax.GradientTransformation:

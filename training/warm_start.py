@@ -6,10 +6,12 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.storage.files import absolute
+from ..common.trees import flatten, nest
 from ..model.backbone import Params
 from ..workdir.best import Ranking
 from ..workdir.folder import Workdir
 from ..workdir.record import NAME, Record
+from .weights.placed_shapes import WeightShapes
 
 _CHOICE = re.compile(r"(?P<workdir>.+?)(@(?P<step>best|[0-9]+))?(?P<ema>@ema)?", re.DOTALL)
 
@@ -40,8 +42,15 @@ class Origin:
         weights = "averaged weights" if self.ema else "weights"
         return f"the {weights} of step {self.step} of {self.workdir}"
 
-    def weights(self, shapes: Params) -> Params:
-        return Workdir(self.workdir).checkpoints.restore_weights(self.step, shapes, ema=self.ema)
+    def weights(self, shapes: WeightShapes, seed: int) -> Params:
+        """A `draft_mlp` that its run lacks is new."""
+        workdir, new = Workdir(self.workdir), {}
+        if workdir.record and not workdir.record.config["model"]["backbone"].get("draft_mlp"):
+            new = shapes.new_draft_mlp(seed)
+        stored = nest({p: x for p, x in flatten(shapes.trained).items() if p not in new})
+        return nest(
+            flatten(workdir.checkpoints.restore_weights(self.step, stored, ema=self.ema)) | new
+        )
 
 
 def parse(text: str) -> tuple[str, str | None, bool]:

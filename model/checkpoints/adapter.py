@@ -10,10 +10,11 @@ import safetensors.numpy
 from ...common.errors import CheckpointError, UserError
 from ...common.trees import flatten, nest
 from ..backbone import Params
+from ..lora import is_added
 from ..networks.transformer import parameters
 from ..ops.projection import LowRank, shape_of
 from ..sharding import replicated
-from .export import write_mask_and_checksums, write_tensors
+from .export import write_additions_and_checksums, write_tensors
 from .pretrained import Pretrained
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -51,7 +52,7 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
     out.mkdir(parents=True, exist_ok=True)
     write_tensors(out / _WEIGHTS, tensors)
     (out / CONFIG).write_text(json.dumps(config, indent=2))
-    write_mask_and_checksums(out, params)
+    write_additions_and_checksums(out, params)
 
 
 def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params:
@@ -61,7 +62,7 @@ def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params
     weights = flatten(params)
     for path, weight in weights.items():
         axes, shape = parameters.input_axes(path), shape_of(weight)
-        names = base.storage(path, len(shape)).names if axes else ()
+        names = base.storage(path, len(shape)).names if axes and not is_added(path) else ()
         if not names or _factor(base, names[0], "A") not in tensors:
             continue
         a, b = (
@@ -72,7 +73,8 @@ def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params
         weights[path] = LowRank(weight, *jax.device_put(factors, replicated()))
     if tensors:
         raise CheckpointError(f"{export.source} adapts {min(tensors)}, which {base.source} lacks.")
-    return nest(weights | {parameters.MASK: export.learnt_mask(weights[parameters.MASK])})
+    weights[parameters.MASK] = export.learnt_mask(weights[parameters.MASK])
+    return export.with_draft_mlp(nest(weights))
 
 
 def _module(base: Pretrained, name: str) -> str:

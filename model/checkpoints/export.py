@@ -14,11 +14,11 @@ from ...common.trees import flatten
 from .. import lora
 from ..backbone import Params
 from ..families import diffusion_gemma
-from ..networks.transformer import parameters
+from ..networks.transformer import draft_mlp, parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import LowRank
 from ..ops.quantized import widen
-from .pretrained import MASK_FILE, Pretrained
+from .pretrained import DRAFT_FILE, MASK_FILE, Pretrained
 from .tensors import INDEX, Safetensors, as_path
 
 FORMAT_VERSION = 1
@@ -81,7 +81,7 @@ def write_hub_folder(
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
-    write_mask_and_checksums(out, params)
+    write_additions_and_checksums(out, params)
 
 
 def write_tensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
@@ -92,10 +92,12 @@ def write_tensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
     path.chmod(mode)
 
 
-def write_mask_and_checksums(out: pathlib.Path, params: Params) -> None:
+def write_additions_and_checksums(out: pathlib.Path, params: Params) -> None:
     """The checksums cover every file with weights. They leave out settings, which users edit."""
     if (mask := flatten(params).get(parameters.MASK)) is not None:
         (out / MASK_FILE).write_text(json.dumps(np.asarray(mask).tolist()))
+    if own := {path: x for path, x in flatten(params).items() if draft_mlp.owns(path)}:
+        write_tensors(out / DRAFT_FILE, {p: np.asarray(x, np.float32) for p, x in own.items()})
     checksums.write(as_path(out), (".safetensors", MASK_FILE))
 
 
@@ -104,8 +106,7 @@ def _tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     storage = base.hub_storage if base else diffusion_gemma.FAMILY.storage
     written: set[str] = set()
-    weights = flatten(params)
-    weights.pop(parameters.MASK, None)
+    weights = {p: x for p, x in flatten(params).items() if not draft_mlp.serves_only_drafts(p)}
     if base and base.stores_tied_readout:  # Copied from the base, it would be the untrained one.
         weights.setdefault(parameters.OUTPUT_TABLE, weights[parameters.INPUT_TABLE])
     for path, weight in weights.items():

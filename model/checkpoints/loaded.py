@@ -119,8 +119,9 @@ def _arrangement() -> Arrangement:
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
     """Loads a checkpoint. Weights keep their stored dtype, and `dtype` is the compute dtype."""
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
-    backbone, arrangement = Gemma(config=checkpoint.config, dtype=dtype), Mesh().in_sampling()
+    backbone = Gemma(config=checkpoint.config, dtype=dtype, draft_mlp=checkpoint.draft_mlp_width)
     shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))
-    shardings = weight_shardings(arrangement, backbone, shapes)
+    shardings = weight_shardings(Mesh().in_sampling(), backbone, shapes)
     placed = jax.tree.map(lambda shape, to: shape.update(sharding=to), shapes, shardings)
-    return Model(backbone, checkpoint.load(placed), checkpoint.special_tokens)
+    params = checkpoint.with_draft_mlp(checkpoint.load(placed))
+    return Model(backbone, params, checkpoint.special_tokens)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
@@ -19,8 +20,8 @@ from .. import families
 from ..backbone import Params
 from ..families import diffusion_gemma
 from ..families.family import Family, Release, Storage
-from ..networks import recurrence
-from ..networks.transformer import parameters
+from ..lora import is_added
+from ..networks.transformer import draft_mlp, parameters
 from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import part_specs, shape_of
 from ..ops.quantized import Quantized, quantize_weight, quantized_axes
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from etils import epath
 
 MASK_FILE = "diffcanvas_mask.json"  # A separate file, since other loaders reject extra tensors.
+DRAFT_FILE = "diffcanvas_draft.safetensors"
 
 type Watch = Callable[[str, jax.Array], None]
 
@@ -132,7 +134,7 @@ class Pretrained:
         """
         described, mesh = {}, device_mesh()
         for path, leaf in flatten(shapes).items():
-            if _is_added(path):
+            if is_added(path):
                 described[path] = leaf.update(sharding=replicated())
                 continue
             storage, release = self.storage(path, leaf.ndim), self._release
@@ -181,9 +183,38 @@ class Pretrained:
         if mask := flatten(described).get(parameters.MASK):
             weights[parameters.MASK] = self._mask(weights[parameters.INPUT_TABLE], mask)
         for path, leaf in flatten(described).items():
-            if recurrence.owns(path):
+            if path not in weights:
                 weights[path] = jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
         return nest(weights)
+
+    @property
+    def draft_mlp_width(self) -> int | None:
+        """That of a distilled export. Other checkpoints have none."""
+        return next((x.shape[-2] for x in self._draft_weights.values()), None)
+
+    def with_draft_mlp(self, params: Params) -> Params:
+        """Gives loaded weights this export's `draft_mlp`. `load` leaves that at zero."""
+        weights = flatten(params)
+        if not (own := {path: x for path, x in weights.items() if draft_mlp.owns(path)}):
+            return params
+        stored = self._draft_weights
+        if {p: x.shape for p, x in stored.items()} != {p: x.shape for p, x in own.items()}:
+            raise CheckpointError(f"{self.folder / DRAFT_FILE} is missing, or is another model's.")
+        for path, x in own.items():
+            values = stored[path].astype(x.dtype)
+            weights[path] = jax.make_array_from_callback(x.shape, x.sharding, values.__getitem__)
+        return nest(weights)
+
+    @functools.cached_property
+    def _draft_weights(self) -> dict[str, np.ndarray]:
+        if not (path := self.folder / DRAFT_FILE).exists():
+            return {}
+        try:
+            return safetensors.numpy.load(path.read_bytes())
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(
+                f"{path} is damaged ({error}). Copy or export it again."
+            ) from None
 
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
         """Loads an export's learned mask embedding. Other checkpoints get the mean embedding."""
@@ -289,20 +320,15 @@ class Unfetched(Pretrained):
         return Release(self.config, dtype, self.family.storage)
 
 
-def _is_added(path: str) -> bool:
-    """Whether a weight is the adapter's own, which no checkpoint has."""
-    return path == parameters.MASK or recurrence.owns(path)
-
-
 def stored_weights(described: Params) -> dict[str, Any]:
-    return {path: leaf for path, leaf in flatten(described).items() if not _is_added(path)}
+    return {path: leaf for path, leaf in flatten(described).items() if not is_added(path)}
 
 
 def in_8_bits(described: Params) -> Params:
     """Changes the output of `describe` so that `load` quantizes projections and experts to int8."""
 
     def narrow(path: str, leaf: jax.ShapeDtypeStruct) -> Any:
-        if not (axes := quantized_axes(path, parameters.input_axes)):
+        if is_added(path) or not (axes := quantized_axes(path, parameters.input_axes)):
             return leaf
         parts = jax.eval_shape(lambda w: quantize_weight(w, axes, "int8"), leaf)
         return jax.tree.map(

@@ -15,7 +15,7 @@ from ...common.shapes import Bool, Float, Int, Key
 from ..backbone import Backbone, Params
 from ..networks.transformer.shifted import Pieces
 from ..noise import MaskingNoise, Noise
-from ..ops.readout import argmax, cross_entropy, divergence
+from ..ops.readout import argmax, cross_entropy
 from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
 
 
@@ -49,8 +49,6 @@ class BlockDiffusion(Objective):
         before it in its canvas, where `p` is the model's probability of that token. A draft is only
         of use up to its first mistake, so this trains the tokens that would lengthen it.
       copies: how many times each canvas is denoised, with different noise. All share one encoding.
-      uses_teacher: the encoder's loss is its KL divergence from the weights that the run began
-        with, so that it goes on answering as they do. Validation still gives its cross-entropy.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -65,7 +63,6 @@ class BlockDiffusion(Objective):
     cut: bool = False
     streak: Share = 1.0
     copies: Count = 1
-    uses_teacher: bool = False
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
         if not getattr(backbone, "joint_passes", False):
@@ -92,29 +89,20 @@ class BlockDiffusion(Objective):
             corrupted = (places == first) | ((places > first) & flipped)
             last_clean = jax.lax.cummax(jnp.where(corrupted, piece - 1, places), 1)
             weight = self.falloff ** jnp.maximum(places - last_clean - 1, 0)
-            noise = self.noise.sample(noise_key, shape, backbone)
-            return corrupted, weight, noise, piece, places == first
+            return corrupted, weight, self.noise.sample(noise_key, shape, backbone), piece
 
         drawn = jax.vmap(draw, out_axes=1)(jnp.arange(width // self.canvas_size))
-        corrupted, weight, noise, piece, leading = (x.reshape(rows, width) for x in drawn)
+        corrupted, weight, noise, piece = (x.reshape(rows, width) for x in drawn)
         # A model that can see which tokens are clean would only copy them.
         scored = batch["canvas_mask"] & (corrupted | (not self.noise.visible))
         # A piece that begins in the fill would read clean fill, which a packed row leaves out.
         begins = jnp.arange(width) // self.canvas_size * self.canvas_size + piece
         scored &= begins <= batch["answer_length"][:, None]
-        if self.uses_teacher and self.noise.visible:  # These are the encoder's own predictions.
-            scored &= ~leading
         weight *= scored * jnp.where(_up_to_eos(batch), 1, self.fill_weight)
         return Corrupted(jnp.where(corrupted, noise, clean), weight, piece)
 
     def __call__(
-        self,
-        backbone: Any,
-        params: Params,
-        batch: Batch,
-        key: Key[Array, ""],
-        carry: Any,
-        teacher: Params | None = None,
+        self, backbone: Any, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Losses, Any]:
         part = Part.of(batch, key)
         keys = [part.key, *(jax.random.fold_in(part.key, 2**30 + i) for i in range(1, self.copies))]
@@ -130,18 +118,20 @@ class BlockDiffusion(Objective):
             counted = jnp.hstack([places < prompt_lengths(part.whole)[:, None], counted])
 
         readout, tiled = backbone.readout(params), functools.partial(jnp.tile, reps=self.copies)
-        canvases = denoised, tiled(clean), tiled(batch["canvas_mask"])
-        if teacher is None:  # Both losses take one sweep over the vocabulary.
-            text = encoded, targets, part.take(counted)
-            both = cross_entropy(readout, *map(jnp.hstack, zip(canvases, text, strict=True)))
+        sides = (
+            (denoised, tiled(clean), tiled(batch["canvas_mask"])),
+            (encoded, targets, part.take(counted)),
+        )
+        if self.encoder_weight:  # Both losses take one sweep over the vocabulary.
+            both = cross_entropy(readout, *map(jnp.hstack, zip(*sides, strict=True)))
             canvas_loss, encoder_loss = jnp.split(both, [denoised.shape[1]], 1)
-        else:
-            taught = self._read(backbone, teacher, batch, own, denoise=False)[0]
-            canvas_loss = cross_entropy(readout, *canvases)
-            encoder_loss = divergence(backbone.readout(teacher), taught, readout, encoded)
+            weighted = self.encoder_weight * part.mean(encoder_loss, counted)
+        else:  # XLA removes the second sweep, unless a metric reads it.
+            canvas_loss, encoder_loss = (cross_entropy(readout, *side) for side in sides)
+            weighted = jnp.float32(0)
         losses = {
             "canvas": part.mean(canvas_loss * self._reached(canvas_loss, own), corrupted.weight),
-            "encoder": self.encoder_weight * part.mean(encoder_loss, counted),
+            "encoder": weighted,
         }
         one = np.s_[:, : clean.shape[1]]  # Metrics see the first copy.
         tokens = {
@@ -166,12 +156,7 @@ class BlockDiffusion(Objective):
         return jnp.where(earlier, factors[..., None, :], 1).prod(-1).reshape(loss.shape)
 
     def _read(
-        self,
-        backbone: Any,
-        params: Params,
-        batch: Batch,
-        corrupted: Corrupted,
-        denoise: bool = True,
+        self, backbone: Any, params: Params, batch: Batch, corrupted: Corrupted
     ) -> tuple[Float[Array, "batch targets embed"], Float[Array, "batch answer embed"]]:
         """Returns the encoder's and the denoiser's hidden states, aligned with their targets."""
         prompt, answer = jnp.asarray(batch["prompt"]), batch["canvas"][..., 0]
@@ -183,11 +168,7 @@ class BlockDiffusion(Objective):
         shape, number = (len(answer), -1, self.canvas_size), answer.shape[1] // self.canvas_size
         pieces = Pieces(jnp.tile(jnp.arange(number), self.copies), corrupted.first.reshape(shape))
         kept = None
-        if not denoise:
-            kept = jnp.broadcast_to(jnp.arange(sequence.shape[1]), sequence.shape)
-        elif (
-            "packed_mask" in batch
-        ):  # The row's real tokens move to its front, and the rest is cut.
+        if "packed_mask" in batch:  # The row's real tokens move to its front, and the rest is cut.
             ends = packing.lengths + batch["answer_length"]
             in_text = jnp.arange(sequence.shape[1]) < ends[:, None]
             real = jnp.hstack([in_text, jnp.tile(batch["canvas_mask"], self.copies)])

@@ -113,9 +113,6 @@ class Objective(Protocol):
     reads_documents: ClassVar[bool] = False
     """If True, it takes the batches of a `PackedDataset`, and no others."""
 
-    uses_teacher: bool = False
-    """If True, training also passes `teacher=`, the weights that the run began with."""
-
     if TYPE_CHECKING:  # A real property would keep a dataclass from setting its field.
 
         @property

@@ -148,7 +148,7 @@ def _cross_entropy(
     def piece_logsumexp(piece: Piece) -> Float[Array, "n"]:
         return jax.nn.logsumexp(readout.piece_logits(flat, piece), -1)
 
-    few = _keeps_logits(readout, len(flat))
+    few = current().kind is Kind.CPU and len(flat) * len(readout.table) <= _KEPT_LOGITS
     if wanted is not None and len(flat) > 2 * _BLOCK and not few:
         logsumexp = _logsumexp_where(readout, flat, wanted.ravel())
     else:
@@ -156,10 +156,6 @@ def _cross_entropy(
         logsumexp = jax.nn.logsumexp(jax.lax.map(each, readout.pieces()), 0)
     target_logits = readout.score("bld,bld->bl", hidden, rows_of(readout.table, rows))
     return logsumexp.reshape(rows.shape) - target_logits
-
-
-def _keeps_logits(readout: Readout, positions: int) -> bool:
-    return current().kind is Kind.CPU and positions * len(readout.table) <= _KEPT_LOGITS
 
 
 def _logsumexp_where(
@@ -180,35 +176,6 @@ def _logsumexp_where(
 
     found = jax.lax.map(of_block, (hidden[blocks], jnp.take(wanted, blocks[:, 0])))
     return found.ravel()[jnp.argsort(order)]
-
-
-@jax.named_scope("readout")
-def divergence(
-    teacher: Readout, taught: Hidden, readout: Readout, hidden: Hidden
-) -> Float[Array, "batch length"]:
-    """Returns KL(teacher || student) at each position. The teacher gets no gradient."""
-    teacher, taught = jax.lax.stop_gradient((teacher, taught))
-    return by_example(_divergence, (teacher, readout), taught, hidden)
-
-
-def _divergence(
-    readouts: tuple[Readout, Readout], taught: Hidden, hidden: Hidden
-) -> Float[Array, "batch length"]:
-    teacher, student = readouts
-    shape, (taught, hidden) = (
-        hidden.shape[:2],
-        (jax.lax.collapse(x, 0, 2) for x in (taught, hidden)),
-    )
-
-    # KL = E[t - s] - logsumexp(t) + logsumexp(s), for logits t and s, with E under the teacher.
-    def of_piece(pieces: tuple[Piece, Piece]) -> tuple[Float[Array, "n"], ...]:
-        t, s = teacher.piece_logits(taught, pieces[0]), student.piece_logits(hidden, pieces[1])
-        return (jax.nn.softmax(t) * (t - s)).sum(-1), *(jax.nn.logsumexp(x, -1) for x in (t, s))
-
-    each = of_piece if _keeps_logits(student, len(hidden)) else jax.checkpoint(of_piece)
-    gaps, t, s = jax.lax.map(each, (teacher.pieces(), student.pieces()))
-    gap = (jax.nn.softmax(t, 0) * gaps).sum(0)
-    return (gap - jax.nn.logsumexp(t, 0) + jax.nn.logsumexp(s, 0)).reshape(shape)
 
 
 @jax.named_scope("readout")

@@ -27,6 +27,7 @@ from hypothesis import strategies as st
 from reports import Page, check_result
 
 import diffcanvas
+from diffcanvas import model
 from diffcanvas.common.errors import UserError
 from diffcanvas.data import Task
 from diffcanvas.data.batching.canvases import rounded_up
@@ -64,17 +65,20 @@ def flags_for(checkpoint, data):
     return ["--cfg=adapt", f"--cfg.aux.checkpoint={checkpoint}", f"--cfg.aux.data={data}", *sizes]
 
 
-@pytest.fixture(scope="module")
-def adapted(checkpoint, tmp_path_factory):
-    """A folder with `pairs.jsonl`, a `run` that has learnt it by heart, and its `data`."""
-    folder = tmp_path_factory.mktemp("adapted")
+def learn_by_heart(checkpoint, folder, *more):
+    """Fills a folder with `pairs.jsonl`, a `run` that has learnt it by heart, and its `data`."""
     lines = [json.dumps({"prompt": p, "response": r}) for p, r in PAIRS.items()]
     (file := folder / "pairs.jsonl").write_text("\n".join(lines * 2))
     run("convert", file, f"--out={folder}/data", "--eval_fraction=0")
     flags = [*flags_for(checkpoint, folder / "data"), "--cfg.model.backbone.dtype=float32"]
-    flags += ["--cfg.num_train_steps=400", "--cfg.aux.learning_rate=0.01"]
+    flags += ["--cfg.num_train_steps=400", "--cfg.aux.learning_rate=0.01", *more]
     run("train", *flags, f"--cfg.workdir={folder}/run", "--cfg.evaluate_at_end=False")
     return folder
+
+
+@pytest.fixture(scope="module")
+def adapted(checkpoint, tmp_path_factory):
+    return learn_by_heart(checkpoint, tmp_path_factory.mktemp("adapted"))
 
 
 def test_a_file_becomes_three_rows_of_a_table_and_an_export(checkpoint, adapted, capsys):
@@ -130,10 +134,34 @@ def test_a_distillation_learns_its_teacher_s_answers_resumes_exactly_and_exports
         np.testing.assert_array_equal, *(weights(tmp_path / x, 150) for x in ("whole", "parts"))
     )
 
-    run("export", parts, f"--out={tmp_path}/export")
-    student = diffcanvas.load(tmp_path / "export")
+    pair = ["a"], ["1020"]
+    teacher, trained = (diffcanvas.load(x) for x in (adapted / "run", tmp_path / "parts"))
+    assert trained.log_likelihood(*pair) == teacher.log_likelihood(*pair)
+    (bound,) = trained.log_likelihood(*pair, kind="bound")
+    for name, flag in (("adapter", "--adapter"), ("export", "--dtype=float32")):
+        run("export", parts, f"--out={tmp_path / name}", flag)
+        student = diffcanvas.load(tmp_path / name)
+        assert student.log_likelihood(*pair, kind="bound") == pytest.approx([bound], abs=1e-3)
     assert student.generate(list(PAIRS)) == list(PAIRS.values())
     assert len(student.trace("d")) < 3  # The teacher's three canvases took at least three passes.
+    assert model.from_pretrained(tmp_path / "export").params["layer_0"]["draft_mlp"]["linear"].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["lora=None", "objective.noise=UniformNoise"])
+def test_a_distillation_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_path, setting):
+    teacher = learn_by_heart(checkpoint, tmp_path, f"--cfg.model.{setting}") / "run"
+    flags = ["--cfg=distill", f"--cfg.warm_start={teacher}", "--cfg.evaluate_at_end=False"]
+    flags += ["--cfg.num_train_steps=30", "--cfg.sharding.params.min_size_to_shard_mb=0"]
+    losses = []
+    for devices, more in (("1", []), ("4", ["--cfg.mesh.data=2", "--cfg.microbatches=2"])):
+        workdir, env = tmp_path / devices, os.environ | {"JAX_NUM_CPU_DEVICES": devices}
+        command = [*COMMAND, "train", *flags, *more, f"--cfg.workdir={workdir}"]
+        subprocess.run(command, check=True, env=env)
+        losses.append([row["losses/total"] for row in read_curves(workdir)])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)
+    before, after = (diffcanvas.load(x).log_likelihood(["a"], ["10"]) for x in (teacher, workdir))
+    assert after == before
 
 
 def test_a_distillation_needs_a_run_to_begin_from(tmp_path):

@@ -16,10 +16,12 @@ from helpers import (
 )
 
 from diffcanvas import model, training
-from diffcanvas.common.trees import flatten
+from diffcanvas.common.trees import flatten, nest
 from diffcanvas.model import lora
+from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.model.engine.causal_slots import CausalDecoder
 from diffcanvas.model.engine.slots import Decoder
+from diffcanvas.model.networks.transformer import draft_mlp
 from diffcanvas.model.ops.projection import project
 from diffcanvas.model.ops.readout import Readout
 from diffcanvas.model.ops.softmax import summarize
@@ -144,27 +146,23 @@ def test_cut_copies_have_the_losses_of_their_pieces_weighed_by_the_streak():
         assert loss(each) == pytest.approx(total / weights, rel=1e-4)
 
 
-def test_with_a_teacher_the_encoder_s_loss_is_its_divergence_and_no_first_mask_is_scored():
-    base, key = model.from_pretrained(DECODERS / "qwen2"), jax.random.key(3)
-    teacher = jax.tree.map(lambda x: 1.1 * x, base.params)
-    prompt, answer = tokens(0, 4), tokens(1, 6)
-    batch = collate([prompt], [answer], 8, num_canvases=2, pad=1)
-    objective = dataclasses.replace(
-        OBJECTIVE, uses_teacher=True, encoder_weight=2, max_clean_start=0
-    )
-    batch["shared_prompt"] = batch["prompt"][:, :2]
-    losses = jax.jit(lambda: objective(base.backbone, base.params, batch, key, (), teacher)[0])()
+def test_a_draft_mlp_changes_only_the_predictions_after_the_first_mask():
+    base, prompt = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 1, 9)
+    backbone = dataclasses.replace(base.backbone, draft_mlp=8)
+    shapes = flatten(jax.eval_shape(backbone.init, jax.random.key(0)))
+    new = draft_mlp.initial(shapes, jax.random.key(0))
+    canvas = np.array([[5, 6, MASK, MASK, 7, 8]])
 
-    @jax.jit
-    def log_probs(params):
-        hidden = base.backbone.encode(params, np.r_[prompt, answer][None], np.array([10]))[0]
-        return jax.nn.log_softmax(base.backbone.readout(params).logits(hidden[0, 3:]))
+    def logits(own):
+        student = Model(backbone, nest(flatten(base.params) | own))
+        return student.next_token_logits(prompt), np.asarray(student.denoise(prompt, canvas))
 
-    theirs, ours = log_probs(teacher), log_probs(base.params)
-    expected = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
-    assert losses["encoder"] == pytest.approx(2 * float(expected), rel=1e-3)
-    weight = objective.corrupt(base.backbone, batch, key).weight[0]
-    assert not weight[::4].any() and weight.any()
+    before = base.next_token_logits(prompt), np.asarray(base.denoise(prompt, canvas))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), logits(new), before)
+    encoded, denoised = logits({path: x + 0.1 for path, x in new.items()})
+    np.testing.assert_array_equal(encoded, before[0])
+    np.testing.assert_allclose(denoised[:, :3], before[1][:, :3], atol=1e-5)
+    assert abs(denoised - before[1])[0, 3:].max(-1).min() > 1e-2
 
 
 def test_a_canvas_is_the_encoder_s_up_to_its_first_mask_and_two_way_after_it():

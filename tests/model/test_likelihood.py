@@ -19,7 +19,6 @@ from diffcanvas.model.backbone import Cache
 from diffcanvas.model.likelihood import Likelihoods, LogLikelihood, Span
 from diffcanvas.model.likelihood.exact import trees_of
 from diffcanvas.model.objectives.objective import Part
-from diffcanvas.model.ops.readout import Readout, divergence
 
 SHIFTED = model.Gemma(config=small_config(autoregressive=True))
 PLAIN = model.Gemma(config=small_config())
@@ -188,20 +187,3 @@ def test_the_pretraining_loss_is_the_bound_of_each_document_by_itself(size):
     assert found["encoder"] == pytest.approx(exact, rel=1e-5)
     halves = [losses(index, 2)["canvas"] for index in range(2)]
     assert np.mean(halves) == pytest.approx(found["canvas"], rel=1e-5)
-
-
-@pytest.mark.parametrize("rows", [50, 2100])
-def test_the_divergence_and_its_gradient_equal_those_from_whole_logits(rows):
-    rng = np.random.default_rng(0)
-    teacher, student = (Readout(np.float32(rng.normal(size=(rows, 8))), None, 5.0) for _ in "ab")
-    taught, hidden = np.float32(rng.normal(size=(2, 2, 3, 8)))
-
-    def plain(hidden):
-        t, s = map(jax.nn.log_softmax, (teacher.logits(taught), student.logits(hidden)))
-        return (jax.numpy.exp(t) * (t - s)).sum()
-
-    found = jax.value_and_grad(lambda x: divergence(teacher, taught, student, x).sum())
-    for ours, expected in zip(
-        jax.jit(found)(hidden), jax.value_and_grad(plain)(hidden), strict=True
-    ):
-        np.testing.assert_allclose(ours, expected, atol=1e-4)

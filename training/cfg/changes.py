@@ -55,6 +55,7 @@ _PROMPT = tuple(
 # What gives the weights their meaning. They keep it under another objective.
 _NETWORK = ("model.backbone", "model.lora", "model.pretrained", "tokenizer", "base")
 _TRAINED_PARTS = ("model.backbone.recurrence.carry", "model.backbone.recurrence.doubt")
+_DRAFT_MLP = "model.backbone.draft_mlp"  # A warm start may add one.
 
 
 class Change(NamedTuple):
@@ -76,7 +77,8 @@ class Changes:
 
     def of_network(self) -> list[Change]:
         """Returns the changes that a warm start cannot bridge."""
-        return [x for x in self._under(_NETWORK) if x.field not in _TRAINED_PARTS]
+        kept = (x for x in self._under(_NETWORK) if (x.field, x.old) != (_DRAFT_MLP, None))
+        return [change for change in kept if change.field not in _TRAINED_PARTS]
 
     def of_answers(self) -> list[Change]:
         """Returns the changes under which the saved weights would not answer as they should."""

@@ -16,7 +16,7 @@ from ...data.batching.pipeline import CanvasDataset
 from ...evaluation.mistakes import explaining_keys
 from ...model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
 from ...model.sharding import Mesh, check_divides, for_training, moved_to, replicated
-from ..module import CARRY, FROZEN, TEACHER, DiffusionModel
+from ..module import CARRY, FROZEN, DiffusionModel
 from ..weights.placed_shapes import WeightShapes, placed, sharded, shardings
 from . import microbatches
 
@@ -126,7 +126,7 @@ class TrainStep(kd.train.TrainStep):
             moved = jax.device_put(split_frozen(after)[0], split_frozen(wanted)[0])
             return join_frozen(moved, split_frozen(state)[1])
 
-        carry_shardings = {CARRY: whole.collections[CARRY]} if CARRY in whole.collections else {}
+        carry_shardings = split_frozen(whole)[0].collections
         step, carry = jax.jit(
             lambda: (jnp.int32(0), self._first_carry()),
             out_shardings=(whole.step, carry_shardings),
@@ -135,19 +135,14 @@ class TrainStep(kd.train.TrainStep):
             pretrained, shapes = self.model.pretrained, self.weight_shapes.frozen
             frozen = {FROZEN: pretrained.load(shapes[FROZEN])} if pretrained and shapes else {}
         seed = self.rng_streams.seed
-
-        def with_teacher(state: kd.train.TrainState) -> kd.train.TrainState:
-            if TEACHER not in whole.collections:
-                return state
-            teacher = jax.tree.map(jnp.copy, state.params)  # A step donates both.
-            return state.replace(collections={**state.collections, TEACHER: teacher})
-
-        first = self.weight_shapes.initial(seed) if params is None else params
-        state = with_teacher(
-            kd.train.TrainState(step=step, params=first, collections=carry | frozen, opt_state=None)
+        state = kd.train.TrainState(
+            step=step,
+            params=self.weight_shapes.initial(seed) if params is None else params,
+            collections=carry | frozen,
+            opt_state=None,
         )
         if params is None:
-            state = with_teacher(transformed(self.init_transform.transform, state))
+            state = transformed(self.init_transform.transform, state)
         if not skip_optimizer:
             state = state.replace(opt_state=self.initial_opt_state(state.params))
         return transformed(self.init_transform.transform_after_optimizer, state)
@@ -247,6 +242,4 @@ class TrainStep(kd.train.TrainStep):
         found = shapes.frozen | {name: shapes.as_collection(name, x) for name, x in carry.items()}
         if isinstance(rule, Mapping) and (unknown := rule.keys() - found.keys()):
             raise UserError(f"cfg.sharding.collections names {min(unknown)!r}, which is not one.")
-        if getattr(self.model.objective, "uses_teacher", False):
-            found[TEACHER] = shapes.trained
         return found

@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...common.trees import flatten, nest
 from ...model.backbone import Params
 from ...model.checkpoints.pretrained import in_8_bits
+from ...model.networks.transformer import draft_mlp
 from ...model.placement import logical_axes
 from ...model.sharding import Mesh, replicated
 from ..module import FROZEN, DiffusionModel
@@ -50,10 +51,18 @@ class WeightShapes:
         """Makes the trained weights of step 0 on their devices."""
         model = self.model
         if model.pretrained and not model.lora:
-            return model.pretrained.load(self.trained)
+            return nest(flatten(model.pretrained.load(self.trained)) | self.new_draft_mlp(seed))
         backbone = model.backbone
         init = functools.partial(model.lora.init, backbone) if model.lora else backbone.init
         return jax.jit(lambda: init(jax.random.key(seed)), out_shardings=shardings(self.trained))()
+
+    def new_draft_mlp(self, seed: int) -> dict[str, jax.Array]:
+        """Makes the weights of an untrained `draft_mlp`, if the backbone has one."""
+        own = {path: x for path, x in flatten(self.trained).items() if draft_mlp.owns(path)}
+        make = jax.jit(
+            lambda: draft_mlp.initial(own, jax.random.key(seed)), out_shardings=shardings(own)
+        )
+        return make() if own else {}
 
     @functools.cached_property
     def stored(self) -> Params:

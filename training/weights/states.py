@@ -20,7 +20,9 @@ def for_training(
         if step is not None:
             state = weights.checkpoints.restore_state(step, trainstep.saved_shapes)
             return join_frozen(state, frozen)
-        params = origin.weights(trainstep.weight_shapes.trained) if origin else None
+        params = (
+            origin.weights(trainstep.weight_shapes, trainstep.rng_streams.seed) if origin else None
+        )
         return trainstep.init(params=params, frozen=frozen)
 
 

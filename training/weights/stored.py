@@ -26,6 +26,9 @@ class Setup(Protocol):
     @property
     def warm_start(self) -> str | None: ...
 
+    @property
+    def seed(self) -> int: ...
+
     def initial_params(self) -> Params: ...
 
 
@@ -73,7 +76,7 @@ class Weights:
             if ema:
                 raise UserError("Step 0 is the untuned model, which has no average. Drop --ema.")
             if origin := Origin.of(self._setup.warm_start, self._run):
-                return origin.weights(self._shapes.trained)
+                return origin.weights(self._shapes, self._setup.seed)
             return self._setup.initial_params()
 
     def is_saved(self, step: int) -> bool:

@@ -16,6 +16,7 @@ from ...ops import experts
 from ...ops.layers import ACTIVATIONS, gated, rms_norm
 from ...ops.projection import project
 from ...sharding import MODEL, current
+from . import draft_mlp
 from .config import GemmaConfig, Heads
 from .positions import KV, Positions
 from .shifted import Joined, Shifted
@@ -56,11 +57,19 @@ class Block:
     shares_keys: bool
     positions: Positions
     encoder: bool
+    draft_dim: int | None = None  # The width of `draft_mlp`.
 
     @classmethod
-    def of(cls, config: GemmaConfig, layer: int, positions: Positions, encoder: bool) -> "Block":
+    def of(
+        cls,
+        config: GemmaConfig,
+        layer: int,
+        positions: Positions,
+        encoder: bool,
+        draft_dim: int | None = None,
+    ) -> "Block":
         sizes = (config.heads(layer), config.mlp_dim(layer), config.kv_source(layer) != layer)
-        return cls(config, *sizes, positions.for_layer(layer), encoder)
+        return cls(config, *sizes, positions.for_layer(layer), encoder, draft_dim)
 
     def __call__(
         self, params: Params, x: Hidden, start: Lengths, context: Context
@@ -68,6 +77,9 @@ class Block:
         config, normed = self.config, functools.partial(norm, self.config, params)
         y, kv = self._attention(params["attn"], normed("pre_attention_norm", x), start, context)
         x += normed("post_attention_norm", y)
+        if self.draft_dim and context.shifted and context.shifted.is_draft is not None:
+            y = self._draft_mlp(params[draft_mlp.NAME], x, self.draft_dim)
+            x += jnp.where(context.shifted.is_draft[..., None], y, 0)
         y = normed("pre_ffw_norm", x)
         if config.num_experts:
             top_k, live = config.top_k_experts, start != IDLE
@@ -85,6 +97,12 @@ class Block:
             own = self.encoder and not config.autoregressive
             x *= params["encoder_skip_scale" if own else "skip_scale"].astype(x.dtype)
         return x, kv
+
+    def _draft_mlp(self, params: Params, x: Hidden, hidden_dim: int) -> Hidden:
+        """The residual stream grows from layer to layer, so this keeps to its scale."""
+        squares = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
+        scale = jnp.sqrt(squares + 1e-12).astype(x.dtype)
+        return scale * dense_mlp(self.config, params, x / scale, hidden_dim)
 
     @jax.named_scope("attention")
     def _attention(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ....common.errors import UserError
+from ....common.ranges import Count, check_value
 from ....common.shapes import Bool, Float, Int, Key
 from ....common.trees import flatten, nest
 from ....layout import Layout
@@ -23,7 +24,7 @@ from ...placement import is_wide_expert, weight_specs
 from ...sharding import LogicalAxes, current
 from .. import recurrence as recurrence_lib
 from ..recurrence import Recurrence
-from . import parameters, repeats, shifted
+from . import draft_mlp, parameters, repeats, shifted
 from .block import Block, Context, dense_mlp, norm
 from .config import GemmaConfig
 from .positions import KV, AxesByHead, LayoutPositions, LearnedPositions, Positions
@@ -66,6 +67,8 @@ class Gemma:
       positions: learned positions, which replace rotary ones.
       axes_by_head: with a layout, each denoiser head attends along one axis, and only to the
         canvas. If False, each layer attends along one axis, to both the canvas and the prompt.
+      draft_mlp: the width of an extra MLP in each layer of an autoregressive model. Only the tokens
+        after a canvas's first mask use it, so it leaves the encoder as it is.
     """
 
     config: GemmaConfig
@@ -77,6 +80,7 @@ class Gemma:
     recurrence: Recurrence | None = None
     positions: LearnedPositions | None = None
     axes_by_head: bool = False
+    draft_mlp: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype == "auto":
@@ -92,6 +96,9 @@ class Gemma:
             raise UserError(f"Rotary positions need an even head_dim, not {sorted(sizes)}.")
         if self.layout and self.config.autoregressive:
             raise UserError("An autoregressive model takes no layout.")
+        check_value("Gemma.draft_mlp", self.draft_mlp, Count | None)
+        if self.draft_mlp and not self.config.autoregressive:
+            raise UserError("Only an autoregressive model takes a draft_mlp.")
         if self.layout and self.axes_by_head:
             groups = {axis.count(axis[0]) for axis in self.layout.coordinates}
             if len(groups) > 1:
@@ -121,12 +128,13 @@ class Gemma:
     def init(self, key: Key[Array, ""]) -> Params:
         shapes = parameters.shapes(self.config, self_conditioning=self.self_conditioning)
         shapes |= self._positions.shapes(self.config)
-        params = nest(
-            {
-                path: parameters.initial_value(self.config, jax.random.fold_in(key, i), path, shape)
-                for i, (path, shape) in enumerate(shapes.items())
-            }
-        )
+        weights = {
+            path: parameters.initial_value(self.config, jax.random.fold_in(key, i), path, shape)
+            for i, (path, shape) in enumerate(shapes.items())
+        }
+        if self.draft_mlp:
+            weights |= draft_mlp.initial(draft_mlp.shapes(self.config, self.draft_mlp), key)
+        params = nest(weights)
         if self.recurrence:
             params[recurrence_lib.NAME] = self.recurrence.init(self.config.embed_dim)
         return params
@@ -368,7 +376,7 @@ class Gemma:
         row: shifted.Shifted | shifted.Joined | None = None,
     ) -> tuple[Hidden, list[KV | None]]:
         config, layers = self.config, range(len(self.config.attention_types))
-        blocks = [Block.of(config, i, self._positions, encoder) for i in layers]
+        blocks = [Block.of(config, i, self._positions, encoder, self.draft_mlp) for i in layers]
         weights = [params[f"layer_{i}"] for i in layers]
         pasts: Any = [None] * len(layers) if cache is None else cache.layers
         pasts = pasts.kv if isinstance(pasts, _KVAndTokens) else pasts

@@ -30,6 +30,7 @@ class Shifted(NamedTuple):
     positions: Int[Array, "batch length"]
     sees: Bool[Array, "batch length length"]
     cached: Int[Array, "batch length"]  # How many of the cache's entries each token sees.
+    is_draft: Bool[Array, "batch length"] | None = None  # Which tokens do not attend causally.
 
     def attend(self, heads: Heads, q: ByHead, own: KV, past: KV | None) -> ByHead:
         def in_window(keys: Int[Array, "#batch keys"]) -> Bool[Array, "batch length keys"] | bool:
@@ -50,15 +51,17 @@ class Joined(NamedTuple):
 
     tokens: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
+    is_draft: Bool[Array, "rows length"]
     examples: Shifted  # They treat the prefix as their cache.
 
     @classmethod
     def of(cls, shared_prefix: Int[Array, "shared"], examples: Shifted, rows: int) -> "Joined":
-        def join(shared: Array, own: Array) -> Int[Array, "rows length"]:
+        def join(shared: Array, own: Any) -> Int[Array, "rows length"]:
             return jnp.hstack([jnp.tile(shared, (rows, 1)), own.reshape(rows, -1)])
 
         positions = join(jnp.arange(len(shared_prefix)), examples.positions)
-        return cls(join(shared_prefix, examples.tokens), positions, examples)
+        is_draft = join(jnp.zeros(len(shared_prefix), bool), examples.is_draft)
+        return cls(join(shared_prefix, examples.tokens), positions, is_draft, examples)
 
     def split(self, x: Array) -> tuple[Array, Array]:
         """Splits packed rows into the prefix's part and each example's part."""
@@ -137,4 +140,4 @@ def arrange(
     keys = positions[:, None]
     sees = jnp.where(run.mT == run, keys <= reach, (run == 0) & (keys < first))
     cached = jnp.minimum(first[..., 0], start[:, None])
-    return Shifted(joined(clean, shifted), positions, sees, cached)
+    return Shifted(joined(clean, shifted), positions, sees, cached, joined(False, ~causal))
