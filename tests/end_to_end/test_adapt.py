@@ -160,7 +160,10 @@ def test_a_distillation_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_
         subprocess.run(command, check=True, env=env)
         losses.append([row["losses/total"] for row in read_curves(workdir)])
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
-    before, after = (diffcanvas.load(x).log_likelihood(["a"], ["10"]) for x in (teacher, workdir))
+    before, after = (
+        diffcanvas.load(each).log_likelihood(["a"], ["10"], evaluator="autoregressive")
+        for each in (teacher, tmp_path / "1")
+    )
     assert after == before
 
 
