@@ -97,8 +97,9 @@ def write_additions_and_checksums(out: pathlib.Path, params: Params) -> None:
     if (mask := flatten(params).get(parameters.MASK)) is not None:
         (out / MASK_FILE).write_text(json.dumps(np.asarray(mask).tolist()))
     if own := {path: x for path, x in flatten(params).items() if draft_mlp.owns(path)}:
-        write_tensors(out / DRAFT_FILE, {p: np.asarray(x, np.float32) for p, x in own.items()})
-    checksums.write(as_path(out), (".safetensors", MASK_FILE))
+        arrays: Any = {path: np.asarray(x, np.float32) for path, x in own.items()}
+        np.savez(out / DRAFT_FILE, **arrays)
+    checksums.write(as_path(out), (".safetensors", MASK_FILE, DRAFT_FILE))
 
 
 def _tensors(

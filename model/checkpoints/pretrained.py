@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import io
 import math
+import zipfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.errors import CheckpointError
@@ -32,8 +33,8 @@ from .tensors import Safetensors, Tensors, as_path, read_json
 if TYPE_CHECKING:
     from etils import epath
 
-MASK_FILE = "diffcanvas_mask.json"  # A separate file, since other loaders reject extra tensors.
-DRAFT_FILE = "diffcanvas_draft.safetensors"
+# Other loaders reject extra tensors, and some read every safetensors file in the folder.
+MASK_FILE, DRAFT_FILE = "diffcanvas_mask.json", "diffcanvas_draft.npz"
 
 type Watch = Callable[[str, jax.Array], None]
 
@@ -61,7 +62,9 @@ class Pretrained:
 
     @functools.cached_property
     def folder(self) -> "epath.Path":
-        return self._fetch(["*.json", "*.safetensors", "*.model", "*.jinja"], self.revision)
+        return self._fetch(
+            ["*.json", "*.safetensors", "*.model", "*.jinja", DRAFT_FILE], self.revision
+        )
 
     @property
     def family(self) -> Family:
@@ -210,8 +213,8 @@ class Pretrained:
         if not (path := self.folder / DRAFT_FILE).exists():
             return {}
         try:
-            return safetensors.numpy.load(path.read_bytes())
-        except safetensors.SafetensorError as error:
+            return dict(np.load(io.BytesIO(path.read_bytes())))
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise CheckpointError(
                 f"{path} is damaged ({error}). Copy or export it again."
             ) from None
