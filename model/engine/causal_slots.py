@@ -12,7 +12,7 @@ from ...common.shapes import Float, Int
 from ..arrays import Hidden, Lengths, Tokens
 from ..backbone import Cache, Params, widened
 from ..chips import Kind
-from ..ops.draw import Choice
+from ..ops.draw import EVERY, Choice
 from ..ops.softmax import likeliest
 from ..samplers.causal import Speculative
 from .drafting import Drafting, span_for
@@ -20,27 +20,37 @@ from .slots import Decoder, Reader, live_cache
 from .state import Allowed, Opening, Orders, Seen, Slots
 
 
-class _WithLastState(NamedTuple):
-    """A prompt's `Cache.layers`, with the hidden state that predicts the answer's first token."""
+class _WithFirstStates(NamedTuple):
+    """A prompt's `Cache.layers`, with the hidden states that predict the answer's first tokens."""
 
     layers: Any
-    last: Float[Array, "batch 1 embed"]
+    hidden: Float[Array, "batch 1+masks embed"]
+    drafted: Lengths  # How many of the masks the prompt's pass had room for.
 
 
 @dataclasses.dataclass(frozen=True)
 class _PredictingReader(Reader):
+    """A piece's padding is computed in any case. With `masks`, it makes the first draft."""
+
+    masks: int
+
     def prefill(self, capacity: int, params: Params, tokens: Tokens, count: Lengths) -> Cache:
         hidden, cache = self.backbone.encode(params, tokens, count)
-        return _with_last_state(hidden, count, widened(cache, capacity))
+        return self._with_states(hidden, count, jnp.zeros_like(count), widened(cache, capacity))
 
     def extend(self, params: Params, tokens: Tokens, count: Lengths, cache: Cache) -> Cache:
-        cache = cache._replace(layers=cache.layers.layers)
-        hidden, cache = self.backbone.encode(params, tokens, count, cache)
-        return _with_last_state(hidden, count, cache)
+        cache, backbone = cache._replace(layers=cache.layers.layers), cast(Any, self.backbone)
+        if self.masks:
+            hidden, cache = backbone.encode_and_draft(params, tokens, count, cache, self.masks)
+        else:
+            hidden, cache = backbone.encode(params, tokens, count, cache)
+        return self._with_states(hidden, count, tokens.shape[1] - count, cache)
 
-
-def _with_last_state(hidden: Hidden, count: Lengths, cache: Cache) -> Cache:
-    return cache._replace(layers=_WithLastState(cache.layers, hidden[:, jnp.maximum(count - 1, 0)]))
+    def _with_states(self, hidden: Hidden, count: Lengths, room: Lengths, cache: Cache) -> Cache:
+        places = jnp.maximum(count - 1, 0)[:, None] + jnp.arange(1 + self.masks)
+        first = jnp.take_along_axis(hidden, places[..., None], 1, mode="clip")
+        drafted = jnp.minimum(room, self.masks)
+        return cache._replace(layers=_WithFirstStates(cache.layers, first, drafted))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +76,7 @@ class CausalDecoder(Decoder):
 
     @property
     def reader(self) -> Reader:
-        return _PredictingReader(self.backbone)
+        return _PredictingReader(self.backbone, self.positions - 1 if self._joint else 0)
 
     @property
     def positions(self) -> int:
@@ -133,9 +143,19 @@ class CausalDecoder(Decoder):
             memory=(),
             seen=Seen.nothing(*answer.shape, 1),
         )
-        first = self._predict(params, slots, cache.layers.last, slots.written, opening.allowed)
-        slots = _appended(slots, first, jnp.ones(1, jnp.int32))
-        return slots._replace(canvas=self._draft(params, slots)) if self._drafts_apart else slots
+        hidden, allowed = cache.layers.hidden[:, : self._span], opening.allowed
+        if allowed is not None:  # That is for the first token. A guide checks a draft afterwards.
+            widths = (0, 0), (0, hidden.shape[1] - 1), (0, 0)
+            allowed = jnp.pad(allowed, widths, constant_values=jnp.uint32(EVERY))
+        first = self._predict(params, slots, hidden, slots.written, allowed)
+        after = _appended(slots, first, jnp.ones(1, jnp.int32))
+        if self._drafts_apart:
+            return after._replace(canvas=self._draft(params, after))
+        if not self._joint:
+            return after
+        is_real = jnp.arange(self._span) <= cache.layers.drafted[:, None]
+        first = first._replace(prob=jnp.where(is_real, first.prob, 0))
+        return after._replace(canvas=self._next_draft(slots.canvas, jnp.zeros(1, int), first))
 
     def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
         """Runs one encoder pass. Without joint passes, the next draft takes a denoiser pass."""

@@ -20,6 +20,8 @@ from diffcanvas.common.trees import flatten, nest
 from diffcanvas.model import lora
 from diffcanvas.model.checkpoints.loaded import Model
 from diffcanvas.model.engine.causal_slots import CausalDecoder
+from diffcanvas.model.engine.engine import Engine
+from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer import draft_mlp
 from diffcanvas.model.ops.projection import project
@@ -188,6 +190,24 @@ def test_the_pass_that_checks_a_draft_also_denoises_the_masks_after_it():
     np.testing.assert_allclose(logits(base.params), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("padding", "masks"), [(5, 3), (2, 2), (0, 0)])
+def test_the_padding_of_a_prompt_s_last_piece_makes_the_first_draft(padding, masks):
+    base, prompt = model.from_pretrained(DECODERS / "gemma3"), tokens(0, 9)
+    decoder = CausalDecoder(
+        backbone=base.backbone,
+        noise=OBJECTIVE.noise,
+        sampler=model.Speculative(threshold=0, span=4),
+        canvas_size=4,
+    )
+    options = {"buckets": [6 + padding], "shared_prefix": prompt[:3]}
+    engine = Engine(decoder, base.params, slots=1, **options)
+    engine.submit(Request(prompt))
+    engine.step(base.params)
+    slot = engine._on_host()
+    expected = base.denoise(prompt[None], np.full((1, 1 + masks), MASK)).argmax(-1)[0].tolist()
+    assert [slot.answer[0, 0], *slot.canvas[0]] == expected + [MASK] * (3 - masks)
+
+
 def test_a_canvas_s_first_pass_also_encodes_the_one_before():
     base, sampler = model.from_pretrained(DECODERS / "qwen2"), model.Confidence(threshold=0)
     prompts = [tokens(seed, 2 + seed) for seed in range(3)]
@@ -239,7 +259,12 @@ def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
             model.UniformNoise(),
             {},
         ),  # Drafts need their own pass.
-        ("gemma4_text", model.Speculative(threshold=0, span=5), OBJECTIVE.noise, {}),
+        (
+            "gemma4_text",
+            model.Speculative(threshold=0, span=5),
+            OBJECTIVE.noise,
+            {"buckets": [4], "longest": 8},
+        ),
         pytest.param(
             "gemma4_experts",
             model.Confidence(threshold=1),

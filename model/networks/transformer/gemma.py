@@ -117,7 +117,7 @@ class Gemma:
 
     @property
     def joint_passes(self) -> bool:
-        """Whether `denoise_next`, `check_and_draft` and `denoise_all` can be used."""
+        """Whether one pass can both encode and denoise, as `denoise_next` and those after it do."""
         return self.config.autoregressive and not self.recurrence
 
     @property
@@ -234,6 +234,15 @@ class Gemma:
         x = self._embed(params, tokens, None)
         hidden, found = self._blocks(params, tokens, x, start, cache, encoder=False, row=row)
         return hidden, _extended(cache, _KVAndTokens(found, tokens), none, hidden)
+
+    def encode_and_draft(
+        self, params: Params, tokens: Tokens, count: Lengths, cache: Cache, masks: int
+    ) -> tuple[Hidden, Cache]:
+        """Encodes `count` tokens, and denoises up to so many `masks` in the padding after them."""
+        row = shifted.with_masks(tokens, cache.length, count, masks, self.vocab_size)
+        x, start = self._embed(params, row.tokens, None), cache.length
+        hidden, found = self._blocks(params, row.tokens, x, start, cache, encoder=False, row=row)
+        return hidden, _extended(cache, _KVAndTokens(found, row.tokens), count, hidden)
 
     def denoise_all(
         self,

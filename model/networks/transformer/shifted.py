@@ -141,3 +141,14 @@ def arrange(
     sees = jnp.where(run.mT == run, keys <= reach, (run == 0) & (keys < first))
     cached = jnp.minimum(first[..., 0], start[:, None])
     return Shifted(joined(clean, shifted), positions, sees, cached, joined(False, ~causal))
+
+
+def with_masks(
+    tokens: Int[Array, "batch length"], start: Lengths, count: Lengths, masks: int, mask: int
+) -> Shifted:
+    """Lays out `count` clean tokens, whose padding begins with a canvas of so many `masks`."""
+    places, count = jnp.arange(tokens.shape[1]), count[:, None]
+    is_draft = places >= count
+    sees = places < jnp.where(is_draft, count + masks, places + 1)[..., None]
+    cached = jnp.broadcast_to(start[:, None], tokens.shape)
+    return Shifted(jnp.where(is_draft, mask, tokens), cached + places, sees, cached, is_draft)
