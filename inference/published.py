@@ -11,7 +11,7 @@ from kauldron import konfig
 from ..common.errors import CheckpointError, UserError
 from ..common.limits import MAX_INPUT_TOKENS
 from ..common.phases import Phase
-from ..common.storage.files import absolute, reach
+from ..common.storage.files import absolute, matching, reach
 from ..common.storage.hub import at_revision, download, is_hub_id
 from ..common.trees import Json, short_hash
 from ..data.tokenizing.built_in import BUILT_IN
@@ -90,7 +90,7 @@ class Published:
     @functools.cached_property
     def home(self) -> str:
         """The folder for its results. Other weights under the same name get another."""
-        files = [] if self._commit else sorted(self._folder.glob("*.safetensors"))
+        files = [] if self._commit else sorted(matching(self._folder, "*.safetensors"))
         version = self._commit or [(x.length, x.mtime) for x in (path.stat() for path in files)]
         name = re.sub(r"[^\w.-]", "_", os.path.basename(self.source.rstrip("/")))
         return f"runs/checkpoints/{name}-{short_hash([self.source, version])}"

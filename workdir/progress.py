@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 from etils import epath
 
-from ..common.storage.files import is_remote, write_lines
+from ..common.storage.files import is_remote, matching, write_lines
 from .logs import Row, read_rows
 
 _SECONDS, _BUCKET_SECONDS = 1, 30  # Between two saves. A bucket takes much longer over each.
@@ -21,7 +21,8 @@ class Progress:
         self._folder, self._is_writer = folder, is_writer
 
     def read(self) -> list[Row]:
-        return [row for path in sorted(self._folder.glob("*.jsonl")) for row in read_rows(path)]
+        paths = sorted(matching(self._folder, "*.jsonl"))
+        return [row for path in paths for row in read_rows(path)]
 
     def saving(self, rows: Iterable[Row]) -> Generator[Row]:
         """Passes the rows on, and saves them now and then, and when they end or raise."""

@@ -1,6 +1,7 @@
 """Paths that may be local or in a bucket."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -32,6 +33,11 @@ def reach(place: epath.PathLike) -> epath.Path:
     """Converts a user's path to a `Path`, after checking that any bucket in it is readable."""
     buckets.require(place)
     return epath.Path(place)
+
+
+def matching(folder: epath.PathLike, pattern: str) -> list[epath.Path]:
+    """Lists a folder by a pattern. `Path.glob` would take a `[` or `*` in its name for one too."""
+    return list(epath.Path(glob.escape(os.fspath(folder))).glob(pattern))
 
 
 def read_range(path: epath.Path, start: int, size: int) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...common.errors import UserError
-from ...common.storage.files import reach
+from ...common.storage.files import matching, reach
 from ...common.storage.hub import download, is_hub_id
 from . import sentence_piece, tokenizer_json
 from .built_in import BUILT_IN
@@ -30,7 +30,7 @@ def _load(source: Any) -> Tokenizer:
         return BUILT_IN[source]()  # type: ignore[abstract]
     path = reach(download(source, tokenizer_json.FILES) if is_hub_id(str(source)) else source)
     if path.is_dir():
-        found = [*path.glob("tokenizer.json"), *sorted(path.glob("*.model"))]
+        found = [*matching(path, "tokenizer.json"), *sorted(matching(path, "*.model"))]
         path = found[0] if found else path / "tokenizer.json"
     if not path.exists():
         raise UserError(
