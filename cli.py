@@ -23,7 +23,7 @@ _COMMANDS = {
     "plan": "Compile a config for a GPU or TPU, and show its memory and FLOPs.",
     "export": "Write a fine-tuned model as a Hub-format folder.",
     "bench": "Sweep concurrency and arrival rate through the sampler.",
-    "report": "Write a page about one run or several.",
+    "report": "Write a page or a table about one run or several.",
     "launch": "Start train and evaluation jobs with XManager.",
     "doctor": "Show the devices, and check this machine's kernels.",
 }

@@ -5,10 +5,16 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folders", nargs="+", metavar="DIR", help="workdirs or --out folders; DIR@STEP for one step"
+        "folders",
+        nargs="+",
+        metavar="DIR",
+        help="workdirs, --out folders, or folders of them; DIR@STEP or DIR@best for one step",
     )
     parser.add_argument(
-        "--out", metavar="FILE", help="default: report.html in DIR, or here if several"
+        "--out",
+        metavar="FILE",
+        help=".html for the page, or .csv, .md or .tex for the table of results; default: "
+        "report.html in DIR, or here if several",
     )
 
 

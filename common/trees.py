@@ -70,3 +70,8 @@ def describe(setting: Any) -> str:
     if type(setting).__repr__ is object.__repr__:
         text += repr(getattr(setting, "__dict__", ""))
     return re.sub(r" at 0x\w+", "", text)
+
+
+def brief(text: str) -> str:
+    """Shortens a long setting, such as a verifier with its layout, and adds a hash of the whole."""
+    return text if len(text) <= 60 else f"{text[:30]}… {short_hash(text)}"

@@ -9,7 +9,7 @@ from kauldron import kd
 from kauldron.utils import config_util
 
 from ..common.shapes import Int
-from ..common.trees import describe, short_hash
+from ..common.trees import brief, describe
 from ..data.batching.pipeline import CanvasDataset
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
@@ -18,6 +18,7 @@ from ..workdir.progress import Progress
 from . import provenance, sampling, throughput, tracing
 from .predictor import Predictor
 from .publishing import Outcome
+from .scorers.scores import printable
 
 _SAMPLES = 4
 
@@ -61,7 +62,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
         """Samples and scores.
 
         Args:
-          trace: also record each pass of one answer.
+          trace: also record each pass of a right answer and of a wrong one.
           file: the source of the examples, if it is not `ds`.
           progress: has the answers that an interrupted call finished, and keeps those of this one.
           trained: the keys of the prompts that the weights were trained on, if they are known.
@@ -72,25 +73,21 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
         if trained is not None:
             seen = np.isin(self.ds.task.prompt_keys(request.examples), trained)
             scores.metrics["trained_on"] = int(seen.sum())
-        traced = {}
-        if trace:
-            # A solved example that took more passes than most is the most instructive.
-            effort = [(row["correct"], row["steps"]) for row in scores.rows]
-            shown = sorted(range(len(effort)), key=effort.__getitem__)[len(effort) * 9 // 10]
-            passes = self.passes(driver, request.prompts[shown])
-            course = list(map(tracing.summary, passes))
-            traced = {"row": shown, "steps": tracing.some_of(passes), "course": course}
+        traces = [
+            {"row": row} | tracing.stored(self.passes(driver, request.prompts[row]))
+            for row in (tracing.instructive(scores.rows) if trace else ())
+        ]
         return Outcome(
             name=self.name,
             metrics=scores.metrics,
             sampler=describe(self.sampler),
             rows=scores.rows,
             examples=examples,
-            trace=traced,
+            traces=traces,
             setup={
                 "data": dataclasses.asdict(provenance.of(examples, self.ds, file)),
                 "budget": int(getattr(self.sampler, "steps", 0)) or None,
-                "settings": {name: _brief(text) for name, text in self.settings().items()},
+                "settings": {name: brief(text) for name, text in self.settings().items()},
             },
         )
 
@@ -100,13 +97,11 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
         unset = (x for x in ("temperature", "top_p", "quantize") if getattr(self, x) is None)
         apart = {*inherited, *unset, "sampler", "ds"}
         own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
-        values = {n: x for n, x in getattr(self.sampler, "__dict__", {}).items() if n[0] != "_"}
-        values |= {name: getattr(self, name) for name in own}
+        values = {name: getattr(self, name) for name in own}
         values["max_tokens"] = self.answer_limit
         values |= {n: getattr(self.ds, n) for n in ("batch_size", "num_canvases", "canvas_size")}
         values["dtype"] = self.dtype or getattr(self.base_cfg.model.backbone, "dtype", None)
-        described = {name: describe(value) for name, value in values.items()}
-        return {"sampler": type(self.sampler).__name__} | described
+        return self.sampler_settings() | {name: describe(x) for name, x in values.items()}
 
     def metric_names(self) -> set[str]:
         """Finds the names of its metrics without a model, by scoring empty answers."""
@@ -119,15 +114,23 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
 
     def log(self, step: int, outcome: Outcome) -> None:
         """Writes the metrics and a few answers to TensorBoard."""
-        samples = sorted(outcome.rows, key=lambda row: row["correct"])[:_SAMPLES]
+        wrong = [i for i, row in enumerate(outcome.rows) if not row["correct"]]
+        right = [i for i, row in enumerate(outcome.rows) if row["correct"]]
+        picked = [*wrong[: _SAMPLES - 1 if right else _SAMPLES], *right][:_SAMPLES]
         self.writer.write_scalars(step, {f"metrics/{k}": v for k, v in outcome.metrics.items()})
-        shown = "\n".join(f"{row.get('prompt', '')}\n{self.scorer.show(row)}" for row in samples)
+        shown = "\n\n".join(self._labelled(outcome, index) for index in picked)
         self.writer.write_texts(step, {"samples": f"<pre>{html.escape(shown)}</pre>"})
-        if (picture := self.scorer.picture(samples)) is not None:
+        if (picture := self.scorer.picture([outcome.rows[i] for i in picked])) is not None:
             self.writer.write_images(step, {"grids": picture})
         self.writer.flush()
 
-
-def _brief(text: str) -> str:
-    """Shortens a long setting, such as a verifier with its layout, and adds a hash of the whole."""
-    return text if len(text) <= 60 else f"{text[:30]}… {short_hash(text)}"
+    def _labelled(self, outcome: Outcome, index: int) -> str:
+        row, (prompt, *references) = outcome.rows[index], outcome.examples[index]
+        lines = [
+            f"Row {index + 1}: {'right' if row['correct'] else 'wrong'}",
+            f"Prompt: {printable(prompt)}",
+            *(f"Reference: {printable(each)}" for each in references),
+        ]
+        prediction = self.scorer.show(row).rstrip("\n")
+        gap = "\n" if "\n" in prediction else " "  # A grid needs lines of its own.
+        return "\n".join([*lines, f"Prediction:{gap}{prediction}"])

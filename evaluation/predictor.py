@@ -17,6 +17,7 @@ from ..common.limits import MAX_ANSWER_TOKENS
 from ..common.phases import Phase, say
 from ..common.ranges import Count, Integer, Rate, Share, check_value
 from ..common.shapes import Int
+from ..common.trees import describe
 from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.tokenized import TokenizedDataset
 from ..data.thoughts import Reply
@@ -105,6 +106,12 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         if backbone.layout or getattr(backbone, "positions", None):
             return (self.ds.num_canvases or 1) * self.ds.canvas_size
         return MAX_ANSWER_TOKENS
+
+    def sampler_settings(self) -> dict[str, str]:
+        """Returns the sampler's class and its fields, as text."""
+        fields = getattr(self.sampler, "__dict__", {}).items()
+        described = {name: describe(value) for name, value in fields if name[0] != "_"}
+        return {"sampler": type(self.sampler).__name__} | described
 
     def decoder(self) -> Decoder:
         for field, allowed in _RANGES.items():

@@ -22,7 +22,7 @@ class Outcome:
     Attributes:
       sampler: the sampler's description.
       examples: each row's prompt and references, which a scorer need not put in the row.
-      trace: one row's answer, pass by pass.
+      traces: a right and a wrong answer, pass by pass.
       setup: the `data`, `budget` and `settings` for `details.json`.
       settings: how an evaluator that has no `sampler` got its figures, in words.
     """
@@ -32,7 +32,7 @@ class Outcome:
     sampler: str | None = None
     rows: list[Row] = dataclasses.field(default_factory=list)
     examples: list[results.Example] = dataclasses.field(default_factory=list)
-    trace: Json = dataclasses.field(default_factory=dict)
+    traces: list[Json] = dataclasses.field(default_factory=list)
     setup: Json = dataclasses.field(default_factory=dict)
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -47,13 +47,16 @@ def publish(outcomes: Sequence[Outcome], details: Json, folder: epath.Path, home
         "samplers": {outcome.name: outcome.sampler for outcome in sampled},
         "setups": {outcome.name: outcome.setup for outcome in sampled},
         "settings": {outcome.name: outcome.settings for outcome in outcomes if outcome.settings},
-        "trace": sampled[0].trace if sampled else {},
     }
     with contextlib.suppress(UserError):  # A repeat keeps its place among a step's results.
         if earlier := results.find(folder):
             details["first_time"] = earlier.details["first_time"]
     result = results.Result(folder, {x.name: x.metrics for x in outcomes}, details)
-    result.write({x.name: x.rows for x in sampled}, {x.name: x.examples for x in sampled})
+    result.write(
+        rows={x.name: x.rows for x in sampled},
+        examples={x.name: x.examples for x in sampled},
+        traces=sampled[0].traces if sampled else [],
+    )
     terminal.print_result(result)
     print(f"Metrics and predictions: {folder}")
     report.write([home], home.path / REPORT)

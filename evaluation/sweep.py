@@ -11,6 +11,7 @@ import numpy as np
 from ..common.errors import UserError
 from ..common.intervals import wilson
 from ..common.phases import Phase
+from ..common.trees import brief
 from ..data.tokenizing.admission import Admitted
 from ..model.backbone import Params
 from ..model.engine.driver import Clock, Driver
@@ -75,6 +76,7 @@ class Sweep:
                 del driver  # The next variant needs its memory.
         return {
             "evaluator": evaluator.name,
+            "sampling": _sampling(evaluator),
             "hardware": hardware(),
             "layout": evaluator.decoder().backbone.layout is not None,
             "answer_tokens_only": evaluator.answer_tokens_only,
@@ -131,19 +133,23 @@ class Sweep:
         }
 
 
+def _sampling(evaluator: Predictor) -> dict[str, str]:
+    """Flags may have changed these, so the evaluator's name does not say what was measured."""
+    options = {x: getattr(evaluator, x) for x in ("temperature", "top_p", "quantize", "dtype")}
+    options["max_tokens"] = evaluator.answer_limit
+    settings = {name: brief(text) for name, text in evaluator.sampler_settings().items()}
+    return settings | {name: str(x) for name, x in options.items() if x is not None}
+
+
 def summarise(points: list[Measured], sizes: dict[str, int], limits: Limits) -> dict[str, Any]:
     summary = {}
     for variant, size in sizes.items():
         levels = points_of(points, variant, "concurrency")
         at_rates = points_of(points, variant, "rate")
-        xs = list(levels)
-        speed, ttft, good = (
-            [levels[x][name]["median"] for x in xs] for name in (SPEED, "ttft_p99_ms", "goodput")
-        )
+        xs, speed = list(levels), throughput.medians(levels, SPEED)
         summary[variant] = {
             "saturation_concurrency": throughput.saturation_point(xs, speed),
-            "slo_concurrency": throughput.largest_within(xs, ttft, limits.ttft_ms),
-            "best_goodput_concurrency": throughput.best_level(xs, good),
+            **throughput.capacity(levels, limits.ttft_ms),
             "accuracy": levels[xs[0]]["accuracy"]["median"],
             "weights_bytes": size,
             "bytes_saved": sizes["default"] - size,
@@ -155,11 +161,16 @@ def summarise(points: list[Measured], sizes: dict[str, int], limits: Limits) -> 
 
 def _against_default(ours: dict[float, Measured], default: dict[float, Measured]) -> dict[str, Any]:
     lowest = [points[min(points)] for points in (ours, default)]
-    speed = [points[32][SPEED] for points in (ours, default) if 32 in points]
-    measured = speed and speed[1]["median"]
-    return {
-        "speedup_at_32": speed[0]["median"] / speed[1]["median"] if measured else None,
-        "speed_overlaps_at_32": throughput.ranges_overlap(*speed) if measured else None,
+    fastest = throughput.best_level(list(default), throughput.medians(default, SPEED))
+    changes: dict[str, Any] = {}
+    for name, level in (("32", 32), ("fastest", fastest)):
+        speed = [points[level][SPEED] for points in (ours, default) if level in points]
+        measured = speed and speed[1]["median"]
+        changes[f"speedup_at_{name}"] = speed[0]["median"] / measured if measured else None
+        changes[f"speed_overlaps_at_{name}"] = (
+            throughput.ranges_overlap(*speed) if measured else None
+        )
+    return changes | {
         "accuracy_change": lowest[0]["accuracy"]["median"] - lowest[1]["accuracy"]["median"],
         "accuracy_overlaps": throughput.accuracies_overlap(*lowest),
     }

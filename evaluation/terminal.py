@@ -16,10 +16,13 @@ _HEADINGS = {"final_number_match": "final-answer accuracy"}
 _OVER_SAMPLES = ("pass_at_1", "pass_at_k", "majority_accuracy")
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(
+    title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1
+) -> None:
+    """The first `labels` columns hold words, and the others figures."""
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="right" if index else "left", no_wrap=True)
+        table.add_column(column, justify="left" if index < labels else "right", no_wrap=True)
     for row in rows:
         table.add_row(*map(str, row))
     # So wide that no figure is ever cut. A table takes only what it needs.
@@ -100,10 +103,17 @@ def _marked(change: str, may_be_noise: bool) -> str:
     return f"~{change}" if may_be_noise else change
 
 
+def _speedup(summary: dict[str, Any], level: str) -> str:
+    ratio = summary[f"speedup_at_{level}"]
+    return _marked(f"{ratio:.2f}x", summary[f"speed_overlaps_at_{level}"]) if ratio else ""
+
+
 def print_sweep(sweep: dict[str, Any]) -> None:
     shown = ("output_tokens_per_second", "ttft_p50_ms", "ttft_p99_ms", "goodput")
+    sampling = ", ".join(f"{name}={value}" for name, value in sweep["sampling"].items())
     print_table(
-        f"{sweep['evaluator']} on {sweep['hardware']}: medians of the default variant",
+        f"{sweep['evaluator']} ({sampling}) at step {sweep['step']:,}, on {sweep['hardware']}: "
+        "medians of the default variant",
         ["load", "tokens/s", "TTFT p50 ms", "TTFT p99 ms", "goodput/s", "accuracy (95% interval)"],
         [
             [
@@ -125,6 +135,7 @@ def print_sweep(sweep: dict[str, Any]) -> None:
             "SLO",
             "best goodput",
             "speed at 32",
+            f"speed at {sweep['summary']['default']['fastest_concurrency']} (default's fastest)",
             "accuracy",
             "TTFT",
             "bytes saved",
@@ -132,10 +143,9 @@ def print_sweep(sweep: dict[str, Any]) -> None:
         [
             [
                 variant,
-                *(s[f"{name}_concurrency"] for name in ("saturation", "slo", "best_goodput")),
-                _marked(f"{s['speedup_at_32']:.2f}x", s["speed_overlaps_at_32"])
-                if s["speedup_at_32"]
-                else "",
+                s["plateau_concurrency"] or "not reached",
+                *(s[f"{name}_concurrency"] or "none" for name in ("slo", "best_goodput")),
+                *(_speedup(s, level) for level in ("32", "fastest")),
                 _marked(f"{s['accuracy_change']:+.1%}", s["accuracy_overlaps"]),
                 _marked(f"{s['ttft_change_pct']:+.0f}%", s["overlapping_rates"] > 0),
                 f"{s['bytes_saved']:,}",

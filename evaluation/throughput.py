@@ -84,6 +84,32 @@ def saturation_point(xs: Sequence[float], ys: Sequence[float], min_gain: float =
     return xs[-1]
 
 
+def plateau(xs: Sequence[float], ys: Sequence[float], min_gain: float = 0.05) -> float | None:
+    """Returns the first `x` that no later one beats by `min_gain`, or None if `y` still rises.
+
+    Unlike `saturation_point`, it is not misled by one flat step on the way up.
+    """
+    for index, level in enumerate(xs[:-1]):
+        if _ratio(max(ys[index + 1 :]), ys[index]) < 1 + min_gain:
+            return level
+    return None
+
+
+def medians(levels: Mapping[float, Measured], figure: str) -> list[float]:
+    return [point[figure]["median"] for point in levels.values()]
+
+
+def capacity(levels: Mapping[float, Measured], ttft_limit: float) -> dict[str, float | None]:
+    """Returns the concurrencies of note among one variant's. None means that no level is such."""
+    xs, speed, good = list(levels), medians(levels, SPEED), medians(levels, "goodput")
+    return {
+        "plateau_concurrency": plateau(xs, speed),
+        "fastest_concurrency": best_level(xs, speed),
+        "slo_concurrency": largest_within(xs, medians(levels, "ttft_p99_ms"), ttft_limit),
+        "best_goodput_concurrency": best_level(xs, good) if any(good) else None,
+    }
+
+
 def largest_within(xs: Sequence[float], ys: Sequence[float], limit: float) -> float | None:
     return max((x for x, y in zip(xs, ys, strict=True) if y <= limit), default=None)
 

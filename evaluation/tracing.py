@@ -1,6 +1,7 @@
 """Formats the denoising passes of one answer, as plain data or as lines for a terminal."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,6 @@ from .scorers.scores import printable
 
 LEGEND = "· masked, [revealed], {changed}, ○ masked again"
 _MARKS = {"masked": "·", "remasked": "○", "revealed": "[{}]", "changed": "{{{}}}"}
-_SHOWN = 12
 
 type Step = dict[str, Any]
 
@@ -21,6 +21,7 @@ type Step = dict[str, Any]
 def as_data(passes: Iterable[Pass], ds: TokenizedDataset) -> list[Step]:
     tokenizer, replies = ds.loaded_tokenizer, ds.admission.replies
 
+    @functools.cache
     def spell(token: int) -> str:
         """Names any token, even a control token or an id beyond the tokenizer's vocabulary."""
         pieces = tokenizer.pieces
@@ -42,9 +43,32 @@ def as_data(passes: Iterable[Pass], ds: TokenizedDataset) -> list[Step]:
     ]
 
 
-def some_of(steps: Sequence[Step]) -> list[Step]:
-    """Returns up to `_SHOWN` steps, evenly spaced from the first to the last."""
-    return [steps[i] for i in np.unique(np.linspace(0, len(steps) - 1, _SHOWN).round().astype(int))]
+def instructive(rows: Sequence[dict[str, Any]]) -> list[int]:
+    """Picks a right answer that took more passes than most, and a typical wrong one."""
+    by_effort = sorted(range(len(rows)), key=lambda index: rows[index]["steps"])
+    right = [index for index in by_effort if rows[index]["correct"]]
+    wrong = [index for index in by_effort if not rows[index]["correct"]]
+    return right[len(right) * 9 // 10 :][:1] + wrong[len(wrong) // 2 :][:1]
+
+
+def stored(steps: Sequence[Step]) -> dict[str, Any]:
+    """Returns a trace in a form whose size grows only with what the passes change.
+
+    A pass has the `size` of the answer so far, with its earlier canvases. Its `changes` list each
+    position that differs from the pass before, as `[place, token, state, confidence]`.
+    """
+    passes, canvas = [], 0
+    committed: list[tuple] = []
+    before: list[tuple] = []
+    for step in steps:
+        if step["canvas"] != canvas:
+            committed, canvas = [(token, "kept", None) for token, _, _ in before], step["canvas"]
+        sure = (None if p is None else round(p, 2) for p in step["confidence"])
+        after = [*committed, *zip(step["tokens"], step["states"], sure, strict=True)]
+        changes = [[i, *x] for i, x in enumerate(after) if i >= len(before) or x != before[i]]
+        passes.append({"step": step["step"], "size": len(after), "changes": changes})
+        before = after
+    return {"course": list(map(summary, steps)), "passes": passes}
 
 
 def summary(step: Step) -> dict[str, Any]:

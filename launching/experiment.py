@@ -15,6 +15,8 @@ from xmanager import xm, xm_local
 from xmanager.xm_local import executables, execution
 
 from ..common.errors import UserError
+from ..evaluation import report
+from ..workdir.folder import Workdir
 from . import clouds, gke, image, machines, vertex
 from .points import Point
 
@@ -74,7 +76,7 @@ class Launch:
         return None
 
     def start(self) -> None:
-        """Runs local points to completion, one at a time. Cloud jobs are only submitted."""
+        """Runs local points one at a time, and prints their table. Cloud jobs are submitted."""
         if fault := self.fault():
             raise UserError(fault)
         if not flags.FLAGS.is_parsed():
@@ -90,7 +92,12 @@ class Launch:
         finally:
             signal.signal(signal.SIGTERM, previous)
         atexit.unregister(stop_jobs)
-        print(f"Compare: diffcanvas report {shlex.join(point.workdir for point in self.points)}")
+        self._sum_up([point.workdir for point in self.points])
+
+    def _sum_up(self, workdirs: list[str]) -> None:
+        print(f"Compare: diffcanvas report {shlex.join(workdirs)}")
+        if self.executor == "local" and any(Workdir(each).results() for each in workdirs):
+            report.print_table(workdirs)
 
     async def _run(self) -> None:
         failed = []
@@ -111,6 +118,8 @@ class Launch:
                 except xm.ExperimentUnitFailedError:
                     failed.append(point.workdir)
             if failed:  # Inside the block, since on a normal exit XManager would raise again.
+                if good := [x.workdir for x in self.points if x.workdir not in failed]:
+                    self._sum_up(good)
                 raise UserError(f"A job failed in {', '.join(failed)}; its message is above.")
 
     def _args(self, point: Point, job: str) -> list[str]:

@@ -14,7 +14,7 @@ from helpers import examples, puzzles
 from diffcanvas.common.intervals import wilson
 from diffcanvas.common.storage.files import write_lines
 from diffcanvas.common.trees import short_hash
-from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput
+from diffcanvas.evaluation import SudokuScorer, TextScorer, report, throughput, tracing
 from diffcanvas.evaluation.provenance import Provenance
 from diffcanvas.evaluation.sweep import Sweep, summarise
 from diffcanvas.model.engine.requests import Completion
@@ -34,6 +34,16 @@ def sudokus(clue_counts):
     return [(" ".join(grid), " ".join(SOLVED)) for grid in grids]
 
 
+def revealing(tokens):
+    """A trace that reveals one token in each pass."""
+    return [
+        {"step": n + 1, "canvas": 0, "tokens": tokens, "doubt": None}
+        | {"states": ["kept"] * n + ["revealed"] + ["masked"] * (len(tokens) - n - 1)}
+        | {"confidence": [0.5] * len(tokens)}
+        for n in range(len(tokens))
+    ]
+
+
 def save(
     folder,
     pairs,
@@ -43,21 +53,25 @@ def save(
     step=100,
     source="/data/k.csv",
     first_release=False,
+    seconds=1.0,
+    settings=(),
     **details,
 ):
     """`answers` has each evaluator's texts, or which rows it gets right. `NAME8` has 8 passes."""
-    sudoku = pairs[0][1] == " ".join(SOLVED)
+    sudoku = bool(re.fullmatch(r"(\d ){15,}\d", pairs[0][1]))
     scorer = scorer or (SudokuScorer() if sudoku else TextScorer())
     data = Provenance(source=source, count=len(pairs), fingerprint=short_hash(pairs))
     metrics, rows, samplers, setups = {}, {}, {}, {}
     for name, texts in answers.items():
-        wrong = SOLVED[::-1] if sudoku else "something else"
+        wrong = pairs[0][1].replace(" ", "")[::-1] if sudoku else "something else"
         if not isinstance(texts, list):
             texts = [answer if i in texts else wrong for i, (_, answer, *_) in enumerate(pairs)]
         budget = int(re.sub(r"\D", "", name) or 64)
         scores = scorer.score(examples(*list(zip(*pairs, strict=False))[:2]), texts)
         done = [
-            Completion(i, 0, [0] * 7, 1, 1 + i % budget, 0.001 * budget, 0.003 * budget * (i + 1))
+            Completion(
+                i, 0, [0] * 7, 1, 1 + i % budget, 0.001 * budget, 0.003 * budget * (i + 1) * seconds
+            )
             for i in range(len(pairs))
         ]
         flags = {"compile_seconds": 1.5, "layout": int(sudoku), "answer_tokens_only": int(sudoku)}
@@ -68,16 +82,11 @@ def save(
         setups[name] = {
             "data": dataclasses.asdict(data),
             "budget": budget,
-            "settings": {"sampler": kind, "steps": str(budget)},
+            "settings": {"sampler": kind, "steps": str(budget)} | dict(settings),
         }
-    tokens = SOLVED if sudoku else ["<b>", " a", "\n"]
-    passes = [
-        {"step": n, "text": "", "tokens": list(tokens), "states": [state] * len(tokens)}
-        | {"confidence": [0.5] * len(tokens)}
-        for n, state in ((1, "masked"), (2, "revealed"))
-    ]
-    course = [{"step": n, "masked": 2 - n, "revealed": n, "changed": 0} for n in (1, 2)]
-    course = [each | {"confidence": 0.5, "doubt": None} for each in course]
+    tokens = pairs[0][1].split() if sudoku else ["<b>", " a", "\n"]
+    traced = tracing.instructive(next(iter(rows.values()), []))
+    traces = [{"row": row} | tracing.stored(revealing(tokens)) for row in traced]
     place = epath.Path(folder) / f"eval/step_{step}/{uuid.uuid4().hex[:8]}"
     details = {
         "step": step,
@@ -90,12 +99,12 @@ def save(
         "parameters": 82_052,
         "samplers": samplers,
         "setups": setups,
-        "trace": {"row": 0, "steps": passes, "course": course},
     } | details
-    Result(place, metrics, details).write(rows, dict.fromkeys(rows, pairs))
+    Result(place, metrics, details).write(rows, dict.fromkeys(rows, pairs), traces)
     if first_release:
         newer = ("setups", "ema", "first_time", "run")
         old = {name: x for name, x in details.items() if name not in newer} | {"format_version": 1}
+        old["trace"] = {"row": 0, "steps": [{"step": 3, "text": "a guess"}]}
         (place / "details.json").write_text(json.dumps(old))
         for path in (*place.glob("examples.*"), *place.glob("predictions.*.jsonl")):
             path.unlink()
@@ -161,6 +170,7 @@ def save_sweep(folder):
         "ema": False,
         "data": None,
         "evaluator": "margin",
+        "sampling": {"sampler": "Margin", "steps": "2"},
         "hardware": GPU,
         "step": 100,
         "settings": dataclasses.asdict(Sweep(requests=8, limits=limits)) | {"slots_at_rates": 32},
@@ -223,6 +233,10 @@ class Page:
 
     @property
     def wrong(self):
+        return {name: own for name, own in self.answers.items() if " wrong of " in name}
+
+    @property
+    def answers(self):
         """By each listing's heading, its answers' fields by their row."""
         return {
             words(listing[0]): {
@@ -357,10 +371,12 @@ def check_sweep(page, folder):
         name, *cells, weights = row.values()
         assert name == variant
         assert_shows(weights, *filter(None, (summary["weights_bytes"], summary["bytes_saved"])))
-        kinds = {"saturation": SPEED, "slo": "ttft_p99_ms", "best_goodput": "goodput"}
+        kinds = {"plateau": SPEED, "slo": "ttft_p99_ms", "best_goodput": "goodput"}
         for cell, (kind, figure) in zip(cells, kinds.items(), strict=True):
-            x = summary[f"{kind}_concurrency"]
-            assert_shows(cell, *([x, at(variant, concurrency=x)[figure]["median"]] if x else []))
+            if x := summary[f"{kind}_concurrency"]:
+                assert_shows(cell, x, at(variant, concurrency=x)[figure]["median"])
+            else:
+                assert cell.startswith("Not reached" if kind == "plateau" else "none")
 
         points = [p for p in sweep["points"] if p["variant"] == variant]
         for row, point in zip(section.table(f"Every level: {variant}"), points, strict=True):
@@ -392,8 +408,12 @@ def check_sweep(page, folder):
 
     levels = [p["concurrency"] for p in sweep["points"] if "concurrency" in p]
     for row in section.table("Changes from the default"):
-        variant, speed, served, ttft, accuracy = row.values()
+        variant, *at_fastest, speed, served, ttft, accuracy = row.values()
         summary = summaries[variant]
+        for cell, whose in zip(at_fastest, ("default", variant), strict=True):
+            level = summaries[whose]["fastest_concurrency"]
+            old, new = (at(x, concurrency=level)[SPEED]["median"] for x in ("default", variant))
+            assert_shows(cell, new / old - 1, old, new, level)
         both = [at(x, concurrency=max(levels))[SPEED]["median"] for x in ("default", variant)]
         assert_shows(speed, (summary["speedup_at_32"] or both[1] / both[0]) - 1, *both)
         assert_shows(served.split()[0], summary["throughput_change_pct"] / 100)

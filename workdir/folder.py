@@ -16,6 +16,7 @@ from ..common.storage import lock
 from ..common.storage.files import (
     absolute,
     folder_if_used,
+    matching,
     move,
     reach,
     write_atomically,
@@ -30,9 +31,9 @@ from .record import Record
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
 
-REPORT = "report.html"
+REPORT, SWEEP = "report.html", "sweep.json"
 SIDE_EVENTS = "events"  # TensorBoard's, for other examples or settings than an evaluator's first.
-_SWEEP, _SERIES, _PROMPTS = "sweep.json", "series.json", "trained_prompts.bin"
+_SERIES, _PROMPTS = "series.json", "trained_prompts.bin"
 _EVENTS = "events.out.tfevents.*"
 _TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
 
@@ -131,7 +132,8 @@ class Workdir:
 
     def results(self) -> list[results.Result]:
         """Returns the evaluations, in order of step and then of age."""
-        found = [*self.path.glob(results.METRICS), *self.path.glob(f"eval/*/*/{results.METRICS}")]
+        found = matching(self.path, results.METRICS)
+        found += matching(self.path, f"eval/*/*/{results.METRICS}")
         config = self.record.config if self.record else {}
         read = (results.read(path.parent, config) for path in found)
         return sorted(read, key=lambda result: (result.step, result.details["first_time"]))
@@ -151,14 +153,16 @@ class Workdir:
         """Returns the latest load sweep."""
 
         def parse(version: int, fields: Json) -> Json:
-            return migrations.sweep_from_1(fields) if version < 2 else fields
+            if version < 2:
+                fields = migrations.sweep_from_1(fields)
+            return migrations.sweep_from_2(fields) if version < 3 else fields
 
-        path = self.path / _SWEEP
+        path = self.path / SWEEP
         return read_versioned(path, results.FORMAT_VERSION, parse) if path.exists() else None
 
     def write_sweep(self, sweep: Json) -> epath.Path:
         """Returns the file. The sweep that it held before is kept in `sweeps/`."""
-        if (path := self.path / _SWEEP).exists():
+        if (path := self.path / SWEEP).exists():
             earlier = path.read_text()
             write_atomically(self.path / "sweeps" / f"{short_hash(earlier)}.json", earlier)
         fields = {"format_version": results.FORMAT_VERSION} | sweep
@@ -181,7 +185,7 @@ class Workdir:
                 held = read_plain(path)
                 if held["key"] == key and (redo or held["step"] <= step):
                     break
-            elif not any(path.parent.glob(_EVENTS)):
+            elif not matching(path.parent, _EVENTS):
                 break
         self._check_lock()
         write_atomically(path, json.dumps({"key": key, "step": step}))
@@ -201,7 +205,7 @@ class Workdir:
             rows = self.held_out()
             if any(row["step"] > step for row in rows):
                 self.write_log(logs.HELD_OUT, (x for x in rows if x["step"] <= step))
-            steps = {x: x.name.removeprefix("step_") for x in self.path.glob("eval/step_*")}
+            steps = {x: x.name.removeprefix("step_") for x in matching(self.path, "eval/step_*")}
             paths = [path for path, at in steps.items() if at.isdigit() and int(at) > step]
         now = f"{time.strftime('%Y%m%d-%H%M%S')}-{short_hash(time.time())}"
         aside = self.path / "abandoned" / now
@@ -212,13 +216,13 @@ class Workdir:
     def _leftovers(self) -> Iterator[epath.Path]:
         """Yields what jobs have written here, and any other file that a job would overwrite."""
         names = [logs.CURVES, logs.HELD_OUT, "checkpoints/saved_steps.json", *_TOKENIZER]
-        names += [_SWEEP, REPORT, _PROMPTS]
+        names += [SWEEP, REPORT, _PROMPTS]
         if had_job := (self.path / record.NAME).exists():
             names += ["sweeps", SIDE_EVENTS, record.NAME]
         # A job writes events only beside a record. An evaluation marks its own with a series.
-        for folder in {path.parent for path in self.path.glob(f"*/{_EVENTS}")}:
-            series = list(folder.glob(_SERIES))
+        for folder in {path.parent for path in matching(self.path, f"*/{_EVENTS}")}:
+            series = matching(folder, _SERIES)
             if had_job or series:
-                yield from (*folder.glob(_EVENTS), *series)
-        yield from self.path.glob("eval/step_*")
+                yield from (*matching(folder, _EVENTS), *series)
+        yield from matching(self.path, "eval/step_*")
         yield from (self.path / name for name in names if (self.path / name).exists())

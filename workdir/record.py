@@ -67,7 +67,8 @@ class Record(Settings):
 
     def for_report(self) -> Json:
         """Returns the fields that a report shows. A result outside its workdir has a copy."""
-        return {name: getattr(self, name) for name in ("config", "links", "versions", "too_long")}
+        names = ("config", "links", "versions", "too_long", "fingerprints", "warm_start", "changes")
+        return {name: getattr(self, name) for name in names}
 
 
 def base_source(config: Json) -> str | None:

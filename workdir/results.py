@@ -2,20 +2,20 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
-from ..common.storage.files import write_atomically, write_lines
+from ..common.storage.files import matching, write_atomically, write_lines
 from ..common.storage.versions import read_plain, read_versioned
 from ..common.trees import Json
 from . import migrations
 from .logs import Row, read_rows
 
-FORMAT_VERSION = 2  # Of `details.json`, since every key of `metrics.json` is an evaluator.
+FORMAT_VERSION = 3  # Of `details.json`, since every key of `metrics.json` is an evaluator.
 METRICS = "metrics.json"
 HARNESS, HARNESS_RESULTS = "lm-eval", "results.json"  # Its `dataset`, and its own file.
-_PREDICTIONS, _DETAILS = "predictions.jsonl", "details.json"
+_PREDICTIONS, _DETAILS, _TRACES = "predictions.jsonl", "details.json", "traces.json"
 
 type Example = tuple[str, ...]  # A prompt, and then its references.
 
@@ -58,16 +58,27 @@ class Result:
             return recovered
         return [(x["prompt"], *x["references"]) for x in read_rows(self._examples(evaluator))]
 
+    def traces(self) -> list[Json]:
+        """Returns some of the first evaluator's answers pass by pass, as `tracing.stored` does."""
+        if "traces" in self.details:  # From a migration.
+            return self.details["traces"]
+        return read_plain(path)["traces"] if (path := self.folder / _TRACES).exists() else []
+
     def files(self) -> list[epath.Path]:
-        names: tuple[str, ...] = (_DETAILS, METRICS, "predictions*.jsonl", "examples.*.jsonl")
+        names = [_DETAILS, METRICS, _TRACES, "predictions*.jsonl", "examples.*.jsonl"]
         if self.details["dataset"] == HARNESS:
             names += (HARNESS_RESULTS, "samples_*.jsonl")
-        return [path for name in names for path in self.folder.glob(name)]
+        return [path for name in names for path in matching(self.folder, name)]
 
     def write(
-        self, rows: Mapping[str, Iterable[Row]], examples: Mapping[str, Iterable[Example]]
+        self,
+        rows: Mapping[str, Iterable[Row]],
+        examples: Mapping[str, Iterable[Example]],
+        traces: Sequence[Json],
     ) -> None:
-        """Both arguments are by evaluator. `metrics.json` comes last, and marks a whole result."""
+        """The mappings are by evaluator. `metrics.json` comes last, and marks a whole result."""
+        if traces:
+            write_atomically(self.folder / _TRACES, json.dumps({"traces": traces}))
         for name in self.sampled or [None]:
             write_lines(self.predictions(name), rows[name] if name else [])
         for path, own in {self._examples(name): own for name, own in examples.items()}.items():
@@ -90,11 +101,11 @@ def read(folder: epath.Path, config: Json) -> Result:
     """`config` is the run's. A result of version 1 may need it to name its data."""
 
     def parse(version: int, details: Json) -> Json:
-        if version >= 2:
-            return details
-        return migrations.details_from_1(
-            details, config, str(folder), lambda: read_rows(folder / _PREDICTIONS)
-        )
+        if version < 2:
+            details = migrations.details_from_1(
+                details, config, str(folder), lambda: read_rows(folder / _PREDICTIONS)
+            )
+        return migrations.details_from_2(details) if version < 3 else details
 
     details = read_versioned(folder / _DETAILS, FORMAT_VERSION, parse)
     return Result(folder, read_plain(folder / METRICS), details)

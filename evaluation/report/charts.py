@@ -7,12 +7,15 @@ import collections
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .tables import Cell, Table, number, percent
+from .axes import Axis
+from .tables import Cell, Table
 
-NEUTRAL = ("#1f2430", "#98a0ae", "#b08d57")  # For lines that are no run's, so no run has them.
+# For lines that are no run's, so no run has them. They show on a light page and on a dark one.
+NEUTRAL = ("#6b7280", "#7fa8a0", "#b08d57")
 _SHAPES = (  # SVG paths around the origin, for both Vega and the legend.
     "M-1,0A1,1,0,1,0,1,0A1,1,0,1,0,-1,0Z",
     "M-.9,-.9H.9V.9H-.9Z",
@@ -23,24 +26,20 @@ _SHAPES = (  # SVG paths around the origin, for both Vega and the legend.
     "M1.3,0L-.9,1.2V-1.2Z",
 )
 _DASHES = ((1, 0), (6, 3), (2, 2), (9, 3, 2, 3))
-_MOST_MARKED = 24  # Points. A longer line has no symbol or tick for each.
-_GREY = "#5b6372"
+_MOST_MARKED = 24  # Points. A longer line has no symbol for each, and its table has only so many.
 _STYLE = {
     "autosize": {"type": "fit", "contains": "padding"},
     "padding": {"left": 5, "top": 5, "bottom": 5, "right": 14},  # For the last tick's label.
     "config": {
         "font": "system-ui, sans-serif",
+        "background": None,
         "view": {"stroke": None},
+        # The page's styles give the colours, which differ in dark mode.
         "axis": {
             "labelFontSize": 12,
-            "labelColor": _GREY,
-            "labelSeparation": 6,
+            "labelSeparation": 4,
             "titleFontSize": 12,
             "titleFontWeight": "normal",
-            "titleColor": _GREY,
-            "gridColor": "#eef0f3",
-            "domainColor": "#c5cad3",
-            "tickColor": "#c5cad3",
         },
     },
 }
@@ -61,6 +60,7 @@ class Series:
     Attributes:
       shown: at first. The reader can tick each one in the legend.
       style: picks its symbol and dashes. By default, lines of one colour take turns.
+      band: its points' ranges are one shaded area, in place of a bar each.
     """
 
     label: str
@@ -68,6 +68,7 @@ class Series:
     points: Sequence[Point]
     shown: bool = True
     style: int | None = None
+    band: bool = False
 
     @property
     def shape(self) -> str:
@@ -81,26 +82,12 @@ class Series:
     def marked(self) -> bool:
         return len(self.points) <= _MOST_MARKED
 
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """One of a chart's two.
-
-    Attributes:
-      measured: its ticks stand at the values that the points have.
-      zero: a linear y axis starts there.
-      categories: the x values in their order, if they are text. ", " breaks a tick's line.
-    """
-
-    title: str
-    log: bool = False
-    percent: bool = False
-    measured: bool = False
-    zero: bool = True
-    categories: Sequence[str] = ()
-
-    def write(self, value: Any) -> str:
-        return value if self.categories else percent(value) if self.percent else number(value)
+    @property
+    def listed(self) -> list[Point]:
+        """The points for a table. Of a long line, they are evenly spaced from first to last."""
+        last, steps = len(self.points) - 1, _MOST_MARKED - 1
+        places = dict.fromkeys(round(last * index / steps) for index in range(steps + 1))
+        return [self.points[place] for place in places]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,17 +117,24 @@ class Chart:
                 self.y.title: figure(point),
             }
             for line in self.series
-            for point in line.points
+            for point in line.listed
         ]
-        return Table("Figures", rows, folded=True)
+        is_whole = all(line.marked for line in self.series)
+        caption = "" if is_whole else f"Of a long line, {_MOST_MARKED} evenly spaced points."
+        return Table("Figures", rows, caption=caption, folded=True)
+
+    @property
+    def headings(self) -> list[str]:
+        """The texts whose terms the page explains."""
+        return [self.title, self.x.title, self.y.title, self.caption]
 
     @property
     def spec(self) -> dict[str, Any]:
         """Users' text is only ever in its data and titles, never in an expression."""
         points = [point for line in self.series for point in line.points]
-        ys = [y for p in points for y in (p.y, p.low) if y is not None]
-        y = _position("y", self.y, [*ys, *(self.limit or ())[:1]])
-        place = {"x": _position("x", self.x, [p.x for p in points]), "y": y}
+        ys = [y for p in points for y in (p.y, p.low, p.high) if y is not None]
+        y = self.y.encoding("y", [*ys, *(self.limit or ())[:1]])
+        place = {"x": self.x.encoding("x", [p.x for p in points]), "y": y}
         place["color"] = self._by("colour")
         if self.x.categories:
             place["xOffset"] = {"field": "series", "type": "nominal"}
@@ -158,26 +152,33 @@ class Chart:
             "mark": {"type": "line", "strokeWidth": 1.75},
             "encoding": place | {"strokeDash": self._by("dash")},
         }
+        ranges = place | {"y": y | {"field": "low"}, "y2": {"field": "high"}}
         bars = {
+            "transform": [{"filter": "!datum.band"}],
             "mark": {"type": "rule", "opacity": 0.55, "strokeWidth": 1.5},
-            "encoding": place | {"y": y | {"field": "low"}, "y2": {"field": "high"}},
+            "encoding": ranges,
+        }
+        bands = {
+            "transform": [{"filter": "datum.band"}],
+            "mark": {"type": "area", "opacity": 0.18},
+            "encoding": ranges,
         }
         symbols = {
             "params": [{"name": "hover", "select": hover}],
             "mark": {"type": "point", "filled": True, "opacity": 1} | rim,
             "encoding": place | dots | {"tooltip": self._tooltip(points)},
         }
-        has_bars = any(p.low is not None for p in points)
-        data = [bars, lines, symbols] if has_bars else [lines, symbols]
+        kinds = {x.band for x in self.series if any(p.low is not None for p in x.points)}
+        data = [*(bands if band else bars for band in sorted(kinds)), lines, symbols]
         layers: list[Any] = [{"transform": [{"flatten": Point._fields}], "layer": data}]
         if self.limit:
-            rule = {"type": "rule", "color": _GREY, "strokeDash": [3, 3]}
+            rule = {"type": "rule", "color": NEUTRAL[0], "strokeDash": [3, 3]}
             level = {"values": [{"y": self.limit[0]}]}
             layers.insert(0, {"data": level, "mark": rule, "encoding": {"y": y}})
 
         # A row for each series, which `flatten` spreads out, is far smaller than one a point.
         values = [
-            {"series": i, "label": line.label, "marked": line.marked}
+            {"series": i, "label": line.label, "marked": line.marked, "band": line.band}
             | dict(zip(Point._fields, map(_column, zip(*line.points, strict=True)), strict=True))
             for i, line in enumerate(self.series)
         ]
@@ -204,17 +205,40 @@ class Chart:
         return lines
 
 
-def chart(title: str, x: Axis, y: Axis, series: Iterable[Series], **options: Any) -> list[Chart]:
+def over_seeds(x: Any, values: Sequence[float], note: str = "") -> Point:
+    """Returns the seeds' mean, with their range."""
+    count = f"{len(values)} {'seeds' if len(values) > 1 else 'seed'}"
+    note = f"{note}, {count}" if note else count
+    return Point(x, statistics.mean(values), min(values), max(values), note)
+
+
+def chart(
+    title: str, x: Axis, y: Axis, series: Iterable[Series], caption: str = "", **options: Any
+) -> list[Chart]:
     """One chart, or none if there is nothing to draw."""
-    styled, used = [], collections.Counter[str]()
+    styled, used, gaps = [], collections.Counter[str](), []
     for line in series:
-        if points := [point for point in line.points if math.isfinite(point.y)]:
+        points = list(filter(None, map(_drawable, line.points)))
+        if missing := len(line.points) - len(points):
+            gaps.append(f"{missing:,} of {line.label}")
+        if points:
             style = used[line.colour] if line.style is None else line.style
             used[line.colour] += 1
             styled.append(dataclasses.replace(line, points=points, style=style))
+    if gaps:
+        caption = f"{caption} Points that are not finite are left out: {'; '.join(gaps)}.".strip()
     if not any(line.shown for line in styled):
         styled = [dataclasses.replace(line, shown=True) for line in styled]
-    return [Chart(title, x, y, styled, **options)] if styled else []
+    return [Chart(title, x, y, styled, caption, **options)] if styled else []
+
+
+def _drawable(point: Point) -> Point | None:
+    def is_finite(*values: Any) -> bool:
+        return all(math.isfinite(value) for value in values if isinstance(value, float))
+
+    if not is_finite(point.x, point.y):
+        return None
+    return point if is_finite(point.low, point.high) else point._replace(low=None, high=None)
 
 
 @functools.cache
@@ -230,24 +254,3 @@ def _column(values: Sequence[Any]) -> list[Any]:
     if all(value in (None, "") for value in values):
         return []
     return [float(f"{x:.7g}") if isinstance(x, float) else x for x in values]
-
-
-def _position(field: str, axis: Axis, values: Sequence[Any]) -> dict[str, Any]:
-    channel = {"field": field, "title": axis.title}
-    if axis.categories:
-        labels = {"labelAngle": 0, "labelOverlap": False, "labelExpr": "split(datum.label, ', ')"}
-        bands = {"domain": list(axis.categories), "paddingInner": 0.6, "paddingOuter": 0.3}
-        return channel | {"type": "ordinal", "scale": bands, "axis": labels}
-    ticks: dict[str, Any] = {"labelOverlap": "greedy"}
-    if axis.measured and len(levels := sorted(set(values))) <= _MOST_MARKED:
-        ticks |= {"values": levels, "format": ",.9~r"}  # With no precision, 102 would read 100.
-    else:
-        ticks |= {"tickCount": 5, "format": "~%" if axis.percent else ",~r"}
-    scale: dict[str, Any]
-    if axis.log and min(values) > 0:
-        scale = {"type": "log", "padding": 12, "nice": False}
-    elif field == "x":
-        scale = {"zero": False, "padding": 12 * axis.measured, "nice": not axis.measured}
-    else:
-        scale = {"zero": axis.zero}
-    return channel | {"type": "quantitative", "scale": scale, "axis": ticks}

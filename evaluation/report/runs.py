@@ -1,64 +1,107 @@
-"""The folders of a report, as runs and their evaluations."""
+"""What a report knows of one run: its settings, its logs and its evaluations."""
 
 import collections
 import dataclasses
 import functools
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
-from ...common.errors import UserError
-from ...common.storage.files import absolute, reach
-from ...common.trees import Json
+from ...common.trees import Json, by_name, is_under
 from ...workdir import results
-from ...workdir.folder import Workdir
 from ..provenance import Provenance
 
-_COLOURS = ("#2563eb", "#e8710a", "#0f9d58", "#a142f4", "#d93025", "#0891b2", "#e052a0", "#8a9a00")
+UNSET = "not set"
 _GRID = re.compile(r"[0-9]{16}|[0-9]{81}")
-_NO_RECORD: Json = {"config": {}, "links": {}, "versions": {}, "too_long": {}}
+_WEIGHTIEST = ("aux", "schedules", "seed", "num_train_steps", "warm_start", "model", "optimizer")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Run:
-    """A workdir, or an `--out` folder."""
+    """A workdir, or an `--out` folder.
+
+    Attributes:
+      choice: what followed the `@` in its name: a step, "best", or nothing.
+      colour: the same for all of the runs that differ only in their seed.
+    """
 
     name: str
-    colour: str
     folder: epath.Path
+    is_workdir: bool
+    choice: str
     record: dict[str, Any]
     curves: list[dict[str, float]]
     held_out: list[dict[str, float]]
     results: list[results.Result]
     sweep: dict[str, Any] | None
+    colour: str = ""
+
+    @property
+    def seed(self) -> int | None:
+        return self.record["config"].get("seed")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.curves or self.results or self.sweep)
+
+    @property
+    def searched(self) -> str | None:
+        """The evaluator whose threshold the run chose for itself."""
+        search = self.record["config"].get("threshold_search")
+        return search.get("evaluator", "diffusion") if search else None
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        """Its config and its libraries' versions, by dotted names."""
+        return by_name(self.record["config"] | {"versions": self.record["versions"]})
+
+    @functools.cached_property
+    def copies(self) -> list[str]:
+        """The fields that only follow another, or that hold an object for the second time."""
+        seen = set()
+
+        def visit(node: dict[str, Any], path: str) -> Iterator[str]:
+            for key, child in node.items():
+                if not isinstance(child, dict):
+                    continue
+                if (identity := child.get("__id__", path + key)) in seen:
+                    yield path + key
+                else:
+                    seen.add(identity)
+                    yield from visit(child, f"{path}{key}.")
+
+        followers = (name for names in self.record["links"].values() for name in names)
+        return [*followers, *visit(self.record["config"], "")]
 
     @functools.cached_property
     def evaluations(self) -> list["Evaluation"]:
-        """The config's evaluators come first, in its order, and then the others, latest first."""
+        """Of those that sample. The config's come in its order, and then others, latest first."""
         places = {name: i for i, name in enumerate(self.record["config"].get("evals") or ())}
         found = [Evaluation(self, each, name) for each in self.results for name in each.sampled]
         last = {each.name: each.step for each in found}
         return sorted(found, key=lambda e: (places.get(e.name, len(places)), -last[e.name]))
 
     @functools.cached_property
-    def styles(self) -> dict[tuple[bool, str], int]:
-        """A number for each evaluator's symbol and dashes, which it keeps in every chart."""
-        keys = ((each.ema, each.label) for each in sorted(self.evaluations, key=lambda e: e.ema))
-        return {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    def other_evaluations(self) -> list["Evaluation"]:
+        """Of the evaluators that have no predictions, such as a likelihood or a task of lm-eval."""
+        return [
+            Evaluation(self, result, name)
+            for result in self.results
+            for name, metrics in result.metrics.items()
+            if metrics and name not in result.sampled
+        ]
 
     @functools.cached_property
     def varied(self) -> set[tuple[str, str]]:
-        """The pairs of an evaluator and a setting that this run has used with several values."""
-        used = {(each.name, *pair) for each in self.evaluations for pair in each.settings.items()}
-        counts = collections.Counter((name, key) for name, key, _ in used)
-        return {pair for pair, count in counts.items() if count > 1}
+        return varied_settings(self.evaluations)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """What one evaluator that samples found with one step's weights."""
+    """What one evaluator found with one step's weights. Only one that samples has rows."""
 
     run: Run
     result: results.Result
@@ -77,6 +120,10 @@ class Evaluation:
         return self.result.step
 
     @property
+    def dataset(self) -> str:
+        return self.result.details["dataset"]
+
+    @property
     def ema(self) -> bool:
         return self.result.details["ema"]
 
@@ -85,12 +132,10 @@ class Evaluation:
         """The name of the weights that answered."""
         return results.with_ema(self.run.name, self.ema)
 
-    @functools.cached_property
+    @property
     def label(self) -> str:
         """The evaluator's name, with the settings in which its results in this run differ."""
-        varied = [key for key in self.settings if (self.name, key) in self.run.varied]
-        settings = ", ".join(f"{key}={self.settings[key]}" for key in varied)
-        return f"{self.name} ({settings})" if settings else self.name
+        return labelled(self.name, self.settings, self.run.varied)
 
     @property
     def sampler(self) -> str:
@@ -98,11 +143,9 @@ class Evaluation:
 
     @property
     def settings(self) -> dict[str, str]:
-        return self._setup["settings"]
-
-    def differences(self, other: "Evaluation") -> list[str]:
-        """The settings that both have, with different values."""
-        return [key for key, x in self.settings.items() if other.settings.get(key, x) != x]
+        if self.name in self.result.sampled:
+            return self._setup["settings"]
+        return self.result.details.get("settings", {}).get(self.name, {})
 
     @property
     def budget(self) -> int | None:
@@ -135,10 +178,6 @@ class Evaluation:
         return {key: bool(row["correct"]) for key, row in zip(keys, self.rows, strict=False)}
 
     @property
-    def style(self) -> int:
-        return self.run.styles[self.ema, self.label]
-
-    @property
     def predictions_file(self) -> str:
         return str(self.result.predictions(self.name).relative_to(self.run.folder))
 
@@ -151,67 +190,43 @@ class Evaluation:
         return self.result.details["setups"][self.name]
 
 
+def varied_settings(evaluations: Iterable[Evaluation]) -> set[tuple[str, str]]:
+    """Returns the pairs of an evaluator and a setting that has had several values."""
+    used = {(each.name, *pair) for each in evaluations for pair in each.settings.items()}
+    counts = collections.Counter((name, key) for name, key, _ in used)
+    return {pair for pair, count in counts.items() if count > 1}
+
+
+def labelled(name: str, settings: dict[str, str], varied: set[tuple[str, str]]) -> str:
+    shown = ", ".join(f"{key}={value}" for key, value in settings.items() if (name, key) in varied)
+    return f"{name} ({shown})" if shown else name
+
+
+def differing_fields(runs: Sequence[Run]) -> list[str]:
+    """Returns the fields in which runs differ, the weightiest first, without mere copies."""
+
+    def differs(name: str) -> bool:
+        first, *others = (run.fields.get(name, UNSET) for run in runs)
+        if name == "workdir" or all(value == first for value in others):
+            return False
+        return not all(is_under(name, run.copies) for run in runs if name in run.fields)
+
+    def rank(name: str) -> int:
+        places = (i for i, field in enumerate(_WEIGHTIEST) if is_under(name, [field]))
+        return next(places, len(_WEIGHTIEST))
+
+    names = dict.fromkeys(name for run in runs for name in run.fields)
+    return sorted(filter(differs, names), key=rank)
+
+
+def field_title(name: str) -> str:
+    return name.removesuffix(".__qualname__").removesuffix(".__const__")
+
+
+def field_text(run: Run, name: str) -> str:
+    value = run.fields.get(name, UNSET)
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def clues_of(row: dict[str, Any]) -> int:
     return len(row["puzzle"]) - row["puzzle"].count("0")
-
-
-def read_runs(folders: Sequence[epath.PathLike | Workdir]) -> list[Run]:
-    """A folder may be given as `DIR@STEP`, to take only that step's results."""
-    opened = {str(each): each for each in folders if isinstance(each, Workdir)}
-    paths = dict.fromkeys(str(reach(absolute(str(each)))) for each in folders)
-    names = short_names(paths)
-    return [_read(path, opened.get(path), names[path], _colour(i)) for i, path in enumerate(paths)]
-
-
-def split_step(path: str) -> tuple[epath.Path, int | None]:
-    found = re.fullmatch(r"(.+)@([0-9]+)", path, re.DOTALL)
-    if not found or reach(path).exists():
-        return epath.Path(path), None
-    return epath.Path(found[1]), int(found[2])
-
-
-def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """Names each path by as few of its last parts as tell it from the others."""
-
-    def endings(path: str) -> list[str]:
-        parts = path.split("/")
-        return ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
-
-    options = {path: endings(path) for path in paths}
-    uses = collections.Counter(ending for each in options.values() for ending in each)
-    return {path: next((x for x in each if uses[x] == 1), path) for path, each in options.items()}
-
-
-def _colour(index: int) -> str:
-    if index < len(_COLOURS):
-        return _COLOURS[index]
-    # Steps of the golden angle keep any number of hues well apart.
-    return f"hsl({index * 137.5 % 360:.1f}, 65%, {30 + 12 * (index % 3)}%)"
-
-
-def _read(path: str, workdir: Workdir | None, name: str, colour: str) -> Run:
-    folder, step = split_step(path)
-    workdir = workdir or Workdir(folder)
-    found = workdir.results()
-    if step is not None:
-        steps = sorted({each.step for each in found})
-        if step not in steps:
-            raise UserError(
-                f"{folder} has no results for step {step}; it has {steps or 'none'}. Run "
-                f"`diffcanvas eval --step={step}` on it first."
-            )
-        found = [each for each in found if each.step == step]
-    record = workdir.record.for_report() if workdir.record else _NO_RECORD
-    run = Run(
-        name=name,
-        colour=colour,
-        folder=folder,
-        record=(found and found[-1].details["run"]) or record,
-        curves=workdir.curves(),
-        held_out=workdir.held_out(),
-        results=found,
-        sweep=workdir.sweep(),
-    )
-    if not (run.curves or run.results or run.sweep):
-        raise UserError(f"{folder} has no training figures, metrics.json or sweep.json to report.")
-    return run

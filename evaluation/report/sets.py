@@ -6,23 +6,25 @@ import itertools
 from collections.abc import Sequence
 
 from ..provenance import JOINT, Provenance
-from .runs import Evaluation, Run, short_names
+from .folders import BEST, short_names
+from .runs import Evaluation
+from .seeds import Pooled, SeedGroup
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """One run's trained or averaged weights on one set.
+    """The trained or the averaged weights of a run, or of its seeds, on one set.
 
     Attributes:
       history: at every evaluated step.
       evaluations: each evaluator's at the latest step that it scored.
     """
 
-    history: list[Evaluation]
-    evaluations: list[Evaluation]
+    history: list[Pooled]
+    evaluations: list[Pooled]
 
     @property
-    def first(self) -> Evaluation:
+    def leading(self) -> Pooled:
         return self.evaluations[0]
 
 
@@ -32,10 +34,14 @@ class ExampleSet:
     sources: list[str]  # In full. The same examples may lie in several places.
     groups: list[Group]
 
+    @property
+    def evaluations(self) -> list[Pooled]:
+        return [each for group in self.groups for each in group.evaluations]
 
-def group_by_set(runs: Sequence[Run]) -> list[ExampleSet]:
+
+def group_by_set(seeded: Sequence[SeedGroup]) -> list[ExampleSet]:
     by_set = collections.defaultdict(list)
-    for run in runs:
+    for run in (run for group in seeded for run in group.runs):
         # By their latest results, and then by age, so the closing evaluation's set comes first.
         ages = {id(result): index for index, result in enumerate(run.results)}
         for each in sorted(run.evaluations, key=lambda e: (-e.step, ages[id(e.result)])):
@@ -47,7 +53,7 @@ def group_by_set(runs: Sequence[Run]) -> list[ExampleSet]:
         ExampleSet(
             label=label(each[0].data, names),
             sources=list(dict.fromkeys(in_full(e.data) for e in each)),
-            groups=_groups(each),
+            groups=_groups(seeded, set(each)),
         )
         for each in by_set.values()
     ]
@@ -62,13 +68,21 @@ def in_full(data: Provenance) -> str:
     return f"{data.source} ({data.part})" if data.part else data.source
 
 
-def _groups(evaluations: Sequence[Evaluation]) -> list[Group]:
-    members, groups = set(evaluations), []
-    for run, ema in itertools.product(dict.fromkeys(e.run for e in evaluations), (False, True)):
-        own = (each for each in run.evaluations if each in members and each.ema == ema)
-        # An evaluation that was repeated with the same result stands once.
-        history = list({(e.step, e.label, e.metrics[e.headline]): e for e in own}.values())
-        latest = {each.name: each.step for each in sorted(history, key=lambda each: each.step)}
+def _groups(seeded: Sequence[SeedGroup], members: set[Evaluation]) -> list[Group]:
+    groups = []
+    for seeds, ema in itertools.product(seeded, (False, True)):
+        history, latest = list[Evaluation](), list[Evaluation]()
+        for run in seeds.runs:
+            own = (each for each in run.evaluations if each in members and each.ema == ema)
+            # An evaluation that was repeated with the same result stands once.
+            once = {(e.step, e.label, repr(e.metrics[e.headline])): e for e in own}.values()
+            last = {each.name: each.step for each in sorted(once, key=lambda each: each.step)}
+            history += once
+            latest += [each for each in once if each.step == last[each.name]]
         if history:
-            groups.append(Group(history, [e for e in history if e.step == latest[e.name]]))
+            # A seed that stopped early does not head the group.
+            ahead = {e.name: e.step for e in sorted(latest, key=lambda each: each.step)}
+            if seeds.runs[0].choice != BEST:
+                latest.sort(key=lambda each: each.step != ahead[each.name])
+            groups.append(Group(seeds.pool(history), seeds.pool(latest)))
     return groups

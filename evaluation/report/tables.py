@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..scorers.scores import ends_of, is_rate
 
@@ -65,8 +65,9 @@ def percent(rate: float) -> str:
     return f"{rate:.{decimals}%}"
 
 
-def metric(metrics: Mapping[str, float], name: str) -> Cell:
-    write = percent if is_rate(metrics, name) else number
+def metric(metrics: Mapping[str, float], name: str, write: Callable[[float], str] = number) -> Cell:
+    """`write` is for a metric that is no rate."""
+    write = percent if is_rate(metrics, name) else write
     return Cell(write(metrics[name]), " to ".join(map(write, ends_of(metrics, name) or ())))
 
 

@@ -18,6 +18,14 @@ _MEANINGS = {
     "Step": "the training step whose weights answered.",
     "Pass": "one forward pass of the network over an answer's canvas, the block of tokens that it "
     "refines together.",
+    "Canvas": "a block of tokens that starts as noise, and that the model refines together.",
+    "Budget": "the most passes that a sampler may spend on a canvas.",
+    "Threshold": "how likely a token must be for the sampler to reveal it.",
+    "Seed": "the number that fixes a run's first weights, its order of data and its noise.",
+    "Held-out": "records that the run did not train on.",
+    "Rollout": "training on the model's own passes, one after another. Its later passes are easier "
+    "than its first.",
+    "Masked": "a position of the canvas that has no token yet.",
     "Tokens/s": "answer tokens a second, over all requests together. No prompt or padding counts.",
     "Layout": "whether the model was told the task's structure: for Sudoku its rows, columns, "
     "boxes and clues. With one, the task is easier.",
@@ -35,7 +43,7 @@ _MEANINGS = {
     "Goodput": "requests a second that meet both latency limits.",
     "Right goodput": "the same, counting only right answers.",
     "Time a token": "a request's latency ÷ its answer's tokens.",
-    "Saturation": "the last concurrency before a step up that gains less than 5% in tokens/s.",
+    "Saturation": "the lowest concurrency that no higher one beats by 5% in tokens/s.",
     "SLO": "service-level objective: here, that p99 TTFT is within the limit.",
     "fp8": "weights in 8-bit floats.",
     "int8": "weights in 8-bit integers.",
@@ -66,7 +74,7 @@ _MEANINGS = {
     "Majority accuracy": "the commonest of an example's samples is right.",
     "Distinct answers": "how many different samples an example has, on average.",
 }
-_PATTERNS = {term: re.compile(rf"\b{re.escape(term)}(es)?\b(?!@)", re.I) for term in _MEANINGS}
+_PATTERNS = {term: re.compile(rf"\b{re.escape(term)}(e?s)?\b(?!@)", re.I) for term in _MEANINGS}
 
 
 def title(metric: str) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import math
 import pathlib
@@ -20,10 +21,12 @@ from reports import (
     check_result,
     check_sweep,
     page_of,
+    revealing,
     save,
     save_sweep,
     save_training,
     sudokus,
+    words,
 )
 
 from diffcanvas.common.errors import UserError
@@ -37,8 +40,9 @@ from diffcanvas.evaluation import (
     TaskScorer,
     TextScorer,
     provenance,
+    tracing,
 )
-from diffcanvas.evaluation.report import runs, tables
+from diffcanvas.evaluation.report import axes, folders, tables
 from diffcanvas.evaluation.report.paired import Pairs
 from diffcanvas.evaluation.report.sections import accuracy
 from diffcanvas.workdir.folder import Workdir
@@ -166,7 +170,7 @@ def test_every_wrong_sudoku_is_listed_and_an_unparsed_one_says_so(tmp_path):
     assert first[29] == {"Puzzle": puzzle, "Reference": SOLVED, "Prediction": SOLVED[::-1]}
 
 
-def test_a_right_text_is_not_listed_and_a_wrong_one_stays_text(tmp_path):
+def test_right_and_wrong_texts_are_listed_apart_and_stay_text(tmp_path):
     pairs = [("p", "yes"), ("</dd><script>x", "a &amp; b"), ("q\n  r", "c"), ("s", "d")]
     save(tmp_path / "a", pairs, {"margin": ["yes ", "<img src=x>", "", "\x00\u202e\ud800"]})
     page = page_of(tmp_path / "a")
@@ -175,7 +179,10 @@ def test_a_right_text_is_not_listed_and_a_wrong_one_stays_text(tmp_path):
         3: {"Prompt": "q\n  r", "Reference": "c", "Prediction": "empty"},
         4: {"Prompt": "s", "Reference": "d", "Prediction": r"\x00\u202e\ud800"},
     }
-    assert "a: margin, a right answer" in page.text
+    assert page.answers["a: margin, 1 right of 4"] == {
+        1: {"Prompt": "p", "Reference": "yes", "Prediction": "yes "}
+    }
+    assert "a: margin, a right answer" in page.text and "a: margin, a wrong answer" in page.text
 
 
 class Lengths(Scorer):
@@ -250,8 +257,12 @@ def test_one_name_with_two_settings_is_told_apart_and_a_repeat_stands_once(tmp_p
 
 def test_every_puzzle_is_in_a_range_of_clues(tmp_path):
     save(tmp_path / "a", PUZZLES, {"margin": {i for i in range(99) if 17 + i % 33 >= 27}})
-    line = page_of(tmp_path / "a").chart("Accuracy by clue count").lines["a: margin"]
-    ranges = [list(map(int, re.findall(r"\d+", name))) for name in line["x"]]
+    chart = page_of(tmp_path / "a").chart("Accuracy by clue count")
+    line, sizes = (
+        chart.lines["a: margin"],
+        dict(x[::-1] for x in re.findall(r"(\d+) with ([\d-]+)", chart.text)),
+    )
+    ranges = [[*map(int, name.split("-")), int(sizes[name])] for name in line["x"]]
     assert [n for low, high, _ in ranges for n in range(low, high + 1)] == list(range(17, 50))
     for (low, high, count), rate in zip(ranges, line["y"], strict=True):
         assert count == 3 * (high - low + 1)
@@ -303,6 +314,7 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     assert late == [False, False, True, False, False]
     changes = [
         "fp8",
+        *["+49.0% beyond noise 400 → 596 at concurrency 32"] * 2,
         "+49.0% beyond noise 400 → 596",
         "-8.5% noise apart at 0 of 2 rates",
         "-26.7% noise apart at 1 of 2 rates",
@@ -321,17 +333,119 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     for point in sweep["points"]:
         del point["accuracy_low"], point["accuracy_high"]
     sweep["summary"]["fp8"]["accuracy_overlaps"] = False
-    del sweep["ema"], sweep["data"]
+    del sweep["ema"], sweep["data"], sweep["sampling"]
     (tmp_path / "sweep.json").write_text(json.dumps(sweep | {"format_version": 1}))
-    assert list(page_of(tmp_path).table("Changes from the default")[0].values()) == changes
+    page = page_of(tmp_path)
+    assert list(page.table("Changes from the default")[0].values()) == changes
+    assert "margin (its settings were not recorded) at step 100" in page.text
 
 
-def test_a_saturation_that_a_later_level_beats_is_marked(tmp_path):
-    sweep = save_sweep(tmp_path)
-    sweep["summary"]["fp8"]["saturation_concurrency"] = 1
-    Workdir(tmp_path).write_sweep(sweep)
-    rows = page_of(tmp_path).table("How much load it takes")
-    assert ["early" in row["Saturation"] for row in rows] == [False, True]
+def with_speeds(folder, speeds, **figures):
+    """Replaces each variant's tokens/s at the concurrencies 1, 4 and 32."""
+    sweep = save_sweep(folder)
+    for variant, own in speeds.items():
+        levels = [p for p in sweep["points"] if p["variant"] == variant and "concurrency" in p]
+        for point, speed in zip(levels, own, strict=True):
+            for name, x in ({"output_tokens_per_second": speed} | figures).items():
+                point[name] = {"median": x, "min": 0.85 * x, "max": 1.15 * x}
+    Workdir(folder).write_sweep(sweep)
+    return page_of(folder)
+
+
+def test_a_variant_s_change_is_also_given_at_the_fastest_levels(tmp_path):
+    page = with_speeds(tmp_path, {"default": (200, 300, 100), "fp8": (500, 459, 78)})
+    assert list(page.table("Changes from the default")[0].values())[1:4] == [
+        "+53.0% beyond noise 300 → 459 at concurrency 4",
+        "+150.0% beyond noise 200 → 500 at concurrency 1",
+        "-22.0% noise 100 → 78",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "saturation"),
+    [
+        ((100, 200, 362), "Not reached the last step up gained 81%"),
+        ((100, 101, 200), "Not reached the last step up gained 98%"),
+        ((100, 200, 205), "concurrency 4 200 tokens/s"),
+    ],
+)
+def test_a_capacity_that_the_sweep_did_not_find_is_not_named(tmp_path, speeds, saturation):
+    row = with_speeds(tmp_path, {"default": speeds}, goodput=0).table("How much load it takes")[0]
+    assert (row["Saturation"], row["Best goodput"]) == (saturation, "none")
+
+
+def test_a_sweep_is_headed_by_its_sampler_and_stands_only_under_its_own_step(tmp_path):
+    for step in (100, 200):
+        save(tmp_path / "a", TEXTS, {"margin": ()}, step=step)
+    save_sweep(tmp_path / "a")
+    page = page_of(f"{tmp_path}/a@100", f"{tmp_path}/a@200")
+    assert [words(x) for x in page.root.xpath("//h2[contains(., 'Load sweep')]")] == [
+        "Load sweep: a@100 margin (sampler=Margin, steps=2) at step 100"
+    ]
+
+
+def test_the_order_of_two_runs_does_not_change_their_tests(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    save(a, TEXTS, {"margin": range(30)})
+    save(a, TEXTS, {"margin": range(10)}, settings={"steps": "8"})
+    save(b, TEXTS, {"margin": range(20)})
+
+    def tests(page):
+        assert "No paired test" not in page.text
+        rows = page.table("On the same examples")
+        return sorted(
+            sorted((x["From"], x["To"], x["Gained, lost"].partition("p")[2])) for x in rows
+        )
+
+    assert len(tests(page_of(a, b))) == 2 and tests(page_of(a, b)) == tests(page_of(b, a))
+
+
+def test_a_run_that_only_a_later_one_overlaps_is_tested_and_missing_rows_are_blamed(tmp_path):
+    for name, texts in zip("abcd", (TEXTS[:20], TEXTS[20:], TEXTS, TEXTS), strict=True):
+        folder = save(tmp_path / name, texts, {"margin": ()})
+    (folder / "predictions.jsonl").unlink()
+    page = page_of(*(tmp_path / name for name in "abcd"))
+    assert [x["From"][0] + x["To"][0] for x in page.table("On the same examples")] == ["bc", "ac"]
+    assert re.findall(r"for want of ([^:]*): (\w):", page.text) == [
+        ("their own saved predictions", "d")
+    ]
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.sampled_from("ab"), max_size=4)), min_size=1))
+def test_a_stored_trace_gives_back_every_pass_with_the_canvases_before_it(passes):
+    canvases = itertools.accumulate(is_next for is_next, _ in passes)
+    steps = [
+        {"step": n, "canvas": canvas, "tokens": tokens, "doubt": None}
+        | {"states": ["masked"] * len(tokens), "confidence": [None] * len(tokens)}
+        for n, (canvas, (_, tokens)) in enumerate(zip(canvases, passes, strict=True))
+    ]
+    shown, finals = {}, {}
+    for step, stored in zip(steps, tracing.stored(steps)["passes"], strict=True):
+        shown |= {place: token for place, token, *_ in stored["changes"]}
+        finals[step["canvas"]] = step["tokens"]
+        assert [shown[i] for i in range(stored["size"])] == [*itertools.chain(*finals.values())]
+
+
+def test_a_trace_of_one_token_a_pass_grows_with_its_length():
+    changes = [len(x["changes"]) for x in tracing.stored(revealing(["a"] * 300))["passes"]]
+    assert changes == [300] + [2] * 299
+
+
+@given(st.floats(1e-9, 1e9), st.floats(10, 1e12))
+def test_a_logarithmic_axis_has_a_few_ticks_from_end_to_end(low, span):
+    ticks = axes.log_ticks(low, low * span)
+    assert ticks[0] <= low and ticks[-1] >= low * span and 2 <= len(ticks) <= 6
+
+
+def test_captions_have_no_markup_and_their_terms_are_explained(tmp_path):
+    save_training(tmp_path, model={"objective": {"__qualname__": "m:Rollout"}})
+    for step in (1, 2):
+        save(tmp_path, TEXTS, {"margin": (), "margin4": ()}, step=step)
+    save_sweep(tmp_path)
+    page = page_of(tmp_path)
+    assert "Accuracy by checkpoint" in page.text and "`" not in page.text
+    assert {"Rollout", "Held-out"} <= page.section("Training").terms
+    assert {"Budget", "Canvas"} <= page.section("k.csv").terms
 
 
 def test_an_earlier_release_s_training_speed_is_put_on_the_steps_own_time(tmp_path):
@@ -353,6 +467,9 @@ def test_a_long_curve_is_averaged_and_says_so(tmp_path):
     assert (line["x"][0], line["x"][-1], len(line["x"])) == (2, 999, 334)
     assert line["y"][0] == pytest.approx((1 + 1 / 2 + 1 / 3) / 3)
     assert "the mean of up to 3" in chart.text
+    listed = [row for row in chart.figures if row["Line"] == "a"]
+    assert len(listed) == 24 and "24 evenly spaced points" in chart.text
+    assert_shows(" ".join(list(listed[-1].values())[1:]), 999, 1 / 1000)
     assert chart.lines["a, validation"]["y"] == [0.7]
     assert set(page.chart("metrics/own").lines["a"]["y"]) == {2}
 
@@ -392,7 +509,7 @@ def test_a_run_has_one_colour_of_its_own_and_its_whole_name(tmp_path):
 
 @given(st.sets(st.lists(st.sampled_from("ab"), min_size=1, max_size=4).map("/".join)))
 def test_short_names_are_distinct_endings(paths):
-    names = runs.short_names(paths)
+    names = folders.short_names(paths)
     assert len(set(names.values())) == len(paths)
     assert all(f"/{path}".endswith(f"/{name}") for path, name in names.items())
 

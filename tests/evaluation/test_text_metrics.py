@@ -1,5 +1,6 @@
 import concurrent.futures
 import dataclasses
+from unittest import mock
 
 import pytest
 import sacrebleu
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 from diffcanvas.data import Task
 from diffcanvas.data.conversations import Turn
-from diffcanvas.evaluation import TaskScorer, TextScorer, same_final_answer
+from diffcanvas.evaluation import Evaluator, TaskScorer, TextScorer, same_final_answer
+from diffcanvas.evaluation.publishing import Outcome
 from diffcanvas.evaluation.scorers.scores import Unfinished
 
 FORMULAS = [r"2\sqrt{7}", r"\frac{\pi}{3}", "(1, -2)", "4 + 3i", r"\text{Ann}", "x^2 + 1", "12"]
@@ -104,3 +106,16 @@ def test_rouge_l_and_chrf():
 def test_an_answer_is_shown_on_one_line_and_steers_no_terminal():
     shown = TextScorer().show({"prediction": "é\tb\nc\r\x1b[2J\x9b\u2028"})
     assert shown == "é\tb\\nc\\r\\x1b[2J\\x9b\\u2028"
+
+
+def test_tensorboard_s_samples_are_labelled_and_have_their_references():
+    pairs = [(f"<q{n}>", "yes", "aye") for n in range(6)]
+    scores = TextScorer().score(examples(*list(zip(*pairs, strict=True))[:2]), ["no"] * 5 + ["yes"])
+    evaluator = Evaluator(sampler=None, scorer=TextScorer(), writer=(writer := mock.Mock()))
+    evaluator.log(7, Outcome(name="e", metrics={}, rows=scores.rows, examples=pairs))
+    first, *_, last = writer.write_texts.call_args.args[1]["samples"].split("\n\n")
+    assert (
+        first
+        == "<pre>Row 1: wrong\nPrompt: &lt;q0&gt;\nReference: yes\nReference: aye\nPrediction: no"
+    )
+    assert last.startswith("Row 6: right")

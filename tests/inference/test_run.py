@@ -113,8 +113,12 @@ def test_predict_prints_every_pass_and_the_report_draws_them(workdir, tmp_path, 
     passes, printed = diffcanvas.load(workdir).trace("1+1"), capsys.readouterr().out
     assert printed.splitlines()[1:-1] == list(tracing.lines(passes))
     page = (workdir / "report.html").read_text()
-    for step in result_file(workdir, "details.json")["trace"]["steps"]:
-        assert f'title="{step["states"][0]}, {step["confidence"][0]:.1%} sure"' in page
+    rows = result_file(workdir, "predictions.jsonl")
+    traces = result_file(workdir, "traces.json")["traces"]
+    assert {rows[x["row"]]["correct"] for x in traces} == {row["correct"] for row in rows}
+    for each in traces:
+        assert len(each["passes"]) == (count := rows[each["row"]]["steps"])
+        assert f'max="{count - 1}"' in page
 
 
 def test_a_printed_pass_marks_each_state_and_escapes_its_tokens():

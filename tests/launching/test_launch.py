@@ -10,7 +10,7 @@ from unittest import mock
 import kubernetes_validate
 import pytest
 from helpers import ONE_EVALUATOR, ROOT, TINY, result_file, run, snapshot, spawn
-from reports import Page
+from reports import Page, save, save_training
 
 from diffcanvas.launching import image, machines
 
@@ -39,6 +39,9 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     assert f"A job failed in {tmp_path}/a b/1_slice_start-999;" in output
     counts = [result_file(workdir)["margin"]["sudoku_count"] for workdir in good]
     assert counts[0] == counts[1] + 1
+    assert [line.split()[0] for line in output.splitlines() if " margin " in line][-2:] == [
+        workdir.name for workdir in good
+    ]
     run("report", *good, f"--out={tmp_path}/both.html")
     page = Page(tmp_path / "both.html")
     (differing,) = page.table("Settings that differ")
@@ -46,15 +49,20 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     assert f"{counts[1]} shared" in page.table("On the same examples")[0]["Examples"]
 
 
-def test_a_local_launch_that_succeeds_does_not_announce_the_end_of_its_jobs(tmp_path):
+def test_a_local_launch_that_succeeds_ends_with_its_table(tmp_path):
+    for seed in (1, 2):
+        save_training(folder := tmp_path / f"{seed}_seed-{seed}", seed=seed)
+        save(folder, [(str(n), "yes") for n in range(10)], {"margin": range(2 * seed)})
     script = f"""
 import sys
 from diffcanvas import cli
 sys.executable = "true"  # In place of each job.
-cli.main(["launch", "--cfg=sudoku", "--cfg.workdir={tmp_path}"])
+cli.main(["launch", "--cfg=sudoku", "--cfg.workdir={tmp_path}", "--sweep=seed=1,2"])
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.splitlines()[-1] == f"Compare: diffcanvas report {tmp_path}"
+    assert f"Compare: diffcanvas report {tmp_path}/1_seed-1 {folder}" in output
+    last = output.strip().splitlines()[-1].split()
+    assert last[:6] == [tmp_path.name, "margin", "2", "30.0%", "±", "14.1"]
 
 
 def on_vertex(*flags):

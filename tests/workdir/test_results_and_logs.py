@@ -5,11 +5,13 @@ import threading
 
 import pytest
 from helpers import TINY_TEXT, flip, read_curves, read_held_out, read_results, run, saved_steps
+from reports import save
 from tensorboard.backend.event_processing import event_file_loader
 from tensorboard.util import tensor_util
 
 from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir import folder, watching
+from diffcanvas.workdir.folder import Workdir
 
 TAG = "metrics/denoising_steps"
 
@@ -141,3 +143,12 @@ def test_the_results_of_steps_that_a_resume_takes_again_are_set_aside(workdir):
     run("train", f"--cfg.workdir={workdir}", *flags)
     assert [result.step for result in read_results(workdir)] == [4]
     assert len(list(workdir.glob("abandoned/*/eval/step_3"))) == 1
+
+
+@pytest.mark.parametrize("name", ["run[1]", "run*", "run?"])
+def test_a_workdir_whose_name_looks_like_a_pattern_has_its_own_results_only(tmp_path, name):
+    own, other = (save(tmp_path / x, [("q", "a")], {"margin": ()}) for x in (name, "run1"))
+    workdir = Workdir(tmp_path / name)
+    assert [str(each.folder) for each in workdir.results()] == [str(own)]
+    workdir.rewind(None)
+    assert other.exists() and not own.exists()

@@ -41,6 +41,22 @@ def details_from_1(
     return new
 
 
+def details_from_2(details: Json) -> Json:
+    """Version 2 has one trace, of up to 12 whole canvases. Some have only their text."""
+
+    def as_changes(step: Json) -> Json:
+        positions = list(zip(step["tokens"], step["states"], step["confidence"], strict=True))
+        changes = [[i, *x] for i, x in enumerate(positions or [(step["text"], "kept", None)])]
+        return {"step": step["step"], "size": len(changes), "changes": changes}
+
+    new = {name: value for name, value in details.items() if name != "trace"}
+    new["traces"] = []
+    if trace := details["trace"]:
+        passes = list(map(as_changes, trace["steps"]))
+        new["traces"] = [{"row": trace["row"], "course": trace["course"], "passes": passes}]
+    return new
+
+
 def _examples_of(rows: list[Row]) -> list[tuple[str, str]]:
     """Only the built-in scorers' rows are known to hold the prompt and the reference."""
     if all(
@@ -81,6 +97,11 @@ def sweep_from_1(sweep: Json) -> Json:
 
     points = list(map(with_interval, sweep["points"]))
     return {"ema": False, "data": None} | sweep | {"points": points}
+
+
+def sweep_from_2(sweep: Json) -> Json:
+    """Version 2 has its evaluator's name, but not the settings that it sampled with."""
+    return {"sampling": None} | sweep
 
 
 def curves(rows: list[Row]) -> list[Row]:

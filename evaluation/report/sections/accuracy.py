@@ -1,14 +1,17 @@
 """A set's charts: accuracy against the budget, speed, clues and training."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ....common.intervals import wilson
-from ...scorers.scores import ends_of, is_rate
+from ...scorers.scores import ends_of
 from .. import terms
-from ..charts import Axis, Chart, Point, Series, chart
-from ..runs import Evaluation, clues_of
+from ..axes import Axis
+from ..charts import Chart, Point, Series, chart, over_seeds
+from ..runs import clues_of
+from ..seeds import Pooled
 from ..sets import ExampleSet, Group
 
 _RANGES = 5  # As many as a phone has room to label.
@@ -19,9 +22,10 @@ def charts(examples: ExampleSet) -> list[Chart]:
     """Evaluators with different headline metrics get charts of their own."""
     everything = [each for group in examples.groups for each in group.history]
     found = []
-    for headline, metrics in {each.headline: each.metrics for each in everything}.items():
+    for headline in dict.fromkeys(each.headline for each in everything):
         groups = [_scored_by(headline, group) for group in examples.groups]
-        y = Axis(terms.title(headline), percent=is_rate(metrics, headline), zero=False)
+        rates = (each.is_rate(headline) for each in everything if each.headline == headline)
+        y = Axis(terms.title(headline), percent=any(rates), zero=False)
         found += [*_by_budget(groups, y), *_trade_offs(groups, y), *_by_checkpoint(groups, y)]
     return _by_clues(examples.groups) + found
 
@@ -31,43 +35,46 @@ def _scored_by(headline: str, group: Group) -> Group:
     return Group(*([each for each in part if each.headline == headline] for part in both))
 
 
-def _point(each: Evaluation, x: float, note: str = "") -> Point:
+def _point(each: Pooled, x: float, note: str = "") -> Point:
+    if each.count > 1:
+        return over_seeds(x, [own.metrics[own.headline] for own in each.members], note)
     low, high = ends_of(each.metrics, each.headline) or (None, None)
     return Point(x, each.metrics[each.headline], low, high, note)
 
 
 def _lines(
-    groups: Sequence[Group], x: Callable[[Evaluation], float | None], varied: str
+    groups: Sequence[Group], x: Callable[[Pooled], float | None], varied: str
 ) -> list[Series]:
     """A point for each evaluator. Those that differ just in the `varied` settings are joined."""
     families = collections.defaultdict(list)
     for each in (each for group in groups for each in group.evaluations):
         if (value := x(each)) is not None:
-            sampler = re.sub(rf"\b({varied})=[^,)]*", "", each.sampler)
+            sampler = re.sub(rf"\b({varied})=[^,)]*", "", each.first.sampler)
             rest = [pair for pair in each.settings.items() if not re.fullmatch(varied, pair[0])]
-            families[each.model, each.step, sampler, *rest].append((value, each))
+            families[each.model, each.steps, sampler, *rest].append((value, each))
     lines = []
     for members in families.values():
         members.sort(key=lambda member: member[0])
         first, names = members[0][1], ", ".join(each.label for _, each in members)
         points = [_point(each, value, _named(each)) for value, each in members]
         style = min(each.style for _, each in members)
-        lines.append(Series(f"{first.model}: {names}", first.run.colour, points, style=style))
+        lines.append(Series(f"{first.model}: {names}", first.group.colour, points, style=style))
     return lines
 
 
-def _named(each: Evaluation) -> str:
+def _named(each: Pooled) -> str:
     threshold = each.metrics.get("threshold")
     return each.label if threshold is None else f"{each.label}, threshold {threshold:g}"
 
 
 def _by_budget(groups: Sequence[Group], y: Axis) -> list[Chart]:
-    lines = _lines(groups, lambda each: each.budget, "steps")
+    lines = _lines(groups, lambda each: each.first.budget, "steps")
     if sum(len(line.points) for line in lines) < 2:
         return []
     caption = "Each point is an evaluator's own figure. A line joins those that differ only in "
     caption += "their budget."
-    if free := {e.label: None for group in groups for e in group.evaluations if e.budget is None}:
+    shown = (each for group in groups for each in group.evaluations)
+    if free := {each.label: None for each in shown if each.first.budget is None}:
         caption += f" Left out, as having no budget: {', '.join(free)}."
     x = Axis("Passes allowed for a canvas", log=True, measured=True)
     return chart("Accuracy against the budget", x, y, lines, caption=caption)
@@ -77,7 +84,7 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
     shown = [each for group in groups for each in group.evaluations]
     if len(shown) < 2:
         return []
-    machines = dict.fromkeys(each.result.details["hardware"] for each in shown)
+    machines = dict.fromkeys(machine for each in shown for machine in each.machines)
     joined = "A line joins evaluators that differ only in their budget or threshold."
     per_pass = _lines(groups, lambda each: each.metrics["tokens_per_forward"], "steps|threshold")
     return [
@@ -108,62 +115,67 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
 
 
 def _by_checkpoint(groups: Sequence[Group], y: Axis) -> list[Chart]:
-    followed = {e.name for group in groups for e in group.history if e not in group.evaluations}
-    if not followed:
-        return []
-    lines = collections.defaultdict(list)
+    lines, steps = collections.defaultdict(list), collections.defaultdict(set)
     for each in (each for group in groups for each in group.history):
         lines[each.model, each.label].append(each)
+        steps[each.model, each.name].add(each.steps)
+    if not (followed := {name for (_, name), own in steps.items() if len(own) > 1}):
+        return []
+
+    def series(own: list[Pooled]) -> Series:
+        points = sorted((_point(each, each.first.step) for each in own), key=lambda p: p.x)
+        line = _series(own[0], points, own[0].name in followed)
+        return dataclasses.replace(line, band=len(own) > 1 and all(x.count > 1 for x in own))
+
     return chart(
         "Accuracy by checkpoint",
         Axis("Training step", measured=True),
         y,
-        [
-            _series(own[0], [_point(each, each.step) for each in own], own[0].name in followed)
-            for own in lines.values()
-        ],
-        caption="Every evaluated step. The rest of this section is about each evaluator's latest; "
-        "`diffcanvas report DIR@STEP` gives another's.",
+        map(series, lines.values()),
+        caption="Every evaluated step. The rest of this section is about each evaluator's latest. "
+        "For another step's report, add @STEP or @best to the folder's name.",
     )
 
 
-def _series(each: Evaluation, points: Iterable[Point], shown: bool) -> Series:
-    return Series(f"{each.model}: {each.label}", each.run.colour, list(points), shown, each.style)
+def _series(each: Pooled, points: Iterable[Point], shown: bool) -> Series:
+    return Series(f"{each.model}: {each.label}", each.group.colour, list(points), shown, each.style)
 
 
 def _by_clues(groups: Sequence[Group]) -> list[Chart]:
     shown = [
-        (each, len(groups) == 1 or each is group.first)
+        (each, len(groups) == 1 or each is group.leading)
         for group in groups
         for each in group.evaluations
-        if each.is_sudoku
+        if all(own.is_sudoku for own in each.members)
     ]
     if not shown:
         return []
-    puzzles = collections.Counter(map(clues_of, shown[0][0].rows))
-    name_of: dict[int, str] = {}
-    for fewest, most in clue_ranges(puzzles):
-        span = range(fewest, most + 1)
-        size = sum(puzzles[n] for n in span)
-        name = f"{fewest}-{most}" if most > fewest else str(fewest)
-        name += f", n={size}" if size < 10_000 else f", n={size / 1000:.0f}k"
-        name_of |= dict.fromkeys(span, name)
-    names = list(dict.fromkeys(name_of.values()))
+    puzzles = collections.Counter(map(clues_of, shown[0][0].first.rows))
+    spans = {
+        f"{fewest}-{most}" if most > fewest else str(fewest): range(fewest, most + 1)
+        for fewest, most in clue_ranges(puzzles)
+    }
+    sizes = {name: sum(puzzles[clues] for clues in span) for name, span in spans.items()}
 
-    def points(each: Evaluation) -> Iterable[Point]:
-        hits: dict[str, list[bool]] = {name: [] for name in names}
-        for row in each.rows:
-            hits[name_of[clues_of(row)]].append(row["correct"])
-        for name, own in hits.items():
-            right, count = sum(own), len(own)
-            yield Point(name, right / count, *wilson(right, count), f"{right:,} of {count:,}")
+    def points(each: Pooled) -> Iterable[Point]:
+        solved = [
+            collections.Counter(clues_of(row) for row in own.rows if row["correct"])
+            for own in each.members
+        ]
+        for name, count in sizes.items():
+            right, *others = (sum(own[clues] for clues in spans[name]) for own in solved)
+            if others:
+                yield over_seeds(name, [n / count for n in (right, *others)], f"of {count:,}")
+            else:
+                yield Point(name, right / count, *wilson(right, count), f"{right:,} of {count:,}")
 
+    listed = "; ".join(f"{count:,} with {name}" for name, count in sizes.items())
     return chart(
         "Accuracy by clue count",
-        Axis("Clues", categories=names),
+        Axis("Clues", categories=list(spans)),
         Axis("Puzzles solved", percent=True, zero=False),
         [_series(each, points(each), on) for each, on in shown],
-        caption=f"All {puzzles.total():,} puzzles; n is how many a range has.",
+        caption=f"All {puzzles.total():,} puzzles: {listed} clues.",
     )
 
 

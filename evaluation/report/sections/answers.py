@@ -1,17 +1,21 @@
-"""Single answers: all the wrong ones that the page has room for, and one pass by pass."""
+"""Single answers: all that the page has room for, and a few pass by pass."""
 
 import collections
 import dataclasses
 import functools
+import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...scorers.scores import printable
-from ..charts import NEUTRAL, Axis, Chart, Point, Series
+from ..axes import Axis
+from ..charts import NEUTRAL, Chart, Point, Series
 from ..runs import Evaluation, clues_of
-from ..sets import Group
+from ..sets import ExampleSet
 from .curves import over_time
+
+STATES = ("given", "masked", "revealed", "changed", "remasked", "kept")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,27 +29,39 @@ class Answer:
 
 @dataclasses.dataclass
 class Listing:
-    """An evaluation's wrong answers. `drawn` has the first of them, as HTML."""
+    """An evaluation's right or wrong answers. `drawn` has the first of them, as HTML."""
 
     evaluation: Evaluation
+    correct: bool
     drawn: list[str] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
-    def wrong(self) -> list[int]:
-        return [i for i, row in enumerate(self.evaluation.rows) if not row["correct"]]
+    def rows(self) -> list[int]:
+        every = enumerate(self.evaluation.rows)
+        return [index for index, row in every if bool(row["correct"]) == self.correct]
 
 
-def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) -> None:
-    """They take turns to add an answer, so that a long one leaves room for the others."""
-    waiting = collections.deque(each for each in listings if each.wrong)
+def listings(examples: ExampleSet, *, correct: bool) -> list[Listing]:
+    """A solved Sudoku shows nothing that its reference does not, so it is not listed."""
+    found = [Listing(each, correct) for own in examples.evaluations for each in own.members]
+    return [x for x in found if x.rows and not x.evaluation.is_sudoku] if correct else found
+
+
+def fill(listings: Iterable[Listing], draw: Callable[[Answer], str], room: int) -> int:
+    """They take turns to add an answer, so that a long one leaves room for the others.
+
+    Returns the bytes that they took.
+    """
+    waiting, used = collections.deque(each for each in listings if each.rows), 0
     while waiting:
         listing = waiting.popleft()
-        html = draw(answer(listing.evaluation, listing.wrong[len(listing.drawn)]))
-        if (size := len(html.encode())) <= room:
-            room -= size
+        html = draw(answer(listing.evaluation, listing.rows[len(listing.drawn)]))
+        if used + (size := len(html.encode())) <= room:
+            used += size
             listing.drawn.append(html)
-            if len(listing.drawn) < len(listing.wrong):
+            if len(listing.drawn) < len(listing.rows):
                 waiting.append(listing)
+    return used
 
 
 def answer(evaluation: Evaluation, index: int) -> Answer:
@@ -79,47 +95,60 @@ def _text(value: object) -> str:
     return "\n".join(map(printable, text.split("\n"))).encode(errors="backslashreplace").decode()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Trace:
-    """One answer's passes. If its canvases are Sudoku grids, `side` is their size."""
+    """One answer's passes.
+
+    Attributes:
+      passes: for the page's script. It is emptied if the page has no room for it.
+      side: the size of its canvas, if that is a Sudoku grid.
+    """
 
     evaluation: Evaluation
     answer: Answer
     correct: bool
-    passes: list[dict[str, Any]]
+    passes: list[list[Any]]
     side: int | None
     charts: list[Chart]
 
 
-def trace_of(group: Group) -> Trace | None:
-    """A result has the trace of its first evaluator."""
-    traced = [
-        each
-        for each in group.evaluations
-        if each.name == next(iter(each.result.sampled))
-        and each.result.details["trace"].get("row", math.inf) < len(each.rows)
-    ]
-    if not traced:
-        return None
-    evaluation = traced[0]
-    trace = evaluation.result.details["trace"]
-    row = evaluation.rows[trace["row"]]
-    passes = list(map(_pass, trace["steps"]))
-    cells = len(passes[0]["positions"])
-    is_grid = evaluation.is_sudoku and cells == len(row["puzzle"])
+def traces(examples: ExampleSet) -> Iterator[Trace]:
+    """A result has the traces of its first evaluator. Of several seeds, the first one's show."""
+    for group in examples.groups:
+        firsts = (own.first for own in group.evaluations)
+        if each := next((x for x in firsts if x.name == next(iter(x.result.sampled))), None):
+            stored = each.result.traces()
+            yield from (_trace(each, own) for own in stored if own["row"] < len(each.rows))
+
+
+def fit(traces: Iterable[Trace], room: int) -> None:
+    for each in traces:
+        if (size := len(json.dumps(each.passes, separators=(",", ":")))) <= room:
+            room -= size
+        else:
+            each.passes = []
+
+
+def _trace(evaluation: Evaluation, stored: dict[str, Any]) -> Trace:
+    def packed(each: dict[str, Any]) -> list[Any]:
+        """Gives `[number, size, place, token, state, per cent, place, ...]`, which is compact."""
+        changes = (
+            (place, spell(token), STATES.index(state), None if sure is None else round(100 * sure))
+            for place, token, state, sure in each["changes"]
+        )
+        return [each["step"], each["size"], *(x for change in changes for x in change)]
+
+    row, spell = evaluation.rows[stored["row"]], functools.cache(_text)
+    sizes = {each["size"] for each in stored["passes"]}
+    is_grid = evaluation.is_sudoku and sizes == {len(row["puzzle"])}
     return Trace(
         evaluation=evaluation,
-        answer=answer(evaluation, trace["row"]),
+        answer=answer(evaluation, stored["row"]),
         correct=row["correct"],
-        passes=passes,
-        side=math.isqrt(cells) if is_grid else None,
-        charts=_course(trace["course"], evaluation.run.colour),
+        passes=list(map(packed, stored["passes"])),
+        side=math.isqrt(len(row["puzzle"])) if is_grid else None,
+        charts=_course(stored["course"], evaluation.run.colour),
     )
-
-
-def _pass(step: dict[str, Any]) -> dict[str, Any]:
-    positions = zip(map(_text, step["tokens"]), step["states"], step["confidence"], strict=True)
-    return {"number": step["step"], "text": _text(step["text"]), "positions": list(positions)}
 
 
 def _course(course: Iterable[dict[str, Any]], colour: str) -> list[Chart]:

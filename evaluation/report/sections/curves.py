@@ -6,8 +6,10 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 
-from ..charts import Axis, Chart, Point, Series, chart
+from ..axes import Axis
+from ..charts import Chart, Point, Series, chart, over_seeds
 from ..runs import Run
+from ..seeds import SeedGroup
 
 type Rows = Sequence[Mapping[str, float]]
 
@@ -23,26 +25,30 @@ class Training:
     others: list[Chart]  # Each further loss, metric and schedule.
 
 
-def charts(runs: Sequence[Run]) -> Training:
-    held_out = {run: _held_out(run) for run in runs}
+def charts(seeded: Sequence[SeedGroup]) -> Training:
+    runs = [run for group in seeded for run in group.runs]
+    held_out = {group: _held_out(group.runs) for group in seeded}
 
     def curve(name: str, title: str, y: Axis, caption: str = "") -> list[Chart]:
         lines = []
-        for run in runs:
-            lines.append(Series(run.name, run.colour, _points(run.curves, name)))
+        for group in seeded:
+            lines.append(_line(group.name, group, [run.curves for run in group.runs], name))
+            logs = [run.held_out for run in group.runs]
             lines += [
-                Series(f"{run.name}, {found[1]}", run.colour, _points(run.held_out, found[0]))
-                for found in held_out[run]
+                _line(f"{group.name}, {found[1]}", group, logs, found[0])
+                for found in held_out[group]
                 if found[2] == name
             ]
+        if any(line.band for line in lines):
+            caption += " A line in a band is a mean over seeds, and the band is their range."
         return over_time(title, Axis("Training step"), y, lines, caption)
 
     objectives = [run.record["config"].get("model", {}).get("objective", {}) for run in runs]
     loss = "Dashed lines are on held-out records." if any(held_out.values()) else ""
     if loss and any(str(each.get("__qualname__")).endswith("Rollout") for each in objectives):
-        loss += " Under Rollout, those are of first passes alone, and so lie higher."
+        loss += " Under Rollout, those lie higher, since they score only an answer's first pass."
     names = [name for run in runs for name in _names(run.curves)]
-    names += [found[2] for run in runs for found in held_out[run]]
+    names += [found[2] for own in held_out.values() for found in own]
     return Training(
         [
             *curve(_LOSS, "Loss", Axis("Total loss", log=True), loss),
@@ -79,20 +85,34 @@ def over_time(title: str, x: Axis, y: Axis, lines: list[Series], caption: str = 
         dataclasses.replace(line, points=list(map(_mean, itertools.batched(line.points, size))))
         for line, size in zip(lines, sizes, strict=True)
     ]
-    return chart(title, x, y, thinned, caption=caption.strip(), listed=False)
+    return chart(title, x, y, thinned, caption=caption.strip())
 
 
 def _mean(points: Sequence[Point]) -> Point:
-    return Point(points[-1].x, statistics.fmean(point.y for point in points))
+    last = points[-1]._replace(y=statistics.mean(point.y for point in points))
+    if last.low is None:
+        return last
+    lows, highs = ([getattr(point, end) for point in points] for end in ("low", "high"))
+    return last._replace(low=statistics.mean(lows), high=statistics.mean(highs))
 
 
-def _points(rows: Rows, name: str) -> list[Point]:
-    return [Point(row["step"], row[name]) for row in rows if name in row]
+def _line(label: str, group: SeedGroup, logs: Sequence[Rows], name: str) -> Series:
+    """Over seeds, it has the steps that were logged by all of those that came so far."""
+    each = [own for rows in logs if (own := {x["step"]: x[name] for x in rows if name in x})]
+    if len(each) < 2:
+        return Series(label, group.colour, [Point(*pair) for own in each for pair in own.items()])
+    points, ends = [], list(map(max, each))
+    for step in sorted(set().union(*each)):
+        values = [own.get(step) for own, end in zip(each, ends, strict=True) if step <= end]
+        if None not in values:
+            points.append(over_seeds(step, [x for x in values if x is not None]))
+    return Series(label, group.colour, points, band=True)
 
 
 def _names(rows: Rows) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _held_out(run: Run) -> list[re.Match[str]]:
-    return list(filter(None, map(_HELD_OUT.fullmatch, _names(run.held_out))))
+def _held_out(runs: Sequence[Run]) -> list[re.Match[str]]:
+    names = _names([row for run in runs for row in run.held_out])
+    return list(filter(None, map(_HELD_OUT.fullmatch, names)))

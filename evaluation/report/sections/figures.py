@@ -5,20 +5,32 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from ....workdir.results import HARNESS, with_ema
+from ....workdir.results import HARNESS
 from ... import trade_off
 from ...scorers.scores import figure
 from .. import paired, terms
-from ..runs import Evaluation, Run
+from ..seeds import Pooled, SeedGroup
 from ..sets import ExampleSet, Group
 from ..tables import Cell, Table, metric, number, percent, without_intervals
+
+_OVER_SEEDS = "A row of several seeds has their mean ± their standard deviation."
+_SPEEDS = {
+    "Passes": "denoising_steps",
+    "Tokens/pass": "tokens_per_forward",
+    "Examples/s": "examples_per_second",
+    "Tokens/s": "output_tokens_per_second",
+    "Latency p50 (ms)": "latency_p50_ms",
+    "Latency p99 (ms)": "latency_p99_ms",
+}
+
+type Row = dict[str, Cell | str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
     """A group's first evaluator. `scores` and `by_level` have the rest of its scorer's metrics."""
 
-    evaluation: Evaluation
+    evaluation: Pooled
     data: str
     title: str
     headline: Cell
@@ -36,44 +48,57 @@ class Card:
 
 
 def card(examples: ExampleSet, group: Group) -> Card:
-    first = group.first
-    m, details = first.metrics, first.result.details
+    each = group.leading
+    m, cell = each.metrics, each.cell
     # The scorer's come first, and then the engine's.
     _, *scored = itertools.takewhile(lambda x: x != "examples_per_second", without_intervals(m))
-    facts = {
-        "Tokens/s": Cell(number(m["output_tokens_per_second"])),
-        "Examples/s": Cell(number(m["examples_per_second"])),
-        "Tokens/pass": Cell(number(m["tokens_per_forward"])),
-        "Parameters": Cell(number(details["parameters"])),
-        "Step": Cell(number(first.step)),
+    facts = {title: cell(_SPEEDS[title]) for title in ("Tokens/s", "Examples/s", "Tokens/pass")}
+    facts |= {
+        "Parameters": Cell(number(each.first.result.details["parameters"])),
+        "Step": Cell(each.steps),
         "Layout": Cell("with" if m["layout"] else "without"),
     }
-    facts |= {terms.title(x): Cell(number(m[x])) for x in ("unfinished", "trained_on") if x in m}
+    facts |= {terms.title(x): cell(x) for x in ("unfinished", "trained_on") if x in m}
     return Card(
-        evaluation=first,
+        evaluation=each,
         data=examples.label,
-        title=terms.title(first.headline),
-        headline=metric(m, first.headline),
+        title=terms.title(each.headline),
+        headline=cell(each.headline),
         facts=facts,
-        scores={terms.title(x): metric(m, x) for x in scored if not terms.split_level(x)[1]},
-        by_level={terms.title(x): metric(m, x) for x in scored if terms.split_level(x)[1]},
+        scores={terms.title(x): cell(x) for x in scored if not terms.split_level(x)[1]},
+        by_level={terms.title(x): cell(x) for x in scored if terms.split_level(x)[1]},
     )
 
 
 def tables(examples: ExampleSet) -> list[Table]:
-    shown = [(each, group.first) for group in examples.groups for each in group.evaluations]
-    machines = {each.result.details["hardware"] for each, _ in shown}
-    rows = [_row(each, first, name_hardware=len(machines) > 1) for each, first in shown]
-    caption = "Beneath each rate is its 95% interval."
+    shown = examples.evaluations
+    machines = {machine for each in shown for machine in each.machines}
+    changes = {
+        each: change
+        for group in examples.groups
+        for each in group.evaluations[1:]
+        if (change := paired.change(group.leading, each))
+    }
+    rows = [_row(each, changes.get(each), name_hardware=len(machines) > 1) for each in shown]
+    sentences = []
+    if any(each.count == 1 for each in shown):
+        sentences.append("Beneath a rate is its 95% interval.")
+    if pooled := [each for each in shown if each.count > 1]:
+        sentences.append(_OVER_SEEDS)
     if len(machines) == 1:
-        caption += f" Speeds are on {min(machines)}."
-    if any("Change" in row for row in rows):
-        caption += " A change is in percentage points of right answers, from the run's first "
-        caption += f"evaluator. {paired.HOW_MARKED}"
-    several = [_over_samples(each) for each, _ in shown if "pass_at_k" in each.metrics]
-    if several:
-        caption += " With several samples, the score here is the first's, and speeds are of all."
-    found = [Table("Evaluators", rows, 2, caption)]
+        sentences.append(f"Speeds are on {min(machines)}.")
+    if changes:
+        sentences += [
+            "A change is in percentage points of right answers, from the run's first evaluator.",
+            paired.how_marked(changes.values()),
+        ]
+    if several := [_over_samples(each) for each in shown if "pass_at_k" in each.metrics]:
+        sentences.append(
+            "With several samples, the score here is the first's, and speeds are of all."
+        )
+    found = [Table("Evaluators", rows, 2, " ".join(sentences))]
+    if pooled:
+        found.append(_each_seed(pooled))
     if several:
         found.append(Table("Over several samples", several, 2))
     return [*found, *_trade_offs(examples), *map(_every_figure, examples.groups)]
@@ -85,21 +110,21 @@ def _trade_offs(examples: ExampleSet) -> list[Table]:
         curve
         for group in examples.groups
         for curve in trade_off.curves(
-            trade_off.Scored(x, x.metrics, x.settings | {"step": str(x.step)})
+            trade_off.Scored(x, x.metrics, x.settings | {"step": x.steps})
             for x in group.evaluations
-            if x.headline == examples.groups[0].first.headline
+            if x.headline == examples.groups[0].leading.headline
         )
     ]
     if not curves:
         return []
     best = max(trade_off.accuracy(each.metrics) for curve in curves for each in curve)
-    rows: list[dict[str, Cell | str]] = []
+    rows: list[Row] = []
     for curve in curves:
         first, points = curve[0].key, [each.metrics for each in curve]
         thresholds = sorted((each["threshold"] for each in points), reverse=True)
         rows.append(
             {
-                "Run": Cell(first.model, f"step {first.step:,}", colour=first.run.colour),
+                "Run": _run(first, f"step {first.steps}"),
                 "Evaluator": Cell(first.label, f"thresholds {', '.join(map(number, thresholds))}"),
                 "AUP": number(trade_off.aup(points, best)),
             }
@@ -107,71 +132,92 @@ def _trade_offs(examples: ExampleSet) -> list[Table]:
     caption = (
         f"The best accuracy on these curves is {percent(best)}, and each AUP is based on that."
     )
+    if any(each.key.count > 1 for curve in curves for each in curve):
+        caption += " With several seeds, it is the AUP of their mean curve."
     return [Table("Accuracy under parallelism", rows, 2, caption)]
 
 
-def _row(each: Evaluation, first: Evaluation, *, name_hardware: bool) -> dict[str, Cell | str]:
-    m, details = each.metrics, each.result.details
-    cut = m.get("unfinished")
-    pairs = None if each is first else paired.pair(first, each)
-    where = f"step {each.step:,}, {details['hardware']}" if name_hardware else f"step {each.step:,}"
-    row: dict[str, Cell | str] = {
-        "Run": Cell(each.model, where, colour=each.run.colour),
-        "Evaluator": Cell(each.label, f"{cut:,} unfinished" if cut else ""),
-        terms.title(each.headline): metric(m, each.headline),
-    }
-    if pairs:
-        row["Change"] = dataclasses.replace(pairs.change, note=pairs.p_text)
-    return row | {
-        "Passes": number(m["denoising_steps"]),
-        "Tokens/pass": number(m["tokens_per_forward"]),
-        "Examples/s": number(m["examples_per_second"]),
-        "Tokens/s": number(m["output_tokens_per_second"]),
-        "Latency p50 (ms)": number(m["latency_p50_ms"]),
-        "Latency p99 (ms)": number(m["latency_p99_ms"]),
-        "Logits": "answer" if m["answer_tokens_only"] else "all",
-    }
+def _run(each: Pooled, note: str = "") -> Cell:
+    return Cell(each.model, note, colour=each.group.colour)
 
 
-def _over_samples(each: Evaluation) -> dict[str, Cell | str]:
+def _seeds(each: Pooled) -> Row:
+    return {"Seeds": str(each.count)} if len(each.group.runs) > 1 else {}
+
+
+def _row(each: Pooled, change: paired.Change | None, *, name_hardware: bool) -> Row:
+    cut = each.metrics.get("unfinished")
+    where = f"step {each.steps}, {each.hardware}" if name_hardware else f"step {each.steps}"
+    row: Row = {
+        "Run": _run(each, where),
+        "Evaluator": Cell(each.label, f"{number(cut)} unfinished" if cut else ""),
+        **_seeds(each),
+        terms.title(each.headline): each.cell(each.headline),
+    }
+    if change:
+        row["Change"] = dataclasses.replace(change.cell, note=change.p_text)
+    row |= {title: each.cell(name) for title, name in _SPEEDS.items()}
+    return row | {"Logits": "answer" if each.metrics["answer_tokens_only"] else "all"}
+
+
+def _each_seed(pooled: Sequence[Pooled]) -> Table:
+    rows: list[Row] = [
+        {
+            "Run": Cell(each.model, f"step {each.step:,}", colour=each.run.colour),
+            "Evaluator": own.label,
+            "Seed": str(each.run.seed),
+            terms.title(each.headline): metric(each.metrics, each.headline),
+            **{x: metric(each.metrics, _SPEEDS[x]) for x in ("Tokens/pass", "Tokens/s")},
+        }
+        for own in pooled
+        for each in own.members
+    ]
+    return Table("Each seed", rows, 2, "Beneath a rate is its 95% interval.", folded=True)
+
+
+def _over_samples(each: Pooled) -> Row:
     names = ("samples", "pass_at_1", "pass_at_k", "majority_accuracy", "distinct_answers")
-    figures = {
-        terms.title(name): metric(each.metrics, name) for name in names if name in each.metrics
-    }
-    return {"Run": Cell(each.model, colour=each.run.colour), "Evaluator": each.label, **figures}
+    figures = {terms.title(name): each.cell(name) for name in names if name in each.metrics}
+    return {"Run": _run(each), "Evaluator": each.label, **figures}
 
 
 def _every_figure(group: Group) -> Table:
     """Lists every metric under its name in `metrics.json`, and every setting."""
     # Numbered, since two evaluations may differ only in something that their labels do not show.
     columns = {f"{i}. {each.label}": each for i, each in enumerate(group.evaluations, 1)}
-    rows = collections.defaultdict[str, dict[str, Cell | str]](lambda: dict.fromkeys(columns, ""))
+    rows = collections.defaultdict[str, Row](lambda: dict.fromkeys(columns, ""))
     for column, each in columns.items():
         for name in without_intervals(each.metrics):
-            rows[name][column] = metric(each.metrics, name)
+            rows[name][column] = each.cell(name)
     for column, each in columns.items():
         for name, value in each.settings.items():
             rows[f"setting: {name}"][column] = value
     return Table(
-        f"Every figure and setting: {group.first.model}",
+        f"Every figure and setting: {group.leading.model}",
         [{"Name": name} | row for name, row in rows.items()],
         folded=True,
         explained=[name for name in rows if not name.startswith("setting")],
     )
 
 
-def other_evaluators(runs: Sequence[Run]) -> list[Table]:
+def other_evaluators(seeded: Sequence[SeedGroup]) -> list[Table]:
     """Returns a table for each evaluator that has no predictions, such as a task of lm-eval."""
-    rows = collections.defaultdict[str, list[dict[str, Cell | str]]](list)
-    for run in runs:
-        for result in run.results:
-            model, data = with_ema(run.name, result.details["ema"]), result.details["dataset"]
-            kind = "lm-eval task" if data == HARNESS else "Evaluator"
-            for name, m in result.metrics.items():
-                if m and name not in result.sampled:
-                    file = "" if data in (HARNESS, "eval") else f"on {data}"
-                    note = ", ".join(filter(None, (file, result.settings(name))))
-                    row: dict[str, Cell | str] = {"Run": Cell(model, note, colour=run.colour)}
-                    row["Step"] = number(result.step)
-                    rows[f"{kind} {name}"].append(row | {key: figure(x) for key, x in m.items()})
-    return [Table(title, each) for title, each in rows.items()]
+    by_title = collections.defaultdict(list)
+    for each in (each for group in seeded for each in group.other_evaluations):
+        kind = "lm-eval task" if each.first.dataset == HARNESS else "Evaluator"
+        by_title[f"{kind} {each.name}"].append(each)
+
+    def row(each: Pooled) -> Row:
+        notes = [] if each.first.dataset in (HARNESS, "eval") else [f"on {each.first.dataset}"]
+        notes += [f"{name}={value}" for name, value in each.settings.items()]
+        figures = {name: each.cell(name, figure) for name in without_intervals(each.metrics)}
+        return {"Run": _run(each, ", ".join(notes)), "Step": each.steps, **_seeds(each), **figures}
+
+    return [
+        Table(title, list(map(row, own)), caption=_OVER_SEEDS if _has_seeds(own) else "")
+        for title, own in by_title.items()
+    ]
+
+
+def _has_seeds(evaluations: Sequence[Pooled]) -> bool:
+    return any(each.count > 1 for each in evaluations)

@@ -9,7 +9,8 @@ from ... import throughput
 from ...provenance import Provenance
 from ...throughput import SPEED, VARIANTS, Measured
 from .. import sets
-from ..charts import NEUTRAL, Axis, Chart, Point, Series, chart
+from ..axes import Axis
+from ..charts import NEUTRAL, Chart, Point, Series, chart
 from ..runs import Run
 from ..tables import Cell, Table, noise_mark, number, percent
 
@@ -23,6 +24,17 @@ class Section:
         self.limit = self.settings["limits"]["ttft_ms"]
         self.at = functools.partial(throughput.points_of, sweep["points"])
 
+    @property
+    def subject(self) -> str:
+        """What was measured. Flags may have changed an evaluator, so its name does not say."""
+        sweep = self.sweep
+        settings = ", ".join(f"{name}={x}" for name, x in (sweep["sampling"] or {}).items())
+        what = f"{sweep['evaluator']} ({settings or 'its settings were not recorded'})"
+        return with_ema(f"{what} at step {sweep['step']:,}", sweep["ema"])
+
+    def landmarks(self, variant: str) -> dict[str, Any]:
+        return throughput.capacity(self.at(variant, "concurrency"), self.limit)
+
     def requests(self, point: Measured) -> int:
         return throughput.requests_at(point.get("concurrency"), self.settings["requests"])
 
@@ -32,10 +44,7 @@ class Section:
 
     def notes(self) -> list[str]:
         sweep, seeds = self.sweep, len(self.settings["seeds"])
-        setup = [
-            with_ema(f"Evaluator {sweep['evaluator']} at step {sweep['step']:,}", sweep["ema"]),
-            "with a layout" if sweep["layout"] else "without a layout",
-        ]
+        setup = [f"Measured {'with' if sweep['layout'] else 'without'} a layout"]
         if sweep["answer_tokens_only"]:
             setup.append("with logits for answer tokens only")
         setup.append(f"on {sweep['hardware']}")
@@ -61,33 +70,33 @@ class Section:
         return Table(
             "How much load it takes",
             rows,
-            caption="These levels follow from the medians alone, so one noisy point can move them. "
-            "A saturation is marked as early if a later level is faster beyond noise.",
+            caption="These levels follow from the medians alone, so one noisy point can move them.",
             explained=[*rows[0], "concurrency", layout, *self.variants],
         )
 
     def capacity_of(self, variant: str) -> dict[str, Cell | str]:
         summary, levels = self.sweep["summary"][variant], self.at(variant, "concurrency")
+        found = self.landmarks(variant)
 
-        def level(x: float | None, figure: str, words: str, mark: str = "") -> Cell:
-            if x is None:
+        def level(kind: str, figure: str, words: str) -> Cell:
+            if (x := found[f"{kind}_concurrency"]) is None:
                 return Cell("none")
-            return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])), mark)
+            return Cell(f"concurrency {x}", words.format(number(levels[x][figure]["median"])))
 
-        saturation = summary["saturation_concurrency"]
-        speeds = {x: point[SPEED]["median"] for x, point in levels.items()}
-        fastest = throughput.best_level(list(speeds), list(speeds.values()))
-        gain = throughput.pct_change(speeds[fastest], speeds[saturation])
-        early = gain >= 5 and self.apart(levels[fastest], levels[saturation], SPEED)
+        saturation = level("plateau", SPEED, "{} tokens/s")
+        if found["plateau_concurrency"] is None:
+            gains = throughput.gains(throughput.medians(levels, SPEED))
+            note = f"the last step up gained {gains[-1]:.0%}" if gains else "one level was measured"
+            saturation = Cell("Not reached", note)
         saved = f"{summary['bytes_saved']:,} saved" if summary["bytes_saved"] else ""
         return {
             "Variant": self.name(variant),
-            "Saturation": level(saturation, SPEED, "{} tokens/s", "early" if early else ""),
-            "Fastest": level(fastest, SPEED, "{} tokens/s"),
+            "Saturation": saturation,
+            "Fastest": level("fastest", SPEED, "{} tokens/s"),
             f"Most within the SLO (p99 TTFT ≤ {self.limit:,g} ms)": level(
-                summary["slo_concurrency"], "ttft_p99_ms", "p99 {} ms"
+                "slo", "ttft_p99_ms", "p99 {} ms"
             ),
-            "Best goodput": level(summary["best_goodput_concurrency"], "goodput", "{} requests/s"),
+            "Best goodput": level("best_goodput", "goodput", "{} requests/s"),
             "Weights (bytes)": Cell(number(summary["weights_bytes"]), saved),
         }
 
@@ -101,8 +110,16 @@ class Section:
 
         def row(variant: str) -> dict[str, Cell]:
             own = self.at(variant, "concurrency")
+
+            def at_fastest(whose: str) -> Cell:
+                x = self.landmarks(whose)["fastest_concurrency"]
+                change = self.speed_change(own[x], default[x])
+                return dataclasses.replace(change, note=f"{change.note} at concurrency {x}")
+
             return {
                 "Variant": self.name(variant),
+                "Tokens/s at the default's fastest level": at_fastest("default"),
+                "Tokens/s at its own fastest level": at_fastest(variant),
                 f"Tokens/s at concurrency {level}": self.speed_change(own[level], default[level]),
                 "Tokens/s at fixed rates": self.over_rates(variant, SPEED, "throughput_change_pct"),
                 "TTFT p50 at fixed rates": self.over_rates(

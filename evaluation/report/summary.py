@@ -1,0 +1,128 @@
+"""The table that ends an experiment: a row for each run or group of seeds, set and evaluator."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ..scorers.scores import ends_of, figure
+from . import terms
+from .runs import UNSET, field_text, field_title
+from .seeds import Pooled, SeedGroup, differing_settings
+from .sets import group_by_set
+from .tables import Table
+
+_SPEEDS = {
+    "tokens_per_forward": "Tokens/pass",
+    "examples_per_second": "Examples/s",
+    "output_tokens_per_second": "Tokens/s",
+}
+_MOST_SETTINGS = 3  # In a table for reading. With more, the runs' names must tell them apart.
+
+type Value = str | float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Line:
+    pooled: Pooled
+    examples: str
+
+    @property
+    def layout(self) -> str:
+        if "layout" not in (metrics := self.pooled.metrics):
+            return ""
+        return "with" if metrics["layout"] else "without"
+
+
+class Summary:
+    """Has each evaluator's latest step, as the page's tables do."""
+
+    def __init__(self, seeded: Sequence[SeedGroup]) -> None:
+        self._lines = [_Line(x, own.label) for own in group_by_set(seeded) for x in own.evaluations]
+        self._lines += [line for group in seeded for line in _without_predictions(group)]
+        self._fields = differing_settings([group.runs[0] for group in seeded])
+        self.unscored = [run.name for group in seeded for run in group.runs if not run.results]
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def records(self) -> list[dict[str, Value]]:
+        """Returns the rows for a program: one unrounded value in each column."""
+        return list(map(self._record, self._lines))
+
+    def table(self) -> Table:
+        """Returns the rows for a reader. What all of them share stands in the caption instead."""
+        facts = {
+            "Examples": [line.examples for line in self._lines],
+            "Step": [line.pooled.steps for line in self._lines],
+            "Layout": [line.layout for line in self._lines],
+            "Hardware": [line.pooled.hardware for line in self._lines],
+        }
+        shared = {name: each[0] for name, each in facts.items() if len(set(each)) == 1}
+        rows, labels = [], 0
+        for index, line in enumerate(self._lines):
+            each = line.pooled
+            row = {"Run": each.model, **self._unnamed_settings(each), "Evaluator": each.label}
+            row |= {name: own[index] for name, own in facts.items() if name not in shared}
+            labels = len(row)
+            score = each.cell(each.headline, figure)
+            row["Seeds"] = str(each.count)
+            row[terms.title(each.headline)] = (
+                f"{score.text} ({score.note})" if score.note else score.text
+            )
+            row |= {title: each.cell(x).text for x, title in _SPEEDS.items() if x in each.metrics}
+            rows.append(row)
+        return Table("Results", rows, labels, self._caption(shared))
+
+    def _unnamed_settings(self, each: Pooled) -> dict[str, str]:
+        """A group of seeds is often named by its settings, which then need no columns."""
+        run, names = each.group.runs[0], {line.pooled.group.name for line in self._lines}
+        if len(self._fields) > _MOST_SETTINGS or all("=" in name for name in names):
+            return {}
+        return {field_title(name): field_text(run, name) for name in self._fields}
+
+    def _caption(self, shared: dict[str, str]) -> str:
+        sentences = [f"{name}: {value}." for name, value in shared.items() if value]
+        every = [line.pooled for line in self._lines]
+        if any(each.count > 1 for each in every):
+            sentences.append("Over seeds, a figure is the mean ± the standard deviation.")
+        if any(each.count == 1 and ends_of(each.metrics, each.headline) for each in every):
+            sentences.append("In brackets is the 95% interval.")
+        if self.unscored:
+            sentences.append(f"No results yet: {', '.join(self.unscored)}.")
+        return " ".join(sentences)
+
+    def _record(self, line: _Line) -> dict[str, Value]:
+        each, run = line.pooled, line.pooled.group.runs[0]
+
+        def setting(name: str) -> Value:
+            value = run.fields.get(name, UNSET)
+            return value if type(value) in (int, float) else field_text(run, name)
+
+        steps = {member.step for member in each.members}
+        ends = ends_of(each.metrics, each.headline) if each.count == 1 else None
+        record: dict[str, Value] = {
+            "run": each.model,
+            **{f"cfg.{field_title(name)}": setting(name) for name in self._fields},
+            "examples": line.examples,
+            "evaluator": each.label,
+            "step": min(steps) if len(steps) == 1 else each.steps,
+            "seeds": each.count,
+            "metric": each.headline,
+            "score": each.metrics[each.headline],
+            "score_sd": each.spread(each.headline),
+            **dict(zip(("score_low", "score_high"), ends or (None, None), strict=True)),
+        }
+        for name in _SPEEDS:
+            record[name] = each.metrics.get(name)
+            record[f"{name}_sd"] = each.spread(name) if name in each.metrics else None
+        folders = "; ".join(str(member.run.folder) for member in each.members)
+        return record | {"layout": line.layout, "hardware": each.hardware, "folders": folders}
+
+
+def _without_predictions(group: SeedGroup) -> list[_Line]:
+    """Returns the latest of each evaluator that does not sample, such as a likelihood."""
+    latest = {
+        (each.name, each.first.dataset, each.first.ema, each.label): each
+        for each in group.other_evaluations
+    }
+    names = {"eval": "the run's evaluation data"}
+    return [_Line(x, names.get(x.first.dataset, x.first.dataset)) for x in latest.values()]
