@@ -3,8 +3,8 @@
     python train.py --cfg=configs/distill.py --cfg.warm_start=runs/adapt [--cfg.aux.data=PROMPTS]
 
 The model, tokenizer and prompt are the run's. So is the data, unless `aux.data` names a dataset or
-a file of prompts, which need no answers. From `adapt` on SNIPS it takes about 50 minutes on two
-CPU cores, and gives 4.5 tokens a pass for 4 points of exact match.
+a file of prompts, which need no answers. From `adapt` on SNIPS it takes 45 minutes on two CPU
+cores with bfloat16, and `speculative` then gives the teacher's text at 4.3 tokens a pass.
 docs/distill.md gives the reason for each part.
 """
 
