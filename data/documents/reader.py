@@ -19,6 +19,7 @@ _COLUMNS = ("text", "content", "document", "body", "article", "story")  # By pre
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _JSON_ROW = re.compile(r'\s*\{\s*"[^\n]*(\}\s*\n\s*\{|\}\s*$|$)')
 _JSON = re.compile(r'\s*[\[{]\s*["{\[]')
+_HEADER = re.compile(r"\s*\w+([,;|\t]\w+)+\r?\n")
 _ROWS_TO_CHOOSE_FROM = 20
 
 
@@ -59,7 +60,7 @@ def columns_beside_text(file: File) -> list[str] | None:
     """Returns a table's columns if one has texts, [] for prose, and None for anything else."""
     with contextlib.suppress(UserError):
         if is_table(file):
-            return _head(file, [])[2]
+            return _head(file, [])[2] or None  # With no columns, its first rows are faulty.
         top = next(streams.read_blocks(file), "")
         lines = [line for line in top.split("\n")[:100] if line.strip()]
         # A table's lines have the same number of one separator.
@@ -67,7 +68,7 @@ def columns_beside_text(file: File) -> list[str] | None:
             (x, line.count(x)) for line in lines for x in ",;|\t" if x in line
         )
         is_regular = len(lines) > 1 and max(forms.values(), default=0) > 0.8 * len(lines)
-        if lines and not (is_regular or _fault(top) or _JSON.match(top)):
+        if lines and not (is_regular or _fault(top) or _JSON.match(top) or _HEADER.match(top)):
             return []
     return None
 

@@ -162,7 +162,7 @@ def test_a_file_as_people_save_it(tmp_path, content, expected):
         ('{"prompt": "a", "output": "b", "image": "c.png"}', "line 1: the row has image"),
         ('{"a": [{"prompt": "a"}], "b": [{"prompt": "b"}]}', "under 'a', 'b'.*--rows"),
         ("puzzle,answer\nWhat has keys?,A piano", "'puzzle', 'answer'.*--prompt_column"),
-        ("A line of prose.\nAnother one.", "neither JSON nor a table"),
+        ("A line of prose.\nAnother one.", "looks like raw text.*--task=documents.*header"),
         ('[{"prompt": "a", "response": "b"}, {"prompt"', "row 2: this is not valid JSON"),
         ('[{"prompt": "a", "response": "b"}][]', "trailing garbage"),
         ('[{"prompt": "' + "a" * 2**25, "row 1: the row is over the limit"),

@@ -45,7 +45,8 @@ def test_these_are_all_that_there_are():
     offered = [getattr(model, name) for name in model.__all__]
     kinds = [kind for kind in offered if dataclasses.is_dataclass(kind)]
     assert {kind for kind in kinds if hasattr(kind, "move")} == set(SAMPLERS)
-    kinds.remove(model.BlockDiffusion)  # It trains none of these; see `test_adapting.py`.
+    # These two train none of them. See `test_adapted.py` and `test_likelihood.py`.
+    kinds = [kind for kind in kinds if kind not in (model.BlockDiffusion, model.Elbo)]
     for method, tested in (("denoise", BACKBONES), ("loss_names", OBJECTIVES)):
         assert {kind for kind in kinds if hasattr(kind, method)} == set(map(type, tested.values()))
 

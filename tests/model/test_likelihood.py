@@ -185,5 +185,5 @@ def test_the_pretraining_loss_is_the_bound_of_each_document_by_itself(size):
     assert found["canvas"] == pytest.approx(bound, rel=1e-5 if size == 1 else 0.01)
     exact = -sum(scorer.of([spans[0]._replace(tokens=spans[0].tokens[:-1]), spans[1]])) / 11
     assert found["encoder"] == pytest.approx(exact, rel=1e-5)
-    halves = [losses(index, 2)["canvas"] for index in range(2)]
-    assert np.mean(halves) == pytest.approx(found["canvas"], rel=1e-5)
+    halves = [float(losses(index, 2)["canvas"]) for index in range(2)]
+    assert np.mean(halves) == pytest.approx(float(found["canvas"]), rel=1e-5)
