@@ -224,6 +224,7 @@ def test_drafts_that_come_and_go_under_a_schema_leave_the_text_as_it_is(
 ):
     switch = itertools.cycle([True, True, False, False, False])
     monkeypatch.setattr(Drafting, "add", lambda self, *_: setattr(self, "is_on", next(switch)))
+    monkeypatch.setattr(Drafting, "passes", 1)
     overrides = {"samplers": "Speculative(threshold=0)", "eval_ds.batch_size": 1}
     loaded = diffcanvas.load(chat_checkpoint, overrides=overrides)
     options = {"json_schema": PERSON, "max_tokens": 60}
