@@ -13,9 +13,9 @@ from . import migrations
 from .logs import Row, read_rows
 
 FORMAT_VERSION = 3  # Of `details.json`, since every key of `metrics.json` is an evaluator.
-METRICS = "metrics.json"
+METRICS, DETAILS = "metrics.json", "details.json"
 HARNESS, HARNESS_RESULTS = "lm-eval", "results.json"  # Its `dataset`, and its own file.
-_PREDICTIONS, _DETAILS, _TRACES = "predictions.jsonl", "details.json", "traces.json"
+_PREDICTIONS, _TRACES = "predictions.jsonl", "traces.json"
 
 type Example = tuple[str, ...]  # A prompt, and then its references.
 
@@ -65,7 +65,7 @@ class Result:
         return read_plain(path)["traces"] if (path := self.folder / _TRACES).exists() else []
 
     def files(self) -> list[epath.Path]:
-        names = [_DETAILS, METRICS, _TRACES, "predictions*.jsonl", "examples.*.jsonl"]
+        names = [DETAILS, METRICS, _TRACES, "predictions*.jsonl", "examples.*.jsonl"]
         if self.details["dataset"] == HARNESS:
             names += (HARNESS_RESULTS, "samples_*.jsonl")
         return [path for name in names for path in matching(self.folder, name)]
@@ -84,7 +84,7 @@ class Result:
         for path, own in {self._examples(name): own for name, own in examples.items()}.items():
             write_lines(path, ({"prompt": prompt, "references": rest} for prompt, *rest in own))
         details = {"format_version": FORMAT_VERSION} | self.details
-        write_atomically(self.folder / _DETAILS, json.dumps(details, indent=1))
+        write_atomically(self.folder / DETAILS, json.dumps(details, indent=1))
         write_atomically(self.folder / METRICS, json.dumps(self.metrics, indent=1))
 
     def _examples(self, evaluator: str) -> epath.Path:
@@ -107,7 +107,7 @@ def read(folder: epath.Path, config: Json) -> Result:
             )
         return migrations.details_from_2(details) if version < 3 else details
 
-    details = read_versioned(folder / _DETAILS, FORMAT_VERSION, parse)
+    details = read_versioned(folder / DETAILS, FORMAT_VERSION, parse)
     return Result(folder, read_plain(folder / METRICS), details)
 
 

@@ -69,7 +69,7 @@ def _page(seeded: Sequence[SeedGroup]) -> str:
         _templates().get_template("page.html.jinja").render,
         seeded=seeded,
         runs=runs,
-        cards=[figures.card(each, group) for each in sets for group in each.groups],
+        cards=[figures.card(each, model) for each in sets for model in each.models],
         comparison=comparison.compare(seeded, sets),
         sets=[(each, figures.tables(each), accuracy.charts(each)) for each in sets],
         right=right,

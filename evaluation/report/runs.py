@@ -41,7 +41,8 @@ class Run:
 
     @property
     def seed(self) -> int | None:
-        return self.record["config"].get("seed")
+        """Kauldron's default is 0. It is unknown without a record."""
+        return config.get("seed", 0) if (config := self.record["config"]) else None
 
     @property
     def is_empty(self) -> bool:

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import math
+import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -15,14 +16,23 @@ import numpy as np
 from ...workdir.results import with_ema
 from ..scorers.scores import ends_of, is_rate
 from .folders import BEST
-from .runs import Evaluation, Run, differing_fields, field_text, labelled, varied_settings
+from .runs import (
+    Evaluation,
+    Run,
+    differing_fields,
+    field_text,
+    field_title,
+    labelled,
+    varied_settings,
+)
 from .tables import Cell, metric, number, percent, without_intervals
 
 _COLOURS = ("#2f6fed", "#e8710a", "#0f9d58", "#a142f4", "#e0392e", "#0891b2", "#e052a0", "#8a9a00")
-_NO_EFFECT = ("seed", "evaluate_at_end", "tracker")  # On what an evaluation finds, that is.
-_HISTORY = ("fingerprints", "warm_start", "changes")  # In a record. A config does not show them.
+_NO_EFFECT = re.compile(r"(evals\.[^.]+\.)?seed|evaluate_at_end|tracker")
+_HISTORY = {"warm_start": "their first weights", "changes": "settings that changed in training"}
 _TIMINGS = ("_per_second", "_ms", "_seconds")
-_MOST_IN_A_NAME = 3
+_MOST_LISTED = 3
+MOST_SETTINGS = 3  # In a name, or as columns of a table for reading.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +41,7 @@ class SeedGroup:
 
     name: str
     runs: list[Run]
+    is_named_by_settings: bool = False
 
     @property
     def colour(self) -> str:
@@ -55,24 +66,20 @@ class SeedGroup:
         keys = dict.fromkeys(map(self.style_key, every))
         return {key: index for index, key in enumerate(keys)}
 
-    @functools.cached_property
-    def other_evaluations(self) -> list["Pooled"]:
-        by_dataset = collections.defaultdict(list)
-        for each in (each for run in self.runs for each in run.other_evaluations):
-            by_dataset[each.dataset].append(each)
-        pooled = (each for own in by_dataset.values() for each in self.pool(own))
-        return sorted(pooled, key=lambda each: each.first.step)
-
     def style_key(self, evaluation: Evaluation) -> tuple[bool, str]:
         settings = evaluation.settings if len(self.runs) == 1 else _shared_settings(evaluation)
         return evaluation.ema, labelled(evaluation.name, settings, self.varied)
 
     def pool(self, evaluations: Iterable[Evaluation]) -> list["Pooled"]:
-        """Joins those of different runs that have the same evaluator, settings and step."""
+        """Joins those of different runs that have the same evaluator, settings and step.
+
+        Evaluations with predictions must all be of one set.
+        """
 
         def key(each: Evaluation) -> Hashable:
             step = BEST if each.run.choice == BEST else each.step
-            return each.name, each.headline, each.ema, step, *_shared_settings(each).items()
+            data = None if each.name in each.result.sampled else each.dataset
+            return each.name, each.headline, each.ema, step, data, *_shared_settings(each).items()
 
         def fits(each: Evaluation, others: list[Evaluation]) -> bool:
             return all(each.run is not other.run for other in others)
@@ -80,7 +87,12 @@ class SeedGroup:
         by_key = collections.defaultdict(list)
         for each in evaluations:
             by_key[key(each)].append(each)
-        return [Pooled(self, some) for own in by_key.values() for some in _gather(own, fits)]
+        pooled = []
+        for own in by_key.values():
+            # If a run was scored again, its latest result joins the others' latest.
+            found = [Pooled(self, some[::-1]) for some in _gather(own[::-1], fits)[::-1]]
+            pooled += sorted(found, key=lambda each: -each.count)
+        return pooled
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,6 +151,11 @@ class Pooled:
         own = self.first.settings.items()
         return {key: x for key, x in own if all(e.settings.get(key) == x for e in self.members)}
 
+    def is_behind(self, others: Iterable["Pooled"]) -> bool:
+        """Whether other seeds have been scored at a later step."""
+        steps = (each.first.step for each in others if each.name == self.name)
+        return self.first.run.choice != BEST and self.first.step < max(steps)
+
     def differences(self, other: "Pooled") -> list[str]:
         """The settings that both have, with different values."""
         return [key for key, x in self.settings.items() if other.settings.get(key, x) != x]
@@ -171,39 +188,75 @@ class Pooled:
         if (spread := self.spread(name)) is None:
             return metric(self.metrics, name, write)
         mean = self.metrics[name]
-        if self._is_mixed(name):
+        if self.is_mixed(name):
             return Cell("on mixed hardware")
         if self.is_rate(name):
-            return Cell(f"{percent(mean)} ± {100 * spread:.1f}")
-        return Cell(f"{write(mean)} ± {number(spread)}" if spread > 0 else write(mean))
+            decimals = max(1, -math.floor(math.log10(100 * spread))) if spread > 1e-9 else 1
+            return Cell(f"{percent(mean)} ± {100 * spread:.{decimals}f}")
+        if not spread > 0:
+            return Cell(write(mean))
+        return Cell(f"{write(mean)} ± {number(spread) if spread >= 10 else f'{spread:.2g}'}")
 
-    def _is_mixed(self, name: str) -> bool:
+    def is_mixed(self, name: str) -> bool:
+        """Whether it is a timing from different machines, whose mean would be no machine's."""
         return name.endswith(_TIMINGS) and len(self.machines) > 1
 
     def _values(self, name: str) -> list[float]:
-        """A mean of different machines' speeds would be no machine's."""
-        return [math.nan if self._is_mixed(name) else x.metrics[name] for x in self.members]
+        return [math.nan if self.is_mixed(name) else x.metrics[name] for x in self.members]
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[SeedGroup]:
     """Also gives each run its group's colour."""
+    # If a seed occurs twice, the order of the arguments must not decide which of the two counts.
+    by_path = sorted(runs, key=lambda run: str(run.folder))
+    found = (sorted(some, key=runs.index) for some in _gather(by_path, _is_another_seed))
     gathered = [
         [dataclasses.replace(run, colour=_colour(index)) for run in some]
-        for index, some in enumerate(_gather(runs, _is_another_seed))
+        for index, some in enumerate(sorted(found, key=lambda some: runs.index(some[0])))
     ]
-    names = [_name(some, gathered) for some in gathered]
-    return [
-        SeedGroup(name if names.count(name) == 1 else _listed(some), some)
-        for name, some in zip(names, gathered, strict=True)
-    ]
+    fields = differing_settings([some[0] for some in gathered])
+    groups = [_named(some, gathered, fields) for some in gathered]
+    uses = collections.Counter(group.name for group in groups)
+    return [x if uses[x.name] == 1 else SeedGroup(_listed(x.runs), x.runs) for x in groups]
 
 
 def differing_settings(runs: Sequence[Run]) -> list[str]:
-    """Returns the differing fields that can affect a result, apart from the seed."""
+    """Returns the differing fields that can affect a result, apart from the seeds."""
     known = [run for run in runs if run.record["config"]]
     chosen = {f"evals.{run.searched}.sampler.threshold" for run in known if run.searched}
     fields = differing_fields(known) if known else []
-    return [name for name in fields if name not in (*_NO_EFFECT, *chosen)]
+    return [name for name in fields if name not in chosen and not _NO_EFFECT.fullmatch(name)]
+
+
+def hidden_differences(groups: Sequence[SeedGroup]) -> list[str]:
+    """Says in sentences what sets apart groups whose configs do not."""
+    sentences = []
+    for index, group in enumerate(groups):
+        for other in groups[:index]:
+            first, second = other.runs[0], group.runs[0]
+            if (causes := _other_history(first, second)) and not differing_settings(
+                [first, second]
+            ):
+                names = f"{other.name} and {group.name}"
+                sentences.append(
+                    f"{names} have the same config, but differ in {' and '.join(causes)}."
+                )
+                break
+    return sentences
+
+
+def _other_history(first: Run, second: Run) -> list[str]:
+    """Compares what a record knows and a config does not show, as far as both have it."""
+
+    def history(run: Run) -> dict[str, object]:
+        prints = run.record.get("fingerprints", {})
+        own = {f"the content of their {name}": mark for name, mark in prints.items()}
+        return own | {
+            words: run.record[key] for key, words in _HISTORY.items() if key in run.record
+        }
+
+    ours, theirs = history(first), history(second)
+    return [name for name, value in ours.items() if theirs.get(name, value) != value]
 
 
 def _is_another_seed(run: Run, others: list[Run]) -> bool:
@@ -213,9 +266,7 @@ def _is_another_seed(run: Run, others: list[Run]) -> bool:
         return False
     if (run.choice, run.is_workdir) != (first.choice, first.is_workdir):
         return False
-    if any(run.record.get(name) != first.record.get(name) for name in _HISTORY):
-        return False
-    return not differing_settings([first, run])
+    return not (_other_history(first, run) or differing_settings([first, run]))
 
 
 def _gather[T](items: Iterable[T], fits: Callable[[T, list[T]], bool]) -> list[list[T]]:
@@ -238,24 +289,27 @@ def _shared_settings(evaluation: Evaluation) -> dict[str, str]:
     return {key: value for key, value in evaluation.settings.items() if key not in own}
 
 
-def _name(runs: list[Run], groups: list[list[Run]]) -> str:
+def _named(runs: list[Run], gathered: list[list[Run]], fields: list[str]) -> SeedGroup:
     """Names seeds by the folder that only they are in, or by the settings that set them apart."""
-    first = runs[0]
+    first, home = runs[0], runs[-1].folder.parent
     if len(runs) == 1:
-        return first.name
+        return SeedGroup(first.name, runs)
     choice = f"@{first.choice}" if first.choice else ""
-    home = runs[-1].folder.parent
-    inside = {x.folder for some in groups for x in some if home in (x.folder, x.folder.parent)}
+    inside = {x.folder for some in gathered for x in some if home in (x.folder, x.folder.parent)}
     if inside == {run.folder for run in runs}:
-        return home.name + choice
-    fields = differing_settings([some[0] for some in groups])
-    titles = (name.removesuffix(".__qualname__").rpartition(".")[2] for name in fields)
-    settings = [f"{x}={field_text(first, name)}" for x, name in zip(titles, fields, strict=True)]
-    return ", ".join(settings) + choice if 0 < len(fields) <= _MOST_IN_A_NAME else _listed(runs)
+        return SeedGroup(home.name + choice, runs)
+    if not 0 < len(fields) <= MOST_SETTINGS:
+        return SeedGroup(_listed(runs), runs)
+    ends = [field_title(name).rpartition(".")[2] for name in fields]
+    settings = []
+    for name, end in zip(fields, ends, strict=True):
+        is_clear = ends.count(end) == 1 and not end.isdigit()  # A number is an argument's place.
+        settings.append(f"{end if is_clear else field_title(name)}={field_text(first, name)}")
+    return SeedGroup(", ".join(settings) + choice, runs, is_named_by_settings=True)
 
 
 def _listed(runs: list[Run]) -> str:
-    if len(runs) > _MOST_IN_A_NAME:
+    if len(runs) > _MOST_LISTED:
         return f"{runs[0].name} and {len(runs) - 1} more"
     return " + ".join(run.name for run in runs)
 

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from ..provenance import JOINT, Provenance
-from .folders import BEST, short_names
+from .folders import short_names
 from .runs import Evaluation
 from .seeds import Pooled, SeedGroup
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Group:
+class Model:
     """The trained or the averaged weights of a run, or of its seeds, on one set.
 
     Attributes:
@@ -27,16 +27,21 @@ class Group:
     def leading(self) -> Pooled:
         return self.evaluations[0]
 
+    @property
+    def current(self) -> list[Pooled]:
+        """Leaves out a seed that is behind the others. A test of it would be one of the step."""
+        return [each for each in self.evaluations if not each.is_behind(self.evaluations)]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExampleSet:
     label: str
     sources: list[str]  # In full. The same examples may lie in several places.
-    groups: list[Group]
+    models: list[Model]
 
     @property
     def evaluations(self) -> list[Pooled]:
-        return [each for group in self.groups for each in group.evaluations]
+        return [each for model in self.models for each in model.evaluations]
 
 
 def group_by_set(seeded: Sequence[SeedGroup]) -> list[ExampleSet]:
@@ -53,7 +58,7 @@ def group_by_set(seeded: Sequence[SeedGroup]) -> list[ExampleSet]:
         ExampleSet(
             label=label(each[0].data, names),
             sources=list(dict.fromkeys(in_full(e.data) for e in each)),
-            groups=_groups(seeded, set(each)),
+            models=_models(seeded, set(each)),
         )
         for each in by_set.values()
     ]
@@ -68,21 +73,18 @@ def in_full(data: Provenance) -> str:
     return f"{data.source} ({data.part})" if data.part else data.source
 
 
-def _groups(seeded: Sequence[SeedGroup], members: set[Evaluation]) -> list[Group]:
-    groups = []
-    for seeds, ema in itertools.product(seeded, (False, True)):
+def _models(seeded: Sequence[SeedGroup], members: set[Evaluation]) -> list[Model]:
+    models = []
+    for group, ema in itertools.product(seeded, (False, True)):
         history, latest = list[Evaluation](), list[Evaluation]()
-        for run in seeds.runs:
+        for run in group.runs:
             own = (each for each in run.evaluations if each in members and each.ema == ema)
             # An evaluation that was repeated with the same result stands once.
             once = {(e.step, e.label, repr(e.metrics[e.headline])): e for e in own}.values()
             last = {each.name: each.step for each in sorted(once, key=lambda each: each.step)}
             history += once
             latest += [each for each in once if each.step == last[each.name]]
-        if history:
-            # A seed that stopped early does not head the group.
-            ahead = {e.name: e.step for e in sorted(latest, key=lambda each: each.step)}
-            if seeds.runs[0].choice != BEST:
-                latest.sort(key=lambda each: each.step != ahead[each.name])
-            groups.append(Group(seeds.pool(history), seeds.pool(latest)))
-    return groups
+        if pooled := group.pool(latest):
+            in_order = sorted(pooled, key=lambda each: each.is_behind(pooled))
+            models.append(Model(group.pool(history), in_order))
+    return models

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ..scorers.scores import ends_of, figure
 from . import terms
-from .runs import UNSET, field_text, field_title
-from .seeds import Pooled, SeedGroup, differing_settings
+from .runs import UNSET, Evaluation, field_text, field_title
+from .seeds import MOST_SETTINGS, Pooled, SeedGroup, differing_settings, hidden_differences
 from .sets import group_by_set
 from .tables import Table
 
@@ -15,7 +15,6 @@ _SPEEDS = {
     "examples_per_second": "Examples/s",
     "output_tokens_per_second": "Tokens/s",
 }
-_MOST_SETTINGS = 3  # In a table for reading. With more, the runs' names must tell them apart.
 
 type Value = str | float | None
 
@@ -39,14 +38,16 @@ class Summary:
         self._lines = [_Line(x, own.label) for own in group_by_set(seeded) for x in own.evaluations]
         self._lines += [line for group in seeded for line in _without_predictions(group)]
         self._fields = differing_settings([group.runs[0] for group in seeded])
-        self.unscored = [run.name for group in seeded for run in group.runs if not run.results]
+        self._unscored = [run.name for group in seeded for run in group.runs if not run.results]
+        self._seeded = seeded
 
     def __len__(self) -> int:
         return len(self._lines)
 
     def records(self) -> list[dict[str, Value]]:
         """Returns the rows for a program: one unrounded value in each column."""
-        return list(map(self._record, self._lines))
+        unscored: list[dict[str, Value]] = [{"run": name, "seeds": 0} for name in self._unscored]
+        return [*map(self._record, self._lines), *unscored]
 
     def table(self) -> Table:
         """Returns the rows for a reader. What all of them share stands in the caption instead."""
@@ -74,8 +75,8 @@ class Summary:
 
     def _unnamed_settings(self, each: Pooled) -> dict[str, str]:
         """A group of seeds is often named by its settings, which then need no columns."""
-        run, names = each.group.runs[0], {line.pooled.group.name for line in self._lines}
-        if len(self._fields) > _MOST_SETTINGS or all("=" in name for name in names):
+        run, are_named = each.group.runs[0], all(x.is_named_by_settings for x in self._seeded)
+        if are_named or len(self._fields) > MOST_SETTINGS:
             return {}
         return {field_title(name): field_text(run, name) for name in self._fields}
 
@@ -86,8 +87,13 @@ class Summary:
             sentences.append("Over seeds, a figure is the mean ± the standard deviation.")
         if any(each.count == 1 and ends_of(each.metrics, each.headline) for each in every):
             sentences.append("In brackets is the 95% interval.")
-        if self.unscored:
-            sentences.append(f"No results yet: {', '.join(self.unscored)}.")
+        if len(self._fields) > MOST_SETTINGS:
+            sentences.append(
+                f"The runs differ in {len(self._fields)} settings, which the CSV lists."
+            )
+        sentences += hidden_differences(self._seeded)
+        if self._unscored:
+            sentences.append(f"No results yet: {', '.join(self._unscored)}.")
         return " ".join(sentences)
 
     def _record(self, line: _Line) -> dict[str, Value]:
@@ -112,17 +118,23 @@ class Summary:
             **dict(zip(("score_low", "score_high"), ends or (None, None), strict=True)),
         }
         for name in _SPEEDS:
-            record[name] = each.metrics.get(name)
-            record[f"{name}_sd"] = each.spread(name) if name in each.metrics else None
+            is_known = name in each.metrics and not each.is_mixed(name)
+            record[name] = each.metrics[name] if is_known else None
+            record[f"{name}_sd"] = each.spread(name) if is_known else None
         folders = "; ".join(str(member.run.folder) for member in each.members)
         return record | {"layout": line.layout, "hardware": each.hardware, "folders": folders}
 
 
 def _without_predictions(group: SeedGroup) -> list[_Line]:
     """Returns the latest of each evaluator that does not sample, such as a likelihood."""
-    latest = {
-        (each.name, each.first.dataset, each.first.ema, each.label): each
-        for each in group.other_evaluations
-    }
-    names = {"eval": "the run's evaluation data"}
-    return [_Line(x, names.get(x.first.dataset, x.first.dataset)) for x in latest.values()]
+    every = (each for run in group.runs for each in run.other_evaluations)
+    latest = {(x.run, x.name, x.dataset, x.ema, *x.settings.items()): x for x in every}
+    return [_Line(each, _source(each.first)) for each in group.pool(latest.values())]
+
+
+def _source(evaluation: Evaluation) -> str:
+    """Such a result has no fingerprint of its examples, so only their place is known."""
+    if evaluation.dataset != "eval":
+        return evaluation.dataset
+    path = evaluation.run.fields.get("eval_ds.bagz_path")
+    return f"held out of {path}" if path else "the config's own data"

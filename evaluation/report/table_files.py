@@ -44,13 +44,18 @@ _TEX_FILE = r"""\ifdefined\section
 \begin{table}[ht]
 \centering
 \caption{%s}
-\begin{tabular}{%s}
+\sbox0{\begin{tabular}{%s}
 \hline
 %s
 \hline
 %s
 \hline
-\end{tabular}
+\end{tabular}}
+\ifdim\wd0>\linewidth
+  \ifdefined\resizebox \resizebox{\linewidth}{!}{\usebox0}\else \usebox0 \fi
+\else
+  \usebox0
+\fi
 \end{table}
 \endofresults
 """
@@ -65,9 +70,9 @@ def as_csv(summary: Summary) -> str:
         return f"'{text}" if _FORMULA.match(text) else text or None
 
     records, text = summary.records(), io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_STRINGS, lineterminator="\n")
-    writer.writerow(records[0])
-    writer.writerows(map(inert, record.values()) for record in records)
+    writer = csv.DictWriter(text, list(records[0]), None, quoting=csv.QUOTE_STRINGS)
+    writer.writeheader()
+    writer.writerows({name: inert(x) for name, x in record.items()} for record in records)
     return text.getvalue()
 
 

@@ -388,6 +388,7 @@ def test_the_order_of_two_runs_does_not_change_their_tests(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     save(a, TEXTS, {"margin": range(30)})
     save(a, TEXTS, {"margin": range(10)}, settings={"steps": "8"})
+    save(a, TEXTS, {"margin": range(33)}, ema=True)
     save(b, TEXTS, {"margin": range(20)})
 
     def tests(page):
@@ -397,7 +398,7 @@ def test_the_order_of_two_runs_does_not_change_their_tests(tmp_path):
             sorted((x["From"], x["To"], x["Gained, lost"].partition("p")[2])) for x in rows
         )
 
-    assert len(tests(page_of(a, b))) == 2 and tests(page_of(a, b)) == tests(page_of(b, a))
+    assert len(tests(page_of(a, b))) == 4 and tests(page_of(a, b)) == tests(page_of(b, a))
 
 
 def test_a_run_that_only_a_later_one_overlaps_is_tested_and_missing_rows_are_blamed(tmp_path):
@@ -405,7 +406,7 @@ def test_a_run_that_only_a_later_one_overlaps_is_tested_and_missing_rows_are_bla
         folder = save(tmp_path / name, texts, {"margin": ()})
     (folder / "predictions.jsonl").unlink()
     page = page_of(*(tmp_path / name for name in "abcd"))
-    assert [x["From"][0] + x["To"][0] for x in page.table("On the same examples")] == ["bc", "ac"]
+    assert [x["From"][0] + x["To"][0] for x in page.table("On the same examples")] == ["ac", "bc"]
     assert re.findall(r"for want of ([^:]*): (\w):", page.text) == [
         ("their own saved predictions", "d")
     ]

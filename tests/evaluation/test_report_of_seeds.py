@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import itertools
 import json
 import re
 import shutil
@@ -144,10 +145,10 @@ def test_seeds_are_one_curve_with_a_band_as_far_as_each_came(tmp_path):
     assert (line["y"], line["low"], line["band"]) == ([0.15, 0.375], [0.1, 0.25], True)
 
 
-def with_other_data(folder):
-    save_run(folder, 20, 2)
+def save_on_data(folder, mark, right=20, seed=2):
+    save_run(folder, right, seed)
     workdir = Workdir(folder)
-    workdir.write_record(dataclasses.replace(workdir.record, fingerprints={"data": "another"}))
+    workdir.write_record(dataclasses.replace(workdir.record, fingerprints={"data": mark}))
 
 
 @pytest.mark.parametrize(
@@ -157,11 +158,11 @@ def with_other_data(folder):
         pytest.param(lambda x: save_run(x, 20, 2, step=50), id="an earlier step"),
         pytest.param(lambda x: save_run(x, 20, 2, settings={"steps": "8"}), id="another sampler"),
         pytest.param(lambda x: save_run(x, 20, 2, config={"ema_decay": 0.9}), id="another setting"),
-        pytest.param(with_other_data, id="other data at the same path"),
+        pytest.param(lambda x: save_on_data(x, "edited"), id="other data at the same path"),
     ],
 )
 def test_what_differs_in_more_than_its_seed_is_a_row_of_its_own(tmp_path, second):
-    save_run(tmp_path / "a", 10, 1)
+    save_on_data(tmp_path / "a", "first", 10, 1)
     second(tmp_path / "b")
     rows = page_of(tmp_path).table("Evaluators")
     assert [row["Exact match"].split()[0] for row in rows] == ["25.0%", "50.0%"]
@@ -195,6 +196,55 @@ def test_a_folder_stands_for_its_own_run_and_those_in_it_and_names_one_without_r
         page_of(tmp_path / "empty")
 
 
+def test_a_seed_that_is_behind_has_a_row_and_no_test(tmp_path):
+    for rate, seed in itertools.product((0.1, 0.2), (1, 2, 3)):
+        behind = (rate, seed) == (0.1, 1)
+        save_run(
+            tmp_path / f"{rate}_{seed}", 5 if behind else 30, seed, rate, step=200 - 100 * behind
+        )
+    page = page_of(tmp_path)
+    assert [(x["Run"][-3:], x["Seeds"]) for x in page.table("Evaluators")] == [
+        ("200", "2"),
+        ("100", "1"),
+        ("200", "3"),
+    ]
+    assert "beyond noise" not in page.text and len(page.table("On the same examples")) == 1
+    assert "0.1_1@200 has no results yet" in page_of(f"{tmp_path}@200").text
+
+
+def test_runs_on_edited_data_are_not_said_to_be_the_same(tmp_path):
+    for name in "ab":
+        save_on_data(tmp_path / name, name)
+    cause = "a and b have the same config, but differ in the content of their data."
+    page = page_of(tmp_path)
+    assert cause in page.text and "the same settings" not in page.text
+    assert cause in written(tmp_path, ".md")
+
+
+def test_links_copies_and_other_tools_folders_do_not_change_the_groups(tmp_path):
+    for name, seed in {"a/1": 1, "a/2": 2, "eval/2": 2, "eval/3": 3}.items():
+        save_run(tmp_path / name, len(name) * seed, seed)
+    (tmp_path / "a/0_latest").symlink_to(tmp_path / "a/2")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/metrics.json").write_text("{}")
+    for folders in ([tmp_path], [tmp_path / "eval", tmp_path / "a"]):
+        scores = sorted(x["Exact match"][:5] for x in page_of(*folders).table("Evaluators"))
+        assert scores == ["22.5%", "30.0%"]  # 3, 6 and 18 of 40, and then the second seed 2.
+
+
+def test_a_group_s_name_tells_its_settings_apart_and_a_small_spread_shows(tmp_path):
+    for size, seed in itertools.product((8, 16), (1, 2)):
+        config = {"train_ds": {"size": size}, "eval_ds": {"size": 1 / size}, "loss": {"0": size}}
+        save_training(folder := tmp_path / f"{size}_{seed}", seed=seed, **config)
+        result = save(folder, TEXTS, {"margin": ()})
+        metrics = json.loads((result / "metrics.json").read_text())
+        metrics["margin"] |= {"exact_match": 1 - seed / 2000, "exact_match_high": 1}
+        (result / "metrics.json").write_text(json.dumps(metrics))
+    row = in_markdown(tmp_path)[0]
+    assert row["Run"] == "train_ds.size=8, eval_ds.size=0.125, loss.0=8"
+    assert row["Exact match"] == "99.9% ± 0.04"
+
+
 def test_best_takes_each_seed_s_own_best_step(tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoints, "steps", lambda self: [100, 200])
     for seed, best in {1: 100, 2: 200}.items():
@@ -217,9 +267,13 @@ def test_the_seeds_of_an_evaluator_without_predictions_are_one_row_too(tmp_path)
         (result / "metrics.json").write_text(
             json.dumps({"likelihood": {"nats_per_byte": 1.0 * seed}})
         )
-    assert page_of(tmp_path).table("Evaluator likelihood")[0]["nats_per_byte"] == "1.5 ± 0.707"
+    assert page_of(tmp_path).table("Evaluator likelihood")[0]["nats_per_byte"] == "1.5 ± 0.71"
     (row,) = in_markdown(tmp_path)
-    assert (row["Seeds"], row["Nats per byte"]) == ("2", "1.5 ± 0.707")
+    assert (row["Seeds"], row["Nats per byte"]) == ("2", "1.5 ± 0.71")
+    later = save(tmp_path / "1", TEXTS, {}, step=200)
+    (later / "metrics.json").write_text('{"likelihood": {"nats_per_byte": 0.5}}')
+    rows = in_markdown(tmp_path)
+    assert [(x["Step"], x["Nats per byte"]) for x in rows] == [("200", "0.5"), ("100", "2")]
 
 
 def written(folder, suffix):
@@ -289,11 +343,13 @@ def test_users_text_stays_text_in_a_spreadsheet_and_in_markdown(hostile):
 @pytest.mark.parametrize("main", ["table.tex", "paper.tex"])
 def test_the_latex_compiles_by_itself_and_in_a_paper(hostile, main):
     assert r"=1+1 a\_b {*}c{*} \textless{}i" in written(hostile, ".tex")
-    paper = r"\documentclass{article}\begin{document}\input{table}\typeout{GOES ON}\end{document}"
+    paper = r"\documentclass{article}\usepackage{graphicx}\begin{document}"
+    paper += r"\input{table}\typeout{GOES ON}\end{document}"
     (hostile / "paper.tex").write_text(paper)
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", main]
     done = subprocess.run(command, cwd=hostile, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout
+    assert "Overfull" not in done.stdout
     assert ("GOES ON" in done.stdout) == (main == "paper.tex")
 
 

@@ -12,7 +12,7 @@ from ..axes import Axis
 from ..charts import Chart, Point, Series, chart, over_seeds
 from ..runs import clues_of
 from ..seeds import Pooled
-from ..sets import ExampleSet, Group
+from ..sets import ExampleSet, Model
 
 _RANGES = 5  # As many as a phone has room to label.
 _LEAST_IN_A_RANGE = 10
@@ -20,19 +20,19 @@ _LEAST_IN_A_RANGE = 10
 
 def charts(examples: ExampleSet) -> list[Chart]:
     """Evaluators with different headline metrics get charts of their own."""
-    everything = [each for group in examples.groups for each in group.history]
+    everything = [each for model in examples.models for each in model.history]
     found = []
     for headline in dict.fromkeys(each.headline for each in everything):
-        groups = [_scored_by(headline, group) for group in examples.groups]
+        models = [_scored_by(headline, model) for model in examples.models]
         rates = (each.is_rate(headline) for each in everything if each.headline == headline)
         y = Axis(terms.title(headline), percent=any(rates), zero=False)
-        found += [*_by_budget(groups, y), *_trade_offs(groups, y), *_by_checkpoint(groups, y)]
-    return _by_clues(examples.groups) + found
+        found += [*_by_budget(models, y), *_trade_offs(models, y), *_by_checkpoint(models, y)]
+    return _by_clues(examples.models) + found
 
 
-def _scored_by(headline: str, group: Group) -> Group:
-    both = (group.history, group.evaluations)
-    return Group(*([each for each in part if each.headline == headline] for part in both))
+def _scored_by(headline: str, model: Model) -> Model:
+    both = (model.history, model.evaluations)
+    return Model(*([each for each in part if each.headline == headline] for part in both))
 
 
 def _point(each: Pooled, x: float, note: str = "") -> Point:
@@ -43,11 +43,11 @@ def _point(each: Pooled, x: float, note: str = "") -> Point:
 
 
 def _lines(
-    groups: Sequence[Group], x: Callable[[Pooled], float | None], varied: str
+    models: Sequence[Model], x: Callable[[Pooled], float | None], varied: str
 ) -> list[Series]:
     """A point for each evaluator. Those that differ just in the `varied` settings are joined."""
     families = collections.defaultdict(list)
-    for each in (each for group in groups for each in group.evaluations):
+    for each in (each for model in models for each in model.evaluations):
         if (value := x(each)) is not None:
             sampler = re.sub(rf"\b({varied})=[^,)]*", "", each.first.sampler)
             rest = [pair for pair in each.settings.items() if not re.fullmatch(varied, pair[0])]
@@ -67,26 +67,26 @@ def _named(each: Pooled) -> str:
     return each.label if threshold is None else f"{each.label}, threshold {threshold:g}"
 
 
-def _by_budget(groups: Sequence[Group], y: Axis) -> list[Chart]:
-    lines = _lines(groups, lambda each: each.first.budget, "steps")
+def _by_budget(models: Sequence[Model], y: Axis) -> list[Chart]:
+    lines = _lines(models, lambda each: each.first.budget, "steps")
     if sum(len(line.points) for line in lines) < 2:
         return []
     caption = "Each point is an evaluator's own figure. A line joins those that differ only in "
     caption += "their budget."
-    shown = (each for group in groups for each in group.evaluations)
+    shown = (each for model in models for each in model.evaluations)
     if free := {each.label: None for each in shown if each.first.budget is None}:
         caption += f" Left out, as having no budget: {', '.join(free)}."
     x = Axis("Passes allowed for a canvas", log=True, measured=True)
     return chart("Accuracy against the budget", x, y, lines, caption=caption)
 
 
-def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
-    shown = [each for group in groups for each in group.evaluations]
+def _trade_offs(models: Sequence[Model], y: Axis) -> list[Chart]:
+    shown = [each for model in models for each in model.evaluations]
     if len(shown) < 2:
         return []
     machines = dict.fromkeys(machine for each in shown for machine in each.machines)
     joined = "A line joins evaluators that differ only in their budget or threshold."
-    per_pass = _lines(groups, lambda each: each.metrics["tokens_per_forward"], "steps|threshold")
+    per_pass = _lines(models, lambda each: each.metrics["tokens_per_forward"], "steps|threshold")
     return [
         *chart(
             "Accuracy against tokens per pass",
@@ -99,14 +99,14 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
             "Accuracy against the passes used",
             Axis("Mean passes for an answer", log=True),
             y,
-            _lines(groups, lambda each: each.metrics["denoising_steps"], "steps|threshold"),
+            _lines(models, lambda each: each.metrics["denoising_steps"], "steps|threshold"),
             caption=f"A sampler may stop before its budget is spent. {joined}",
         ),
         *chart(
             "Accuracy against speed",
             Axis("Answer tokens a second", log=True),
             y,
-            _lines(groups, lambda e: e.metrics["output_tokens_per_second"], "steps|threshold"),
+            _lines(models, lambda e: e.metrics["output_tokens_per_second"], "steps|threshold"),
             caption=f"Each was timed once, on {' or '.join(machines)}"
             + (", so their speeds do not compare" if len(machines) > 1 else "")
             + f". {joined}",
@@ -114,9 +114,9 @@ def _trade_offs(groups: Sequence[Group], y: Axis) -> list[Chart]:
     ]
 
 
-def _by_checkpoint(groups: Sequence[Group], y: Axis) -> list[Chart]:
+def _by_checkpoint(models: Sequence[Model], y: Axis) -> list[Chart]:
     lines, steps = collections.defaultdict(list), collections.defaultdict(set)
-    for each in (each for group in groups for each in group.history):
+    for each in (each for model in models for each in model.history):
         lines[each.model, each.label].append(each)
         steps[each.model, each.name].add(each.steps)
     if not (followed := {name for (_, name), own in steps.items() if len(own) > 1}):
@@ -141,11 +141,11 @@ def _series(each: Pooled, points: Iterable[Point], shown: bool) -> Series:
     return Series(f"{each.model}: {each.label}", each.group.colour, list(points), shown, each.style)
 
 
-def _by_clues(groups: Sequence[Group]) -> list[Chart]:
+def _by_clues(models: Sequence[Model]) -> list[Chart]:
     shown = [
-        (each, len(groups) == 1 or each is group.leading)
-        for group in groups
-        for each in group.evaluations
+        (each, len(models) == 1 or each is model.leading)
+        for model in models
+        for each in model.evaluations
         if all(own.is_sudoku for own in each.members)
     ]
     if not shown:

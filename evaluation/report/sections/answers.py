@@ -114,8 +114,8 @@ class Trace:
 
 def traces(examples: ExampleSet) -> Iterator[Trace]:
     """A result has the traces of its first evaluator. Of several seeds, the first one's show."""
-    for group in examples.groups:
-        firsts = (own.first for own in group.evaluations)
+    for model in examples.models:
+        firsts = (own.first for own in model.evaluations)
         if each := next((x for x in firsts if x.name == next(iter(x.result.sampled))), None):
             stored = each.result.traces()
             yield from (_trace(each, own) for own in stored if own["row"] < len(each.rows))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import paired
 from ..seeds import Pooled, SeedGroup
-from ..sets import ExampleSet, Group
+from ..sets import ExampleSet, Model
 from ..tables import Cell, Table, percent
 from . import settings
 
@@ -26,16 +26,16 @@ class _Match(NamedTuple):
 
 def compare(seeded: Sequence[SeedGroup], sets: Sequence[ExampleSet]) -> Comparison:
     tables, notes = settings.differences(seeded)
-    labels = {_fingerprint(each.groups[0].leading): each.label for each in sets}
-    groups = [group for each in sets for group in each.groups]
-    groups.sort(key=lambda x: (seeded.index(x.leading.group), x.leading.first.ema))
-    if matches := _matches(groups):
+    labels = {_fingerprint(each.models[0].leading): each.label for each in sets}
+    models = [model for each in sets for model in each.models]
+    models.sort(key=lambda x: (seeded.index(x.leading.group), x.leading.first.ema))
+    if matches := _matches(models):
         caption = "A change is in percentage points, with an approximate 95% interval beneath. "
         caption += paired.how_marked(match.change for match in matches)
         tables.append(Table("On the same examples", [_row(x, labels) for x in matches], 3, caption))
 
     tested = {each for match in matches for each in (match.first, match.second)}
-    untested = [x for group in groups for x in group.evaluations if x not in tested]
+    untested = [x for model in models for x in model.current if x not in tested]
     reasons = {
         True: "another run's predictions with the same evaluator, metric and examples",
         False: "their own saved predictions",
@@ -51,49 +51,37 @@ def compare(seeded: Sequence[SeedGroup], sets: Sequence[ExampleSet]) -> Comparis
     return Comparison(tables, notes)
 
 
-def _matches(groups: Sequence[Group]) -> list[_Match]:
-    """Pairs each evaluator with its namesake in the first earlier model that shares examples.
-
-    One that is then left over looks among the later models.
-    """
+def _matches(models: Sequence[Model]) -> list[_Match]:
+    """Each evaluation seeks its own partner, so two runs get the same tests in either order."""
+    every, leading = [x for model in models for x in model.current], [x.leading for x in models]
+    place = {each: index for index, each in enumerate(every)}
+    groups = list(dict.fromkeys(each.group for each in every))
     change = functools.cache(paired.change)
 
-    def match(first: Pooled, second: Pooled) -> list[_Match]:
-        return [_Match(first, second, found)] if (found := change(first, second)) else []
+    def nearest(own: Pooled, candidates: Iterable[Pooled]) -> _Match | None:
+        def distance(other: Pooled) -> tuple[bool, bool, int, int]:
+            return (
+                _fingerprint(other) != _fingerprint(own),
+                other.first.ema != own.first.ema,
+                groups.index(other.group),
+                len(other.differences(own)),
+            )
 
-    def namesakes(first: Group, second: Group, name: str) -> list[_Match]:
-        """A name may have results with several settings. Each gets its nearest on either side."""
-        ours, theirs = ([x for x in own.evaluations if x.name == name] for own in (first, second))
-        found = [each for x in ours for y in theirs for each in match(x, y)]
-        found.sort(key=lambda each: len(each.first.differences(each.second)))
-        nearest = (next((m for m in found if x in m[:2]), None) for x in (*theirs, *ours))
-        return list(filter(None, nearest))
+        for other in sorted(candidates, key=distance):
+            first, second = sorted((own, other), key=place.__getitem__)
+            if found := change(first, second):
+                return _Match(first, second, found)
+        return None
 
-    headlines, by_name = {}, dict[Group, list[_Match]]()
-    for index, group in enumerate(groups):
-        bases = _others(groups[:index], group)
-        # The cards' figures are compared too, whatever their evaluators are called.
-        headlines[group] = next(filter(None, (match(x.leading, group.leading) for x in bases)), [])
-        by_name[group] = []
-        for name in dict.fromkeys(each.name for each in group.evaluations):
-            by_name[group] += next(filter(None, (namesakes(x, group, name) for x in bases)), [])
-    tested = {each for own in by_name.values() for found in own for each in found[:2]}
-    for index, group in enumerate(groups):
-        later = _others(groups[index + 1 :], group)
-        for name in dict.fromkeys(x.name for x in group.evaluations if x not in tested):
-            by_name[group] += next(filter(None, (namesakes(group, x, name) for x in later)), [])
-    return list(dict.fromkeys(x for group in groups for x in (*headlines[group], *by_name[group])))
-
-
-def _others(groups: Sequence[Group], group: Group) -> list[Group]:
-    """Returns the other models' groups, with those on the same set and kind of weights first."""
-    own = group.leading
-
-    def unlike(other: Group) -> tuple[bool, bool]:
-        theirs = other.leading
-        return _fingerprint(theirs) != _fingerprint(own), theirs.first.ema != own.first.ema
-
-    return sorted((each for each in groups if each.leading.model != own.model), key=unlike)
+    # The cards' figures are compared too, whatever their evaluators are called.
+    found = [nearest(own, (x for x in leading if x.group is not own.group)) for own in leading]
+    for own in every:
+        namesakes = [each for each in every if each.name == own.name]
+        found.append(nearest(own, (x for x in namesakes if x.group is not own.group)))
+        if own.first.ema:
+            trained = (x for x in namesakes if x.group is own.group and not x.first.ema)
+            found.append(nearest(own, trained))
+    return sorted(dict.fromkeys(filter(None, found)), key=lambda match: place[match.second])
 
 
 def _fingerprint(pooled: Pooled) -> str:

@@ -10,7 +10,7 @@ from ... import trade_off
 from ...scorers.scores import figure
 from .. import paired, terms
 from ..seeds import Pooled, SeedGroup
-from ..sets import ExampleSet, Group
+from ..sets import ExampleSet, Model
 from ..tables import Cell, Table, metric, number, percent, without_intervals
 
 _OVER_SEEDS = "A row of several seeds has their mean ± their standard deviation."
@@ -28,7 +28,7 @@ type Row = dict[str, Cell | str]
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """A group's first evaluator. `scores` and `by_level` have the rest of its scorer's metrics."""
+    """A model's first evaluator. `scores` and `by_level` have the rest of its scorer's metrics."""
 
     evaluation: Pooled
     data: str
@@ -47,8 +47,8 @@ class Card:
         return [title.rpartition(", ")[2] for title in self.by_level]
 
 
-def card(examples: ExampleSet, group: Group) -> Card:
-    each = group.leading
+def card(examples: ExampleSet, model: Model) -> Card:
+    each = model.leading
     m, cell = each.metrics, each.cell
     # The scorer's come first, and then the engine's.
     _, *scored = itertools.takewhile(lambda x: x != "examples_per_second", without_intervals(m))
@@ -75,9 +75,9 @@ def tables(examples: ExampleSet) -> list[Table]:
     machines = {machine for each in shown for machine in each.machines}
     changes = {
         each: change
-        for group in examples.groups
-        for each in group.evaluations[1:]
-        if (change := paired.change(group.leading, each))
+        for model in examples.models
+        for each in model.current[1:]
+        if (change := paired.change(model.leading, each))
     }
     rows = [_row(each, changes.get(each), name_hardware=len(machines) > 1) for each in shown]
     sentences = []
@@ -101,18 +101,18 @@ def tables(examples: ExampleSet) -> list[Table]:
         found.append(_each_seed(pooled))
     if several:
         found.append(Table("Over several samples", several, 2))
-    return [*found, *_trade_offs(examples), *map(_every_figure, examples.groups)]
+    return [*found, *_trade_offs(examples), *map(_every_figure, examples.models)]
 
 
 def _trade_offs(examples: ExampleSet) -> list[Table]:
     """Returns each curve's AUP. All are computed against the same best accuracy."""
     curves = [
         curve
-        for group in examples.groups
+        for model in examples.models
         for curve in trade_off.curves(
             trade_off.Scored(x, x.metrics, x.settings | {"step": x.steps})
-            for x in group.evaluations
-            if x.headline == examples.groups[0].leading.headline
+            for x in model.evaluations
+            if x.headline == examples.models[0].leading.headline
         )
     ]
     if not curves:
@@ -181,10 +181,10 @@ def _over_samples(each: Pooled) -> Row:
     return {"Run": _run(each), "Evaluator": each.label, **figures}
 
 
-def _every_figure(group: Group) -> Table:
+def _every_figure(model: Model) -> Table:
     """Lists every metric under its name in `metrics.json`, and every setting."""
     # Numbered, since two evaluations may differ only in something that their labels do not show.
-    columns = {f"{i}. {each.label}": each for i, each in enumerate(group.evaluations, 1)}
+    columns = {f"{i}. {each.label}": each for i, each in enumerate(model.evaluations, 1)}
     rows = collections.defaultdict[str, Row](lambda: dict.fromkeys(columns, ""))
     for column, each in columns.items():
         for name in without_intervals(each.metrics):
@@ -193,7 +193,7 @@ def _every_figure(group: Group) -> Table:
         for name, value in each.settings.items():
             rows[f"setting: {name}"][column] = value
     return Table(
-        f"Every figure and setting: {group.leading.model}",
+        f"Every figure and setting: {model.leading.model}",
         [{"Name": name} | row for name, row in rows.items()],
         folded=True,
         explained=[name for name in rows if not name.startswith("setting")],
@@ -203,9 +203,11 @@ def _every_figure(group: Group) -> Table:
 def other_evaluators(seeded: Sequence[SeedGroup]) -> list[Table]:
     """Returns a table for each evaluator that has no predictions, such as a task of lm-eval."""
     by_title = collections.defaultdict(list)
-    for each in (each for group in seeded for each in group.other_evaluations):
-        kind = "lm-eval task" if each.first.dataset == HARNESS else "Evaluator"
-        by_title[f"{kind} {each.name}"].append(each)
+    for group in seeded:
+        pooled = group.pool(each for run in group.runs for each in run.other_evaluations)
+        for each in sorted(pooled, key=lambda each: each.first.step):
+            kind = "lm-eval task" if each.first.dataset == HARNESS else "Evaluator"
+            by_title[f"{kind} {each.name}"].append(each)
 
     def row(each: Pooled) -> Row:
         notes = [] if each.first.dataset in (HARNESS, "eval") else [f"on {each.first.dataset}"]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from ..runs import UNSET, differing_fields, field_text, field_title
-from ..seeds import SeedGroup
+from ..seeds import SeedGroup, hidden_differences
 from ..tables import Table
 
 _FIRST = 12  # Any more are folded away.
@@ -16,8 +16,9 @@ def differences(groups: Sequence[SeedGroup]) -> tuple[list[Table], list[str]]:
     notes = [f"{group.name} has no record of its settings." for group in unknown]
     if len(groups := [group for group in groups if group not in unknown]) < 2:
         return [], notes
+    notes += (hidden := hidden_differences(groups))
     if not (rows := _rows(groups)):
-        return [], [*notes, "The runs were trained with the same settings."]
+        return [], notes if hidden else [*notes, "The runs were trained with the same settings."]
     caption = ""
     if any(UNSET in row.values() for row in rows):
         caption = "A setting that is not set has its default, or no meaning for that run."
