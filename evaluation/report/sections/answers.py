@@ -113,12 +113,16 @@ class Trace:
 
 
 def traces(examples: ExampleSet) -> Iterator[Trace]:
-    """A result has the traces of its first evaluator. Of several seeds, the first one's show."""
+    """Yields a right and a wrong answer of each model, from the first seed that has one."""
     for model in examples.models:
-        firsts = (own.first for own in model.evaluations)
-        if each := next((x for x in firsts if x.name == next(iter(x.result.sampled))), None):
-            stored = each.result.traces()
-            yield from (_trace(each, own) for own in stored if own["row"] < len(each.rows))
+        found: dict[bool, Trace] = {}
+        for each in (each for own in model.current for each in own.members):
+            # A result has the traces of its first evaluator only.
+            if len(found) < 2 and each.name == next(iter(each.result.sampled)):
+                for stored in (x for x in each.result.traces() if x["row"] < len(each.rows)):
+                    if (correct := bool(each.rows[stored["row"]]["correct"])) not in found:
+                        found[correct] = _trace(each, stored)
+        yield from found.values()
 
 
 def fit(traces: Iterable[Trace], room: int) -> None:

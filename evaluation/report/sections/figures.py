@@ -156,8 +156,14 @@ def _row(each: Pooled, change: paired.Change | None, *, name_hardware: bool) -> 
     }
     if change:
         row["Change"] = dataclasses.replace(change.cell, note=change.p_text)
-    row |= {title: each.cell(name) for title, name in _SPEEDS.items()}
+    row |= {title: _narrow(each.cell(name)) for title, name in _SPEEDS.items()}
     return row | {"Logits": "answer" if each.metrics["answer_tokens_only"] else "all"}
+
+
+def _narrow(cell: Cell) -> Cell:
+    """Puts a spread beneath its mean."""
+    mean, _, spread = cell.text.partition(" ± ")
+    return Cell(mean, f"± {spread}") if spread else cell
 
 
 def _each_seed(pooled: Sequence[Pooled]) -> Table:
