@@ -77,6 +77,7 @@ class Sweep:
         return {
             "evaluator": evaluator.name,
             "sampling": _sampling(evaluator),
+            "has_references": not evaluator.ds.task.is_raw_text,
             "hardware": hardware(),
             "layout": evaluator.decoder().backbone.layout is not None,
             "answer_tokens_only": evaluator.answer_tokens_only,

@@ -103,6 +103,11 @@ def _marked(change: str, may_be_noise: bool) -> str:
     return f"~{change}" if may_be_noise else change
 
 
+def _accuracy(point: dict[str, Any]) -> str:
+    rate, low, high = (point[f"accuracy{end}"]["median"] for end in ("", "_low", "_high"))
+    return f"{rate:.1%} ({low:.0%} to {high:.0%})"
+
+
 def _speedup(summary: dict[str, Any], level: str) -> str:
     ratio = summary[f"speedup_at_{level}"]
     return _marked(f"{ratio:.2f}x", summary[f"speed_overlaps_at_{level}"]) if ratio else ""
@@ -119,9 +124,7 @@ def print_sweep(sweep: dict[str, Any]) -> None:
             [
                 f"{p['rate']:g} a second" if "rate" in p else f"concurrency {p['concurrency']}",
                 *(f"{p[name]['median']:,.1f}" for name in shown),
-                "{:.1%} ({:.0%} to {:.0%})".format(
-                    *(p[f"accuracy{end}"]["median"] for end in ("", "_low", "_high"))
-                ),
+                _accuracy(p) if sweep["has_references"] else "no references",
             ]
             for p in sweep["points"]
             if p["variant"] == "default"
@@ -146,7 +149,9 @@ def print_sweep(sweep: dict[str, Any]) -> None:
                 s["plateau_concurrency"] or "not reached",
                 *(s[f"{name}_concurrency"] or "none" for name in ("slo", "best_goodput")),
                 *(_speedup(s, level) for level in ("32", "fastest")),
-                _marked(f"{s['accuracy_change']:+.1%}", s["accuracy_overlaps"]),
+                _marked(f"{s['accuracy_change']:+.1%}", s["accuracy_overlaps"])
+                if sweep["has_references"]
+                else "",
                 _marked(f"{s['ttft_change_pct']:+.0f}%", s["overlapping_rates"] > 0),
                 f"{s['bytes_saved']:,}",
             ]

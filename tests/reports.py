@@ -170,6 +170,7 @@ def save_sweep(folder):
         "ema": False,
         "data": None,
         "evaluator": "margin",
+        "has_references": True,
         "sampling": {"sampler": "Margin", "steps": "2"},
         "hardware": GPU,
         "step": 100,

@@ -40,6 +40,7 @@ from diffcanvas.evaluation import (
     TaskScorer,
     TextScorer,
     provenance,
+    terminal,
     tracing,
 )
 from diffcanvas.evaluation.report import axes, folders, tables
@@ -338,6 +339,16 @@ def test_the_sweep_states_its_limit_and_requests_and_marks_noise(tmp_path):
     page = page_of(tmp_path)
     assert list(page.table("Changes from the default")[0].values()) == changes
     assert "margin (its settings were not recorded) at step 100" in page.text
+
+
+def test_a_sweep_on_raw_text_shows_no_accuracy(tmp_path, capsys):
+    Workdir(tmp_path).write_sweep(sweep := save_sweep(tmp_path) | {"has_references": False})
+    page = page_of(tmp_path)
+    for title in ("Changes from the default", "Every level: fp8"):
+        assert not {"Accuracy", "Right goodput"} & page.table(title)[0].keys()
+    terminal.print_sweep(sweep)
+    printed = capsys.readouterr().out
+    assert "75.0%" not in printed and "not reached" in printed and "steps=2" in printed
 
 
 def with_speeds(folder, speeds, **figures):

@@ -101,7 +101,7 @@ def sweep_from_1(sweep: Json) -> Json:
 
 def sweep_from_2(sweep: Json) -> Json:
     """Version 2 has its evaluator's name, but not the settings that it sampled with."""
-    return {"sampling": None} | sweep
+    return {"sampling": None, "has_references": True} | sweep
 
 
 def curves(rows: list[Row]) -> list[Row]:

@@ -130,12 +130,17 @@ class Section:
 
         return Table(
             "Changes from the default",
-            list(map(row, self.variants[1:])),
+            [self.judged(row(variant)) for variant in self.variants[1:]],
             caption="A change in speed is noise if the two ranges over the seeds overlap, and one "
             "in accuracy if the 95% intervals do. With so few seeds, repeat any other before you "
             "rely on it. At a concurrency every slot is busy. At a fixed rate some are idle and "
             "the arrivals cap tokens/s, so a variant can gain in the one and lose in the other.",
         )
+
+    def judged[T](self, row: dict[str, T]) -> dict[str, T]:
+        """Drops the columns that need references, if the model only continued raw text."""
+        idle = () if self.sweep["has_references"] else ("Accuracy", "Right goodput")
+        return {name: cell for name, cell in row.items() if name not in idle}
 
     def apart(self, ours: Measured, default: Measured, figure: str) -> int:
         """1 or -1 if our seeds all lie above or below the default's, and otherwise 0."""
@@ -173,7 +178,7 @@ class Section:
 
     def levels(self, variant: str) -> Table:
         rows = [
-            self.level(point, self.at("default", kind)[x])
+            self.judged(self.level(point, self.at("default", kind)[x]))
             for kind in ("concurrency", "rate")
             for x, point in self.at(variant, kind).items()
         ]
