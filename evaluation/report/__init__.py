@@ -1,8 +1,8 @@
 """`report.html`, one offline page about some runs, and their summary table in other formats.
 
-`folders` reads the runs, `seeds` joins those that differ only in their seed, and `sets` sorts their
-evaluations by the examples. Each module in `sections/` turns them into one section's tables and
-charts, which the templates in `page/` lay out.
+`folders` reads the runs. `seeds` groups those that differ only in their seed, `sets` sorts their
+evaluations by the examples, and `pooled` takes a group's together. Each module in `sections/` turns
+them into one section's tables and charts, which the templates in `page/` lay out.
 """
 
 import functools

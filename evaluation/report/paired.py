@@ -8,7 +8,7 @@ import numpy as np
 
 from ...common.intervals import Z_95
 from . import across_seeds, terms
-from .seeds import Pooled
+from .pooled import Pooled
 from .tables import Cell, noise_mark
 
 _HOW_MARKED = (

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, and their evaluations taken together.
+"""Groups the runs that differ only in their seed.
 
 A run that has no such twin is a group of one, so the sections need no second case.
 """
@@ -6,16 +6,9 @@ A run that has no such twin is a group of one, so the sections need no second ca
 import collections
 import dataclasses
 import functools
-import math
 import re
-import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
-from ...workdir.results import with_ema
-from ..scorers.scores import ends_of, is_rate
-from .folders import BEST
 from .runs import (
     Evaluation,
     Run,
@@ -25,12 +18,10 @@ from .runs import (
     labelled,
     varied_settings,
 )
-from .tables import Cell, metric, number, percent, without_intervals
 
 _COLOURS = ("#2f6fed", "#e8710a", "#0f9d58", "#a142f4", "#e0392e", "#0891b2", "#e052a0", "#8a9a00")
 _NO_EFFECT = re.compile(r"(evals\.[^.]+\.)?seed|evaluate_at_end|tracker")
 _HISTORY = {"warm_start": "their first weights", "changes": "settings that changed in training"}
-_TIMINGS = ("_per_second", "_ms", "_seconds")
 _MOST_LISTED = 3
 MOST_SETTINGS = 3  # In a name, or as columns of a table for reading.
 
@@ -67,149 +58,15 @@ class SeedGroup:
         return {key: index for index, key in enumerate(keys)}
 
     def style_key(self, evaluation: Evaluation) -> tuple[bool, str]:
-        settings = evaluation.settings if len(self.runs) == 1 else _shared_settings(evaluation)
+        settings = evaluation.settings if len(self.runs) == 1 else shared_settings(evaluation)
         return evaluation.ema, labelled(evaluation.name, settings, self.varied)
-
-    def pool(self, evaluations: Iterable[Evaluation]) -> list["Pooled"]:
-        """Joins those of different runs that have the same evaluator, settings and step.
-
-        Evaluations with predictions must all be of one set.
-        """
-
-        def key(each: Evaluation) -> Hashable:
-            step = BEST if each.run.choice == BEST else each.step
-            data = None if each.name in each.result.sampled else each.dataset
-            return each.name, each.headline, each.ema, step, data, *_shared_settings(each).items()
-
-        def fits(each: Evaluation, others: list[Evaluation]) -> bool:
-            return all(each.run is not other.run for other in others)
-
-        by_key = collections.defaultdict(list)
-        for each in evaluations:
-            by_key[key(each)].append(each)
-        pooled = []
-        for own in by_key.values():
-            # If a run was scored again, its latest result joins the others' latest.
-            found = [Pooled(self, some[::-1]) for some in _gather(own[::-1], fits)[::-1]]
-            pooled += sorted(found, key=lambda each: -each.count)
-        return pooled
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pooled:
-    """One evaluator's figures over a group's seeds. With one seed, they are that run's own."""
-
-    group: SeedGroup
-    members: list[Evaluation]
-
-    @property
-    def first(self) -> Evaluation:
-        """It stands for the others in all that they share, such as the sampler and the data."""
-        return self.members[0]
-
-    @property
-    def name(self) -> str:
-        return self.first.name
-
-    @property
-    def headline(self) -> str:
-        return self.first.headline
-
-    @property
-    def count(self) -> int:
-        return len(self.members)
-
-    @property
-    def model(self) -> str:
-        return with_ema(self.group.name, self.first.ema)
-
-    @property
-    def label(self) -> str:
-        return labelled(self.name, self.settings, self.group.varied)
-
-    @property
-    def style(self) -> int:
-        return self.group.styles[self.group.style_key(self.first)]
-
-    @property
-    def steps(self) -> str:
-        """The best step may be another for each seed."""
-        low, high = (pick(each.step for each in self.members) for pick in (min, max))
-        return f"{low:,}" if low == high else f"{low:,} to {high:,}"
-
-    @property
-    def machines(self) -> list[str]:
-        return list(dict.fromkeys(each.result.details["hardware"] for each in self.members))
-
-    @property
-    def hardware(self) -> str:
-        return " and ".join(self.machines)
-
-    @functools.cached_property
-    def settings(self) -> dict[str, str]:
-        """Those that all of the seeds share."""
-        own = self.first.settings.items()
-        return {key: x for key, x in own if all(e.settings.get(key) == x for e in self.members)}
-
-    def is_behind(self, others: Iterable["Pooled"]) -> bool:
-        """Whether other seeds have been scored at a later step."""
-        steps = (each.first.step for each in others if each.name == self.name)
-        return self.first.run.choice != BEST and self.first.step < max(steps)
-
-    def differences(self, other: "Pooled") -> list[str]:
-        """The settings that both have, with different values."""
-        return [key for key, x in self.settings.items() if other.settings.get(key, x) != x]
-
-    @functools.cached_property
-    def metrics(self) -> dict[str, float]:
-        """The means. Over several seeds, an interval's ends are the lowest and highest value."""
-        if self.count == 1:
-            return self.first.metrics
-        means = {}
-        for name in without_intervals(self.first.metrics):
-            if all(name in each.metrics for each in self.members):
-                values = self._values(name)
-                means[name] = statistics.mean(values)
-                if ends_of(self.first.metrics, name):
-                    means |= {f"{name}_low": min(values), f"{name}_high": max(values)}
-        return means
-
-    def spread(self, name: str) -> float | None:
-        """The sample standard deviation over the seeds."""
-        with np.errstate(invalid="ignore"):
-            away = np.subtract(self._values(name), self.metrics[name])
-        return math.sqrt(away @ away / (self.count - 1)) if self.count > 1 else None
-
-    def is_rate(self, name: str) -> bool:
-        return all(is_rate(each.metrics, name) for each in self.members)
-
-    def cell(self, name: str, write: Callable[[float], str] = number) -> Cell:
-        """One seed's figure has its 95% interval beneath, and a mean has its spread beside it."""
-        if (spread := self.spread(name)) is None:
-            return metric(self.metrics, name, write)
-        mean = self.metrics[name]
-        if self.is_mixed(name):
-            return Cell("on mixed hardware")
-        if self.is_rate(name):
-            decimals = max(1, -math.floor(math.log10(100 * spread))) if spread > 1e-9 else 1
-            return Cell(f"{percent(mean)} ± {100 * spread:.{decimals}f}")
-        if not spread > 0:
-            return Cell(write(mean))
-        return Cell(f"{write(mean)} ± {number(spread) if spread >= 10 else f'{spread:.2g}'}")
-
-    def is_mixed(self, name: str) -> bool:
-        """Whether it is a timing from different machines, whose mean would be no machine's."""
-        return name.endswith(_TIMINGS) and len(self.machines) > 1
-
-    def _values(self, name: str) -> list[float]:
-        return [math.nan if self.is_mixed(name) else x.metrics[name] for x in self.members]
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[SeedGroup]:
     """Also gives each run its group's colour."""
     # If a seed occurs twice, the order of the arguments must not decide which of the two counts.
     by_path = sorted(runs, key=lambda run: str(run.folder))
-    found = (sorted(some, key=runs.index) for some in _gather(by_path, _is_another_seed))
+    found = (sorted(some, key=runs.index) for some in gather(by_path, _is_another_seed))
     gathered = [
         [dataclasses.replace(run, colour=_colour(index)) for run in some]
         for index, some in enumerate(sorted(found, key=lambda some: runs.index(some[0])))
@@ -234,13 +91,10 @@ def hidden_differences(groups: Sequence[SeedGroup]) -> list[str]:
     for index, group in enumerate(groups):
         for other in groups[:index]:
             first, second = other.runs[0], group.runs[0]
-            if (causes := _other_history(first, second)) and not differing_settings(
-                [first, second]
-            ):
+            causes = " and ".join(_other_history(first, second))
+            if causes and not differing_settings([first, second]):
                 names = f"{other.name} and {group.name}"
-                sentences.append(
-                    f"{names} have the same config, but differ in {' and '.join(causes)}."
-                )
+                sentences.append(f"{names} have the same config, but differ in {causes}.")
                 break
     return sentences
 
@@ -269,7 +123,7 @@ def _is_another_seed(run: Run, others: list[Run]) -> bool:
     return not (_other_history(first, run) or differing_settings([first, run]))
 
 
-def _gather[T](items: Iterable[T], fits: Callable[[T, list[T]], bool]) -> list[list[T]]:
+def gather[T](items: Iterable[T], fits: Callable[[T, list[T]], bool]) -> list[list[T]]:
     """Adds each item to the first list that it fits, or else starts a new one."""
     lists: list[list[T]] = []
     for item in items:
@@ -284,7 +138,8 @@ def _own_keys(run: Run, evaluator: str) -> tuple[str, ...]:
     return ("seed", "threshold") if evaluator == run.searched else ("seed",)
 
 
-def _shared_settings(evaluation: Evaluation) -> dict[str, str]:
+def shared_settings(evaluation: Evaluation) -> dict[str, str]:
+    """Returns the settings that another seed's evaluation must have too."""
     own = _own_keys(evaluation.run, evaluation.name)
     return {key: value for key, value in evaluation.settings.items() if key not in own}
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from ..provenance import JOINT, Provenance
 from .folders import short_names
+from .pooled import Pooled, pool
 from .runs import Evaluation
-from .seeds import Pooled, SeedGroup
+from .seeds import SeedGroup
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,7 +85,7 @@ def _models(seeded: Sequence[SeedGroup], members: set[Evaluation]) -> list[Model
             last = {each.name: each.step for each in sorted(once, key=lambda each: each.step)}
             history += once
             latest += [each for each in once if each.step == last[each.name]]
-        if pooled := group.pool(latest):
+        if pooled := pool(group, latest):
             in_order = sorted(pooled, key=lambda each: each.is_behind(pooled))
-            models.append(Model(group.pool(history), in_order))
+            models.append(Model(pool(group, history), in_order))
     return models

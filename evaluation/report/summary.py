@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from ..scorers.scores import ends_of, figure
 from . import terms
+from .pooled import Pooled, pool
 from .runs import UNSET, Evaluation, field_text, field_title
-from .seeds import MOST_SETTINGS, Pooled, SeedGroup, differing_settings, hidden_differences
+from .seeds import MOST_SETTINGS, SeedGroup, differing_settings, hidden_differences
 from .sets import group_by_set
 from .tables import Table
 
@@ -15,6 +16,7 @@ _SPEEDS = {
     "examples_per_second": "Examples/s",
     "output_tokens_per_second": "Tokens/s",
 }
+_CAVEATS = ("unfinished", "trained_on", "too_long")  # Counts that qualify a score.
 
 type Value = str | float | None
 
@@ -70,6 +72,7 @@ class Summary:
                 f"{score.text} ({score.note})" if score.note else score.text
             )
             row |= {title: each.cell(x).text for x, title in _SPEEDS.items() if x in each.metrics}
+            row |= {terms.title(x): each.cell(x).text for x in _CAVEATS if each.metrics.get(x)}
             rows.append(row)
         return Table("Results", rows, labels, self._caption(shared))
 
@@ -121,6 +124,7 @@ class Summary:
             is_known = name in each.metrics and not each.is_mixed(name)
             record[name] = each.metrics[name] if is_known else None
             record[f"{name}_sd"] = each.spread(name) if is_known else None
+        record |= {name: each.metrics.get(name) for name in _CAVEATS}
         folders = "; ".join(str(member.run.folder) for member in each.members)
         return record | {"layout": line.layout, "hardware": each.hardware, "folders": folders}
 
@@ -129,7 +133,7 @@ def _without_predictions(group: SeedGroup) -> list[_Line]:
     """Returns the latest of each evaluator that does not sample, such as a likelihood."""
     every = (each for run in group.runs for each in run.other_evaluations)
     latest = {(x.run, x.name, x.dataset, x.ema, *x.settings.items()): x for x in every}
-    return [_Line(each, _source(each.first)) for each in group.pool(latest.values())]
+    return [_Line(each, _source(each.first)) for each in pool(group, latest.values())]
 
 
 def _source(evaluation: Evaluation) -> str:

@@ -310,6 +310,17 @@ def test_one_seed_has_its_interval_and_no_spread(sweep):
     assert_shows(in_markdown(folder)[0]["Exact match"], *expected)
 
 
+def test_the_table_says_if_a_score_is_of_examples_that_were_trained_on(tmp_path):
+    path = save_run(tmp_path, 10, 1) / "metrics.json"
+    metrics = json.loads(path.read_text())["margin"] | {"trained_on": 7, "unfinished": 0}
+    path.write_text(json.dumps({"margin": metrics}))
+    (row,), (record,) = (
+        in_markdown(tmp_path),
+        csv.DictReader(written(tmp_path, ".csv").splitlines()),
+    )
+    assert row["Trained on"] == record["trained_on"] == "7" and "Unfinished" not in row
+
+
 def test_the_markdown_has_the_figures_of_metrics_json(sweep):
     for row, (name, seeds) in zip(in_markdown(sweep[0]), sweep[1].items(), strict=True):
         assert row["Run"] == name

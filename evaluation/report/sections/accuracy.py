@@ -10,8 +10,8 @@ from ...scorers.scores import ends_of
 from .. import terms
 from ..axes import Axis
 from ..charts import Chart, Point, Series, chart, over_seeds
+from ..pooled import Pooled
 from ..runs import clues_of
-from ..seeds import Pooled
 from ..sets import ExampleSet, Model
 
 _RANGES = 5  # As many as a phone has room to label.

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import paired
-from ..seeds import Pooled, SeedGroup
+from ..pooled import Pooled
+from ..seeds import SeedGroup
 from ..sets import ExampleSet, Model
 from ..tables import Cell, Table, percent
 from . import settings

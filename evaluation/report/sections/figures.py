@@ -9,7 +9,8 @@ from ....workdir.results import HARNESS
 from ... import trade_off
 from ...scorers.scores import figure
 from .. import paired, terms
-from ..seeds import Pooled, SeedGroup
+from ..pooled import Pooled, pool
+from ..seeds import SeedGroup
 from ..sets import ExampleSet, Model
 from ..tables import Cell, Table, metric, number, percent, without_intervals
 
@@ -210,7 +211,7 @@ def other_evaluators(seeded: Sequence[SeedGroup]) -> list[Table]:
     """Returns a table for each evaluator that has no predictions, such as a task of lm-eval."""
     by_title = collections.defaultdict(list)
     for group in seeded:
-        pooled = group.pool(each for run in group.runs for each in run.other_evaluations)
+        pooled = pool(group, (each for run in group.runs for each in run.other_evaluations))
         for each in sorted(pooled, key=lambda each: each.first.step):
             kind = "lm-eval task" if each.first.dataset == HARNESS else "Evaluator"
             by_title[f"{kind} {each.name}"].append(each)
