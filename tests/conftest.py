@@ -33,9 +33,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
-    """Caches and XManager's database stay out of the user's home. Jobs share compiled programs."""
+    """Caches and XManager's database stay out of the user's home. Jobs share compiled programs.
+
+    With DIFFCANVAS_TEST_CACHE, so do all of the workers, and later calls of pytest.
+    """
     home = tmp_path_factory.mktemp("home")
-    compiled = str(tmp_path_factory.getbasetemp() / "compiled")
+    compiled = os.environ.get("DIFFCANVAS_TEST_CACHE")
+    compiled = compiled or str(tmp_path_factory.getbasetemp() / "compiled")
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:

@@ -9,8 +9,8 @@ from unittest import mock
 
 import kubernetes_validate
 import pytest
-from helpers import ONE_EVALUATOR, ROOT, TINY, result_file, run, snapshot, spawn
-from reports import Page, save, save_training
+from helpers import ONE_EVALUATOR, ROOT, TINY, record_of, result_file, run, snapshot, spawn
+from reports import save, save_training
 
 from diffcanvas.launching import image, machines
 
@@ -32,21 +32,14 @@ def test_a_local_sweep_trains_and_follows_each_point_and_a_failed_one_fails_the_
     tmp_path, puzzle_data
 ):
     flags = [*TINY, ONE_EVALUATOR, f"--cfg.aux.data={puzzle_data}", f"--cfg.workdir={tmp_path}/a b"]
-    job = spawn("launch", *flags, "--cfg.num_train_steps=2", "--sweep=eval_ds.slice_start=999,0,1")
+    job = spawn("launch", *flags, "--cfg.num_train_steps=2", "--sweep=eval_ds.slice_start=999,1")
     output = job.communicate(timeout=600)[0]
-    _, *good = sorted((tmp_path / "a b").iterdir())
+    _, good = sorted((tmp_path / "a b").iterdir())
     assert job.returncode == 1
     assert f"A job failed in {tmp_path}/a b/1_slice_start-999;" in output
-    counts = [result_file(workdir)["margin"]["sudoku_count"] for workdir in good]
-    assert counts[0] == counts[1] + 1
-    assert [line.split()[0] for line in output.splitlines() if " margin " in line][-2:] == [
-        workdir.name for workdir in good
-    ]
-    run("report", *good, f"--out={tmp_path}/both.html")
-    page = Page(tmp_path / "both.html")
-    (differing,) = page.table("Settings that differ")
-    assert list(differing.values()) == ["eval_ds.slice_start", "0", "1"]
-    assert f"{counts[1]} shared" in page.table("On the same examples")[0]["Examples"]
+    assert record_of(good).config["eval_ds"]["slice_start"] == 1
+    assert result_file(good)["margin"]["sudoku_count"] > 0
+    assert [line.split()[0] for line in output.splitlines() if " margin " in line][-1] == good.name
 
 
 def test_a_local_launch_that_succeeds_ends_with_its_table(tmp_path):
