@@ -352,6 +352,9 @@ def check_sweep(page, folder):
     """Every figure that the page has of `sweep.json`."""
     sweep, section = json.loads((folder / "sweep.json").read_text()), page.section("Load sweep")
     settings, summaries = sweep["settings"], sweep["summary"]
+    for variant, summary in summaries.items():  # An earlier release's summary lacks some levels.
+        own = throughput.points_of(sweep["points"], variant, "concurrency")
+        summaries[variant] = throughput.capacity(own, settings["limits"]["ttft_ms"]) | summary
     assert sweep["hardware"] in section.text
     assert f"limits are {settings['limits']['ttft_ms']:,g} ms" in section.text
 

@@ -97,4 +97,5 @@ def test_from_generate_to_the_report(tmp_path):
     run("eval", flags[-1], f"--examples={tmp_path}/f.csv")
     assert result_file(tmp_path / "run")["margin"]["sudoku_count"] == 1
     page = (tmp_path / "run/report.html").read_text()
-    assert page.count('% sure">') == 16 * page.count('class="grid side-4"') > 0
+    (trace,) = result_file(tmp_path / "run", "traces.json")["traces"]
+    assert {each["size"] for each in trace["passes"]} == {16} and "canvas grid side-4" in page
