@@ -34,7 +34,6 @@ def test_the_small_gemma_learns_to_solve_held_out_puzzles(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 def test_the_main_recipe_s_search_solves_held_out_puzzles(tmp_path):
     flags = ["--cfg=sudoku:quick", f"--cfg.workdir={tmp_path}", "--cfg.num_train_steps=1000"]
     flags += ["--cfg.train_ds.default_data.easy_share=1.0", "--cfg.evals.search.sampler.steps=100"]

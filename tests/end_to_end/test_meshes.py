@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, REFERENCE, TINY, read_curves, result_file, trainer_of
+from helpers import COMMAND, REFERENCE, TINY, read_curves, trainer_of
 
 
 def check(*cases):
@@ -40,7 +40,6 @@ def test_every_mesh_gives_one_device_s_logits_loss_and_gradients():
 @pytest.mark.slow
 @pytest.mark.ci
 def test_a_job_on_a_mesh_with_microbatches_equals_one_on_a_single_device(tmp_path, puzzle_data):
-    name = "entropy_bound"
     flags = [
         "--cfg=sudoku_lora",
         f"--cfg.aux.checkpoint={REFERENCE}",
@@ -49,25 +48,22 @@ def test_a_job_on_a_mesh_with_microbatches_equals_one_on_a_single_device(tmp_pat
         "--cfg.train_ds.batch_size=16",
         "--cfg.train_ds.canvas_size=96",
         "--cfg.eval_ds.canvas_size=96",
-        "--cfg.eval_ds.slice_stop=4",
         "--cfg.model.backbone.dtype=float32",
         "--cfg.model.lora.base_dtype=int8",
         "--cfg.sharding.params.min_size_to_shard_mb=0",
         "--cfg.num_train_steps=3",
         "--cfg.log_metrics_every=1",
         "--cfg.aux.learning_rate=0.01",
-        f"--cfg.evals={{'{name}': None}}",
-        f"--cfg.evals.{name}=py::diffcanvas.evaluation.Evaluator(sampler="
-        "diffcanvas.model.EntropyBound(steps=2), scorer=diffcanvas.evaluation.SudokuScorer())",
+        # The tests above compare sampling, and that of two processes compares validation.
+        "--cfg.validation_examples=0",
+        "--cfg.evaluate_at_end=False",
     ]
     found = []
     for devices, more in (("1", []), ("8", ["--cfg.mesh.data=4", "--cfg.microbatches=2"])):
         command = [*COMMAND, "train", *flags, *more, f"--cfg.workdir={tmp_path / devices}"]
         subprocess.run(command, check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": devices})
-        losses = [row["losses/total"] for row in read_curves(tmp_path / devices)]
-        found.append((losses, result_file(tmp_path / devices, "predictions.jsonl")))
-    assert found[1][0] == pytest.approx(found[0][0], rel=1e-4)
-    assert found[1][1] == found[0][1]
+        found.append([row["losses/total"] for row in read_curves(tmp_path / devices)])
+    assert len(found[0]) > 2 and found[1] == pytest.approx(found[0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
