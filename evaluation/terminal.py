@@ -39,7 +39,8 @@ def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
 def print_result(result: Result) -> None:
     for name, metrics in result.metrics.items():
         if metrics and name not in result.sampled:
-            title = ", ".join(filter(None, (f"Step {result.step}", result.settings(name))))
+            settings = (f"{key}={value}" for key, value in result.settings(name).items())
+            title = ", ".join([f"Step {result.step}", *settings])
             print_table(title, ["evaluator", *metrics], [[name, *map(figure, metrics.values())]])
     if result.sampled:
         _print_sampled(result)

@@ -12,7 +12,6 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.phases import Phase, say
 from ..common.storage import files
-from ..common.storage.files import matching
 from ..common.trees import Json
 from ..data import Tokenizer, load_tokenizer
 from ..data.batching.tokenized import TokenizedDataset
@@ -110,7 +109,7 @@ def _add_stop_tokens(folder: epath.Path, stops: tuple[int, ...]) -> None:
 def _add_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
     """Keeps the files that were copied from the base, as far as they are true of the run."""
     _add_stop_tokens(folder, tokenizer.stop_tokens)
-    copied = matching(folder, "tokenizer*")
+    copied = files.matching(folder, "tokenizer*")
     base = load_tokenizer(folder) if copied else None
     if base and list(base.pieces) != list(tokenizer.pieces):
         for path in copied:
@@ -118,7 +117,7 @@ def _add_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
     elif base and _usage(base) == _usage(tokenizer):
         return
     tokenizer.save(folder)
-    written = load_tokenizer(folder) if matching(folder, "tokenizer*") else tokenizer
+    written = load_tokenizer(folder) if files.matching(folder, "tokenizer*") else tokenizer
     if written.special_ids != tokenizer.special_ids:
         print(
             f"Warning: the exported files cannot express the run's {tokenizer.special_ids}. Pass "

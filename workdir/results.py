@@ -39,10 +39,11 @@ class Result:
         """The metrics of the evaluators that sample. Only these have predictions and throughput."""
         return {name: m for name, m in self.metrics.items() if name in self.details["samplers"]}
 
-    def settings(self, evaluator: str) -> str:
-        """Says how an evaluator that does not sample got its figures, if that is known."""
-        own = self.details.get("settings", {}).get(evaluator, {})
-        return ", ".join(f"{name}={value}" for name, value in own.items())
+    def settings(self, evaluator: str) -> dict[str, str]:
+        """Returns how an evaluator got its figures, as far as that is known."""
+        if evaluator in self.details["samplers"]:
+            return self.details["setups"][evaluator]["settings"]
+        return self.details.get("settings", {}).get(evaluator, {})
 
     def predictions(self, evaluator: str | None = None) -> epath.Path:
         """Returns an evaluator's file. The default is the first evaluator that samples."""

@@ -20,9 +20,8 @@ type Verdicts = Float[np.ndarray, "seeds examples"]
 
 
 class Estimate(NamedTuple):
-    """A change in the share of right answers, with its 95% interval and its two-sided p."""
+    """The 95% interval and the two-sided p of a change in the share of right answers."""
 
-    change: float
     low: float
     high: float
     p: float
@@ -37,6 +36,7 @@ def estimate(first: Verdicts, second: Verdicts, *, same_runs: bool) -> Estimate:
     from scipy import optimize, special
 
     count = first.shape[1]
+    others = max(count - 1, 1)  # The examples' degrees of freedom.
     tables = [second - first] if same_runs else [first, second]
     # A side with one seed is taken to vary as the other does.
     single = sum(len(table) == 1 for table in tables)
@@ -45,12 +45,12 @@ def estimate(first: Verdicts, second: Verdicts, *, same_runs: bool) -> Estimate:
         seeds, weight = len(table), 1 / len(table) + single
         parts.append((weight * table.mean(1).var(ddof=1), seeds - 1))
         rest = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
-        counted_twice += weight * np.square(rest).sum() / ((seeds - 1) * max(count - 1, 1) * count)
+        counted_twice += weight * np.square(rest).sum() / ((seeds - 1) * others * count)
     from_seeds = float(sum(part for part, _ in parts))
     freedom = from_seeds**2 / sum(part**2 / own for part, own in parts) if from_seeds else 1
 
     changes = second.mean(0) - first.mean(0)
-    change, others = float(changes.mean()), max(count - 1, 1)
+    change = float(changes.mean())
     # One more example won and one more lost keep a few that agree from looking sure.
     from_examples = max(changes.var() / others - counted_twice, 0) + 2 / (count + 2) ** 2
 
@@ -63,4 +63,4 @@ def estimate(first: Verdicts, second: Verdicts, *, same_runs: bool) -> Estimate:
         return reach(p) - abs(change)
 
     p = optimize.brentq(excess, _LEAST_P, 1) if excess(_LEAST_P) > 0 else _LEAST_P
-    return Estimate(change, max(change - reach(0.05), -1), min(change + reach(0.05), 1), p)
+    return Estimate(max(change - reach(0.05), -1), min(change + reach(0.05), 1), p)

@@ -24,10 +24,9 @@ _HOW_MARKED_OVER_SEEDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """How many shared examples there are, and how many were right for both sides or for one."""
+    """How many shared examples there are, and how many were right for just one side."""
 
     count: int
-    both: int
     only_first: int
     only_second: int
 
@@ -84,7 +83,7 @@ def change(first: Pooled, second: Pooled) -> Change | None:
     a, b = (np.array([[own[key] for key in shared] for own in side], float) for side in sides)
     rates = float(a.mean()), float(b.mean())
     if len(every) == 2:
-        pairs = Pairs(len(shared), int((a * b).sum()), int((a > b).sum()), int((a < b).sum()))
+        pairs = Pairs(len(shared), int((a > b).sum()), int((a < b).sum()))
         return Change(len(shared), rates, pairs.interval, pairs.p, pairs)
     folders = [[each.run.folder for each in side.members] for side in (first, second)]
     found = across_seeds.estimate(a, b, same_runs=folders[0] == folders[1])

@@ -144,9 +144,7 @@ class Evaluation:
 
     @property
     def settings(self) -> dict[str, str]:
-        if self.name in self.result.sampled:
-            return self._setup["settings"]
-        return self.result.details.get("settings", {}).get(self.name, {})
+        return self.result.settings(self.name)
 
     @property
     def budget(self) -> int | None:

@@ -11,11 +11,7 @@ from .seeds import MOST_SETTINGS, SeedGroup, differing_settings, hidden_differen
 from .sets import group_by_set
 from .tables import Table
 
-_SPEEDS = {
-    "tokens_per_forward": "Tokens/pass",
-    "examples_per_second": "Examples/s",
-    "output_tokens_per_second": "Tokens/s",
-}
+_SPEEDS = {terms.SPEEDS[title]: title for title in ("Tokens/pass", "Examples/s", "Tokens/s")}
 _CAVEATS = ("unfinished", "trained_on", "too_long")  # Counts that qualify a score.
 
 type Value = str | float | None

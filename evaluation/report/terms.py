@@ -3,6 +3,15 @@
 import re
 from collections.abc import Iterable
 
+# The metrics of speed that tables show, by their columns' titles.
+SPEEDS = {
+    "Passes": "denoising_steps",
+    "Tokens/pass": "tokens_per_forward",
+    "Examples/s": "examples_per_second",
+    "Tokens/s": "output_tokens_per_second",
+    "Latency p50 (ms)": "latency_p50_ms",
+    "Latency p99 (ms)": "latency_p99_ms",
+}
 _TITLES = {
     "bleu": "BLEU",
     "chrf": "chrF",

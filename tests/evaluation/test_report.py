@@ -128,7 +128,7 @@ def test_each_evaluator_finds_its_namesake_in_any_earlier_run_and_repeats_count_
 
 @given(st.integers(0, 3000), st.integers(0, 3000), st.integers(1, 3000))
 def test_the_paired_test_is_the_exact_binomial_one(lost, gained, agreed):
-    pairs = Pairs(lost + gained + agreed, agreed, lost, gained)
+    pairs = Pairs(lost + gained + agreed, lost, gained)
     expected = scipy.stats.binomtest(lost, lost + gained).pvalue if lost + gained else 1
     assert pairs.p == pytest.approx(expected, rel=1e-6)
     assert pairs.interval[0] < (gained - lost) / pairs.count < pairs.interval[1]
@@ -141,7 +141,7 @@ def test_the_interval_of_a_change_covers_the_true_one():
         chances.pmf([x, y, count - x - y])
         for x in range(15)
         for y in range(25)
-        if (ends := Pairs(count, 0, x, y).interval)[0] <= gained - lost <= ends[1]
+        if (ends := Pairs(count, x, y).interval)[0] <= gained - lost <= ends[1]
     )
     assert 0.94 < covered < 0.97
 

@@ -15,14 +15,6 @@ from ..sets import ExampleSet, Model
 from ..tables import Cell, Table, metric, number, percent, without_intervals
 
 _OVER_SEEDS = "A row of several seeds has their mean ± their standard deviation."
-_SPEEDS = {
-    "Passes": "denoising_steps",
-    "Tokens/pass": "tokens_per_forward",
-    "Examples/s": "examples_per_second",
-    "Tokens/s": "output_tokens_per_second",
-    "Latency p50 (ms)": "latency_p50_ms",
-    "Latency p99 (ms)": "latency_p99_ms",
-}
 
 type Row = dict[str, Cell | str]
 
@@ -53,7 +45,9 @@ def card(examples: ExampleSet, model: Model) -> Card:
     m, cell = each.metrics, each.cell
     # The scorer's come first, and then the engine's.
     _, *scored = itertools.takewhile(lambda x: x != "examples_per_second", without_intervals(m))
-    facts = {title: cell(_SPEEDS[title]) for title in ("Tokens/s", "Examples/s", "Tokens/pass")}
+    facts = {
+        title: cell(terms.SPEEDS[title]) for title in ("Tokens/s", "Examples/s", "Tokens/pass")
+    }
     facts |= {
         "Parameters": Cell(number(each.first.result.details["parameters"])),
         "Step": Cell(each.steps),
@@ -157,7 +151,7 @@ def _row(each: Pooled, change: paired.Change | None, *, name_hardware: bool) -> 
     }
     if change:
         row["Change"] = dataclasses.replace(change.cell, note=change.p_text)
-    row |= {title: _narrow(each.cell(name)) for title, name in _SPEEDS.items()}
+    row |= {title: _narrow(each.cell(name)) for title, name in terms.SPEEDS.items()}
     return row | {"Logits": "answer" if each.metrics["answer_tokens_only"] else "all"}
 
 
@@ -174,7 +168,7 @@ def _each_seed(pooled: Sequence[Pooled]) -> Table:
             "Evaluator": own.label,
             "Seed": str(each.run.seed),
             terms.title(each.headline): metric(each.metrics, each.headline),
-            **{x: metric(each.metrics, _SPEEDS[x]) for x in ("Tokens/pass", "Tokens/s")},
+            **{x: metric(each.metrics, terms.SPEEDS[x]) for x in ("Tokens/pass", "Tokens/s")},
         }
         for own in pooled
         for each in own.members
