@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
     target = _choose_devices(args)
     import jax
 
+    from ..model.backbone import abilities_of
     from ..training.cfg import files
 
     cfg = files.load(args.cfg, args.overrides)
@@ -67,7 +68,8 @@ def run(args: argparse.Namespace) -> None:
         "backend": devices[0].platform if target else jax.default_backend(),
     }
     if target:
-        plan |= {"target": target.name, "layers_compiled": _layers(trainer.model.backbone)}
+        layers = abilities_of(trainer.model.backbone).layers
+        plan |= {"target": target.name, "layers_compiled": layers}
         plan["sampler"] = sampler and {
             "slots": sampler.slots,
             "total_bytes": sampler.total_bytes,
@@ -112,11 +114,6 @@ def _choose_devices(args: argparse.Namespace) -> Any:
             f"JAX_PLATFORMS=cpu to plan for {count} on the CPU backend."
         )
     return target
-
-
-def _layers(backbone: Any) -> int | None:
-    config = getattr(backbone, "config", None)
-    return len(config.attention_types) if config else getattr(backbone, "layers", None)
 
 
 def _print(plan: dict[str, Any], devices: int, batch_size: int) -> None:

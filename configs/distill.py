@@ -37,6 +37,12 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     objective = callable_name(dict(cfg.model.objective))
     if objective == "Elbo":
         raise UserError(f"{teacher.workdir} continues raw text, and has no prompts to answer.")
+    if objective in ("MaskedDiffusion", "MaskedBlocks"):
+        raise UserError(
+            f"{teacher.workdir} is a LLaDA, Dream, SDAR or LLaDA2 model, and distill has no "
+            f"recipe for its objective, {objective}. It changes the noise of Denoising or "
+            "BlockDiffusion. For fewer passes, try lower thresholds with `eval --thresholds`."
+        )
     is_adapted = objective == "BlockDiffusion"
     cfg.workdir = "runs/distill"
     cfg.num_train_steps = 800 if is_adapted else 2000

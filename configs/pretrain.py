@@ -76,7 +76,9 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         attention_types="LLLL",
         # Training shows the window sliding, so the model can go on beyond a sequence's length.
         sliding_window_size=aux.sequence_len // 2,
-        autoregressive=True,
+        shifted=True,  # As in a next-token model, so that it can also decode as one.
+        adds_mask=True,
+        denoiser_weights=False,
         use_post_attn_norm=False,
         use_post_ffw_norm=False,
         use_value_norm=False,

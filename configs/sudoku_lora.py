@@ -8,6 +8,8 @@ It has been compiled, but not run on the real weights. docs/scaling.md has the m
 
 from kauldron import konfig
 
+from diffcanvas.training.cfg.by_family import ByFamily
+
 with konfig.imports():
     import optax
     from kauldron import kd
@@ -32,6 +34,8 @@ def get_config() -> konfig.ConfigDict:
         "learning_rate": 1.5e-4,
     }
     cfg.aux.tokenizer = cfg.ref.aux.checkpoint
+    family = ByFamily(cfg.ref.aux.checkpoint)  # LLaDA, Dream, SDAR and LLaDA2 have their own parts.
+    canvas_size = family.canvas_size(otherwise=256)
 
     data: dict = {
         "default_data": sudoku.Generated(count=2000, easy_share=0.9),
@@ -39,8 +43,8 @@ def get_config() -> konfig.ConfigDict:
         "prompt_template": None,  # The checkpoint's own chat template.
         "system_prompt": cfg.ref.aux.system_prompt,
         "prompt_len": 256,
-        "num_canvases": 1,
-        "canvas_size": 256,
+        "num_canvases": 256 // canvas_size,
+        "canvas_size": canvas_size,
     }
     cfg.train_ds = sudoku.make_sudoku_ds(
         bagz_path=cfg.ref.aux.data, training=True, batch_size=8, augment=True, **data
@@ -49,19 +53,19 @@ def get_config() -> konfig.ConfigDict:
         bagz_path=cfg.ref.train_ds.bagz_path, training=False, batch_size=8, **data
     )
 
+    ds, config = cfg.ref.train_ds, model.pretrained_config(cfg.ref.aux.checkpoint)
+    gemma = model.Gemma(config=config, dtype="bfloat16", remat=True)
+    denoising = model.Denoising(
+        noise=model.UniformNoise(), self_conditioning=0.5, encoder_weight=1.0
+    )
     cfg.model = training.DiffusionModel(
-        backbone=model.Gemma(
-            config=model.pretrained_config(cfg.ref.aux.checkpoint), dtype="bfloat16", remat=True
-        ),
-        objective=model.Denoising(
-            noise=model.UniformNoise(), self_conditioning=0.5, encoder_weight=1.0
-        ),
+        backbone=family.backbone(ds, dtype="bfloat16", remat=True, otherwise=gemma),
+        objective=family.objective(ds, otherwise=denoising),
         pretrained=model.Pretrained(cfg.ref.aux.checkpoint),
         lora=model.LoRA(rank=8),
     )
-    cfg.train_losses = {
-        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
-    }
+    losses = {name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")}
+    cfg.train_losses = family.choose({"canvas": losses["canvas"]}, otherwise=losses)
 
     cfg.schedules = {
         "learning_rate": training.cosine(
@@ -86,8 +90,9 @@ def get_config() -> konfig.ConfigDict:
         for steps in (32, 64, 96)
         for suffix, stop_entropy in (("", None), ("_early_stopping", 0.05))
     } | {"entropy_bound": model.EntropyBound()}
-    cfg.evals = {
+    evals = {
         name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
         for name, sampler in samplers.items()
     }
+    cfg.evals = family.evals(evaluation.SudokuScorer(), otherwise=evals)
     return cfg

@@ -3,12 +3,15 @@
     diffcanvas convert pairs.jsonl --out=DIR
     python train.py --cfg=configs/text.py --cfg.aux.data=DIR [--cfg.aux.checkpoint=FOLDER_OR_ID]
 
-Naming a DiffusionGemma checkpoint selects the first argument of each `pretrained_or` below.
+Naming a checkpoint selects the first argument of each `pretrained_or` below. A LLaDA, Dream, SDAR
+or LLaDA2 checkpoint also brings the parts that `family` chooses; see docs/diffusion_checkpoints.md.
 """
 
 from typing import Any
 
 from kauldron import konfig
+
+from diffcanvas.training.cfg.by_family import ByFamily
 
 with konfig.imports():
     import optax
@@ -33,13 +36,14 @@ def get_config() -> konfig.ConfigDict:
         "epochs": None,  # If it is set, it decides the number of steps.
         "prompt_len": 1024,
         "num_canvases": None,  # Enough for the data's answers.
-        "canvas_size": 64,
     }
     aux = cfg.ref.aux
+    family = ByFamily(aux.checkpoint)
 
     def pretrained_or(pretrained: Any, from_scratch: Any) -> Any:
         return choose(aux.checkpoint, pretrained, from_scratch)
 
+    cfg.aux.canvas_size = family.canvas_size(otherwise=64)
     cfg.aux.tokenizer = pretrained_or(aux.checkpoint, "bytes")
     cfg.aux.learning_rate = pretrained_or(1.5e-4, 5e-3)
 
@@ -54,7 +58,11 @@ def get_config() -> konfig.ConfigDict:
         "batch_size": 8,
     }
     cfg.train_ds = data.CanvasDataset(
-        bagz_path=aux.data, training=True, bucket_prompts=True, **shared
+        bagz_path=aux.data,
+        training=True,
+        bucket_prompts=True,
+        batch_by_length=family.batch_by_length(),
+        **shared,
     )
     cfg.eval_ds = data.CanvasDataset(bagz_path=cfg.ref.train_ds.bagz_path, training=False, **shared)
 
@@ -67,19 +75,20 @@ def get_config() -> konfig.ConfigDict:
         num_kv_heads=1,
         attention_types="LLG",
     )
+    gemma = model.Gemma(
+        config=pretrained_or(model.pretrained_config(aux.checkpoint), small),
+        dtype=pretrained_or("auto", "float32"),
+        remat=pretrained_or(True, False),
+    )
+    ds = cfg.ref.train_ds
     cfg.model = training.DiffusionModel(
-        backbone=model.Gemma(
-            config=pretrained_or(model.pretrained_config(aux.checkpoint), small),
-            dtype=pretrained_or("auto", "float32"),
-            remat=pretrained_or(True, False),
-        ),
-        objective=model.Denoising(num_canvases=aux.num_canvases),
+        backbone=family.backbone(ds, dtype="auto", remat=True, otherwise=gemma),
+        objective=family.objective(ds, otherwise=model.Denoising(num_canvases=aux.num_canvases)),
         pretrained=pretrained_or(model.Pretrained(aux.checkpoint), None),
         lora=pretrained_or(model.LoRA(rank=8), None),
     )
-    cfg.train_losses = {
-        name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")
-    }
+    losses = {name: kd.losses.Value(values=f"preds.{name}") for name in ("canvas", "encoder")}
+    cfg.train_losses = family.choose({"canvas": losses["canvas"]}, otherwise=losses)
 
     cfg.schedules = {
         "learning_rate": training.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
@@ -94,9 +103,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.checkpointer = training.Checkpointer(save_interval_steps=250, max_to_keep=None)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     cfg.mesh = model.Mesh()
-    cfg.evals = {
-        "entropy_bound": evaluation.Evaluator(
-            sampler=model.EntropyBound(), scorer=evaluation.TextScorer()
-        )
-    }
+    scorer = evaluation.TextScorer()
+    evaluator = evaluation.Evaluator(sampler=model.EntropyBound(), scorer=scorer)
+    cfg.evals = family.evals(scorer, otherwise={"entropy_bound": evaluator})
     return cfg

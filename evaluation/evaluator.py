@@ -96,6 +96,8 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
         inherited = {field.name for field in dataclasses.fields(kd.evals.EvaluatorBase)}
         unset = (x for x in ("temperature", "top_p", "quantize") if getattr(self, x) is None)
         apart = {*inherited, *unset, "sampler", "ds"}
+        if not self.approximate_cache:
+            apart.add("approximate_cache")
         own = (field.name for field in dataclasses.fields(self) if field.name not in apart)
         values = {name: getattr(self, name) for name in own}
         values["max_tokens"] = self.answer_limit

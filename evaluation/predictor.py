@@ -22,15 +22,14 @@ from ..data.batching.canvases import length_bucket, tight_width
 from ..data.batching.tokenized import TokenizedDataset
 from ..data.thoughts import Reply
 from ..data.tokenizing.admission import Admitted
-from ..model.backbone import Backbone, Params
-from ..model.engine.causal_slots import CausalDecoder
-from ..model.engine.driver import Driver
+from ..model.backbone import Backbone, Params, abilities_of
+from ..model.engine.driver import Driver, decoder_for
 from ..model.engine.requests import Completion, Request
 from ..model.engine.slots import Decoder
 from ..model.likelihood import Likelihoods
 from ..model.ops.quantized import FORMATS
 from ..model.placement import for_sampling
-from ..model.samplers import Autoregressive, Confidence, Sampler
+from ..model.samplers import Autoregressive, Confidence, MostConfident, Sampler
 from ..model.sampling_weights import fuse_all, quantize
 from ..workdir.progress import Progress
 from . import sampling, throughput, tracing
@@ -65,6 +64,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
       quantize: "int8" or "fp8" samples from such a copy in 8 bits. On a CPU, int8 is the fastest.
       dtype: the type of the arithmetic, in place of the backbone's.
       cache_opening: encode the prefix that all prompts share, such as a system turn, only once.
+      approximate_cache: a `Bidirectional` model reads the whole sequence once for each canvas, and
+        not in every pass. That is much faster, and changes some answers.
       samples: how many answers to draw for each example. More than one adds pass@k and the
         accuracy of a majority vote to the figures of the first answer.
       max_tokens: the longest answer. The default is as many tokens as the dataset's canvases hold.
@@ -82,6 +83,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     quantize: str | None = None
     dtype: str | None = None
     cache_opening: bool = False
+    approximate_cache: bool = False
     samples: int = 1
     max_tokens: int | None = None
     temperature: float | None = None
@@ -103,7 +105,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def most_tokens(self) -> int:
         """The longest answer that the model has positions for."""
         backbone = self.base_cfg.model.backbone
-        if backbone.layout or getattr(backbone, "positions", None):
+        if backbone.layout or abilities_of(backbone).positions:
             return (self.ds.num_canvases or 1) * self.ds.canvas_size
         return MAX_ANSWER_TOKENS
 
@@ -135,13 +137,12 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
                 f"The {type(self.sampler).__name__} sampler takes no temperature or top_p."
             )
         backbone = self.base_cfg.model.backbone
-        kind: Any = CausalDecoder if isinstance(self.sampler, Autoregressive) else Decoder
-        return kind(
+        return decoder_for(
             backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
             noise=self.base_cfg.model.objective.noise,
             sampler=self.sampler,
             canvas_size=self.ds.canvas_size,
-            num_canvases=-(-self.answer_limit // self.ds.canvas_size),
+            approximate_cache=self.approximate_cache,
             max_tokens=self.answer_limit,
             stop_tokens=self.ds.admission.replies.stop_tokens,
             answer_tokens=answer_tokens,
@@ -232,7 +233,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         }
         if self.ds.skip_long:
             settings["too_long"] = request.too_long
-        if isinstance(self.sampler, Confidence):
+        if isinstance(self.sampler, Confidence | MostConfident):
             settings["threshold"] = self.sampler.threshold
         return Scores(scores.metrics | speed | settings, scores.rows)
 

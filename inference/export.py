@@ -16,6 +16,7 @@ from ..common.trees import Json
 from ..data import Tokenizer, load_tokenizer
 from ..data.batching.tokenized import TokenizedDataset
 from ..data.tokenizing import chat
+from ..model.backbone import abilities_of
 from ..model.checkpoints.adapter import write_adapter
 from ..model.checkpoints.export import write_hub_folder
 from . import published, usage
@@ -39,7 +40,7 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
             f"{run.workdir} was not fine-tuned from a pretrained checkpoint, so its model has no "
             "Hub format. Use the workdir itself with `diffcanvas predict`."
         )
-    if getattr(model.backbone, "recurrence", None):
+    if (abilities := abilities_of(model.backbone)).recurrence:
         raise UserError(
             "The Hub's formats have no place for this run's Recurrence, without which it is "
             "another model. Use the workdir itself with `diffcanvas predict`."
@@ -53,6 +54,8 @@ def write(run: Run, out: epath.Path, *, dtype: str | None, adapter: bool) -> Non
             (partial / published.ADAPTER_SETTINGS).write_text(json.dumps(own, indent=2))
         else:
             fields = {"canvas_length": ds.canvas_size, "diffcanvas": own}
+            if not abilities.is_causal:  # A flag may have named it.
+                fields["mask_token_id"] = abilities.mask_token
             write_hub_folder(
                 partial, base.config, run.weights, base=base, dtype=dtype, settings=fields
             )

@@ -45,7 +45,8 @@ class Parts:
         for name, kind in _KINDS.items():
             if not isinstance(value := getattr(self, name), kind):
                 raise UserError(f"cfg.{name} must be a {kind.__name__}, not {value!r:.80}.")
-        object.__setattr__(self, "model", compatibility.with_mask_token(self.model, self.train_ds))
+        model = compatibility.with_special_tokens(self.model, self.train_ds)
+        object.__setattr__(self, "model", model)
         named = {n: x.replace(name=n) for n, x in self.evals.items() if isinstance(x, Predictor)}
         root: Any = self
         object.__setattr__(

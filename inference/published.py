@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from kauldron import konfig
@@ -19,7 +19,8 @@ from ..model.backbone import Params
 from ..model.checkpoints import adapter
 from ..model.checkpoints.pretrained import Pretrained, in_8_bits, stored_weights
 from ..model.checkpoints.tensors import as_path, read_json
-from ..training.cfg import overrides, references
+from ..model.networks.transformer.masked import usual_canvas_size
+from ..training.cfg import by_family, overrides, references
 from ..training.cfg.recorded import Flags
 from ..training.weights.placed_shapes import WeightShapes
 from ..workdir import record
@@ -37,6 +38,7 @@ _ADAPTED = {
     **_AUTOREGRESSIVE,
     "speculative": {"sampler": {"class": "Speculative"}, **_FAST},
 }
+_BLOCKS = [f"{node}.canvas_size" for node in ("train_ds", "eval_ds", "model.objective")]
 _LINKS = {
     "aux.data": ["train_ds.bagz_path", "eval_ds.bagz_path"],
     **{
@@ -44,6 +46,24 @@ _LINKS = {
         for name in ("tokenizer", "system_prompt", "template_variables")
     },
 }
+
+
+class _Usual(NamedTuple):
+    """How a checkpoint is used, where it has no settings that say."""
+
+    canvas_size: int
+    slots: int
+    evaluators: Json
+
+    @classmethod
+    def of(cls, checkpoint: Pretrained, *, is_export: bool) -> "_Usual":
+        if sampler := checkpoint.family.sampler:
+            own = {"diffusion": {"sampler": by_family.as_node(sampler)}}
+            return cls(usual_canvas_size(checkpoint.stated_backbone), 8, own)
+        if not checkpoint.stated_config.shifted:
+            return cls(256, 8, usage.as_config(_DIFFUSION, checkpoint.source))
+        evaluators = _ADAPTED if is_export else _AUTOREGRESSIVE
+        return cls(8, 16, usage.as_config(evaluators, checkpoint.source))
 
 
 def is_folder(place: str) -> bool:
@@ -97,8 +117,10 @@ class Published:
 
     def config(self, flags: Flags) -> konfig.ConfigDict:
         try:
-            settings = Settings(config=self._config(), links=_LINKS, derived={})
-            cfg = references.from_settings(settings)
+            config, links = self._config(), dict(_LINKS)
+            if config["model"]["backbone"].get("block_length"):  # One flag sets all of these.
+                links["model.backbone.block_length"] = _BLOCKS
+            cfg = references.from_settings(Settings(config=config, links=links, derived={}))
         except (AttributeError, TypeError) as error:
             raise CheckpointError(f"The settings in {self.source} are damaged ({error}).") from None
         overrides.apply_all(cfg, flags)
@@ -131,11 +153,9 @@ class Published:
     def _config(self) -> Json:
         base, own = self._base(), usage.as_config(self._settings, self.source)
         usage.as_config(base, self.source)  # It refuses fields that would name code.
-        is_decoder = Pretrained(**base).stated_config.autoregressive
-        canvas = int(own.get("canvas_size") or self._canvas or (8 if is_decoder else 256))
-        usual = (_ADAPTED if own else _AUTOREGRESSIVE) if is_decoder else _DIFFUSION
-        evaluators = own.get("evaluators") or usage.as_config(usual, self.source)
-        noise = own.get("noise") or _call(f"model:{'Masking' if is_decoder else 'Uniform'}Noise")
+        usual = _Usual.of(checkpoint := Pretrained(**base), is_export=bool(own))
+        canvas = int(own.get("canvas_size") or self._canvas or usual.canvas_size)
+        evaluators = own.get("evaluators") or usual.evaluators
         if (tokenizer := own.get("tokenizer")) not in BUILT_IN:
             tokenizer = at_revision(self.source, self._commit)
         aux = {
@@ -148,7 +168,7 @@ class Published:
         ds = _call(
             "data:CanvasDataset",
             bagz_path=None,
-            batch_size=own.get("slots", 16 if is_decoder else 8),
+            batch_size=own.get("slots", usual.slots),
             prompt_len=own.get("prompt_len", MAX_INPUT_TOKENS),
             num_canvases=own.get("num_canvases"),
             canvas_size=canvas,
@@ -157,15 +177,7 @@ class Published:
             task=own.get("task") or _call("data.text:Text"),
             **{name: x for name, x in aux.items() if name != "data"},
         )
-        backbone = _call(
-            "model:Gemma",
-            config=_call("model:pretrained_config", **base),
-            # bfloat16 would be no faster on a CPU, and its rounding often decides between tokens.
-            dtype=own.get("dtype") or ("float32" if jax.default_backend() == "cpu" else "auto"),
-            self_conditioning=own.get("self_conditioning", not is_decoder),
-            draft_mlp=own.get("draft_mlp"),
-        )
-        objective = _call("model:Denoising", noise=noise, num_canvases=ds["num_canvases"])
+        backbone, objective = _model(checkpoint, base, own, ds)
         text_scorer = {"scorer": _call("evaluation:TextScorer")}
         evals = {
             name: _call("evaluation:Evaluator", **text_scorer | usage.evaluator_fields(each))
@@ -197,6 +209,32 @@ class Published:
             num_train_steps=0,
             optimizer={"__qualname__": "optax:identity"},
         )
+
+
+def _model(checkpoint: Pretrained, base: Json, own: Json, ds: Json) -> tuple[Json, Json]:
+    """Returns the nodes of the backbone and the objective. `own` has an export's settings."""
+    # bfloat16 would be no faster on a CPU, and its rounding often decides between tokens.
+    dtype = own.get("dtype") or ("float32" if jax.default_backend() == "cpu" else "auto")
+    if (family := checkpoint.family).objective:
+        in_blocks = checkpoint.stated_backbone.abilities.block_length
+        backbone = _call(
+            "model:pretrained_backbone",
+            **base,
+            dtype=dtype,
+            mask_token=own.get("noise", {}).get("mask_token"),
+            block_length=ds["canvas_size"] if in_blocks else None,
+        )
+        return backbone, by_family.objective_node(family, ds["canvas_size"], ds["num_canvases"])
+    is_decoder = checkpoint.stated_config.shifted
+    backbone = _call(
+        "model:Gemma",
+        config=_call("model:pretrained_config", **base),
+        dtype=dtype,
+        self_conditioning=own.get("self_conditioning", not is_decoder),
+        draft_mlp=own.get("draft_mlp"),
+    )
+    noise = own.get("noise") or _call(f"model:{'Masking' if is_decoder else 'Uniform'}Noise")
+    return backbone, _call("model:Denoising", noise=noise, num_canvases=ds["num_canvases"])
 
 
 def _call(target: str, /, **fields: Any) -> Json:

@@ -18,7 +18,7 @@ from .parts import Parts
 
 _OF_EVALUATOR = (
     *("answer_tokens_only", "cache_opening", "dtype", "fuse_lora", "max_tokens", "samples"),
-    *("quantize", "seed", "temperature", "top_p"),
+    *("quantize", "seed", "temperature", "top_p", "approximate_cache"),
 )
 OF_LIKELIHOOD = ("window", "draws", "max_bytes", "dtype")
 
@@ -32,14 +32,14 @@ def record(parts: Parts) -> Json:
         "slots": (parts.eval_ds or ds).batch_size,
         "special_tokens": dataclasses.asdict(tokenizer.special_ids),
         "dtype": backbone.dtype,
-        "self_conditioning": getattr(backbone, "self_conditioning", False),
+        "self_conditioning": isinstance(backbone, model.Gemma) and backbone.self_conditioning,
         "evaluators": dict(_evaluators(parts)),
         "seed": parts.seed,
     }
     if type(tokenizer) in BUILT_IN.values():
         settings["tokenizer"] = getattr(tokenizer, "name")  # noqa: B009
-    if width := getattr(backbone, "draft_mlp", None):
-        settings["draft_mlp"] = width
+    if isinstance(backbone, model.Gemma) and backbone.draft_mlp:
+        settings["draft_mlp"] = backbone.draft_mlp
     if lora := parts.model.lora:
         settings["base_dtype"] = lora.base_dtype
     for name, part in (("task", ds.task), ("noise", parts.model.objective.noise)):

@@ -1,11 +1,13 @@
 """Backbones, objectives, samplers and weights. Importing this needs JAX alone."""
 
-from .backbone import Backbone
+from .backbone import Abilities, Backbone, Capable
 from .checkpoints.loaded import from_pretrained
-from .checkpoints.pretrained import Pretrained, pretrained_config
+from .checkpoints.pretrained import Pretrained, pretrained_backbone, pretrained_config
 from .lora import LoRA
 from .networks.lattice import Lattice
 from .networks.recurrence import Recurrence
+from .networks.transformer.bidirectional import Bidirectional
+from .networks.transformer.block_causal import BlockCausal
 from .networks.transformer.config import GemmaConfig
 from .networks.transformer.gemma import Gemma
 from .networks.transformer.positions import LearnedPositions
@@ -13,6 +15,7 @@ from .noise import MaskingNoise, UniformNoise
 from .objectives.block_diffusion import BlockDiffusion
 from .objectives.denoising import Denoising
 from .objectives.elbo import Elbo
+from .objectives.masked import MaskedBlocks, MaskedDiffusion
 from .objectives.objective import Objective
 from .objectives.rollout import Rollout
 from .samplers import (
@@ -21,6 +24,7 @@ from .samplers import (
     Confidence,
     EntropyBound,
     Margin,
+    MostConfident,
     Move,
     Sampler,
     Search,
@@ -31,9 +35,13 @@ from .sharding import Mesh
 
 __all__ = [
     "DDIM",
+    "Abilities",
     "Autoregressive",
     "Backbone",
+    "Bidirectional",
+    "BlockCausal",
     "BlockDiffusion",
+    "Capable",
     "Confidence",
     "Denoising",
     "Elbo",
@@ -44,8 +52,11 @@ __all__ = [
     "LearnedPositions",
     "LoRA",
     "Margin",
+    "MaskedBlocks",
+    "MaskedDiffusion",
     "MaskingNoise",
     "Mesh",
+    "MostConfident",
     "Move",
     "Objective",
     "Pretrained",
@@ -57,5 +68,6 @@ __all__ = [
     "UniformNoise",
     "View",
     "from_pretrained",
+    "pretrained_backbone",
     "pretrained_config",
 ]

@@ -1,6 +1,9 @@
 """What the objectives, the samplers and the engine need from a network."""
 
-from typing import Any, NamedTuple, Protocol
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ from jax import Array
 from ..common.shapes import Bool, Float, Int, Key
 from ..layout import Layout
 from .ops.readout import Readout
+from .sharding import LogicalAxes
 
 type Params = dict[str, Any]
 type State = Any
@@ -37,11 +41,7 @@ class Denoised(NamedTuple):
 class Backbone(Protocol):
     """A frozen, hashable description of a network. Its weights are passed to every call.
 
-    It may also have `logical_axes(path, ndim)`, to be sampled with its weights left in place. It
-    must then compute as `sharding.current()` says, and cache `[batch, length, heads, size]`. A
-    `mask_token` of its own takes the place of the tokenizer's. `joint_passes` saves the engine a
-    pass for each canvas, and `BlockDiffusion` needs it. With `takes_masks`, a likelihood encodes a
-    shared context only once. `Gemma` shows both.
+    One that can do more than this says so by subclassing `Capable`.
     """
 
     @property
@@ -79,6 +79,52 @@ class Backbone(Protocol):
         """Adds a step's prediction, as its expected row of the readout table, to the state."""
 
     def readout(self, params: Params) -> Readout: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a backbone has beyond the `Backbone` protocol. The defaults promise nothing.
+
+    Attributes:
+      clean_attention: how clean text attends to itself. Only a "causal" encoder predicts the next
+        token. The other two need the methods of `BlockCausal` and of `Bidirectional`.
+      block_length: the size of a block-causal model's blocks.
+      mask_token: its own mask, which takes the place of the tokenizer's.
+      joint_passes: one pass can both encode and denoise, as in `Gemma.denoise_next`. That saves the
+        engine a pass for each canvas, and `BlockDiffusion` and `Elbo` need it.
+      takes_masks: it has `Gemma.encode_with_mask`, so a likelihood encodes a shared context once.
+      logical_axes: names the axes of a weight, given its path and rank. Sharded weights then stay
+        in place while it samples. It must compute as `sharding.current()` says, and cache
+        `[batch, length, heads, size]`.
+      recurrence, positions: its `Recurrence` and its `LearnedPositions`.
+      layers: its depth, which `plan` reports.
+    """
+
+    clean_attention: Literal["causal", "block_causal", "full"] = "causal"
+    block_length: int | None = None
+    mask_token: int | None = None
+    joint_passes: bool = False
+    takes_masks: bool = False
+    logical_axes: Callable[[str, int], LogicalAxes] | None = None
+    recurrence: Any = None
+    positions: Any = None
+    layers: int | None = None
+
+    @property
+    def is_causal(self) -> bool:
+        return self.clean_attention == "causal"
+
+
+class Capable(abc.ABC):
+    """A backbone that declares its `Abilities`."""
+
+    @property
+    @abc.abstractmethod
+    def abilities(self) -> Abilities: ...
+
+
+def abilities_of(backbone: Backbone) -> Abilities:
+    return backbone.abilities if isinstance(backbone, Capable) else Abilities()
 
 
 def widened(cache: Cache, capacity: int) -> Cache:

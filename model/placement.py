@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..common.trees import flatten, nest
-from .backbone import Backbone, Params
+from .backbone import Backbone, Params, abilities_of
 from .ops.projection import part_specs, shape_of
 from .sharding import Arrangement, LogicalAxes, Mesh
 
 
 def logical_axes(backbone: Backbone, path: str, ndim: int) -> LogicalAxes:
     """Returns a weight's logical axes, which are all None if the backbone names none."""
-    named = getattr(backbone, "logical_axes", None)
+    named = abilities_of(backbone).logical_axes
     return named(path, ndim) if named else (None,) * ndim
 
 
@@ -44,7 +44,7 @@ def for_sampling(backbone: Backbone, params: Params, mesh: Mesh) -> tuple[Arrang
         sharding = getattr(x, "sharding", None)
         return isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
 
-    if hasattr(backbone, "logical_axes") and any(map(is_split, jax.tree.leaves(params))):
+    if abilities_of(backbone).logical_axes and any(map(is_split, jax.tree.leaves(params))):
         arrangement = mesh.in_sampling()
         shardings = weight_shardings(arrangement, backbone, params)
     else:

@@ -37,6 +37,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 REFERENCE = FIXTURES / "reference_checkpoint"
 DECODERS = REFERENCE.with_name("decoders")
+MASKED = REFERENCE.with_name("masked")
 COMMAND = [sys.executable, "-m", "diffcanvas.cli"]
 PEER = os.environ.get("DIFFCANVAS_PEER_PYTHON") or (
     importlib.util.find_spec("torch") and sys.executable

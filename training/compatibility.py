@@ -11,9 +11,11 @@ from ..common.errors import UserError
 from ..common.special_tokens import BUILT_IN_MASK
 from ..data.batching.tokenized import TokenizedDataset
 from ..layout import Layout
+from ..model.backbone import abilities_of
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.networks.transformer import parameters
 from ..model.networks.transformer.positions import LearnedPositions
+from ..model.objectives.masked import MaskedAnswer
 from ..model.objectives.objective import Objective
 from .module import DiffusionModel
 
@@ -23,9 +25,12 @@ if TYPE_CHECKING:
 _CPU_WEIGHTS = 5e9
 
 
-def with_mask_token(model: DiffusionModel, ds: TokenizedDataset) -> DiffusionModel:
-    """Gives masking noise its token, unless the config chose one."""
+def with_special_tokens(model: DiffusionModel, ds: TokenizedDataset) -> DiffusionModel:
+    """Gives masking noise its token, and an objective its fill, unless the config chose them."""
     objective: Any = model.objective
+    if isinstance(objective, MaskedAnswer) and objective.fill_token is None:
+        objective = dataclasses.replace(objective, fill_token=ds.loaded_tokenizer.eos)
+        model = model.clone(objective=objective)
     if not hasattr(getattr(objective, "noise", None), "visible"):
         raise UserError("cfg.model.objective must be an objective, and its noise a kind of noise.")
     is_unset = getattr(objective.noise, "mask_token", ...) is None
@@ -37,7 +42,7 @@ def with_mask_token(model: DiffusionModel, ds: TokenizedDataset) -> DiffusionMod
 
 def _mask_token(model: DiffusionModel, ds: TokenizedDataset) -> int | None:
     """Returns the backbone's mask, the tokenizer's, or else the first row that no text uses."""
-    if (own := getattr(model.backbone, "mask_token", None)) is not None:
+    if (own := abilities_of(model.backbone).mask_token) is not None:
         return own
     tokenizer = ds.loaded_tokenizer
     if tokenizer.mask is not None:
@@ -69,7 +74,7 @@ def check(model: DiffusionModel, ds: TokenizedDataset, evaluators: Iterable[Any]
             )
     _check_canvases(model.objective, ds)
     _check_mask(model, ds)
-    if isinstance(positions := getattr(backbone, "positions", None), LearnedPositions):
+    if positions := abilities_of(backbone).positions:
         reads_answers = getattr(model.objective, "encoder_weight", 0) > 0
         for each in (ds, *others):
             _check_positions(positions, each, reads_answers=reads_answers)
@@ -123,7 +128,7 @@ def _check_layout(layout: Layout, ds: TokenizedDataset) -> None:
 
 def _check_recurrence(model: DiffusionModel, losses: Mapping[str, Any]) -> None:
     """A sampler must not be given a carried state or a doubt that nothing has trained."""
-    recurrence, name = getattr(model.backbone, "recurrence", None), type(model.objective).__name__
+    recurrence, name = abilities_of(model.backbone).recurrence, type(model.objective).__name__
     trains = getattr(model.objective, "trains_recurrence", False)
     if recurrence and (recurrence.carry or recurrence.doubt) and not trains:
         raise UserError(
@@ -178,5 +183,11 @@ def _check_mask(model: DiffusionModel, ds: TokenizedDataset) -> None:
             "one in the datasets' special_tokens, or give the model a row more than the "
             f"tokenizer's {len(ds.loaded_tokenizer.pieces)}."
         )
-    if token not in (None, getattr(model.backbone, "mask_token", None)) and token >= rows:
+    own = abilities_of(model.backbone)
+    if token not in (None, own.mask_token) and not own.is_causal:
+        raise UserError(
+            f"The noise masks with token {token}, and the model with {own.mask_token}. Set only "
+            "--cfg.model.backbone.mask_token."
+        )
+    if token not in (None, own.mask_token) and token >= rows:
         raise UserError(f"mask_token is {token}, and the model has only {rows} tokens.")

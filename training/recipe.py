@@ -83,7 +83,7 @@ class Recipe(kd.train.Trainer):
         filled_in = {
             # Orbax takes only absolute paths.
             "workdir": self.workdir if "://" in str(self.workdir) else self.workdir.resolve(),
-            "model": compatibility.with_mask_token(self.model, self.train_ds),
+            "model": compatibility.with_special_tokens(self.model, self.train_ds),
             "train_losses": self.train_losses or losses,
             "rng_streams": _with_noise_in_evaluation(self.rng_streams),
             "tracker": self.tracker if isinstance(self.tracker, Tracker) else Tracker(self.tracker),

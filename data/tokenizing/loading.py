@@ -6,7 +6,7 @@ from typing import Any
 from ...common.errors import UserError
 from ...common.storage.files import matching, reach
 from ...common.storage.hub import download, is_hub_id
-from . import sentence_piece, tokenizer_json
+from . import sentence_piece, tokenizer_json, vocab_and_merges
 from .built_in import BUILT_IN
 from .tokenizer import Tokenizer
 
@@ -31,6 +31,8 @@ def _load(source: Any) -> Tokenizer:
     path = reach(download(source, tokenizer_json.FILES) if is_hub_id(str(source)) else source)
     if path.is_dir():
         found = [*matching(path, "tokenizer.json"), *sorted(matching(path, "*.model"))]
+        if not found and vocab_and_merges.is_in(path):
+            return vocab_and_merges.VocabAndMerges(path / "vocab.json")
         path = found[0] if found else path / "tokenizer.json"
     if not path.exists():
         raise UserError(

@@ -11,7 +11,7 @@ from ...common.errors import UserError
 from ...common.storage import files
 from .tokenizer import GEMMA_CONTROL, Tokenizer
 
-FILES = ["tokenizer*", "generation_config.json", "chat_template.*"]
+FILES = ["tokenizer*", "generation_config.json", "chat_template.*", "vocab.json", "merges.txt"]
 # The special tokens to look for when `tokenizer_config.json` does not name them.
 _USUAL = {
     "bos": ("<bos>", "<s>"),
@@ -25,19 +25,17 @@ class JsonTokenizer(Tokenizer):
     """A `tokenizer.json`, with any truncation or padding that it asks for turned off."""
 
     def __init__(self, path: epath.Path) -> None:
-        import tokenizers
-
         self._path = path
         try:
-            self._inner = tokenizers.Tokenizer.from_str(path.read_text())
+            self._inner = self._read()
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is not a valid tokenizer: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._settings = _read_beside(path, "tokenizer_config.json")
+        self._settings = read_beside(path, "tokenizer_config.json")
         self.chat_template = find_chat_template(path)
 
-        listed: Any = _read_beside(path, "generation_config.json").get("eos_token_id")
+        listed: Any = read_beside(path, "generation_config.json").get("eos_token_id")
         stops = listed if isinstance(listed, list) else [listed]
         self.other_stops = tuple(token for token in stops if token in self.controls.values())
         # If no file names EOS, use a stop token, or else Gemma's EOS id if it is a control token.
@@ -99,9 +97,9 @@ class JsonTokenizer(Tokenizer):
         return data.decode(errors="replace").removeprefix("" if text.startswith(" ") else " ")
 
     def save(self, folder: epath.Path) -> str:
-        files.copy(self._path, folder / "tokenizer.json")
+        self._write(folder / "tokenizer.json")
         # An export may already have written settings here, which are kept.
-        settings = _read_beside(folder / "tokenizer.json", "tokenizer_config.json")
+        settings = read_beside(folder / "tokenizer.json", "tokenizer_config.json")
         settings |= self.named_tokens
         if self.start != self.eos and "bos_token" not in (self.chat_template or ""):
             settings["bos_token"] = self.pieces[self.start]
@@ -110,6 +108,14 @@ class JsonTokenizer(Tokenizer):
         if self.chat_template:
             (folder / "chat_template.jinja").write_text(self.chat_template)
         return "tokenizer.json"
+
+    def _read(self) -> Any:
+        import tokenizers
+
+        return tokenizers.Tokenizer.from_str(self._path.read_text())
+
+    def _write(self, path: epath.Path) -> None:
+        files.copy(self._path, path)
 
     def _named(self, role: str) -> int | None:
         name = self._settings.get(f"{role}_token")
@@ -136,15 +142,13 @@ def find_chat_template(path: epath.Path) -> str | None:
     """Returns the chat template in the files beside a `tokenizer.json`, if they have one."""
     if (own := path.with_name("chat_template.jinja")).exists():
         return own.read_text()
-    settings = _read_beside(path, "chat_template.json") | _read_beside(
-        path, "tokenizer_config.json"
-    )
+    settings = read_beside(path, "chat_template.json") | read_beside(path, "tokenizer_config.json")
     if isinstance(found := settings.get("chat_template"), list):  # Several named templates.
         return next((each["template"] for each in found if each["name"] == "default"), None)
     return found
 
 
-def _read_beside(path: epath.Path, name: str) -> dict[str, Any]:
+def read_beside(path: epath.Path, name: str) -> dict[str, Any]:
     if not (beside := path.with_name(name)).exists():
         return {}
     try:

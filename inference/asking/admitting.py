@@ -15,6 +15,7 @@ from ...data.task import Prompt, in_list, turns_of
 from ...data.thoughts import Reply
 from ...evaluation.predictor import Predictor
 from ...evaluation.scorers.scores import Unfinished
+from ...model.backbone import abilities_of
 from ...model.engine.requests import Request
 from .options import Options
 from .question import Question
@@ -150,7 +151,7 @@ class Admitter:
         whole = np.r_[request.prompt, skeleton.opening].astype(np.int32)
         self._admission.check(where, whole)
         question = self._following(question, whole[-_CONTEXT:].tolist())
-        if getattr(self._backbone, "joint_passes", False):
+        if (abilities := abilities_of(self._backbone)).joint_passes or not abilities.is_causal:
             return dataclasses.replace(question, request=dataclasses.replace(request, prompt=whole))
         # Any other model has only ever read an answer in whole canvases, so the text goes on those.
         if request.ignore_eos:

@@ -22,10 +22,10 @@ CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
     """Writes a PEFT adapter. Stacked projections, such as keys and values, share their `lora_A`."""
-    if not base.config.autoregressive:
+    if base.config.denoiser_weights:
         raise UserError(
-            "--adapter needs an autoregressive base. In transformers, DiffusionGemma's encoder and "
-            "denoiser are separate modules, and here they share one LoRA. Export without it."
+            "--adapter does not work for DiffusionGemma. In transformers, its encoder and denoiser "
+            "are separate modules, and here they share one LoRA. Export without it."
         )
     tensors, modules, rank = {}, [], 0
     for path, weight in flatten(params).items():
@@ -33,6 +33,11 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
             continue
         if weight.a.ndim > len(parameters.input_axes(path)) + 1:
             raise UserError("--adapter cannot write a LoRA on the experts. Export without it.")
+        if base.storage(path, 0).packed:
+            raise UserError(
+                f"--adapter does not work for {base.family.model_type}, which packs queries, keys "
+                "and values into one module. Here they have two LoRAs. Export without it."
+            )
         names, rank = base.storage(path, 0).names, weight.a.shape[-1]
         a = np.asarray(weight.a, np.float32).reshape(-1, rank)
         b = np.asarray(weight.b, np.float32).reshape(rank, len(names), -1)
@@ -42,7 +47,7 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
                 tensors[_factor(base, name, factor)] = matrix.copy()
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "CAUSAL_LM" if base.stated_backbone.abilities.is_causal else None,
         "base_model_name_or_path": base.source.partition("@")[0] if base.revision else base.source,
         "revision": base.revision,
         "r": rank,
@@ -73,7 +78,8 @@ def read_adapter(export: Pretrained, params: Params, base: Pretrained) -> Params
         weights[path] = LowRank(weight, *jax.device_put(factors, replicated()))
     if tensors:
         raise CheckpointError(f"{export.source} adapts {min(tensors)}, which {base.source} lacks.")
-    weights[parameters.MASK] = export.learnt_mask(weights[parameters.MASK])
+    if parameters.MASK in weights:
+        weights[parameters.MASK] = export.learnt_mask(weights[parameters.MASK])
     return export.with_draft_mlp(nest(weights))
 
 

@@ -1,9 +1,11 @@
 """Writing weights as a Hub-format folder that `transformers` loads."""
 
+import collections
 import json
 import pathlib
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,10 @@ from ..networks.transformer.config import GemmaConfig
 from ..ops.projection import LowRank
 from ..ops.quantized import widen
 from .pretrained import DRAFT_FILE, MASK_FILE, Pretrained
-from .tensors import INDEX, Safetensors, as_path
+from .tensors import INDEX, Safetensors, as_path, read_json
+
+if TYPE_CHECKING:
+    from etils import epath
 
 FORMAT_VERSION = 1
 _METADATA = {"format": "pt", "diffcanvas_format_version": str(FORMAT_VERSION)}
@@ -69,8 +74,10 @@ def write_hub_folder(
     for path in base.folder.iterdir() if base else ():
         if path.name == "config.json":
             hub_config = json.loads(path.read_text())
-        elif path.suffix in (".json", ".model", ".jinja") and path.name != INDEX:
+        elif path.name != INDEX and path.name.endswith((".json", ".model", ".jinja", "merges.txt")):
             (out / path.name).write_bytes(path.read_bytes())
+    if base:
+        _copy_code(base.folder, out)
     hub_config = hub_config or diffusion_gemma.format_config(config)
     if dtype and "torch_dtype" in hub_config:  # Its name in `transformers` 4.
         hub_config["torch_dtype"] = dtype
@@ -82,6 +89,21 @@ def write_hub_folder(
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
     write_additions_and_checksums(out, params)
+
+
+def _copy_code(base: "epath.Path", out: pathlib.Path) -> None:
+    """Copies the modules that the base's `auto_map`s name, and those that they import.
+
+    The family's own loader needs them. Any other script in the folder is none of the export's.
+    """
+    paths = [base / "config.json", base / "tokenizer_config.json"]
+    maps = [read_json(path).get("auto_map") for path in paths if path.exists()]
+    modules = re.findall(r'"(\w+)\.\w+"', json.dumps(maps))
+    while modules:
+        name = f"{modules.pop()}.py"
+        if (base / name).exists() and not (out / name).exists():
+            (out / name).write_bytes(code := (base / name).read_bytes())
+            modules += map(bytes.decode, re.findall(rb"(?m)^\s*from \.(\w+) import", code))
 
 
 def write_tensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
@@ -107,6 +129,7 @@ def _tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     storage = base.hub_storage if base else diffusion_gemma.FAMILY.storage
     written: set[str] = set()
+    parts = collections.defaultdict[str, dict[int, np.ndarray]](dict)  # Packed ones, by first row.
     weights = {p: x for p, x in flatten(params).items() if not draft_mlp.serves_only_drafts(p)}
     if base and base.stores_tied_readout:  # Copied from the base, it would be the untrained one.
         weights.setdefault(parameters.OUTPUT_TABLE, weights[parameters.INPUT_TABLE])
@@ -116,9 +139,15 @@ def _tensors(
         weight = np.asarray(weight)
         if base and narrow:
             weight = weight.astype(base.stored_dtype(path, weight.ndim))
-        stored = storage(path, weight.ndim).to_stored(weight)
-        written |= stored.keys()
-        yield from stored.items()
+        own = storage(path, weight.ndim)
+        written.update(own.names)
+        for name, first, part in zip(own.names, own.first_rows, own.to_stored(weight), strict=True):
+            if not own.packed:
+                yield name, part
+                continue
+            parts[name][first] = part
+            if sum(map(len, parts[name].values())) == own.packed.rows:
+                yield name, np.concatenate([x for _, x in sorted(parts.pop(name).items())])
     if base and isinstance(base.tensors, Safetensors):
         for name in sorted(base.tensors.index.keys() - written):
             info = base.tensors.index[name]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,27 +12,37 @@ from jax import Array
 
 from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS, check_length
+from ...common.ranges import Count, check_value
 from ...common.shapes import Float, Int
 from ...common.special_tokens import SpecialTokens
 from ..backbone import Params
-from ..networks.transformer.gemma import Gemma
+from ..engine.driver import Driver, decoder_for
+from ..engine.engine import Engine
+from ..engine.requests import Request
+from ..networks.transformer.masked import usual_canvas_size
+from ..networks.transformer.stack import Transformer
+from ..noise import MaskingNoise
 from ..objectives.objective import length_before_padding
 from ..ops.readout import mix
 from ..placement import weight_shardings
+from ..samplers import Sampler
 from ..sharding import Arrangement, Mesh
 from .pretrained import Pretrained
+
+_SLOTS = 8
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A backbone with its weights."""
+    """A backbone with its weights, and with its family's own sampler if that has one."""
 
-    backbone: Gemma = dataclasses.field(metadata={"static": True})
+    backbone: Transformer = dataclasses.field(metadata={"static": True})
     params: Params = dataclasses.field(repr=False)
     special_tokens: SpecialTokens | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
+    sampler: Sampler | None = dataclasses.field(default=None, metadata={"static": True})
 
     def denoise(
         self,
@@ -51,7 +62,7 @@ class Model:
             raise UserError(
                 f"Expected [B, P] and [B, L] tokens, got {prompt.shape}, {canvas.shape}."
             )
-        self._check_range(canvas[canvas != self.backbone.mask_token])
+        self._check_range(canvas[canvas != self.backbone.abilities.mask_token])
         count = self._admit("denoise", prompt, prompt_length)
         with _arrangement().tracing():
             return self._denoise(prompt, count, canvas, self_conditioning_logits)
@@ -60,11 +71,48 @@ class Model:
         self, tokens: Int[Any, "batch length"], *, prompt_length: Int[Any, "batch"] | None = None
     ) -> Float[Array, "batch length vocab"]:
         """Returns the causal encoder's logits after each token. Right padding has no effect."""
+        if not self.backbone.abilities.is_causal:
+            raise UserError(f"A {type(self.backbone).__name__} model predicts no next token.")
         if (tokens := np.asarray(tokens)).ndim != 2:
             raise UserError(f"Expected [B, P] tokens, got {tokens.shape}.")
         count = self._admit("next_token_logits", tokens, prompt_length)
         with _arrangement().tracing():
             return self._next_token_logits(tokens, count)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        *,
+        sampler: Sampler | None = None,
+        canvas_size: int | None = None,
+        approximate_cache: bool = False,
+    ) -> list[list[int]]:
+        """Has a masked diffusion model write `max_tokens` tokens after each unpadded prompt.
+
+        It needs no tokenizer, and goes on after a stop token. `diffcanvas.load` works with text.
+        """
+        if not self.sampler:
+            raise UserError("Only a masked diffusion model generates here. Use diffcanvas.load.")
+        check_value("max_tokens", max_tokens, Count)
+        check_value("canvas_size", canvas_size, Count | None)
+        rows = [np.asarray(prompt, np.int32) for prompt in prompts]
+        if not rows or any(row.ndim != 1 or not row.size for row in rows):
+            raise UserError("Expected a list of prompts, each a list of at least one token.")
+        for number, row in enumerate(rows):
+            self._check_range(row)
+            check_length(f"generate(), row {number}", "prompt", len(row), MAX_INPUT_TOKENS)
+        decoder = decoder_for(
+            self.backbone,
+            sampler or self.sampler,
+            noise=MaskingNoise(mask_token=self.backbone.abilities.mask_token),
+            canvas_size=canvas_size or usual_canvas_size(self.backbone),
+            max_tokens=max_tokens,
+            approximate_cache=approximate_cache,
+        )
+        slots, longest = min(len(rows), _SLOTS), max(map(len, rows))
+        engine = Engine(decoder, self.params, slots=slots, buckets=[longest], widths=[])
+        return [x.tokens for x in Driver(engine, self.params).generate(list(map(Request, rows)))]
 
     def _admit(
         self, method: str, prompt: Int[Any, "batch prompt"], given: Any
@@ -116,12 +164,28 @@ def _arrangement() -> Arrangement:
     return dataclasses.replace(Mesh().in_sampling(), sampling=False)
 
 
-def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
-    """Loads a checkpoint. Weights keep their stored dtype, and `dtype` is the compute dtype."""
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    dtype: str = "float32",
+    mask_token: int | None = None,
+    block_length: int | None = None,
+) -> Model:
+    """Loads a checkpoint. Weights keep their stored dtype, and `dtype` is the compute dtype.
+
+    Args:
+      mask_token: a masked diffusion model's mask, if its files do not name it.
+      block_length: a block-causal model's, if it is not that of its family.
+    """
     checkpoint = Pretrained(os.fspath(folder_or_hub_id))
-    backbone = Gemma(config=checkpoint.config, dtype=dtype, draft_mlp=checkpoint.draft_mlp_width)
+    backbone = checkpoint.backbone(
+        dtype=dtype,
+        draft_mlp=checkpoint.draft_mlp_width,
+        mask_token=mask_token,
+        block_length=block_length,
+    )
     shapes = checkpoint.describe(jax.eval_shape(backbone.init, jax.random.key(0)))
     shardings = weight_shardings(Mesh().in_sampling(), backbone, shapes)
     placed = jax.tree.map(lambda shape, to: shape.update(sharding=to), shapes, shardings)
     params = checkpoint.with_draft_mlp(checkpoint.load(placed))
-    return Model(backbone, params, checkpoint.special_tokens)
+    return Model(backbone, params, checkpoint.special_tokens, checkpoint.family.sampler)

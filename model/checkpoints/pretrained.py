@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import io
-import math
 import zipfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ...common.errors import CheckpointError
+from ...common.errors import CheckpointError, UserError
 from ...common.special_tokens import SpecialTokens
 from ...common.storage.hub import at_revision, download, is_hub_id
 from ...common.trees import flatten, nest
@@ -24,10 +23,14 @@ from ..families.family import Family, Release, Storage
 from ..lora import is_added
 from ..networks.transformer import draft_mlp, parameters
 from ..networks.transformer.config import GemmaConfig
+from ..networks.transformer.gemma import Gemma
+from ..networks.transformer.masked import MaskedTransformer
+from ..networks.transformer.stack import Transformer
 from ..ops.projection import part_specs, shape_of
 from ..ops.quantized import Quantized, quantize_weight, quantized_axes
 from ..sharding import AXIS, device_mesh, replicated
 from .orbax import Orbax
+from .reading import shard_reader
 from .tensors import Safetensors, Tensors, as_path, read_json
 
 if TYPE_CHECKING:
@@ -62,18 +65,38 @@ class Pretrained:
 
     @functools.cached_property
     def folder(self) -> "epath.Path":
-        return self._fetch(
-            ["*.json", "*.safetensors", "*.model", "*.jinja", DRAFT_FILE], self.revision
-        )
+        # An export copies the code that a checkpoint comes with. Nothing here runs it.
+        kinds = ["*.json", "*.safetensors", "*.model", "*.jinja", "*.py", "merges.txt", DRAFT_FILE]
+        return self._fetch(kinds, self.revision)
 
     @property
     def family(self) -> Family:
         return self._identified[0]
 
     @property
-    def stated_config(self) -> GemmaConfig:
+    def stated_backbone(self) -> Transformer:
         """What `config.json` says, for which no weights are fetched."""
         return self._identified[1]
+
+    @property
+    def stated_config(self) -> GemmaConfig:
+        return self.stated_backbone.config
+
+    def backbone(self, **settings: Any) -> Transformer:
+        """Returns its family's backbone, with those of the `settings` that are not None."""
+        stated = self.stated_backbone
+        given = {name: value for name, value in settings.items() if value is not None}
+        if unknown := given.keys() - {field.name for field in dataclasses.fields(stated)}:
+            raise UserError(f"A {self.family.model_type} checkpoint takes no {min(unknown)}.")
+        built = dataclasses.replace(stated, config=self.config, **given)
+        if not isinstance(built, MaskedTransformer) or built.mask_token is not None:
+            return built
+        if (mask := self._tokenizer_id("mask")) is None:
+            raise CheckpointError(
+                f"{self.source} names no mask token, in its config.json or its tokenizer. Give the "
+                "id as --cfg.model.backbone.mask_token=ID, or to from_pretrained as mask_token."
+            )
+        return dataclasses.replace(built, mask_token=mask)
 
     @functools.cached_property
     def config(self) -> GemmaConfig:
@@ -91,6 +114,7 @@ class Pretrained:
             return self.family.special_tokens
         fields = read_json(self._config_folder / "config.json")
         bos, eos, pad = (fields.get(f"{role}_token_id") for role in ("bos", "eos", "pad"))
+        eos = self._tokenizer_id("eos") if eos is None else eos
         if not (stops := tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)):
             return None
         pad = stops[0] if pad is None else pad
@@ -104,7 +128,7 @@ class Pretrained:
     def stores_tied_readout(self) -> bool:
         """Whether it holds a readout although `config.json` ties that, as Qwen 3 does."""
         stated = self.stated_config
-        if not (stated.autoregressive and stated.tie_embeddings):
+        if stated.denoiser_weights or not stated.tie_embeddings:
             return False
         return self.hub_storage(parameters.OUTPUT_TABLE, 2).names[0] in self.tensors.index
 
@@ -219,6 +243,18 @@ class Pretrained:
                 f"{path} is damaged ({error}). Copy or export it again."
             ) from None
 
+    def _tokenizer_id(self, role: str) -> int | None:
+        """Finds the token that the tokenizer's files name for a role, such as "mask"."""
+        names = ("tokenizer_config", "special_tokens_map", "added_tokens", "tokenizer")
+        folder = self._fetch([f"{name}.json" for name in names], self.revision)
+        settings, roles, added, tokenizer = (
+            read_json(path) if (path := folder / f"{name}.json").exists() else {} for name in names
+        )
+        ids = added | {each["content"]: each["id"] for each in tokenizer.get("added_tokens", ())}
+        ids |= {x["content"]: int(i) for i, x in settings.get("added_tokens_decoder", {}).items()}
+        token: Any = settings.get(f"{role}_token") or roles.get(f"{role}_token")
+        return ids.get(token["content"] if isinstance(token, dict) else token)
+
     def _mask(self, table: jax.Array, described: jax.ShapeDtypeStruct) -> jax.Array:
         """Loads an export's learned mask embedding. Other checkpoints get the mean embedding."""
         if not (self.folder / MASK_FILE).exists():
@@ -245,58 +281,33 @@ class Pretrained:
             shardings = jax.tree.map(lambda x: x.sharding, leaf)
             narrow = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=shardings)
             return jax.block_until_ready(narrow(wide, parameters.input_axes(path), "int8"))
-        read = self._shard_reader(path, leaf.shape, leaf.dtype)
+        read = shard_reader(self.tensors, self.storage(path, leaf.ndim), leaf.shape, leaf.dtype)
         weight = jax.make_array_from_callback(leaf.shape, leaf.sharding, read).block_until_ready()
         if watch:
             watch(path, weight)
         return weight
-
-    def _shard_reader(self, path: str, shape: tuple[int, ...], dtype: Any) -> Callable:
-        """Returns a function that reads one device's shard of a weight, a few MiB at a time."""
-        axis = self.storage(path, len(shape)).row_axis
-        # Devices that hold other columns of the same rows share one read of them.
-        read_rows = functools.cache(functools.partial(self._read_rows, path, shape, dtype))
-
-        def read(index: tuple[slice, ...]) -> np.ndarray:
-            return read_rows(range(shape[axis])[index[axis]])[*index[:axis], :, *index[axis + 1 :]]
-
-        return read
-
-    def _read_rows(self, path: str, shape: tuple[int, ...], dtype: Any, rows: range) -> np.ndarray:
-        """Reads a range of a weight's stored rows into our layout."""
-        storage = self.storage(path, len(shape))
-        axis, split = storage.row_axis, storage.split_shape(shape)
-        out = _aligned_empty([*shape[:axis], len(rows), *shape[axis + 1 :]], dtype)
-        for name, part in zip(storage.names, out if storage.stacked else [out], strict=True):
-            # A view of our array in the stored order of axes, so that no second copy is made.
-            target = part.transpose(np.argsort(storage.axes))
-            if storage.joined == 0:  # A few heads, each of which spans many stored rows.
-                for row, head in zip(rows, target, strict=True):
-                    self.tensors.fill(name, row * split[1], head)
-            else:
-                self.tensors.fill(name, rows.start, target)
-        return out
 
     @functools.cached_property
     def _release(self) -> Release | None:
         return self.family.releases.get(self.source.partition("@")[0])
 
     @functools.cached_property
-    def _identified(self) -> tuple[Family, GemmaConfig]:
+    def _identified(self) -> tuple[Family, Transformer]:
         for family in families.known():
             if release := family.releases.get(self.source.partition("@")[0]):
-                return family, release.config
+                return family, release.backbone
         path = self._config_folder / "config.json"
         if not path.exists() and (path.parent / "_METADATA").exists():
-            return diffusion_gemma.FAMILY, diffusion_gemma.CONFIG_26B
+            return diffusion_gemma.FAMILY, diffusion_gemma.BACKBONE_26B
         fields = read_json(path)
         family = families.of_type(fields.get("model_type"), str(path))
         try:
-            config = family.parse_config(fields, str(path))
+            built = family.parse_config(fields, str(path))
         except (TypeError, AttributeError, ZeroDivisionError) as error:
             raise CheckpointError(f"{path} has a value of the wrong kind ({error}).") from None
-        storage = family.adjust_storage(family.storage, config)
-        return dataclasses.replace(family, storage=storage), config
+        backbone = Gemma(config=built) if isinstance(built, GemmaConfig) else built
+        storage = family.adjust_storage(family.storage, backbone.config)
+        return dataclasses.replace(family, storage=storage), backbone
 
     @functools.cached_property
     def _config_folder(self) -> "epath.Path":
@@ -320,7 +331,7 @@ class Unfetched(Pretrained):
             return release
         fields = read_json(self._config_folder / "config.json")
         dtype = fields.get("dtype") or fields.get("torch_dtype") or "float32"
-        return Release(self.config, dtype, self.family.storage)
+        return Release(self.stated_backbone, dtype, self.family.storage)
 
 
 def stored_weights(described: Params) -> dict[str, Any]:
@@ -343,14 +354,36 @@ def in_8_bits(described: Params) -> Params:
     return nest({path: narrow(path, leaf) for path, leaf in flatten(described).items()})
 
 
-def _aligned_empty(shape: list[int], dtype: Any) -> np.ndarray:
-    """Allocates on a 64-byte boundary, so that JAX on a CPU adopts the buffer without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 def pretrained_config(
     source: str, commit: str | None = None, may_untie: bool = True
 ) -> GemmaConfig:
-    return Pretrained(source, commit, may_untie).config
+    """Returns the config for a `Gemma` that runs a checkpoint. `Pretrained` has the arguments."""
+    checkpoint = Pretrained(source, commit, may_untie)
+    if not isinstance(checkpoint.stated_backbone, Gemma):
+        raise CheckpointError(
+            f"{source} is a masked diffusion model ({checkpoint.family.model_type}), and has no "
+            "causal encoder to adapt or pretrain. Fine-tune it with configs/text.py. In a config "
+            "of your own, model.pretrained_backbone builds it."
+        )
+    return checkpoint.config
+
+
+def pretrained_backbone(
+    source: str,
+    commit: str | None = None,
+    may_untie: bool = True,
+    *,
+    dtype: str = "float32",
+    remat: bool = False,
+    remat_matmuls: bool = True,
+    mask_token: int | None = None,
+    block_length: int | None = None,
+) -> Transformer:
+    """Returns the backbone that a checkpoint's family builds. Its class explains the settings."""
+    return Pretrained(source, commit, may_untie).backbone(
+        dtype=dtype,
+        remat=remat,
+        remat_matmuls=remat_matmuls,
+        mask_token=mask_token,
+        block_length=block_length,
+    )

@@ -10,7 +10,7 @@ from jax import Array
 from ...common.errors import UserError
 from ...common.shapes import Float, Int
 from ..arrays import Hidden, Lengths, Tokens
-from ..backbone import Cache, Params, widened
+from ..backbone import Cache, Params, abilities_of, widened
 from ..chips import Kind
 from ..ops.draw import EVERY, Choice
 from ..ops.softmax import likeliest
@@ -68,6 +68,11 @@ class CausalDecoder(Decoder):
     span: int | None = None
 
     def __post_init__(self) -> None:
+        if not abilities_of(self.backbone).is_causal:
+            raise UserError(
+                f"The {type(self.sampler).__name__} sampler needs a causal encoder, which a "
+                f"{type(self.backbone).__name__} model lacks. Use MostConfident."
+            )
         if self.backbone.layout:
             raise UserError(
                 f"The {type(self.sampler).__name__} sampler does not work on a model with a "
@@ -97,8 +102,8 @@ class CausalDecoder(Decoder):
 
     @property
     def blank(self) -> int:
-        """What fills the positions after a draft."""
-        return cast(Any, self.backbone).mask_token if self._joint else 0
+        """What fills the positions after a draft. For joint passes, that is the added mask."""
+        return self.backbone.vocab_size if self._joint else 0
 
     @property
     def _joint(self) -> bool:

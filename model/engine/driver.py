@@ -1,4 +1,4 @@
-"""Takes a known list of requests through an engine, and times them."""
+"""Chooses the decoder for a model, takes a known list of requests through it, and times them."""
 
 import collections
 import dataclasses
@@ -6,11 +6,46 @@ import time
 from collections.abc import Generator, Sequence
 from typing import Any, Protocol
 
-from ..backbone import Params
+from ...common.errors import UserError
+from ..backbone import Backbone, Params, abilities_of
+from ..samplers import Autoregressive, MostConfident
+from .causal_slots import CausalDecoder
 from .engine import UNTIL_ONE_FINISHES, Engine
+from .masked_slots import BlockDecoder, SequenceDecoder
 from .requests import Completion, Request, Update
 from .slots import Decoder
 from .trace import Pass
+
+
+def decoder_for(
+    backbone: Backbone,
+    sampler: Any,
+    *,
+    canvas_size: int,
+    max_tokens: int,
+    approximate_cache: bool = False,
+    **fields: Any,
+) -> Decoder:
+    """Returns the kind of `Decoder` that runs this sampler on this backbone."""
+    attention = abilities_of(backbone).clean_attention
+    kinds = {"causal": Decoder, "block_causal": BlockDecoder, "full": SequenceDecoder}
+    kind: Any = CausalDecoder if isinstance(sampler, Autoregressive) else kinds[attention]
+    whole_answer = isinstance(sampler, MostConfident) and sampler.whole_answer
+    if (approximate_cache or whole_answer) and attention != "full":
+        raise UserError(
+            f"{'approximate_cache' if approximate_cache else 'whole_answer'} is only for a "
+            "Bidirectional model, such as LLaDA or Dream. This one has an exact cache of canvases."
+        )
+    if approximate_cache and whole_answer:
+        raise UserError(
+            "approximate_cache is renewed for each canvas, and with whole_answer there is only "
+            "one. Set the sampler's whole_answer to False."
+        )
+    if approximate_cache and kind is SequenceDecoder:
+        fields["approximate_cache"] = True
+    size = max_tokens if whole_answer else canvas_size
+    sizes = {"canvas_size": size, "num_canvases": -(-max_tokens // size), "max_tokens": max_tokens}
+    return kind(backbone=backbone, sampler=sampler, **sizes, **fields)
 
 
 class Clock(Protocol):

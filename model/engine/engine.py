@@ -106,7 +106,10 @@ class Engine:
         return self._executors("run", self.slots).plan
 
     def prepare(self, requests: int | None = None, *, narrower: bool = True) -> None:
-        """Compiles all that so many requests at once can need. Otherwise `step` compiles."""
+        """Compiles all that so many requests at once can need. Otherwise `step` compiles.
+
+        A program that depends on the requests' lengths is always left to `step`.
+        """
         top = self._width_for(self.slots if requests is None else requests)
         widths = [n for n in self._widths if n == top or (n < top and narrower)]
         for name, *sizes in self._prefill.programs():
@@ -116,7 +119,7 @@ class Engine:
         needed = {"turn": self.decoder.turns, "advance": self.decoder.advances}
         needed["take"] = needed["put"] = len(widths) > 1
         for name in ("idle", "insert", "run", *filter(needed.get, needed)):
-            for width in widths:
+            for width in () if self.decoder.reach(name, 1) else widths:
                 self._executors(name, width)
         for width in filter(self._drafting.get, widths):
             self._executors("run_undrafted", width)
@@ -194,7 +197,11 @@ class Engine:
     def _fit(self) -> int:
         """Resizes the batch if it is time to. Returns how many passes may run before a new look."""
         best = self._width_for(self.load)
-        ready = [n for n in self._widths if n >= best and self._executors.has("run", n)]
+        # Where a pass reads whole sequences, idle slots soon cost more than compiling does.
+        compiled = (
+            n for n in self._widths if self.decoder.rereads or self._executors.has("run", n)
+        )
+        ready = [n for n in compiled if n >= best]
         if best > self._width or (ready and not self._running):
             self._resize(ready[0] if ready else best)
         if best == self._width:
@@ -236,7 +243,7 @@ class Engine:
         slot = next(n for n in range(self._width) if n not in self._running)
         self._running[slot] = reading.job
         self._dropped.discard(slot)
-        status = self._on_slots("insert", np.int32(slot), cache, opening)
+        status = self._on_slots("insert", np.int32(slot), cache, opening, job=reading.job)
         return self._collect(_unpacked(status, [slot]), None) if self.decoder.token_by_token else []
 
     def _denoise(self, passes: int) -> list[Update]:
@@ -272,7 +279,8 @@ class Engine:
                 orders.turning[slot], orders.key[slot] = True, job.key()
                 job.completion.turns += 1
             elif job.between:
-                self._on_slots("advance", np.int32(slot), job.key()[None])
+                self._on_slots("advance", np.int32(slot), job.key()[None], job=job)
+                job.completion.turns += decoder.rereads
             job.between = False
         return orders
 
@@ -285,8 +293,11 @@ class Engine:
             )
         return self._no_guidance.get(self._width)
 
-    def _on_slots(self, program: str, *arguments: Any) -> Any:
-        run = self._executors(program, self._width)
+    def _on_slots(self, program: str, *arguments: Any, job: Job | None = None) -> Any:
+        """Runs a program for one job, or else for all that are running."""
+        end = max((each.end for each in ([job] if job else self._running.values())), default=1)
+        reach = self.decoder.reach(program, end)
+        run = self._executors(program, self._width, *filter(None, [reach]))
         self._states[self._width], status = run(self._params, self._states[self._width], *arguments)
         return status
 

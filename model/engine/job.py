@@ -23,6 +23,7 @@ class Job:
     Attributes:
       step: the passes that the slot's present canvas has had.
       between: whether a canvas is committed, and the next one has not begun.
+      end: the length of the prompt and of the longest answer together.
     """
 
     def __init__(self, ticket: int, request: Request, decoder: Decoder) -> None:
@@ -31,6 +32,7 @@ class Job:
         self.step, self.between, self.is_over = 0, False, False
         self.steering: Steering | None = None
         self._limit = request.max_tokens or decoder.answer_limit
+        self.end = len(request.prompt) + self._limit
         self._shown = np.zeros(0, int)  # The canvas as the trace last showed it.
 
     @property
@@ -50,12 +52,13 @@ class Job:
         request, opening = self.request, messages.blank_opening(self._decoder, longest)
         opening.prompt[0, : len(request.prompt)], opening.key[0] = request.prompt, self.key()
         temperature = OWN_TEMPERATURE if request.temperature is None else request.temperature
-        values = (min(temperature, _HOTTEST), request.top_p, self._limit, not request.ignore_eos)
+        stops = not request.ignore_eos
+        values = (min(temperature, _HOTTEST), request.top_p, self._limit, stops, self.end)
         for field, value in zip(opening.settings, values, strict=True):
             field[0] = value
         if request.guide:
             kind = TokenSteering if self._decoder.token_by_token else CanvasSteering
-            self.steering = kind(request.guide(), self._decoder, self._limit)
+            self.steering = kind(request.guide(), self._decoder, self._limit, self.end)
             if opening.allowed is not None:
                 self.steering.write_masks(opening.allowed[0])
         return opening
@@ -108,5 +111,5 @@ class Job:
         self._shown = after if goes_on else after[:0]
         answer = done.tokens
         if goes_on and not self._decoder.token_by_token:
-            answer = self._cut(answer + slot.answer.tolist())[0]
+            answer = self._cut(answer + slot.answer[: slot.written].tolist())[0]
         return Pass(done.steps, canvas, *positions, doubt_of(slot), answer)

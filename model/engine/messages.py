@@ -26,6 +26,7 @@ def blank_opening(decoder: Decoder, longest: int) -> Any:
         np.ones(1, np.float32),
         np.full(1, decoder.answer_limit, np.int32),
         np.ones(1, bool),
+        np.full(1, decoder.answer_limit, np.int32),
     )
     prompt, key = np.zeros((1, longest), np.int32), np.zeros((1, 2), np.uint32)
     allowed = _every_token(decoder, 1, 1) if decoder.guidable and decoder.token_by_token else None

@@ -23,7 +23,8 @@ from .state import Slots, one_slot, with_slot
 class Programs:
     """Most methods return the uncompiled `Decoder` or `Reader` method of the same name.
 
-    A `size` is a number of prompt tokens, and a `width` is a number of slots.
+    A `size` is a number of prompt tokens, and a `width` is a number of slots. For `reach`, see
+    `Decoder.reach`.
 
     Args:
       weights: the weights' shapes, which `placement.for_sampling` returns with the `arrangement`.
@@ -36,12 +37,13 @@ class Programs:
     ) -> None:
         self._decoder, self._weights, self._arrangement = decoder, weights, arrangement
         self._longest, self._padded = longest, padded
+        self._capacity = max(padded, longest + decoder.room)
         self._dtype = "+".join(sorted({str(leaf.dtype) for leaf in jax.tree.leaves(weights)}))
         self._opening = self._like(messages.blank_opening(decoder, longest))
 
         def first_slot(params: Params, cache: Cache, opening: Any) -> Slots:
             slot = decoder.fresh(params, cache, opening)
-            return slot._replace(cache=widened(slot.cache, max(padded, longest + decoder.room)))
+            return slot._replace(cache=widened(slot.cache, self._capacity))
 
         # Only the backbone and the sampler know the shapes of their cache, state and memory.
         with arrangement.tracing():
@@ -83,17 +85,18 @@ class Programs:
         shapes = (self.slots(width), self._array(), self.slots(1))
         return self._build(with_slot, shapes, shapes[0], 0, width=width)
 
-    def insert(self, width: int) -> Program:
-        return self._on_slots("insert", width, self._array(), self._cache, self._opening)
+    def insert(self, width: int, reach: int | None = None) -> Program:
+        inputs = self._array(), self._cache, self._opening
+        return self._on_slots("insert", width, *inputs, span=reach)
 
-    def advance(self, width: int) -> Program:
-        return self._on_slots("advance", width, self._array(), self._opening.key)
+    def advance(self, width: int, reach: int | None = None) -> Program:
+        return self._on_slots("advance", width, self._array(), self._opening.key, span=reach)
 
     def turn(self, width: int) -> Program:
         return self._on_slots("turn", width, self.orders(width))
 
-    def run(self, width: int) -> Program:
-        return self._on_slots("run", width, self.orders(width), self._array())
+    def run(self, width: int, reach: int | None = None) -> Program:
+        return self._on_slots("run", width, self.orders(width), self._array(), span=reach)
 
     def run_undrafted(self, width: int) -> Program:
         """`run` for a speculative decoder, with one token for each slot."""
@@ -102,12 +105,11 @@ class Programs:
     def orders(self, width: int) -> Any:
         return self._like(messages.blank_orders(self._decoder, width))
 
-    def _on_slots(self, method: str, width: int, *others: Any, **changes: Any) -> Program:
-        decoder = self._decoder.at_width(width, self._arrangement.kind)
-        slots, function = (
-            self.slots(width),
-            _method(dataclasses.replace(decoder, **changes), method),
-        )
+    def _on_slots(self, method: str, width: int, *others: Any, span: int | None = None) -> Program:
+        decoder: Any = self._decoder.at_width(width, self._arrangement.kind)
+        if span:
+            decoder = dataclasses.replace(decoder, span=min(span, self._capacity))
+        slots, function = self.slots(width), _method(decoder, method)
         shapes = (self._weights, slots, *others)
         return self._build(function, shapes, (slots, self._array()), 1, width=width)
 

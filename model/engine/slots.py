@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.errors import UserError
-from ...common.shapes import Bool, Int, Key
+from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import CanvasHidden, Lengths, Tokens
 from ..backbone import (
     IDLE,
@@ -19,6 +19,7 @@ from ..backbone import (
     Cache,
     Denoised,
     Params,
+    abilities_of,
     by_row,
     known_tokens,
     pin,
@@ -132,6 +133,23 @@ class Decoder:
         """The cache space needed after the prompt. `turn` needs room for one more canvas."""
         return (self.num_canvases - 1 + self.turns) * self.canvas_size
 
+    @property
+    def rereads(self) -> bool:
+        """Whether every pass reads the finished canvases, so that `advance` computes nothing."""
+        return False
+
+    def canvas_length(self, start: Any, end: Any, xp: Any = jnp) -> Any:
+        """Returns how many positions of a canvas belong to the answer.
+
+        Args:
+          start, end: where the canvas begins and the answer must end, counting the prompt.
+        """
+        return self.canvas_size
+
+    def reach(self, program: str, end: int) -> int | None:
+        """Returns a program's width for sequences of up to `end` tokens, if it depends on that."""
+        return None
+
     def at_width(self, slots: int, kind: Kind) -> "Decoder":
         """Returns the decoder whose passes suit a batch of so many slots."""
         return self
@@ -188,7 +206,7 @@ class Decoder:
             live_cache(slots),
             **self._look_ahead(slots),
         )
-        after = self._move(params, slots._replace(cache=cache), denoised, _allowed(orders))
+        after = self._move(params, slots._replace(cache=cache), denoised, allowed_by(orders))
         return after, Status.packed(after)
 
     def run(self, params: Params, slots: Slots, orders: Orders, limit: Int[Array, ""]) -> Stepped:
@@ -199,7 +217,7 @@ class Decoder:
             return (carry[0] < limit) & (carry[1].active == slots.active).all()
 
         def once_more(carry: tuple[Int[Array, ""], Slots]) -> tuple[Int[Array, ""], Slots]:
-            return carry[0] + 1, self.step(params, carry[1], _allowed(orders))
+            return carry[0] + 1, self.step(params, carry[1], allowed_by(orders))
 
         after = jax.lax.while_loop(unfinished, once_more, (jnp.int32(0), slots))[1]
         return after, Status.packed(after)
@@ -212,7 +230,7 @@ class Decoder:
 
     @property
     def _has_joint_passes(self) -> bool:
-        return getattr(self.backbone, "joint_passes", False)
+        return abilities_of(self.backbone).joint_passes
 
     def _obey(self, params: Params, slots: Slots, orders: Orders) -> Slots:
         slots = slots._replace(active=slots.active & ~orders.drop)
@@ -235,21 +253,19 @@ class Decoder:
         """An adapted decoder must be told of the rows that have fixed text after a mask."""
         if not (self.guidable and self._has_joint_passes):
             return {}
-        after_a_mask = jnp.cumsum(slots.canvas == cast(Any, self.backbone).mask_token, 1) > 0
+        after_a_mask = jnp.cumsum(slots.canvas == abilities_of(self.backbone).mask_token, 1) > 0
         return {"look_ahead": (after_a_mask & (slots.known != UNKNOWN)).any(1)}
 
     def _move(
         self, params: Params, slots: Slots, denoised: Denoised, allowed: Allowed | None
     ) -> Slots:
-        readout = self._readout(params)
         # Each slot gets three keys per pass: for the model's sample, fresh noise and the sampler.
         keys = jax.vmap(lambda key, step: jax.random.split(jax.random.fold_in(key, step + 1), 3))(
             slots.key, slots.step
         )
         temperature = jax.vmap(self.sampler.temperature_at)(slots.step)
-        ranks, greedy = self.sampler.ranks, getattr(self.sampler, "greedy", False)
-        belief = summarize(
-            readout, denoised.hidden, temperature, keys[:, 0], ranks, slots.active, greedy=greedy
+        belief = self._believe(
+            params, denoised.hidden, temperature, keys[:, 0], self.sampler.ranks, slots.active
         )
         drawn = None
         if self.steerable:
@@ -283,6 +299,22 @@ class Decoder:
                 Seen(view.belief.top_tokens, view.belief.top_probs, view.doubt),
             ),
         )
+
+    def _believe(
+        self,
+        params: Params,
+        hidden: CanvasHidden,
+        temperature: Float[Array, "slots"],
+        keys: Seeds,
+        ranks: int,
+        live: Bool[Array, "slots"],
+    ) -> Belief:
+        readout, greedy = self._readout(params), getattr(self.sampler, "greedy", False)
+        return summarize(readout, hidden, temperature, keys, ranks, live, greedy=greedy)
+
+    def _permitted(self, allowed: Allowed | None) -> Allowed | None:
+        """Returns the tokens that a draw may give."""
+        return allowed
 
     def _steered(
         self,
@@ -326,9 +358,8 @@ class Decoder:
 
         def drawn() -> Choice:
             own = jax.vmap(keys)(slots.key, first)
-            return draw(
-                self._readout(params), hidden, temperature * slots.active, top_p, own, allowed
-            )
+            readout, permitted = self._readout(params), self._permitted(allowed)
+            return draw(readout, hidden, temperature * slots.active, top_p, own, permitted)
 
         needed = (temperature > 0) | _is_limited(allowed, hidden.shape[:2]).any(1)
         return jax.lax.cond((needed & slots.active).any(), drawn, likeliest)
@@ -352,7 +383,7 @@ def live_cache(slots: Slots) -> Cache:
     return slots.cache._replace(length=jnp.where(slots.active, slots.cache.length, IDLE))
 
 
-def _allowed(orders: Orders) -> Allowed | None:
+def allowed_by(orders: Orders) -> Allowed | None:
     return orders.guidance.allowed if orders.guidance else None
 
 

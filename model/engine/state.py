@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     top_p: Float[Array, "slots"]
     limit: Int[Array, "slots"]
     stops: Bool[Array, "slots"]  # Whether a stop token ends the answer.
+    end: Int[Array, "slots"]  # The length of the prompt and of the longest answer together.
 
 
 class Seen(NamedTuple):

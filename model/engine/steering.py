@@ -78,8 +78,9 @@ class _Trail:
 class Steering(abc.ABC):
     """One request's guide, and what it has decided for the next pass."""
 
-    def __init__(self, guide: Guide, decoder: Decoder, limit: int) -> None:
+    def __init__(self, guide: Guide, decoder: Decoder, limit: int, end: int) -> None:
         self._trail, self._decoder, self._limit = _Trail(guide, decoder.stop_tokens), decoder, limit
+        self._end = end  # As in `Job`.
         self._start = 0  # The place in the answer that the pass predicts first.
 
     @abc.abstractmethod
@@ -135,8 +136,8 @@ class TokenSteering(Steering):
 class CanvasSteering(Steering):
     """For diffusion. Fixed text is pinned to the canvas, where the model can see it."""
 
-    def __init__(self, guide: Guide, decoder: Decoder, limit: int) -> None:
-        super().__init__(guide, decoder, limit)
+    def __init__(self, guide: Guide, decoder: Decoder, limit: int, end: int) -> None:
+        super().__init__(guide, decoder, limit, end)
         self._known, self._canvas = list[int](), list[int]()  # As in `Guidance`.
         self._pinned, self._restarts = 0, False  # The canvas began with so many tokens given.
         self._begin()
@@ -146,7 +147,7 @@ class CanvasSteering(Steering):
         if not status.active:
             return self._review_finished(status.answer)
         if self._decoder.noise.visible:
-            self._review_revealed(status.canvas)
+            self._review_revealed(status.canvas[: self._size])
         else:  # No token is final yet, so the model's present guess only places the masks.
             self._follow(status.answer, settled=False)
             self._canvas = self._known
@@ -154,8 +155,14 @@ class CanvasSteering(Steering):
 
     def write(self, guidance: Any, slot: int) -> None:
         guidance.guided[slot], guidance.restart[slot] = True, self._restarts
-        guidance.known[slot], guidance.canvas[slot] = self._known, self._canvas
+        own = np.s_[slot, : self._size]
+        guidance.known[own], guidance.canvas[own] = self._known, self._canvas
         self.write_masks(guidance.allowed[slot])
+
+    @property
+    def _size(self) -> int:
+        start = self._end - self._limit + self._start
+        return int(self._decoder.canvas_length(start, self._end, np))
 
     @property
     def _tokens(self) -> list[int]:
@@ -164,7 +171,7 @@ class CanvasSteering(Steering):
 
     def _begin(self) -> None:
         """Starts the canvas from noise, with all that the guide has accepted pinned."""
-        self._trail.add_forced(self._start + self._decoder.canvas_size)
+        self._trail.add_forced(self._start + self._size)
         self._pinned, self._restarts = len(self._tokens), True
         self._known = self._canvas = self._pins()
 
@@ -201,4 +208,4 @@ class CanvasSteering(Steering):
             return offset < self._pinned or (mask is None and forced is not None)
 
         pins = [token if is_pinned(i) else UNKNOWN for i, token in enumerate(self._tokens)]
-        return pins + self._trail.guide.ahead(self._decoder.canvas_size - len(pins))
+        return pins + self._trail.guide.ahead(self._size - len(pins))

@@ -31,15 +31,13 @@ class Pass(NamedTuple):
 
 def written(decoder: Decoder, slot: Slots) -> Int[np.ndarray, "positions"]:
     """Returns the tokens on the canvas after a pass, with `_HIDDEN` where there is noise."""
-    if decoder.token_by_token:
+    if decoder.token_by_token or not slot.active:
         return np.asarray(slot.answer[: slot.written])
-    if not slot.active:
-        return np.asarray(slot.answer)
     if decoder.noise.visible:
         noise = slot.canvas == decoder.mask_token
     else:  # Noise looks like text, so whatever the model would replace counts as noise.
         noise = slot.canvas != slot.seen.tokens[:, 0]
-    return np.where(noise, _HIDDEN, slot.canvas)
+    return np.where(noise, _HIDDEN, slot.canvas)[: slot.written]
 
 
 def describe(
@@ -51,7 +49,7 @@ def describe(
     ranked, probs = slot.seen.tokens[:size], slot.seen.probs[:size]
     tokens = np.where(hidden, ranked[:, 0], after)
     cases = {
-        "given": slot.known != UNKNOWN if len(slot.known) else np.zeros(size, bool),
+        "given": slot.known[:size] != UNKNOWN if len(slot.known) else np.zeros(size, bool),
         "masked": hidden & (before == _HIDDEN),
         "remasked": hidden,
         "revealed": before == _HIDDEN,

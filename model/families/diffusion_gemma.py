@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ..networks.transformer.config import GemmaConfig
+from ..networks.transformer.gemma import Gemma
 from . import gemma4
 from .family import Family, Release, Storage
 from .hub_format import LAYER_TYPES, SIZES, Fields, Names, gated_mlp
@@ -23,6 +24,7 @@ CONFIG_26B = GemmaConfig(
     expert_dim=704,
     top_k_experts=8,
 )
+BACKBONE_26B = Gemma(config=CONFIG_26B)
 
 _NAMES = Names(
     {
@@ -90,9 +92,9 @@ FAMILY = Family(
     special_tokens=gemma4.FAMILY.special_tokens,
     orbax_storage=orbax_storage,
     releases={
-        "google/diffusiongemma-26B-A4B-it": Release(CONFIG_26B, "bfloat16", storage),
+        "google/diffusiongemma-26B-A4B-it": Release(BACKBONE_26B, "bfloat16", storage),
         "gs://gemma-data/checkpoints/diffusiongemma-26B-A4B-it": Release(
-            CONFIG_26B, "bfloat16", orbax_storage
+            BACKBONE_26B, "bfloat16", orbax_storage
         ),
     },
 )

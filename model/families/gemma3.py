@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ...common.special_tokens import SpecialTokens
-from ..networks.transformer.config import GemmaConfig
+from ..networks.transformer.config import AUTOREGRESSIVE, GemmaConfig
 from .family import Family
 from .hub_format import LAYER_TYPES, Fields, Names
 
@@ -46,7 +46,7 @@ def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
         attention_types=fields.attention_types("L" * (fields["sliding_window_pattern"] - 1) + "G"),
         sliding_window_size=fields["sliding_window"],
         final_logit_softcap=fields.get("final_logit_softcapping"),
-        autoregressive=True,
+        **AUTOREGRESSIVE,
         activation=fields.activation("hidden_activation"),
         query_scale=fields["query_pre_attn_scalar"] ** -0.5,
         tie_embeddings=fields["tie_word_embeddings"],

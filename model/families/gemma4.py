@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ...common.special_tokens import SpecialTokens
-from ..networks.transformer.config import GemmaConfig
+from ..networks.transformer.config import AUTOREGRESSIVE, GemmaConfig
 from . import gemma3
 from .family import Family, Storage
 from .hub_format import LAYER_TYPES, Fields, Names, gated_mlp
@@ -81,7 +81,7 @@ def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
     return GemmaConfig(
         **attention(fields, fields.get("attention_k_eq_v", False)),
         **{ours: fields[theirs] for ours, theirs in experts},
-        autoregressive=True,
+        **AUTOREGRESSIVE,
         final_logit_softcap=fields.get("final_logit_softcapping"),
         tie_embeddings=fields.get("tie_word_embeddings", True),
         layer_embed_dim=fields["hidden_size_per_layer_input"],

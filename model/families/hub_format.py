@@ -71,6 +71,11 @@ class Fields(dict[str, Any]):
             raise self.refusal(f"{count} layers with layer_types={listed!r}")
         return "".join(letters[kind] for kind in listed)
 
+    def block_length(self, default: int) -> int:
+        """A block-causal model's. An export gives its run's as `canvas_length`."""
+        names = ("canvas_length", "block_length", "block_size")
+        return next((self[name] for name in names if name in self), default)
+
     def rope(self, kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns our config fields for the rotary positions of `local` or `global` layers."""
         rope = Fields(dict(settings), f"The rotary settings in {self.source}")
@@ -126,18 +131,20 @@ class Names:
       own: the family's additions to the common names, keyed by our path within a layer. A plain
         string names a tensor that has our shape.
       prefix, head: the prefix of the decoder's tensors, and the name of an untied readout.
+      layers: the name of the list of layers.
     """
 
     own: Mapping[str, str | Storage]
     prefix: str = "model."
     head: str = "lm_head.weight"
+    layers: str = "layers"
 
     def __call__(self, path: str, ndim: int) -> Storage:
         prefix, as_is = self.prefix, tuple(range(ndim))
         if path == OUTPUT_TABLE:
             return Storage((self.head,), as_is)
         if layer := re.fullmatch(r"layer_(\d+)/(.*)", path):
-            prefix, path = f"{prefix}layers.{layer[1]}.", layer[2]
+            prefix, path = f"{prefix}{self.layers}.{layer[1]}.", layer[2]
         found = {**_RENAMED, **_RESHAPED, **gated_mlp("mlp", "mlp"), **self.own}[path]
         found = Storage((found,), as_is) if isinstance(found, str) else found
         return dataclasses.replace(found, names=tuple(prefix + name for name in found.names))

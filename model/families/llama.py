@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..networks.transformer.config import GemmaConfig
+from ..networks.transformer.config import AUTOREGRESSIVE, GemmaConfig
 from .family import Family
 from .hub_format import Fields, Names
 
@@ -10,7 +10,7 @@ NAMES = Names({"pre_ffw_norm/scale": "post_attention_layernorm.weight"})
 
 
 def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
-    """Builds a Llama config. The Qwen families override a few fields through `differences`."""
+    """Builds a Llama config. Other families override a few fields through `differences`."""
     fields.only(attention_bias=False, mlp_bias=False, rope_interleaved=False, is_causal=True)
     # `transformers` 4 wrote these apart, and 5 writes `rope_parameters`.
     apart = ("rope_theta", "partial_rotary_factor")
@@ -19,7 +19,7 @@ def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
     sizes = fields.sizes()
     llama = {
         "attention_types": "G" * fields["num_hidden_layers"],
-        "autoregressive": True,
+        **AUTOREGRESSIVE,
         "activation": fields.activation("hidden_act"),
         "query_scale": max(1, sizes["head_dim"]) ** -0.5,
         "tie_embeddings": fields.get("tie_word_embeddings", False),

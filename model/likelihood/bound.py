@@ -6,7 +6,8 @@ is at most the log of the mean probability, which is the likelihood. That mean e
     E[n / m * (the summed log-probabilities of the masked tokens)]
 
 where `m` is uniform from 1 to `n`, and so is the choice of the `m` tokens to mask. A continuation's
-bound is the sum over its canvases, each given the clean text before it.
+bound is the sum over its canvases, each given the clean text before it. A block-causal model's
+canvases follow its blocks. For a bidirectional model, the whole continuation is one canvas.
 """
 
 import collections
@@ -20,7 +21,9 @@ import jax
 import numpy as np
 
 from ...common.shapes import Bool, Float, Int
-from .passes import Passes
+from ..arrays import Hidden
+from ..backbone import abilities_of
+from .passes import Passes, Rows
 from .spans import BOUND, LogLikelihood, Span
 
 _NARROWEST = 64
@@ -37,12 +40,20 @@ class Maskings(NamedTuple):
     is_suffix: Bool[np.ndarray, "count"]  # These have no weight, and serve `is_greedy`.
 
 
-def maskings(span: Span, size: int, draws: int, seed: int, *, greedy: bool) -> Maskings:
-    """They depend on the span and the seed alone."""
+def maskings(
+    span: Span, size: int, draws: int, seed: int, *, greedy: bool, on_grid: bool = False
+) -> Maskings:
+    """They depend on the span and the seed alone.
+
+    Args:
+      on_grid: the canvases are counted from the context's first token, so the first may be short.
+    """
     rng = np.random.default_rng([seed % 2**32, zlib.crc32(span.tokens.astype("<i4").tobytes())])
     parts = []
-    for start in range(span.given, len(span.tokens), size):
-        count = min(size, len(span.tokens) - start)
+    second = span.given + size - (span.given % size if on_grid else 0)
+    edges = [span.given, *range(second, len(span.tokens), size), len(span.tokens)]
+    for start, end in itertools.pairwise(edges):
+        count = end - start
         is_drawn = 2**count - 1 > draws
         kinds = [(*(_drawn(count, draws, rng) if is_drawn else _all(count)), is_drawn, False)]
         if greedy:
@@ -73,6 +84,13 @@ def bounds(
     passes: Passes, spans: Sequence[Span], size: int, mask: int, **options: Any
 ) -> Iterator[tuple[int, LogLikelihood]]:
     """Yields each span's index and bound, in any order. `options` are those of `maskings`."""
+    attention = abilities_of(passes.backbone).clean_attention
+    if attention == "full":
+        for index, span in enumerate(spans):
+            each = maskings(span, len(span.targets), **options)
+            yield index, _summed(span, each, *_denoised_whole(passes, span, mask, each))
+        return
+    options["on_grid"] = attention == "block_causal"
     by_width = collections.defaultdict(list)
     for index, span in enumerate(spans):
         by_width[max(_NARROWEST, 1 << (len(span.tokens) - 2).bit_length())].append(index)
@@ -87,10 +105,16 @@ def bounds(
             edges = np.cumsum([len(each.weight) for each in own[:-1]], dtype=int)
             found = zip(some, own, np.split(sums, edges), np.split(misses, edges), strict=True)
             for index, each, values, missed in found:
-                terms = each.weight * values
-                error = float(np.linalg.norm(np.diff(terms[each.is_drawn].reshape(-1, 2))))
-                is_greedy, count = not missed[each.is_suffix].any(), len(spans[index].targets)
-                yield index, LogLikelihood(terms.sum(), BOUND, error, count, is_greedy)
+                yield index, _summed(spans[index], each, values, missed)
+
+
+def _summed(
+    span: Span, own: Maskings, sums: Float[np.ndarray, "count"], misses: Bool[np.ndarray, "count"]
+) -> LogLikelihood:
+    terms = own.weight * sums
+    error = float(np.linalg.norm(np.diff(terms[own.is_drawn].reshape(-1, 2))))
+    is_greedy = not misses[own.is_suffix].any()
+    return LogLikelihood(terms.sum(), BOUND, error, len(span.targets), is_greedy)
 
 
 def _denoised(
@@ -103,16 +127,39 @@ def _denoised(
     cache = passes.encode(text[:, :width], np.full(len(text), width, np.int32))[1]
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(cache)) // len(text)
     batch = passes.rows(size, max(1, _CACHE_BYTES // row_bytes))
-    sums, misses = np.zeros(total), np.zeros(total, bool)
+    found = []
     for first in range(0, total, batch):
         jobs = np.minimum(first + np.arange(batch), total - 1)  # The last one repeats.
         clean = text[rows[jobs, None], starts[jobs, None] + np.arange(size)]
         masked = joined.masked[jobs]
         hidden = passes.denoise(np.where(masked, mask, clean), cache, rows[jobs], starts[jobs])
-        masked[total - first :] = False
-        scores = passes.score(hidden, np.flatnonzero(masked), clean[masked], 1)
-        owners = jobs[np.nonzero(masked)[0]]
-        np.add.at(sums, owners, scores.log_probs)
-        owners, leading = np.unique(owners, return_index=True)
-        misses[owners] = ~scores.is_likeliest[leading]
+        found.append(_scored(passes, hidden, clean, masked[: total - first]))
+    sums, misses = map(np.concatenate, zip(*found, strict=True))
     return sums, misses
+
+
+def _denoised_whole(
+    passes: Passes, span: Span, mask: int, own: Maskings
+) -> tuple[Float[np.ndarray, "count"], Bool[np.ndarray, "count"]]:
+    """Does the same for a bidirectional model, which reads the context again for each masking."""
+    length, total = len(span.tokens), len(own.weight)
+    width = max(_NARROWEST, 1 << (length - 1).bit_length())
+    batch, found = passes.rows(width, total), []
+    clean = np.tile(np.pad(span.tokens, (0, width - length)).astype(np.int32), (batch, 1))
+    for first in range(0, total, batch):
+        some = own.masked[first : first + batch]
+        masked = np.pad(some, ((0, batch - len(some)), (span.given, width - length)))
+        noisy, lengths = np.where(masked, mask, clean), np.full(batch, length, np.int32)
+        hidden = passes.denoise_sequences(noisy, lengths)
+        found.append(_scored(passes, hidden, clean, masked[: len(some)]))
+    sums, misses = map(np.concatenate, zip(*found, strict=True))
+    return sums, misses
+
+
+def _scored(
+    passes: Passes, hidden: Hidden, clean: Rows, masked: Bool[np.ndarray, "rows length"]
+) -> tuple[Float[np.ndarray, "rows"], Bool[np.ndarray, "rows"]]:
+    """Scores the masked tokens of a batch's first rows, each of which has at least one."""
+    scores = passes.score(hidden, np.flatnonzero(masked), clean[: len(masked)][masked], 1)
+    leading = np.cumsum(masked.sum(1)) - masked.sum(1)
+    return np.add.reduceat(scores.log_probs, leading, dtype=float), ~scores.is_likeliest[leading]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...common.shapes import Int
+from ..backbone import abilities_of
 from .passes import Passes
 from .spans import Span, TokenScores
 
@@ -67,7 +68,7 @@ def token_scores(
     passes: Passes, spans: Sequence[Span], ranks: int
 ) -> Iterator[tuple[int, TokenScores]]:
     """Yields each span's index and scores, in any order. Every span needs a target."""
-    merge = getattr(passes.backbone, "takes_masks", False)
+    merge = abilities_of(passes.backbone).takes_masks
     narrowest = _NARROW if sum(len(span.tokens) for span in spans) <= _USUAL // 2 else _USUAL
     by_width = collections.defaultdict[int, dict[int, np.ndarray]](dict)
     for index, span in enumerate(spans):

@@ -10,7 +10,7 @@ from ...common.errors import UserError
 from ...common.limits import MAX_INPUT_TOKENS
 from ...common.phases import Phase
 from ...common.ranges import Count, Integer, check_value
-from ..backbone import Backbone, Params
+from ..backbone import Backbone, Params, abilities_of
 from ..noise import Noise
 from ..sharding import Mesh
 from . import bound, exact
@@ -39,12 +39,13 @@ class Likelihoods:
         mesh: Mesh | None = None,
     ) -> None:
         self._backbone, self._weights, self._mesh = backbone, weights, mesh or Mesh()
-        self._noise, self._canvas_size, self._trained_encoder = noise, canvas_size, trained_encoder
+        self._noise, self._canvas_size = noise, canvas_size
+        self._trained_encoder = trained_encoder and abilities_of(backbone).is_causal
 
     @property
     def longest(self) -> int:
         """The most tokens that a context and its continuation may have together."""
-        learned = getattr(self._backbone, "positions", None)
+        learned = abilities_of(self._backbone).positions
         return min(learned.context, MAX_INPUT_TOKENS) if learned else MAX_INPUT_TOKENS
 
     @property
@@ -65,6 +66,11 @@ class Likelihoods:
         if self._backbone.layout:
             raise UserError("A model with a layout gives no likelihood of a text.")
         kind = wanted or (EXACT if self._trained_encoder else BOUND)
+        if kind == EXACT and not abilities_of(self._backbone).is_causal:
+            raise UserError(
+                f"A {type(self._backbone).__name__} model has no causal encoder, and so no exact "
+                "likelihood or log-probability for each token. It has only the bound."
+            )
         if kind == EXACT and not self._trained_encoder:
             raise UserError(
                 "This model's encoder was not trained to predict tokens, so it has no exact "
@@ -95,7 +101,7 @@ class Likelihoods:
         kind = self.kind(kind, draws)
         check_value("seed", seed, Integer)
         # A shifted denoiser predicts a canvas of one token just as its encoder does.
-        is_causal = self._canvas_size == 1 and getattr(self._backbone, "joint_passes", False)
+        is_causal = self._canvas_size == 1 and abilities_of(self._backbone).joint_passes
 
         def scored(some: list[Span]) -> Iterator[tuple[int, LogLikelihood]]:
             if kind == BOUND and not is_causal:

@@ -50,6 +50,10 @@ class Passes:
         """Canvas `i` follows the first `lengths[i]` tokens of the cache's row `rows[i]`."""
         return self._run(_denoise, canvas, cache, rows, lengths)
 
+    def denoise_sequences(self, tokens: Rows, lengths: EachRow) -> Hidden:
+        """Has a `Bidirectional` model predict each token of some noisy sequences."""
+        return self._run(_denoise_sequences, tokens, lengths)
+
     def score(
         self,
         hidden: Hidden,
@@ -99,6 +103,12 @@ def _denoise(
 ) -> Hidden:
     own = Cache(lengths, jax.tree.map(lambda x: x[rows], cache.layers))
     return backbone.denoise(params, canvas, own, backbone.start(*canvas.shape)).hidden
+
+
+@_program
+def _denoise_sequences(backbone: Any, params: Params, tokens: Tokens, lengths: Lengths) -> Hidden:
+    empty = backbone.encode(params, tokens, jnp.zeros_like(lengths))[1]
+    return backbone.denoise_until(params, tokens, empty, lengths, tokens.shape[1])[0].hidden
 
 
 @functools.partial(_program, static_argnames="ranks")

@@ -14,7 +14,7 @@ from ...common.ranges import Count, check_fields
 from ...common.shapes import Float, Int, Key
 from ...layout import Layout
 from ..arrays import Lengths, Tokens
-from ..backbone import Cache, Denoised, Params, State
+from ..backbone import Abilities, Cache, Capable, Denoised, Params, State
 from ..ops.projection import Weight, project
 from ..ops.readout import Readout
 from ..sharding import by_example
@@ -31,7 +31,7 @@ _unfused = jax.lax.optimization_barrier
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Lattice:
+class Lattice(Capable):
     """A recurrent message-passing backbone over Sudoku's 729 (cell, digit) candidates.
 
     A candidate's rivals are the eight that it excludes in each of its row, column, box and cell.
@@ -67,6 +67,10 @@ class Lattice:
             or len(self.layout.answer_tokens) != 9
         ):
             raise UserError("The lattice needs Sudoku's layout: rows, columns, boxes and 9 digits.")
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities(layers=self.layers)
 
     def init(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 2 + 4 * self.layers))

@@ -12,7 +12,7 @@ from jax import Array
 from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share
 from ...common.shapes import Bool, Float, Int, Key
-from ..backbone import Backbone, Params
+from ..backbone import Backbone, Params, abilities_of
 from ..networks.transformer.shifted import Pieces
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import argmax, cross_entropy
@@ -65,10 +65,10 @@ class BlockDiffusion(Objective):
     copies: Count = 1
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
-        if not getattr(backbone, "joint_passes", False):
+        if not abilities_of(backbone).joint_passes:
             raise UserError(
-                "BlockDiffusion needs a Gemma backbone whose config is autoregressive, as that of "
-                "a decoder's checkpoint is. Train this one with Denoising."
+                "BlockDiffusion needs a Gemma backbone whose config is shifted, as that of an "
+                "autoregressive checkpoint is. Train this one with Denoising."
             )
         return ()
 

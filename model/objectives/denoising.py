@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share, check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import Canvas, Hidden, RowMask
-from ..backbone import UNKNOWN, Backbone, Cache, Params, State, known_tokens
+from ..backbone import UNKNOWN, Backbone, Cache, Params, State, abilities_of, known_tokens
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
@@ -54,6 +55,14 @@ class Denoising(Objective):
 
     def __post_init__(self) -> None:
         check_fields(self, num_canvases=Count | None)
+
+    def start(self, backbone: Backbone, batch: Batch) -> Any:
+        if self.encoder_weight and not abilities_of(backbone).is_causal:
+            raise UserError(
+                f"A {type(backbone).__name__} model has no causal encoder to train. Set "
+                "Denoising's encoder_weight to 0, or use MaskedDiffusion or MaskedBlocks."
+            )
+        return ()
 
     def corrupt(self, backbone: Backbone, batch: Batch, key: Key[Array, ""]) -> Corrupted:
         """Draws one of each example's canvases, and a noise level for it."""

@@ -11,7 +11,7 @@ from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative
 from ...common.shapes import Bool, Float, Key
 from ..arrays import Hidden, Tokens
-from ..backbone import Backbone, Params
+from ..backbone import Backbone, Params, abilities_of
 from ..noise import MaskingNoise, Noise
 from ..ops.readout import argmax, cross_entropy
 from .objective import Batch, Losses, Objective, Part, PerToken
@@ -37,10 +37,10 @@ class Elbo(Objective):
     encoder_weight: NonNegative = 1.0
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
-        if not getattr(backbone, "joint_passes", False):
+        if not abilities_of(backbone).joint_passes:
             raise UserError(
-                "Elbo needs a Gemma backbone whose config is autoregressive, as that of a "
-                "decoder's checkpoint is."
+                "Elbo needs a Gemma backbone whose config is shifted, as that of an autoregressive "
+                "checkpoint is."
             )
         if not self.noise.visible:
             raise UserError("Elbo is the bound for MaskingNoise, and takes no other noise.")

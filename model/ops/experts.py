@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ...common.errors import UserError
+from ...common.ranges import Count, Positive, check_fields
 from ...common.shapes import Float, Int
 from ..arrays import Hidden, RowMask
 from ..sharding import MODEL, current
@@ -20,27 +22,81 @@ from .quantized import Quantized
 _HEADROOM = 1.5  # A device handles up to this multiple of the mean load in one loop iteration.
 
 
+class Routes(NamedTuple):
+    """Each token's experts, and the weights of their outputs."""
+
+    chosen: Int[Array, "tokens top_k"]
+    shares: Float[Array, "tokens top_k"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedRouter:
+    """DeepSeek-V3's router, which scores by sigmoids. It picks groups, and then experts in them.
+
+    Attributes:
+      groups, top_groups: the experts form so many equal groups, and a token may use so many. A
+        group's score is the sum of its two best.
+      scale: what the weights of a token's experts add up to.
+    """
+
+    groups: Count = 1
+    top_groups: Count = 1
+    scale: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def check(self, experts: int, top_k: int) -> None:
+        size, left_over = divmod(experts, self.groups)
+        if left_over or self.top_groups > self.groups or top_k > size * self.top_groups:
+            raise UserError(f"{self} cannot pick {top_k} of {experts} experts.")
+
+    def __call__(self, params: dict[str, Any], x: Float[Array, "tokens embed"], k: int) -> Routes:
+        logits = project(x.astype(jnp.float32), params["router_logits"]["w"], (-2,))
+        scores = jax.nn.sigmoid(logits)
+        # The bias balances the load. It takes part in the choice, and not in the weights.
+        grouped = (scores + params["router_bias"]).reshape(len(x), self.groups, -1)
+        by_group = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
+        best = jax.lax.top_k(by_group, self.top_groups)[1]
+        is_open = (best[..., None] == jnp.arange(self.groups)).any(1)
+        candidates = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        chosen = jax.lax.top_k(candidates, k)[1]
+        shares = jnp.take_along_axis(scores, chosen, 1)
+        if k > 1:
+            shares /= shares.sum(1, keepdims=True) + 1e-20
+        return Routes(chosen, self.scale * shares)
+
+
 @jax.named_scope("experts")
 def mixture(
     params: dict[str, Any], residual: Hidden, x: Hidden, live: RowMask, top_k: int, eps: float
 ) -> Hidden:
-    """Routes on the residual stream, which the router normalises itself, and transforms `x`.
-
-    Rows that are not `live` go to no expert. `params` may hold only this device's experts.
-    """
-    batch, length, width = x.shape
+    """Gemma 4's mixture. Its router reads the residual stream, which it normalises itself."""
+    width = x.shape[-1]
     routed = rms_norm(residual.reshape(-1, width).astype(jnp.float32), eps, params["router_scale"])
     scores = project(routed * width**-0.5, params["router_logits"]["w"], (-2,))
     top, chosen = jax.lax.top_k(scores, top_k)
     shares = jax.nn.softmax(top) * params["per_expert_scale"][chosen]
+    return dispatch(params, x, Routes(chosen, shares), live, "gelu")
 
+
+@jax.named_scope("experts")
+def dispatch(
+    params: dict[str, Any], x: Hidden, routes: Routes, live: RowMask, activation: str
+) -> Hidden:
+    """Sums the weighted outputs of each token's experts.
+
+    Rows that are not `live` go to no expert. `params` may hold only this device's experts.
+    """
+    (batch, length, width), (chosen, shares), top_k = x.shape, routes, routes.chosen.shape[1]
     gating, linear = params["gating_einsum"]["w"], params["linear"]["w"]
     held = shape_of(gating)[0]
-    if (devices := scores.shape[-1] // held) > 1:
+    if (devices := shape_of(params["router_logits"]["w"])[-1] // held) > 1:
         chosen -= held * jax.lax.axis_index(MODEL)
     here = (chosen >= 0) & (chosen < held) & jnp.repeat(live, length)[:, None]
     pairs = Pairs.sort(jnp.where(here, chosen, held), shares, held)
-    run = functools.partial(run_experts, gating, linear, x.reshape(-1, width), pairs)
+    tokens = x.reshape(-1, width)
+    run = functools.partial(run_experts, gating, linear, tokens, pairs, activation=activation)
 
     if current().sampling and devices > 1:
         # Any one device might get every pair, but arrays of that size would be mostly empty.
@@ -93,6 +149,7 @@ def run_experts(
     pairs: Pairs,
     first: Int[Array, ""] | int,
     size: int,
+    activation: str = "gelu",
 ) -> Float[Array, "tokens embed"]:
     """Runs the sorted pairs `first : first + size`, and sums their weighted outputs by token."""
     rows = jnp.minimum(first + jnp.arange(size), len(pairs.token) - 1)
@@ -118,7 +175,7 @@ def run_experts(
         return dataclasses.replace(w, scale=w.scale[pairs.expert[rows]])
 
     gating, linear = jax.tree.map(scaled_by_row, (gating, linear), is_leaf=is_quantized)
-    hidden = gated(project(x[pairs.token[rows]], gating, (-1,), contract))
+    hidden = gated(project(x[pairs.token[rows]], gating, (-1,), contract), activation)
     y = project(hidden, linear, (-2,), contract)
     place = pairs.place - first
     done = (place >= 0) & (place < counts.sum())  # Other rows may hold NaN.

@@ -6,6 +6,7 @@ from .confidence import Confidence
 from .ddim import DDIM
 from .entropy_bound import EntropyBound
 from .margin import Margin
+from .most_confident import MostConfident
 from .sampler import Move, Sampler, View
 from .search import Search
 
@@ -16,6 +17,7 @@ __all__ = [
     "Confidence",
     "EntropyBound",
     "Margin",
+    "MostConfident",
     "Move",
     "Sampler",
     "Search",

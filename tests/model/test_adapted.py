@@ -24,6 +24,7 @@ from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer import draft_mlp
+from diffcanvas.model.networks.transformer.config import AUTOREGRESSIVE
 from diffcanvas.model.ops.projection import project
 from diffcanvas.model.ops.readout import Readout
 from diffcanvas.model.ops.softmax import summarize
@@ -36,7 +37,7 @@ OBJECTIVE = model.BlockDiffusion(noise=model.MaskingNoise(mask_token=MASK), canv
 
 def test_fused_weights_give_a_sampler_the_lora_s_logits():
     sizes = {"num_embed": 300, "embed_dim": 256, "hidden_dim": 256, "head_dim": 128}
-    backbone = model.Gemma(config=small_config(**sizes, attention_types="G", autoregressive=True))
+    backbone = model.Gemma(config=small_config(**sizes, attention_types="G", **AUTOREGRESSIVE))
     rng, key = np.random.default_rng(0), jax.random.key(0)
     shapes = jax.eval_shape(lambda: (backbone.init(key), model.LoRA().init(backbone, key)))
     drawn = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.1, x.shape)), shapes)
@@ -224,7 +225,7 @@ def test_a_canvas_s_first_pass_also_encodes_the_one_before():
 
 
 def test_muon_orthogonalises_each_factor_of_each_layer_and_expert_by_itself():
-    config = small_config(num_experts=3, top_k_experts=1, expert_dim=8, autoregressive=True)
+    config = small_config(num_experts=3, top_k_experts=1, expert_dim=8, **AUTOREGRESSIVE)
     backbone, rng = model.Gemma(config=config), np.random.default_rng(0)
     adapter = model.LoRA(rank=2, targets=("attention", "experts"))
     shapes = jax.eval_shape(functools.partial(adapter.init, backbone), jax.random.key(0))

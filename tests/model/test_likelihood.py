@@ -18,9 +18,10 @@ from diffcanvas.data.documents.packing import blank_batch
 from diffcanvas.model.backbone import Cache
 from diffcanvas.model.likelihood import Likelihoods, LogLikelihood, Span
 from diffcanvas.model.likelihood.exact import trees_of
+from diffcanvas.model.networks.transformer.config import AUTOREGRESSIVE
 from diffcanvas.model.objectives.objective import Part
 
-SHIFTED = model.Gemma(config=small_config(autoregressive=True))
+SHIFTED = model.Gemma(config=small_config(**AUTOREGRESSIVE))
 PLAIN = model.Gemma(config=small_config())
 LEARNED = model.Gemma(
     config=small_config(attention_types="G"),

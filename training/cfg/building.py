@@ -97,7 +97,7 @@ def for_planning(cfg: konfig.ConfigDict, device_kind: str | None = None) -> Reci
 
 def _unfetched(config: Json) -> Recipe:
     def without_weights(node: Json) -> Json:
-        reads_head = callable_name(node) == "pretrained_config"
+        reads_head = callable_name(node) in ("pretrained_config", "pretrained_backbone")
         is_unread = reads_head and _lacks_weights(str(node.get("source", node.get("0"))))
         return node | {"may_untie": False} if is_unread else node
 

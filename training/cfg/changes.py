@@ -16,6 +16,7 @@ from ...common.storage.hub import is_hub_id
 from ...common.trees import Json, by_name, differing, is_under, map_nodes
 from ...data.batching.tokenized import TokenizedDataset
 from ...data.tokenizing.tokenizer_json import find_chat_template
+from ...model.backbone import abilities_of
 from ...workdir.folder import Workdir
 from ...workdir.record import Record
 from ..module import DiffusionModel
@@ -45,6 +46,7 @@ _FREE = (
 _PLACES = (
     *("train_ds.bagz_path", "train_ds.default_data", "train_ds.tokenizer"),
     *("model.backbone.config.source", "model.backbone.config.commit", "model.pretrained.commit"),
+    *("model.backbone.source", "model.backbone.commit"),
     "init_transform.tokenizer",
 )
 _BASE = "model.pretrained.source"
@@ -138,6 +140,8 @@ def refusal(
 def base_config(model: DiffusionModel) -> dict[str, str]:
     pretrained = model.pretrained
     fields = by_name(dataclasses.asdict(pretrained.config)) if pretrained else {}
+    if pretrained and not (own := abilities_of(model.backbone)).is_causal:
+        fields |= {"mask_token": own.mask_token, "block_length": own.block_length}
     return {name: repr(value) for name, value in fields.items()}
 
 

@@ -27,7 +27,8 @@ _OPTIONAL = ("warm_start", "tracker", "checkpointer.best_metric_path", "checkpoi
 
 
 def apply_all(cfg: konfig.ConfigDict, flags: Mapping[str, str]) -> None:
-    for field, text in flags.items():
+    # The checkpoint chooses the parts that other flags change, so it comes first.
+    for field, text in sorted(flags.items(), key=lambda flag: flag[0] != "aux.checkpoint"):
         if not field.startswith(ARGS):
             _apply(cfg, field, text)
 

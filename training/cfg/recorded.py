@@ -120,7 +120,7 @@ def with_stored(config: Json, run: Record, workdir: Workdir) -> Json:
     prompt = {"__qualname__": "diffcanvas.data.tokenizing.template:Prompt", **(run.prompt or {})}
 
     def pointed(node: Json) -> Json:
-        if callable_name(node) in ("Pretrained", "pretrained_config"):
+        if callable_name(node) in ("Pretrained", "pretrained_config", "pretrained_backbone"):
             same = node.get("source", node.get("0")) == run.base_source and "1" not in node
             node = {"commit": run.revision} | node if same else node
             # A run whose readout is its embedding table keeps that, whatever else the base stores.

@@ -23,7 +23,10 @@ from ...workdir.record import Settings
 
 # Fields that may hold a path, a Hub id or a built-in's name. A path may also be the first argument.
 _PATH_FIELDS = ("bagz_path", "data", "scored", "checkpoint", "tokenizer", "source", "path")
-_TAKE_A_PATH = ("Pretrained", "pretrained_config", "load_tokenizer", "make_sudoku_ds")
+_TAKE_A_PATH = (
+    *("Pretrained", "pretrained_config", "pretrained_backbone"),
+    *("load_tokenizer", "make_sudoku_ds"),
+)
 _DATA = "train_ds.bagz_path"
 _PROBE = "<probe>"
 # A number is probed with these factors. The far ones reveal a cap or a floor in a formula.
@@ -123,6 +126,9 @@ def _followers(cfg: konfig.ConfigDict, before: Json, source: str) -> tuple[list[
     if key not in parent:
         return [], []
     value = parent[key]
+    if source == "aux.checkpoint" and isinstance(value, str) and value:
+        # A run's checkpoint can only move. A probe would also undo what its family has chosen.
+        return sorted(name for name, x in before.items() if x == value and name != source), []
     scales = _SCALES[type(value)] if type(value) in _SCALES and value else [None]
     changed, follows = set[str](), []
     for scale in scales:

@@ -50,14 +50,13 @@ def set_samplers(cfg: konfig.ConfigDict, texts: list[str]) -> None:
 
 
 def set_thresholds(cfg: konfig.ConfigDict, thresholds: Iterable[float]) -> None:
-    """Copies the first evaluator with a `Confidence` sampler for each threshold.
+    """Copies the first evaluator whose sampler has a threshold, for each threshold.
 
     The copies replace any others that differ from that evaluator only in their threshold.
     """
     evals = dict((cfg.get("evals") or {}).items())
-    names = [
-        n for n, x in evals.items() if callable_name(dict(x.get("sampler", {}))) == "Confidence"
-    ]
+    kinds = {name: callable_name(dict(each.get("sampler", {}))) for name, each in evals.items()}
+    names = [name for name, kind in kinds.items() if kind in ("Confidence", "MostConfident")]
     if not names:
         raise UserError("--thresholds needs a Confidence sampler. Add --sampler=Confidence.")
 

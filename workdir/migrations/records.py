@@ -38,17 +38,20 @@ def record_from_2(fields: Json) -> Json:
     template = config["train_ds"].get("prompt_template")
     prefix = "model.backbone.config."
     from_base = callable_name(config["model"]["backbone"].get("config")) == "pretrained_config"
+    base_config = {
+        name.removeprefix(prefix): value
+        for name, value in identity.items()
+        if from_base and name.startswith(prefix)
+    }
+    if "autoregressive" in base_config:
+        base_config["shifted"] = base_config.pop("autoregressive")
     fingerprints = {"tokenizer": identity["tokenizer"], "base": fields.get("base_fingerprint")}
     return settings_from_2(config, fields["links"]) | {
         "tokenizer": fields["tokenizer"],
         "special_tokens": fields["special_tokens"],
         "prompt": fields.get("prompt", {"template": template} if template else None),
         "revision": fields.get("revision"),
-        "base_config": {
-            name.removeprefix(prefix): value
-            for name, value in identity.items()
-            if from_base and name.startswith(prefix)
-        },
+        "base_config": base_config,
         "fingerprints": {name: value for name, value in fingerprints.items() if value},
         "too_long": fields.get("too_long", {}),
         "warm_start": fields.get("warm_start"),
@@ -105,6 +108,8 @@ def _renamed(node: Json) -> Json:
             return {name: value for name, value in node.items() if name != "optional"}
         case "GemmaConfig":  # A 0 meant "not set".
             sizes = ("num_kv_heads", "num_global_kv_heads", "global_key_size")
+            if node.pop("autoregressive", False):  # One flag stood for these.
+                node |= {"shifted": True, "adds_mask": True, "denoiser_weights": False}
             return node | {name: None for name in sizes if node.get(name) == 0}
     if node.get("__qualname__", "").endswith(":Trainer") and node.get("evals"):
         # The trainer left out an optional search when the model had no masks.

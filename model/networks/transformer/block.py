@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ....common.shapes import Float
-from ...arrays import Hidden, Lengths, Places
+from ...arrays import Hidden, Lengths, Places, RowMask
 from ...backbone import IDLE, Params
 from ...ops import experts
 from ...ops.layers import ACTIVATIONS, gated, rms_norm
@@ -19,7 +19,8 @@ from ...sharding import MODEL, current
 from . import draft_mlp
 from .config import GemmaConfig, Heads
 from .positions import KV, Positions
-from .shifted import Joined, Shifted
+from .row import Row
+from .shifted import Joined
 
 
 class Context(NamedTuple):
@@ -28,7 +29,7 @@ class Context(NamedTuple):
     past: KV | None  # This layer's KV cache.
     shared: KV | None  # An earlier layer's keys and values, if this layer shares them.
     embedding: Float[Array, "batch length width"] | None  # The tokens' per-layer embeddings.
-    shifted: Shifted | Joined | None = None  # Custom positions and attention mask.
+    row: Row | Joined | None = None  # Custom positions and attention mask.
 
 
 def norm(
@@ -55,6 +56,7 @@ class Block:
     heads: Heads
     hidden_dim: int
     shares_keys: bool
+    has_experts: bool
     positions: Positions
     encoder: bool
     draft_dim: int | None = None  # The width of `draft_mlp`.
@@ -69,7 +71,8 @@ class Block:
         draft_dim: int | None = None,
     ) -> "Block":
         sizes = (config.heads(layer), config.mlp_dim(layer), config.kv_source(layer) != layer)
-        return cls(config, *sizes, positions.for_layer(layer), encoder, draft_dim)
+        sparse = config.has_experts(layer)
+        return cls(config, *sizes, sparse, positions.for_layer(layer), encoder, draft_dim)
 
     def __call__(
         self, params: Params, x: Hidden, start: Lengths, context: Context
@@ -77,15 +80,12 @@ class Block:
         config, normed = self.config, functools.partial(norm, self.config, params)
         y, kv = self._attention(params["attn"], normed("pre_attention_norm", x), start, context)
         x += normed("post_attention_norm", y)
-        if self.draft_dim and context.shifted and context.shifted.is_draft is not None:
+        if self.draft_dim and context.row and context.row.is_draft is not None:
             y = self._draft_mlp(params[draft_mlp.NAME], x, self.draft_dim)
-            x += jnp.where(context.shifted.is_draft[..., None], y, 0)
+            x += jnp.where(context.row.is_draft[..., None], y, 0)
         y = normed("pre_ffw_norm", x)
-        if config.num_experts:
-            top_k, live = config.top_k_experts, start != IDLE
-            sparse = experts.mixture(params["mlp"], x, y, live, top_k, config.norm_eps)
-            dense = dense_mlp(config, params["mlp2"], normed("pre_ffw2_norm", x), self.hidden_dim)
-            y = normed("post_ffw1_norm", sparse) + normed("post_ffw2_norm", dense)
+        if self.has_experts:
+            y = self._experts(params, x, y, start != IDLE)
         else:
             y = dense_mlp(config, params["mlp"], y, self.hidden_dim)
         x += normed("post_ffw_norm", y)
@@ -94,9 +94,22 @@ class Block:
             y = project(gate * context.embedding, params["layer_input"]["out"], (-1,))
             x += normed("post_layer_input_norm", y)
         if config.use_skip_scale:  # In DiffusionGemma, the one weight that the roles do not share.
-            own = self.encoder and not config.autoregressive
+            own = self.encoder and config.denoiser_weights
             x *= params["encoder_skip_scale" if own else "skip_scale"].astype(x.dtype)
         return x, kv
+
+    def _experts(self, params: Params, residual: Hidden, x: Hidden, live: RowMask) -> Hidden:
+        """Returns the experts' output plus that of the dense MLP beside them."""
+        config, normed = self.config, functools.partial(norm, self.config, params)
+        top_k = config.top_k_experts
+        if not config.router:
+            sparse = experts.mixture(params["mlp"], residual, x, live, top_k, config.norm_eps)
+            x = normed("pre_ffw2_norm", residual)
+            dense = dense_mlp(config, params["mlp2"], x, self.hidden_dim)
+            return normed("post_ffw1_norm", sparse) + normed("post_ffw2_norm", dense)
+        routes = config.router(params["mlp"], jax.lax.collapse(x, 0, 2), top_k)
+        y = experts.dispatch(params["mlp"], x, routes, live, config.activation)
+        return y + dense_mlp(config, params["mlp2"], x, self.hidden_dim) if self.hidden_dim else y
 
     def _draft_mlp(self, params: Params, x: Hidden, hidden_dim: int) -> Hidden:
         """The residual stream grows from layer to layer, so this keeps to its scale."""
@@ -109,7 +122,7 @@ class Block:
         self, params: Params, x: Hidden, start: Lengths, context: Context
     ) -> tuple[Hidden, KV | None]:
         config, positions = self.config, start[:, None] + jnp.arange(x.shape[1])
-        positions = context.shifted.positions if context.shifted else positions
+        positions = context.row.positions if context.row else positions
         q = norm(config, params, "query_norm", _to_heads(params, "q", x))
         q = self.positions.rotate(self.heads, q, positions) * config.query_scale
         kv = context.shared or self._keys(params, x, positions)
@@ -119,8 +132,8 @@ class Block:
             held, group = q.shape[2], config.num_heads // self.heads.kv_heads
             queries = held * jax.lax.axis_index(MODEL) + jnp.arange(0, held, math.gcd(held, group))
             own, past = jax.tree.map(lambda each: each[:, :, queries // group], (own, past))
-        if context.shifted:
-            y = context.shifted.attend(self.heads, q, own, past)
+        if context.row:
+            y = context.row.attend(self.heads, q, own, past)
         elif self.encoder or past is None:
             y = self.positions.attend_causally(self.heads, q, own, past, positions)
         else:

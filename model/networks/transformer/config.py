@@ -1,11 +1,15 @@
 """The shape and arithmetic of a transformer. The defaults are DiffusionGemma's."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....common.errors import UserError
 from ....common.ranges import Count, NonNegative, Positive, Share, Whole, check_fields
+from ...ops.experts import GroupedRouter
 from ...ops.layers import ACTIVATIONS, RopeScaling
+
+# What makes a model that was trained on next tokens a denoiser.
+AUTOREGRESSIVE: dict[str, Any] = {"shifted": True, "adds_mask": True, "denoiser_weights": False}
 
 
 class Heads(NamedTuple):
@@ -19,6 +23,7 @@ class Heads(NamedTuple):
     rope_proportion: float
     rope_scaling: RopeScaling | None = None
     queries: int = 1  # How many query heads there are.
+    rotary_dim: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,9 +43,17 @@ class GemmaConfig:
       k_eq_v_global: global layers take their keys and values from one projection.
       local_base_frequency, global_base_frequency: the bases of the rotary positions.
       local_rope_proportion, global_rope_proportion: the fraction of a head that is rotated.
+      rotary_dim: only so many first features of a head have rotary positions, as if they were a
+        whole head.
       num_experts, expert_dim, top_k_experts: an optional mixture of experts beside the dense MLP.
-      autoregressive: the model was trained on next tokens, and has no weights made for denoising.
-      activation: the dense MLP's activation: gelu, in its tanh form, or silu.
+      router: how the experts are chosen. None is Gemma 4's way.
+      dense_layers: this many first layers have no experts.
+      shared_expert_dim: the width of the dense MLP beside the experts, if it is not `hidden_dim`.
+      shifted: the output at position `i - 1` predicts token `i`, as in a next-token model.
+      adds_mask: the mask is the first id past the vocabulary, and has an embedding of its own.
+      denoiser_weights: the denoiser has parts that the encoder lacks, as in DiffusionGemma. They
+        are a norm on its input, a self-conditioner, and skip scales of its own.
+      activation: the MLPs' activation: gelu, in its tanh form, or silu.
       use_query_key_norm, use_value_norm: normalise each head's queries and keys, and its values.
       norm_offset: a constant that is added to the learned scale of every norm.
       query_scale: a constant that multiplies the attention scores.
@@ -74,11 +87,17 @@ class GemmaConfig:
     global_base_frequency: Positive = 1_000_000.0
     local_rope_proportion: Share = 1.0
     global_rope_proportion: Share = 0.25
+    rotary_dim: Count | None = None
     num_experts: Whole = 0
     expert_dim: Whole = 0
     top_k_experts: Whole = 0
+    router: GroupedRouter | None = None
+    dense_layers: Whole = 0
+    shared_expert_dim: Whole | None = None
     norm_eps: NonNegative = 1e-6
-    autoregressive: bool = False
+    shifted: bool = False
+    adds_mask: bool = False
+    denoiser_weights: bool = True
     activation: str = "gelu"
     use_query_key_norm: bool = True
     use_value_norm: bool = True
@@ -118,7 +137,10 @@ class GemmaConfig:
                 f"With {self.num_experts} experts, expert_dim must be at least 1, and "
                 f"top_k_experts from 1 to {self.num_experts}."
             )
-        if self.activation not in (allowed := ["gelu"] if self.num_experts else ACTIVATIONS):
+        if self.router:
+            self.router.check(self.num_experts, self.top_k_experts)
+        allowed = ["gelu"] if self.num_experts and not self.router else ACTIVATIONS
+        if self.activation not in allowed:
             raise UserError(f"activation must be {' or '.join(allowed)}, not {self.activation!r}.")
         if set(self._types_with_keys) != set(self.attention_types):
             raise UserError(
@@ -135,7 +157,12 @@ class GemmaConfig:
         own = self._types_with_keys
         return layer if layer < len(own) else own.rindex(self.attention_types[layer])
 
+    def has_experts(self, layer: int) -> bool:
+        return bool(self.num_experts) and layer >= self.dense_layers
+
     def mlp_dim(self, layer: int) -> int:
+        if self.has_experts(layer) and self.shared_expert_dim is not None:
+            return self.shared_expert_dim
         return (self.kv_source(layer) != layer and self.kv_shared_hidden_dim) or self.hidden_dim
 
     def heads(self, layer: int) -> Heads:
@@ -150,6 +177,7 @@ class GemmaConfig:
                 self.local_base_frequency,
                 self.local_rope_proportion if rotates else 0.0,
                 queries=self.num_heads,
+                rotary_dim=self.rotary_dim,
             )
         return Heads(
             self.num_global_kv_heads or kv_heads,
@@ -160,4 +188,5 @@ class GemmaConfig:
             self.global_rope_proportion if rotates else 0.0,
             self.global_rope_scaling,
             self.num_heads,
+            self.rotary_dim,
         )

@@ -79,12 +79,24 @@ def _attention(config: GemmaConfig, index: int) -> Shapes:
     return {f"attn/{name}": shape for name, shape in shapes.items()}
 
 
+def _experts(config: GemmaConfig) -> Shapes:
+    width, experts = config.embed_dim, config.num_experts
+    shapes: Shapes = {
+        "mlp/gating_einsum/w": (experts, 2, config.expert_dim, width),
+        "mlp/linear/w": (experts, config.expert_dim, width),
+        "mlp/router_logits/w": (width, experts),
+    }
+    if config.router:
+        return shapes | {"mlp/router_bias": (experts,)}
+    return shapes | {"mlp/router_scale": (width,), "mlp/per_expert_scale": (experts,)}
+
+
 def _layer(config: GemmaConfig, index: int) -> Shapes:
     width = config.embed_dim
     shapes: Shapes = {}
     if config.use_skip_scale:
         shapes["skip_scale"] = (1,)
-        if not config.autoregressive:
+        if config.denoiser_weights:
             shapes["encoder_skip_scale"] = (1,)
     shapes |= _attention(config, index)
     norms = ["pre_attention", "pre_ffw"]
@@ -92,18 +104,14 @@ def _layer(config: GemmaConfig, index: int) -> Shapes:
         norms.append("post_attention")
     if config.use_post_ffw_norm:
         norms.append("post_ffw")
-    if experts := config.num_experts:
+    if has_experts := config.has_experts(index):
+        shapes |= _experts(config)
+    if has_experts and not config.router:
         norms.append("pre_ffw2")
         if config.use_post_ffw_norm:
             norms += ["post_ffw1", "post_ffw2"]
-        shapes |= {
-            "mlp/gating_einsum/w": (experts, 2, config.expert_dim, width),
-            "mlp/linear/w": (experts, config.expert_dim, width),
-            "mlp/router_logits/w": (width, experts),
-            "mlp/router_scale": (width,),
-            "mlp/per_expert_scale": (experts,),
-        }
-    shapes |= _mlp("mlp2" if experts else "mlp", config.mlp_dim(index), width)
+    if hidden := config.mlp_dim(index):
+        shapes |= _mlp("mlp2" if has_experts else "mlp", hidden, width)
     if size := config.layer_embed_dim:
         norms += ["post_layer_input"]
         shapes |= {"layer_input/gate": (size, width), "layer_input/out": (width, size)}
@@ -120,9 +128,9 @@ def shapes(config: GemmaConfig, *, self_conditioning: bool = True) -> Shapes:
         found["embedder/layer_embedding"] = (config.num_embed, for_all_layers)
         found["embedder/layer_projection"] = (for_all_layers, width)
         found["embedder/layer_norm/scale"] = (size,)
-    if config.autoregressive:
+    if config.adds_mask:
         found[MASK] = (width,)
-    elif self_conditioning:
+    if config.denoiser_weights and self_conditioning:
         found["self_conditioner/pre_norm/scale"] = (width,)
         found |= _mlp("self_conditioner/ffw", config.hidden_dim, width)
     for index in range(len(config.attention_types)):

@@ -46,7 +46,10 @@ class Positions:
     def rotate(self, heads: Heads, x: ByHead, positions: Places) -> ByHead:
         if not self.rotary:
             return x
-        return rotate(x, positions, heads.base_frequency, heads.rope_proportion, heads.rope_scaling)
+        settings = heads.base_frequency, heads.rope_proportion, heads.rope_scaling
+        if not (size := heads.rotary_dim):
+            return rotate(x, positions, *settings)
+        return jnp.concatenate([rotate(x[..., :size], positions, *settings), x[..., size:]], -1)
 
     def mask(
         self, heads: Heads, queries: Int[Array, "batch queries"], keys: Int[Array, "#batch keys"]

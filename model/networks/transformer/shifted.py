@@ -17,30 +17,10 @@ import numpy as np
 from jax import Array
 
 from ....common.shapes import Bool, Float, Int
-from ...arrays import ByHead, Lengths
-from ...ops.attention import Keys, attend
+from ...arrays import Lengths
 from .config import Heads
 from .positions import KV, Positions
-
-
-class Shifted(NamedTuple):
-    """The input of one pass: clean tokens, followed by shifted canvases."""
-
-    tokens: Int[Array, "batch length"]
-    positions: Int[Array, "batch length"]
-    sees: Bool[Array, "batch length length"]
-    cached: Int[Array, "batch length"]  # How many of the cache's entries each token sees.
-    is_draft: Bool[Array, "batch length"] | None = None  # Which tokens do not attend causally.
-
-    def attend(self, heads: Heads, q: ByHead, own: KV, past: KV | None) -> ByHead:
-        def in_window(keys: Int[Array, "#batch keys"]) -> Bool[Array, "batch length keys"] | bool:
-            return not heads.window or keys[:, None] > self.positions[..., None] - heads.window
-
-        runs = [Keys(*own, self.sees & in_window(self.positions))]
-        if past:
-            entries = jnp.arange(past[0].shape[1])[None]
-            runs.append(Keys(*past, (entries < self.cached[..., None]) & in_window(entries)))
-        return attend(q, runs)
+from .row import Row
 
 
 class Joined(NamedTuple):
@@ -52,10 +32,10 @@ class Joined(NamedTuple):
     tokens: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
     is_draft: Bool[Array, "rows length"]
-    examples: Shifted  # They treat the prefix as their cache.
+    examples: Row  # They treat the prefix as their cache.
 
     @classmethod
-    def of(cls, shared_prefix: Int[Array, "shared"], examples: Shifted, rows: int) -> "Joined":
+    def of(cls, shared_prefix: Int[Array, "shared"], examples: Row, rows: int) -> "Joined":
         def join(shared: Array, own: Any) -> Int[Array, "rows length"]:
             return jnp.hstack([jnp.tile(shared, (rows, 1)), own.reshape(rows, -1)])
 
@@ -101,7 +81,7 @@ def arrange(
     kept: Int[Array, "batch packed"] | None = None,
     pieces: Pieces | None = None,
     look_ahead: Bool[Array, "batch"] | None = None,
-) -> Shifted:
+) -> Row:
     """Lays out one pass, in which each canvas sees the clean text before it and no other canvas.
 
     Args:
@@ -140,15 +120,15 @@ def arrange(
     keys = positions[:, None]
     sees = jnp.where(run.mT == run, keys <= reach, (run == 0) & (keys < first))
     cached = jnp.minimum(first[..., 0], start[:, None])
-    return Shifted(joined(clean, shifted), positions, sees, cached, joined(False, ~causal))
+    return Row(joined(clean, shifted), positions, sees, cached, joined(False, ~causal))
 
 
 def with_masks(
     tokens: Int[Array, "batch length"], start: Lengths, count: Lengths, masks: int, mask: int
-) -> Shifted:
+) -> Row:
     """Lays out `count` clean tokens, whose padding begins with a canvas of so many `masks`."""
     places, count = jnp.arange(tokens.shape[1]), count[:, None]
     is_draft = places >= count
     sees = places < jnp.where(is_draft, count + masks, places + 1)[..., None]
     cached = jnp.broadcast_to(start[:, None], tokens.shape)
-    return Shifted(jnp.where(is_draft, mask, tokens), cached + places, sees, cached, is_draft)
+    return Row(jnp.where(is_draft, mask, tokens), cached + places, sees, cached, is_draft)
