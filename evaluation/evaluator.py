@@ -8,6 +8,7 @@ import numpy as np
 from kauldron import kd
 from kauldron.utils import config_util
 
+from ..common.limits import MAX_ANSWER_TOKENS
 from ..common.shapes import Int
 from ..common.trees import brief, describe
 from ..data.batching.pipeline import CanvasDataset
@@ -77,6 +78,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
             {"row": row} | tracing.stored(self.passes(driver, request.prompts[row]))
             for row in (tracing.instructive(scores.rows) if trace else ())
         ]
+        steps = int(getattr(self.sampler, "steps", 0))
         return Outcome(
             name=self.name,
             metrics=scores.metrics,
@@ -86,7 +88,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
             traces=traces,
             setup={
                 "data": dataclasses.asdict(provenance.of(examples, self.ds, file)),
-                "budget": int(getattr(self.sampler, "steps", 0)) or None,
+                "budget": steps if 0 < steps < MAX_ANSWER_TOKENS else None,
                 "settings": {name: brief(text) for name, text in self.settings().items()},
             },
         )
