@@ -27,7 +27,7 @@ from diffcanvas.model.engine.driver import Driver, decoder_for
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.networks.transformer.masked import usual_canvas_size
-from diffcanvas.model.sampling_weights import fuse_all, quantize
+from diffcanvas.model.sampling_weights import fuse_all
 
 _SHARED = {"vocab_size": 32_768, "mask_token_id": 32_767, "rope_theta": 5e5, "rms_norm_eps": 1e-5}
 _QWEN = _SHARED | {"hidden_size": 640, "intermediate_size": 1920, "num_hidden_layers": 12}
@@ -72,9 +72,8 @@ def drivers(loaded, args):
         )
         return Driver(Engine(decoder, params, slots=1, buckets=[args.prompt]), params)
 
-    fused = fuse_all(loaded.params, backbone)
-    found = {"the defaults": driver(loaded.params), "fuse_lora": driver(fused)}
-    found["int8"] = driver(quantize(loaded.params, backbone.input_axes, "int8"))
+    fused = fuse_all(loaded.params, backbone)  # As `diffcanvas.load` does.
+    found = {"ours": driver(fused)}
     if not backbone.abilities.block_length:
         in_blocks = dataclasses.replace(sampler, whole_answer=False)
         found["approximate_cache"] = driver(fused, in_blocks, approximate_cache=True)

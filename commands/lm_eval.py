@@ -38,8 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not importlib.util.find_spec("lm_eval"):
         raise UserError('This command needs the harness: pip install ".[lm-eval]".')
-    if args.draws and args.likelihood != "bound":
-        raise UserError("--draws needs --likelihood=bound. An exact likelihood draws nothing.")
     # Otherwise `datasets` reports every load to its makers, even that of a local file.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     process.start(args)
@@ -49,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
     trained = runs.open_run(args)
     (evaluator,) = runs.with_flags(args, trained, [runs.one_sampler(args, trained)], None)
     answerer = trained.answerer(evaluator.name, **arguments.answers(args))
+    if args.draws and answerer.likelihoods.kind(args.likelihood, args.draws) != "bound":
+        raise UserError("--draws needs --likelihood=bound. An exact likelihood draws nothing.")
     with Phase("importing the harness"):
         from ..inference.harness.benchmarks import Benchmarks
 

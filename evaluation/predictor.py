@@ -137,6 +137,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
                 f"The {type(self.sampler).__name__} sampler takes no temperature or top_p."
             )
         backbone = self.base_cfg.model.backbone
+        if self.cache_opening and abilities_of(backbone).clean_attention == "full":
+            raise UserError("cache_opening saves nothing where the prompt attends to the answer.")
         return decoder_for(
             backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
             noise=self.base_cfg.model.objective.noise,

@@ -138,6 +138,7 @@ def _sampling(evaluator: Predictor) -> dict[str, str]:
     """Flags may have changed these, so the evaluator's name does not say what was measured."""
     options = {x: getattr(evaluator, x) for x in ("temperature", "top_p", "quantize", "dtype")}
     options["max_tokens"] = evaluator.answer_limit
+    options["approximate_cache"] = evaluator.approximate_cache or None
     settings = {name: brief(text) for name, text in evaluator.sampler_settings().items()}
     return settings | {name: str(x) for name, x in options.items() if x is not None}
 

@@ -58,7 +58,7 @@ class _Usual(NamedTuple):
     @classmethod
     def of(cls, checkpoint: Pretrained, *, is_export: bool) -> "_Usual":
         if sampler := checkpoint.family.sampler:
-            own = {"diffusion": {"sampler": by_family.as_node(sampler)}}
+            own = {"diffusion": {"sampler": by_family.as_node(sampler), "fuse_lora": True}}
             return cls(usual_canvas_size(checkpoint.stated_backbone), 8, own)
         if not checkpoint.stated_config.shifted:
             return cls(256, 8, usage.as_config(_DIFFUSION, checkpoint.source))

@@ -10,11 +10,13 @@ import jax
 from ..common.errors import UserError
 from ..common.special_tokens import BUILT_IN_MASK
 from ..data.batching.tokenized import TokenizedDataset
+from ..data.tokenizing.tokenizer import Tokenizer
 from ..layout import Layout
 from ..model.backbone import abilities_of
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.networks.transformer import parameters
 from ..model.networks.transformer.positions import LearnedPositions
+from ..model.noise import MaskingNoise
 from ..model.objectives.masked import MaskedAnswer
 from ..model.objectives.objective import Objective
 from .module import DiffusionModel
@@ -184,10 +186,27 @@ def _check_mask(model: DiffusionModel, ds: TokenizedDataset) -> None:
             f"tokenizer's {len(ds.loaded_tokenizer.pieces)}."
         )
     own = abilities_of(model.backbone)
-    if token not in (None, own.mask_token) and not own.is_causal:
-        raise UserError(
-            f"The noise masks with token {token}, and the model with {own.mask_token}. Set only "
-            "--cfg.model.backbone.mask_token."
-        )
+    if not own.is_causal:
+        _check_masked_model(model, ds.loaded_tokenizer)
     if token not in (None, own.mask_token) and token >= rows:
         raise UserError(f"mask_token is {token}, and the model has only {rows} tokens.")
+
+
+def _check_masked_model(model: DiffusionModel, tokenizer: Tokenizer) -> None:
+    """Its mask is a token of the vocabulary, whose id the user may have had to look up."""
+    mask, objective = abilities_of(model.backbone).mask_token, model.objective
+    if isinstance(objective.noise, MaskingNoise) and objective.noise.mask_token != mask:
+        raise UserError(
+            f"The noise masks with token {objective.noise.mask_token}, and the model with {mask}. "
+            "Set only --cfg.model.backbone.mask_token."
+        )
+    stated = model.pretrained and model.pretrained.stated_backbone.abilities.mask_token
+    is_text = mask in range(len(tokenizer.pieces)) and mask not in tokenizer.controls.values()
+    if mask in tokenizer.stop_tokens or (is_text and mask not in (stated, tokenizer.mask)):
+        raise UserError(
+            f"mask_token is {mask}, which the tokenizer uses for {tokenizer.pieces[mask]!r}. Give "
+            "the id of the model's mask as --cfg.model.backbone.mask_token."
+        )
+    fill = objective.fill_token if isinstance(objective, MaskedAnswer) else None
+    if fill is not None and (fill == mask or fill >= model.backbone.vocab_size):
+        raise UserError(f"fill_token is {fill}, which is the mask or lies beyond the vocabulary.")

@@ -129,6 +129,9 @@ class Benchmarks:
             settings["draws"] = self.draws if kind == BOUND else None
         if backend.completed.get(task):
             settings["sampler"] = describe(evaluator.sampler)
+            settings["approximate_cache"] = evaluator.approximate_cache or None
+        if "sampler" in settings or settings.get("draws"):
+            settings["canvas_size"] = evaluator.ds.canvas_size
         settings = {name: str(value) for name, value in settings.items() if value is not None}
         return Outcome(name=task, metrics=metrics | _own_figures(task, backend), settings=settings)
 

@@ -85,6 +85,8 @@ def write_hub_folder(
         for fields in (hub_config, hub_config.get("text_config", {})):
             fields["tie_word_embeddings"] = False  # Other loaders would take the config's word.
     hub_config |= ({"dtype": dtype} if dtype else {}) | dict(settings or {})
+    for name in hub_config.keys() & {"block_length", "block_size"}:  # A block-causal model's.
+        hub_config[name] = hub_config.get("canvas_length", hub_config[name])
     (out / "config.json").write_text(json.dumps(hub_config, indent=2))
     metadata = {"total_size": total, "diffcanvas_format_version": FORMAT_VERSION}
     (out / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))

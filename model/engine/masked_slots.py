@@ -6,6 +6,7 @@ next token, and the positions that are left over at its end are marked as known.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from ..backbone import IDLE, Cache, Params, widened
 from ..networks.transformer.bidirectional import Bidirectional
 from ..networks.transformer.block_causal import BlockCausal
 from ..networks.transformer.masked import MaskedTransformer
-from ..ops.draw import WORD
+from ..ops.draw import WORD, Choice
 from ..ops.softmax import Belief
 from ..samplers import Confidence
 from .slots import Decoder, Stepped, allowed_by, live_cache
@@ -178,12 +179,28 @@ class SequenceDecoder(_MaskedDecoder):
         return self.span or cache.layers.tokens.shape[1]
 
     def _believe(self, params: Params, hidden: CanvasHidden, *others: Any) -> Belief:  # type: ignore[override]
-        """A canvas for the whole answer may be far longer than any request needs."""
-        belief = super()._believe(params, hidden[:, : self.span], *others)
+        return self._padded(super()._believe(params, self._cut(hidden), *others))
 
-        def padded(x: Int[Array, "slots span ..."]) -> Int[Array, "slots canvas ..."]:
+    def _choose(
+        self,
+        params: Params,
+        slots: Slots,
+        hidden: CanvasHidden,
+        first: Int[Array, "slots"],
+        allowed: Allowed | None,
+        likeliest: Callable[[], Choice],
+    ) -> Choice:
+        hidden, allowed, best = self._cut((hidden, allowed, likeliest()))
+        return self._padded(super()._choose(params, slots, hidden, first, allowed, lambda: best))
+
+    def _cut[T](self, canvases: T) -> T:
+        """A canvas for the whole answer may be far longer than any running request needs."""
+        return jax.tree.map(lambda x: x[:, : self.span], canvases)
+
+    def _padded[T](self, cut: T) -> T:
+        def pad(x: Array) -> Array:
             return jnp.pad(
                 x, [(0, 0), (0, self.canvas_size - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
             )
 
-        return jax.tree.map(padded, belief)
+        return jax.tree.map(pad, cut)

@@ -284,6 +284,7 @@ class Decoder:
                 jnp.where(slots.settings.stops, x, UNKNOWN) for x in self.stop_tokens
             ),
             drawn=drawn,
+            limited=_is_limited(allowed, slots.canvas.shape),
         )
         move = jax.vmap(self.sampler.move)(view, slots.memory)
         return slots._replace(

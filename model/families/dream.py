@@ -12,9 +12,8 @@ from .hub_format import Fields
 
 def parse_config(hub: dict[str, Any], source: str) -> Bidirectional:
     fields = Fields(hub, source, hidden_act="silu")
-    fields.only(use_sliding_window=False)
     fields.pop("attention_bias", None)  # It always has those biases, whatever a config says.
-    config = llama.config_from(fields, shifted=True, adds_mask=False, use_qkv_bias=True)
+    config = llama.masked_config_from(fields, shifted=True, use_qkv_bias=True)
     return Bidirectional(config=config, mask_token=fields.get("mask_token_id"))
 
 

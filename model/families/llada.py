@@ -70,10 +70,8 @@ def parse_config(hub: dict[str, Any], source: str) -> Bidirectional:
         "hidden_act": "silu",
         **{name: fields[name] for name in ("rms_norm_eps", "rope_theta")},
     }
-    config = llama.config_from(
+    config = llama.masked_config_from(
         Fields(as_llama, source),
-        shifted=False,
-        adds_mask=False,
         use_qkv_bias=fields.get("include_qkv_bias", False),
         scale_embeddings=fields.get("input_emb_norm", False),
     )

@@ -31,7 +31,6 @@ def parse_config(hub: dict[str, Any], source: str) -> BlockCausal:
     fields.only(
         use_bias=False,
         use_rmsnorm=True,
-        use_sliding_window=False,
         norm_head=False,
         norm_softmax=False,
         norm_topk_prob=True,
@@ -39,14 +38,12 @@ def parse_config(hub: dict[str, Any], source: str) -> BlockCausal:
         moe_router_enable_expert_bias=True,
         using_split_qkv_in_self_attention=False,
     )
-    rotated, expert_dim = fields.pop("partial_rotary_factor"), fields["moe_intermediate_size"]
-    config = llama.config_from(
+    rotary_dim, expert_dim = _take_rotary_dim(fields), fields["moe_intermediate_size"]
+    config = llama.masked_config_from(
         fields,
-        shifted=False,
-        adds_mask=False,
         use_query_key_norm=fields.get("use_qk_norm", True),
         use_qkv_bias=fields.get("use_qkv_bias", False),
-        rotary_dim=int(rotated * fields.sizes()["head_dim"]),
+        rotary_dim=rotary_dim,
         num_experts=fields["num_experts"],
         top_k_experts=fields["num_experts_per_tok"],
         expert_dim=expert_dim,
@@ -63,6 +60,18 @@ def parse_config(hub: dict[str, Any], source: str) -> BlockCausal:
         block_length=fields.block_length(default=32),
         mask_token=fields.get("mask_token_id"),
     )
+
+
+def _take_rotary_dim(fields: Fields) -> int:
+    """Removes the rotated share of a head from `fields`, since Llama's config has none."""
+    fields["rope_parameters"] = rope = dict(fields.get("rope_parameters", {}))
+    share = rope.pop("partial_rotary_factor", fields.pop("partial_rotary_factor"))
+    size = int(share * fields.sizes()["head_dim"])
+    if fields.get("rotary_dim", size) != size:
+        raise fields.refusal(
+            f"rotary_dim={fields['rotary_dim']} with partial_rotary_factor={share}"
+        )
+    return size
 
 
 def _adjusted(names: Any, config: GemmaConfig) -> Names:

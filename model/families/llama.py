@@ -36,6 +36,13 @@ def config_from(fields: Fields, **differences: Any) -> GemmaConfig:
     return GemmaConfig(**sizes | fields.rope("global", rope) | llama | differences)
 
 
+def masked_config_from(fields: Fields, *, shifted: bool = False, **differences: Any) -> GemmaConfig:
+    """Does the same for a masked diffusion model, whose mask is in its vocabulary."""
+    fields.only(use_sliding_window=False)
+    fields.pop("is_causal", None)
+    return config_from(fields, shifted=shifted, adds_mask=False, **differences)
+
+
 def parse_config(hub: dict[str, Any], source: str) -> GemmaConfig:
     return config_from(Fields(hub, source, hidden_act="silu"))
 

@@ -12,9 +12,8 @@ from .hub_format import Fields
 
 def parse_config(hub: dict[str, Any], source: str) -> BlockCausal:
     fields = Fields(hub, source, hidden_act="silu", head_dim=128)
-    fields.only(use_sliding_window=False)
     return BlockCausal(
-        config=llama.config_from(fields, shifted=False, adds_mask=False, use_query_key_norm=True),
+        config=llama.masked_config_from(fields, use_query_key_norm=True),
         block_length=fields.block_length(default=4),
         mask_token=fields.get("mask_token_id"),
     )

@@ -36,6 +36,9 @@ class MostConfident(Sampler):
     def move(self, view: View, memory: tuple) -> Move:
         (best, probability), masked = view.choice, view.masked
         confidence = -view.belief.entropy if self.by_entropy else probability
+        if view.limited is not None:
+            # A schema reads from the left. It would take back most tokens that were revealed ahead.
+            confidence = jnp.where(view.limited, jnp.inf, confidence)
         rank = jnp.argsort(jnp.argsort(jnp.where(masked, -confidence, jnp.inf)))
         quota = -(-masked.sum() // jnp.maximum(self.steps - view.step, 1))
         # Rounding can put a probability just above 1.

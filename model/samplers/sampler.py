@@ -26,6 +26,7 @@ class View(NamedTuple):
     key: Key[Array, ""]
     stop_tokens: Any = ()
     drawn: Choice | None = None  # See `choice`.
+    limited: Bool[Array, "canvas"] | None = None  # Where a schema has narrowed that choice.
 
     @property
     def choice(self) -> Choice:

@@ -61,6 +61,21 @@ def test_a_flag_changes_those_parts_wherever_it_stands(bases):
     assert trainer.evals["diffusion"].sampler.threshold == 0.7
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("backbone.mask_token=65", "uses for 'b'"),
+        ("backbone.mask_token=112", "uses for '<.endoftext"),
+        ("objective.noise.mask_token=120", "Set only"),
+        ("objective.fill_token=121", "fill_token is 121"),
+    ],
+)
+def test_a_wrong_mask_or_fill_is_refused(bases, flag, message):
+    flags = [f"--cfg.aux.checkpoint={bases['llada']}", f"--cfg.model.{flag}"]
+    with pytest.raises(UserError, match=message):
+        trainer_of("--cfg=text", *flags).check_fit()
+
+
 def test_a_run_follows_its_base_to_a_new_place_and_is_not_distilled(bases, pairs, tmp_path):
     base, workdir = shutil.copytree(bases["sdar"], tmp_path / "base"), tmp_path / "run"
     flags = [f"--cfg.aux.data={pairs}", f"--cfg.workdir={workdir}"]
@@ -72,7 +87,7 @@ def test_a_run_follows_its_base_to_a_new_place_and_is_not_distilled(bases, pairs
         run("train", "--cfg=distill", f"--cfg.warm_start={workdir}")
 
 
-@pytest.mark.parametrize("name", ["llada", "sdar"])
+@pytest.mark.parametrize("name", ["dream", "sdar"])
 def test_an_untuned_checkpoint_answers_and_follows_a_skeleton_and_a_schema(bases, name):
     own = diffcanvas.load(bases[name], overrides={"eval_ds.batch_size": 1})
     prompt = [113, *(ord(x) - 33 for x in "ab"), 114, 113]
@@ -80,12 +95,13 @@ def test_an_untuned_checkpoint_answers_and_follows_a_skeleton_and_a_schema(bases
     steps = own.trace("ab", max_tokens=6)
     spelt = own.parts.train_ds.loaded_tokenizer.decode(tokens)
     assert own.generate(["ab"], max_tokens=6) == [spelt] == [steps[-1]["text"]]
-    assert len(steps[0]["tokens"]) == {"llada": 6, "sdar": 3}[name]
+    assert len(steps[0]["tokens"]) == {"dream": 6, "sdar": 3}[name]
 
     (filled,) = own.generate(["ab"], skeleton=["one:", 2, ",two:", 1, "."])
     assert filled.startswith("one:") and ",two:" in filled and filled.endswith(".")
     schema = {"enum": ["north", "south"]}
-    assert json.loads(own.generate(["ab"], json_schema=schema, max_tokens=12)[0]) in schema["enum"]
+    steps = own.trace("ab", json_schema=schema, max_tokens=12)
+    assert json.loads(steps[-1]["text"]) in schema["enum"] and len(steps) <= 8
     (bound,) = own.log_likelihood(["ab"], ["cde"])
     assert (bound.kind, bound.tokens) == ("bound", 3) and bound < 0
 

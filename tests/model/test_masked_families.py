@@ -288,12 +288,20 @@ def test_a_mask_that_no_file_names_is_asked_for(tmp_path):
         ("dream", {"use_sliding_window": True}, "use_sliding_window=True"),
         ("sdar", {"attention_bias": True}, "attention_bias=True"),
         ("llada2_moe", {"score_function": "softmax"}, "score_function='softmax'"),
+        ("llada2_moe", {"rotary_dim": 4}, "rotary_dim=4"),
         ("llada2_moe", {"n_group": 3}, "cannot pick 4 of 16"),
     ],
 )
 def test_what_would_change_the_arithmetic_is_refused_by_name(tmp_path, name, changes, message):
     with pytest.raises(UserError, match=message):
         model.pretrained_backbone(str(edited(name, tmp_path, **changes)))
+
+
+def test_a_config_that_transformers_5_wrote_means_the_same(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 600_000, "partial_rotary_factor": 0.5}
+    changes = {"rope_theta": None, "partial_rotary_factor": None, "is_causal": False}
+    folder = edited("llada2_moe", tmp_path, rope_parameters=rope, block_size=4, **changes)
+    assert model.pretrained_backbone(str(folder)) == loaded("llada2_moe").backbone
 
 
 def test_what_needs_another_kind_of_attention_is_refused_by_name():

@@ -9,6 +9,7 @@ from typing import Any
 from kauldron import konfig
 
 from ...common.errors import UserError
+from ...common.storage.files import is_remote
 from ...common.storage.hub import is_hub_id
 from ...common.trees import Json
 from ...model import families
@@ -98,7 +99,7 @@ def _canvas_size(checkpoint: Any, otherwise: int) -> int:
 def _masked(source: Any) -> Pretrained | None:
     if not (isinstance(source, str) and source):
         return None
-    return _open_once(source) if is_hub_id(source) else _open(source)
+    return _open_once(source) if is_hub_id(source) or is_remote(source) else _open(source)
 
 
 def _open(source: str) -> Pretrained | None:

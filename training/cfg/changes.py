@@ -15,6 +15,7 @@ from ...common.storage.files import reach
 from ...common.storage.hub import is_hub_id
 from ...common.trees import Json, by_name, differing, is_under, map_nodes
 from ...data.batching.tokenized import TokenizedDataset
+from ...data.tokenizing import vocab_and_merges
 from ...data.tokenizing.tokenizer_json import find_chat_template
 from ...model.backbone import abilities_of
 from ...workdir.folder import Workdir
@@ -164,7 +165,8 @@ def _contents(
     from_base = run.config["train_ds"].get("tokenizer") == run.base_source
     # A commit on the Hub cannot be edited.
     folder = reach(base.source) if base and from_base and not is_hub_id(base.source) else None
-    if folder and (path := folder / "tokenizer.json").exists():
+    if folder and ((folder / "tokenizer.json").exists() or vocab_and_merges.is_in(folder)):
+        path = folder / "tokenizer.json"
         old["base.chat_template"] = repr(find_chat_template(workdir.path / path.name))
         new["base.chat_template"] = repr(find_chat_template(path))
     return _between(old, new)
