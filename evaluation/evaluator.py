@@ -104,7 +104,7 @@ class Evaluator(kd.evals.EvaluatorBase, Predictor):
         values = {name: getattr(self, name) for name in own}
         values["max_tokens"] = self.answer_limit
         values |= {n: getattr(self.ds, n) for n in ("batch_size", "num_canvases", "canvas_size")}
-        values["dtype"] = self.dtype or getattr(self.base_cfg.model.backbone, "dtype", None)
+        values["dtype"] = self.dtype or self.base_cfg.model.backbone.dtype
         return self.sampler_settings() | {name: describe(x) for name, x in values.items()}
 
     def metric_names(self) -> set[str]:

@@ -244,7 +244,7 @@ def _settings_of(evaluator: AnyEvaluator) -> dict[str, str]:
     apart = ("run", "writer", "base_cfg", "ds", "model")
     names = (f.name for f in dataclasses.fields(evaluator) if f.repr and f.name not in apart)
     trainer = evaluator.base_cfg
-    shared = {"seed": trainer.seed, "dtype": getattr(trainer.model.backbone, "dtype", None)}
+    shared = {"seed": trainer.seed, "dtype": trainer.model.backbone.dtype}
     return {n: describe(x) for n, x in (shared | {n: getattr(evaluator, n) for n in names}).items()}
 
 

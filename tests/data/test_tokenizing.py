@@ -1,7 +1,11 @@
+import json
+import subprocess
+
 import numpy as np
 import pytest
 import tokenizers
-from helpers import examples, write_sentencepiece
+from etils import epath
+from helpers import PEER, examples, write_sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -129,3 +133,40 @@ def test_a_gm_text_tokenizer_is_taken_as_it_is_and_stops_at_its_own_tokens(tmp_p
     inner = gm.text.Gemma4Tokenizer(path=write_sentencepiece(tmp_path / "t.model"))
     stops = [inner.tokens[token] for token in load_tokenizer(inner).stop_tokens]
     assert stops == ["</s>", "<turn|>", "<|tool_response>"]
+
+
+QWEN_TEXT = "I'LL pay 123 for the cafe\u0301's  grid!\n\n<|mask|> then reply"
+
+
+def write_vocab_and_merges(folder):
+    inner = tokenizers.ByteLevelBPETokenizer()
+    inner.train_from_iterator([QWEN_TEXT] * 9, 400, show_progress=False)
+    inner.save_model(str(folder))
+    names = enumerate(("<|endoftext|>", "<|mask|>"), inner.get_vocab_size())
+    settings = {
+        "added_tokens_decoder": {i: {"content": name, "special": True} for i, name in names},
+        "tokenizer_class": "Qwen2Tokenizer",
+        "mask_token": "<|mask|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return load_tokenizer(folder)
+
+
+def test_a_vocabulary_with_merges_splits_as_qwen_2_does_and_is_saved_as_one_file(tmp_path):
+    own = write_vocab_and_merges(tmp_path)
+    assert [own.pieces[x] for x in own.encode("the 123<|mask|>")[-5:]] == [*"Ġ123", "<|mask|>"]
+    assert own.pieces[own.mask] == "<|mask|>"
+    (saved := tmp_path / "saved").mkdir()
+    assert own.save(epath.Path(saved)) == "tokenizer.json"
+    again = load_tokenizer(saved)
+    assert (again.encode(QWEN_TEXT), again.special_ids) == (own.encode(QWEN_TEXT), own.special_ids)
+
+
+@pytest.mark.skipif(not PEER, reason="needs the `peer` group, or DIFFCANVAS_PEER_PYTHON")
+def test_transformers_reads_a_vocabulary_with_merges_alike(tmp_path):
+    own = write_vocab_and_merges(tmp_path)
+    script = f"""
+import transformers
+print(transformers.Qwen2Tokenizer.from_pretrained("{tmp_path}").encode({QWEN_TEXT!r}))
+"""
+    assert json.loads(subprocess.check_output([PEER, "-c", script])) == own.encode(QWEN_TEXT)

@@ -1,18 +1,30 @@
 """The commands on LLaDA, Dream, SDAR and LLaDA2, with no setting but the checkpoint."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tiny_masked
-from helpers import opened, result_file, run, start_without_training, trainer_of, write_pairs
+from helpers import (
+    MASKED,
+    opened,
+    result_file,
+    run,
+    start_without_training,
+    trainer_of,
+    write_pairs,
+)
 
 import diffcanvas
 from diffcanvas import model
 from diffcanvas.common.errors import UserError
 
 NAMES = ["llada", "dream", "sdar", "llada2_moe"]
+_FOUR_DEVICES = {"JAX_NUM_CPU_DEVICES": "4"}
 # Each answer is its prompt's first letter twice, so that held-out prompts can be answered.
 PAIRS = [(f"{a}{b}{c}", a * 2) for a in "abcd" for b in "012345" for c in "012345"]
 
@@ -125,3 +137,18 @@ def test_a_lora_learns_a_task_and_its_export_is_the_same_model(bases, pairs, tmp
     text = np.array([[113, 66, 20, 114, 113]]), np.full((1, 4), 121)
     before = type(exported)(trained.parts.model.backbone, trained.weights).denoise(*text)
     np.testing.assert_allclose(exported.denoise(*text), before, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_weights_that_are_split_over_four_devices_give_the_same_answers():
+    script = f"""
+import numpy
+from diffcanvas import model
+for name, options in (("llada", {{}}), ("llada2_moe", {{"block_length": 4}})):
+    own = model.from_pretrained(f"{MASKED}/{{name}}", **options)
+    assert not own.params["layer_1"]["attn"]["q_einsum"]["w"].sharding.is_fully_replicated
+    stored = numpy.load(f"{MASKED}/{{name}}/expected.npz")
+    found = own.generate([stored[f"{{x}}/prompt"] for x in "abc"], 8)
+    assert found == [stored[f"{{x}}/answer"].tolist() for x in "abc"], name
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | _FOUR_DEVICES)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from ...arrays import Canvas, Hidden, Lengths, Tokens
 from ...backbone import Abilities, Cache, Denoised, Params, State
+from ...sharding import current
 from .masked import MaskedTransformer, denoised, window, written
 from .positions import KV
 from .row import Row
@@ -53,8 +54,13 @@ class Bidirectional(MaskedTransformer):
         positions = jnp.broadcast_to(jnp.arange(width), (len(canvas), width))
         tokens = self._joined(cache.layers.tokens, cache.length, jnp.asarray(canvas), positions)
         row = Row(tokens, positions, (positions < end[:, None])[:, None], positions[:, :1])
+        first, size = cache.length - self._shift, canvas.shape[1]
+        if current().sampling and size < width:  # Training's scan needs layers that are all alike.
+            outputs = jnp.clip(first[:, None] + jnp.arange(size), 0, width - 1)
+            hidden, found = self._read(params, row._replace(outputs=outputs), cache.length)
+            return denoised(hidden), found
         hidden, found = self._read(params, row, cache.length)
-        return denoised(window(hidden, cache.length - self._shift, canvas.shape[1])), found
+        return denoised(window(hidden, first, size)), found
 
     @jax.named_scope("denoiser")
     def denoise_cached(

@@ -79,7 +79,7 @@ class Block:
     ) -> tuple[Hidden, KV | None]:
         config, normed = self.config, functools.partial(norm, self.config, params)
         y, kv = self._attention(params["attn"], normed("pre_attention_norm", x), start, context)
-        x += normed("post_attention_norm", y)
+        x = _at_outputs(x, context) + normed("post_attention_norm", y)
         if self.draft_dim and context.row and context.row.is_draft is not None:
             y = self._draft_mlp(params[draft_mlp.NAME], x, self.draft_dim)
             x += jnp.where(context.row.is_draft[..., None], y, 0)
@@ -91,7 +91,9 @@ class Block:
         x += normed("post_ffw_norm", y)
         if context.embedding is not None:
             gate = ACTIVATIONS[config.activation](project(x, params["layer_input"]["gate"], (-1,)))
-            y = project(gate * context.embedding, params["layer_input"]["out"], (-1,))
+            y = project(
+                gate * _at_outputs(context.embedding, context), params["layer_input"]["out"], (-1,)
+            )
             x += normed("post_layer_input_norm", y)
         if config.use_skip_scale:  # In DiffusionGemma, the one weight that the roles do not share.
             own = self.encoder and config.denoiser_weights
@@ -123,8 +125,9 @@ class Block:
     ) -> tuple[Hidden, KV | None]:
         config, positions = self.config, start[:, None] + jnp.arange(x.shape[1])
         positions = context.row.positions if context.row else positions
-        q = norm(config, params, "query_norm", _to_heads(params, "q", x))
-        q = self.positions.rotate(self.heads, q, positions) * config.query_scale
+        q = norm(config, params, "query_norm", _to_heads(params, "q", _at_outputs(x, context)))
+        q = self.positions.rotate(self.heads, q, _at_outputs(positions, context))
+        q *= config.query_scale
         kv = context.shared or self._keys(params, x, positions)
         own, past, split = kv, context.past, current().splits("heads", config.num_heads)
         if split and not current().splits("heads", self.heads.kv_heads):
@@ -148,6 +151,12 @@ class Block:
             k, v = jnp.unstack(_to_heads(params, "kv", x), axis=2)
         k = self.positions.rotate(self.heads, norm(self.config, params, "key_norm", k), positions)
         return k, rms_norm(v, self.config.norm_eps) if self.config.use_value_norm else v
+
+
+def _at_outputs(x: Array, context: Context) -> Array:
+    if not isinstance(context.row, Row) or context.row.outputs is None:
+        return x
+    return jax.vmap(lambda x, places: x[places])(x, context.row.outputs)
 
 
 def _to_heads(params: Params, name: str, x: Hidden) -> Float[Array, "batch length *heads size"]:

@@ -19,6 +19,8 @@ class Row(NamedTuple):
     cached: Int[Array, "batch #length"]  # How many of the cache's entries each token sees.
     is_draft: Bool[Array, "batch length"] | None = None  # Which tokens use the `draft_mlp`.
     stale: Bool[Array, "batch capacity"] | None = None  # Entries of the cache that none sees.
+    # The only places whose output is needed. It needs `sees` to be the same for all tokens.
+    outputs: Int[Array, "batch outputs"] | None = None
 
     def attend(self, heads: Heads, q: ByHead, own: KV, past: KV | None) -> ByHead:
         def in_window(keys: Int[Array, "#batch keys"]) -> Bool[Array, "batch length keys"] | bool:

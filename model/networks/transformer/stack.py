@@ -180,17 +180,22 @@ class Transformer(Capable):
         pasts: Any = [None] * len(layers) if cache is None else cache.layers
         pasts = pasts.kv if isinstance(pasts, KVAndTokens) else pasts
         embedded = self._layer_embeddings(params, tokens, x)
+        # Only the last layer can leave out the places whose output is not needed.
+        whole = row._replace(outputs=None) if isinstance(row, Row) else row
         contexts = [Context(pasts[config.kv_source(i)], None, embedded[i]) for i in layers]
         found: list[KV | None] = []
 
         def run(block: Block, params: Any, x: Any, context: Context) -> tuple[Any, KV | None]:
-            return self._run_block(block, params, x, start, context._replace(row=row))
+            return self._run_block(
+                block, params, x, start, context._replace(row=context.row or whole)
+            )
 
         if self.remat and not current().sampling and (size := repeats.period(blocks)):
             x, found = repeats.loop(run, blocks[:size], weights, x, contexts)
         for i in layers[len(found) :]:
             shared = found[config.kv_source(i)] if blocks[i].shares_keys else None
-            x, kv = run(blocks[i], weights[i], x, contexts[i]._replace(shared=shared))
+            own = contexts[i]._replace(shared=shared, row=row if i == layers[-1] else None)
+            x, kv = run(blocks[i], weights[i], x, own)
             found.append(kv)
         return norm(config, params, "final_norm", x), found
 
