@@ -12,7 +12,7 @@ import numpy as np
 
 from diffcanvas import model
 from diffcanvas.model.checkpoints.pretrained import in_8_bits
-from diffcanvas.model.engine.programs import shapes_of
+from diffcanvas.model.planning.programs import shapes_of
 from diffcanvas.model.sampling_weights import quantize
 
 tiny = pathlib.Path(__file__).parents[1] / "tests" / "fixtures" / "reference_checkpoint"

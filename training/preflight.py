@@ -14,7 +14,7 @@ from ..data.batching.canvases import Batch
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
-from ..model.engine.programs import Plan
+from ..model.planning.programs import Plan
 from ..workdir.folder import Workdir
 from ..workdir.record import Record
 from . import warm_start

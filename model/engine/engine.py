@@ -23,12 +23,12 @@ from jax.experimental import multihost_utils
 from ...common.errors import UserError
 from ..backbone import Cache, Params
 from ..placement import for_sampling, place
+from ..planning.programs import Plan
 from ..sharding import Mesh
 from . import messages
 from .job import Job
 from .prefill import Prefill
 from .prepared import Executors, Programs
-from .programs import Plan
 from .requests import Request, Update
 from .slots import Decoder
 from .state import Slots, Status

@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common.phases import Phase
 from ..backbone import Cache, Params, widened
+from ..planning.programs import Executor, Program, Specialization, prepare, require
 from ..sharding import Arrangement
 from . import messages
-from .programs import Executor, Program, Specialization, prepare, require
 from .slots import Decoder, Reader
 from .state import Slots, one_slot, with_slot
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from helpers import COMMAND, DECODERS, TINY, run
 
-from diffcanvas.model.engine.costs import collective_bytes, matmul_flops
 from diffcanvas.model.ops import grouped
+from diffcanvas.model.planning.costs import collective_bytes, matmul_flops
 from diffcanvas.training.cfg import building, files
 from diffcanvas.training.step import sizing
 

@@ -14,13 +14,13 @@ from helpers import collate, small_config, tokens  # noqa: E402
 from diffcanvas import model  # noqa: E402
 from diffcanvas.common.trees import flatten, nest  # noqa: E402
 from diffcanvas.model import lora, sharding  # noqa: E402
-from diffcanvas.model.engine.costs import collective_bytes  # noqa: E402
 from diffcanvas.model.engine.driver import Driver  # noqa: E402
 from diffcanvas.model.engine.requests import Request  # noqa: E402
 from diffcanvas.model.engine.slots import Decoder  # noqa: E402
 from diffcanvas.model.ops.projection import size_in_bytes  # noqa: E402
 from diffcanvas.model.ops.softmax import summarize  # noqa: E402
 from diffcanvas.model.placement import place  # noqa: E402
+from diffcanvas.model.planning.costs import collective_bytes  # noqa: E402
 from diffcanvas.model.sampling_weights import quantize  # noqa: E402
 
 # As in the 26B model, eight devices can share out the local layers' key heads and not the global.

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from diffcanvas import model
 from diffcanvas.evaluation.sweep import Sweep
 from diffcanvas.evaluation.throughput import Limits
-from diffcanvas.model.engine import programs
 from diffcanvas.model.engine.driver import Driver
 from diffcanvas.model.engine.engine import Engine
 from diffcanvas.model.engine.prefill import Prefill
 from diffcanvas.model.engine.requests import Request
 from diffcanvas.model.engine.slots import Decoder
+from diffcanvas.model.planning import programs
 
 BACKBONE = model.Gemma(config=small_config(attention_types="L"))
 DECODER = Decoder(

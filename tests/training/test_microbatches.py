@@ -8,7 +8,7 @@ from helpers import REFERENCE, TINY, TINY_TEXT, trainer_of
 from kauldron import kd
 
 from diffcanvas import model
-from diffcanvas.model.engine.costs import matmul_flops
+from diffcanvas.model.planning.costs import matmul_flops
 from diffcanvas.training.weights.stored import Weights
 from diffcanvas.workdir.folder import Workdir
 

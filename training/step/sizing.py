@@ -9,11 +9,11 @@ import jax
 
 from ...evaluation.evaluator import Evaluator
 from ...model.chips import Chip
-from ...model.engine.costs import collective_bytes
 from ...model.engine.prepared import Programs
-from ...model.engine.programs import Program, prepare, require
 from ...model.lora import attached_shapes
 from ...model.placement import for_sampling
+from ...model.planning.costs import collective_bytes
+from ...model.planning.programs import Program, prepare, require
 from ...model.sampling_weights import fused_shapes, quantized_shapes
 from ...model.sharding import moved_to
 from ..module import FROZEN

@@ -14,7 +14,14 @@ from ...common.errors import UserError
 from ...common.phases import Phase
 from ...data.batching.pipeline import CanvasDataset
 from ...evaluation.mistakes import explaining_keys
-from ...model.engine.programs import Executor, Program, Specialization, prepare, require, shapes_of
+from ...model.planning.programs import (
+    Executor,
+    Program,
+    Specialization,
+    prepare,
+    require,
+    shapes_of,
+)
 from ...model.sharding import Mesh, check_divides, for_training, moved_to, replicated
 from ..module import CARRY, FROZEN, DiffusionModel
 from ..weights.placed_shapes import WeightShapes, placed, sharded, shardings

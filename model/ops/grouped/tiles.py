@@ -90,7 +90,7 @@ def matmul(x: Inputs, w: Matrices, counts: Counts, transposed: bool) -> Outputs:
             new = jnp.where(inside, new, jax.lax.dynamic_slice_in_dim(y, start, size))
         return jax.lax.dynamic_update_slice_in_dim(y, new, start, 0)
 
-    with jax.named_scope(f"flops={2 * rows * w.shape[1] * w.shape[2]}"):  # For `engine/costs.py`.
+    with jax.named_scope(f"flops={2 * rows * w.shape[1] * w.shape[2]}"):  # For `planning/costs.py`.
         return jax.lax.fori_loop(0, tiles.used, add_tile, y)[:rows]
 
 
