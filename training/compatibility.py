@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
@@ -15,6 +15,7 @@ from ..layout import Layout
 from ..model.backbone import abilities_of
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.networks.transformer import parameters
+from ..model.networks.transformer.masked import MaskedTransformer
 from ..model.networks.transformer.positions import LearnedPositions
 from ..model.noise import MaskingNoise
 from ..model.objectives.masked import MaskedAnswer
@@ -194,14 +195,14 @@ def _check_mask(model: DiffusionModel, ds: TokenizedDataset) -> None:
 
 def _check_masked_model(model: DiffusionModel, tokenizer: Tokenizer) -> None:
     """Its mask is a token of the vocabulary, whose id the user may have had to look up."""
-    mask, objective = abilities_of(model.backbone).mask_token, model.objective
+    mask, objective = cast(MaskedTransformer, model.backbone).mask, model.objective
     if isinstance(objective.noise, MaskingNoise) and objective.noise.mask_token != mask:
         raise UserError(
             f"The noise masks with token {objective.noise.mask_token}, and the model with {mask}. "
             "Set only --cfg.model.backbone.mask_token."
         )
     stated = model.pretrained and model.pretrained.stated_backbone.abilities.mask_token
-    is_text = mask in range(len(tokenizer.pieces)) and mask not in tokenizer.controls.values()
+    is_text = mask < len(tokenizer.pieces) and mask not in tokenizer.controls.values()
     if mask in tokenizer.stop_tokens or (is_text and mask not in (stated, tokenizer.mask)):
         raise UserError(
             f"mask_token is {mask}, which the tokenizer uses for {tokenizer.pieces[mask]!r}. Give "
