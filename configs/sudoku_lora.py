@@ -35,7 +35,6 @@ def get_config() -> konfig.ConfigDict:
     }
     cfg.aux.tokenizer = cfg.ref.aux.checkpoint
     family = ByFamily(cfg.ref.aux.checkpoint)  # LLaDA, Dream, SDAR and LLaDA2 have their own parts.
-    canvas_size = family.canvas_size(otherwise=256)
 
     data: dict = {
         "default_data": sudoku.Generated(count=2000, easy_share=0.9),
@@ -43,8 +42,8 @@ def get_config() -> konfig.ConfigDict:
         "prompt_template": None,  # The checkpoint's own chat template.
         "system_prompt": cfg.ref.aux.system_prompt,
         "prompt_len": 256,
-        "num_canvases": 256 // canvas_size,
-        "canvas_size": canvas_size,
+        "num_canvases": 256 // family.canvas_size(otherwise=256),
+        "canvas_size": family.canvas_size(otherwise=256),
     }
     cfg.train_ds = sudoku.make_sudoku_ds(
         bagz_path=cfg.ref.aux.data, training=True, batch_size=8, augment=True, **data

@@ -21,6 +21,6 @@ def of_type(model_type: object, source: str) -> Family:
     if not isinstance(model_type, str) or model_type not in families:
         raise CheckpointError(
             f"{source} has the model type {model_type!r}, which diffcanvas does not support. It "
-            f"reads {', '.join(sorted(families))}."
+            f"reads {', '.join(sorted(families, key=str.lower))}."
         )
     return families[model_type]

@@ -17,6 +17,7 @@ from diffcanvas.common.trees import flatten, nest
 from diffcanvas.model import lora
 from diffcanvas.model.checkpoints.export import write_hub_folder
 from diffcanvas.model.checkpoints.orbax import Orbax
+from diffcanvas.model.checkpoints.reading import shard_reader
 from diffcanvas.model.checkpoints.tensors import INDEX, Safetensors
 
 SHARD = "model-00002-of-00004.safetensors"
@@ -82,7 +83,10 @@ def test_any_slice_of_any_weight_is_read_exactly(reference, data):
     index = tuple(
         slice(a, data.draw(st.integers(a + 1, n))) for a, n in zip(starts, whole.shape, strict=True)
     )
-    part = model.Pretrained(str(REFERENCE))._shard_reader(path, whole.shape, whole.dtype)(index)
+    base = model.Pretrained(str(REFERENCE))
+    part = shard_reader(base.tensors, base.storage(path, whole.ndim), whole.shape, whole.dtype)(
+        index
+    )
     np.testing.assert_array_equal(part, np.asarray(whole)[index])
 
 

@@ -31,6 +31,7 @@ OBJECTIVES = {
     "rollout": model.Rollout(guess_rate=1.0, teacher_forcing=0.0, warm_up=1),
 }
 SAMPLERS = [model.EntropyBound, model.DDIM, model.Margin, model.Search, model.Confidence]
+SAMPLERS += [model.MostConfident]
 PAIRS = puzzles(4, seed=2)
 PROMPTS = [np.array([CELLS.bos, *CELLS.encode(puzzle)], np.int32) for puzzle, _ in PAIRS]
 BATCH = collate(PROMPTS, [CELLS.encode(solution) for _, solution in PAIRS], 84, 1, 81)
@@ -45,8 +46,10 @@ def test_these_are_all_that_there_are():
     offered = [getattr(model, name) for name in model.__all__]
     kinds = [kind for kind in offered if dataclasses.is_dataclass(kind)]
     assert {kind for kind in kinds if hasattr(kind, "move")} == set(SAMPLERS)
-    # These two train none of them. See `test_adapted.py` and `test_likelihood.py`.
-    kinds = [kind for kind in kinds if kind not in (model.BlockDiffusion, model.Elbo)]
+    # These go with none of them. See `test_adapted.py`, `test_likelihood.py` and
+    # `test_masked_families.py`.
+    apart = [model.BlockDiffusion, model.Elbo, model.MaskedBlocks, model.MaskedDiffusion]
+    kinds = [kind for kind in kinds if kind not in (*apart, model.Bidirectional, model.BlockCausal)]
     for method, tested in (("denoise", BACKBONES), ("loss_names", OBJECTIVES)):
         assert {kind for kind in kinds if hasattr(kind, method)} == set(map(type, tested.values()))
 
@@ -76,7 +79,7 @@ def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objectiv
 
 @pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)
 def test_block_diffusion_and_the_causal_rules_say_why_not(backbone):
-    with pytest.raises(ValueError, match=r"config is autoregressive.*Denoising"):
+    with pytest.raises(ValueError, match=r"config is shifted.*Denoising"):
         model.BlockDiffusion().start(backbone, BATCH)
     if backbone.layout:
         with pytest.raises(ValueError, match=r"Speculative sampler does not work .* layout"):

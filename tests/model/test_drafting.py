@@ -60,7 +60,7 @@ def test_the_text_is_the_same_while_drafts_narrow_stop_and_come_back(monkeypatch
     driver = Driver.ready(speculative, base.params, slots=2, buckets=[8], widths=[])
     programs, on_slots = [], driver.engine._on_slots
     monkeypatch.setattr(
-        driver.engine, "_on_slots", lambda *x: programs.append(x[0]) or on_slots(*x)
+        driver.engine, "_on_slots", lambda *x, **y: programs.append(x[0]) or on_slots(*x, **y)
     )
     with compilations() as events:
         found = driver.generate(requests)
