@@ -33,12 +33,12 @@ def write_adapter(out: pathlib.Path, params: Params, base: Pretrained) -> None:
             continue
         if weight.a.ndim > len(parameters.input_axes(path)) + 1:
             raise UserError("--adapter cannot write a LoRA on the experts. Export without it.")
-        if base.storage(path, 0).packed:
+        if (storage := base.storage(path, 0)).packed:
             raise UserError(
                 f"--adapter does not work for {base.family.model_type}, which packs queries, keys "
                 "and values into one module. Here they have two LoRAs. Export without it."
             )
-        names, rank = base.storage(path, 0).names, weight.a.shape[-1]
+        names, rank = storage.names, weight.a.shape[-1]
         a = np.asarray(weight.a, np.float32).reshape(-1, rank)
         b = np.asarray(weight.b, np.float32).reshape(rank, len(names), -1)
         for index, name in enumerate(names):

@@ -102,8 +102,8 @@ class CausalDecoder(Decoder):
 
     @property
     def blank(self) -> int:
-        """What fills the positions after a draft. For joint passes, that is the added mask."""
-        return self.backbone.vocab_size if self._joint else 0
+        """What fills the positions after a draft."""
+        return cast(int, abilities_of(self.backbone).mask_token) if self._joint else 0
 
     @property
     def _joint(self) -> bool:
