@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.slots and not args.target:
-        raise UserError("--slots needs --target: without one, only the training step is planned.")
+        raise UserError("--slots needs --target: without one, no evaluator is planned.")
     target = _choose_devices(args)
     import jax
 
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
         pathlib.Path(args.dump).mkdir(parents=True, exist_ok=True)
     devices = target and target.devices()
     with Phase("compiling the sampler"):
-        sampler = sizing.sampling(trainer, args.slots, devices) if target else None
+        is_sampled = target or trainer.reinforcement
+        sampler = sizing.sampling(trainer, args.slots, devices) if is_sampled else None
     with Phase("compiling a training step"):
         step = sizing.train_step(trainer, devices)
     for name, program in (("train_step", step), ("sampler_pass", sampler and sampler.one_pass)):
@@ -70,7 +71,9 @@ def run(args: argparse.Namespace) -> None:
     if target:
         layers = abilities_of(trainer.model.backbone).layers
         plan |= {"target": target.name, "layers_compiled": layers}
-        plan["sampler"] = sampler and {
+        plan["sampler"] = None
+    if sampler:
+        plan["sampler"] = {
             "slots": sampler.slots,
             "total_bytes": sampler.total_bytes,
             "pass_bytes": sampler.one_pass.total_bytes,
@@ -78,8 +81,11 @@ def run(args: argparse.Namespace) -> None:
             "original_bytes": sampler.original_bytes,
             "flops": sampler.one_pass.flops,
             "collective_bytes": sampler.one_pass.collective_bytes,
-            "seconds_at_roofline": sampler.one_pass.seconds_at_roofline(target.chip, target.count),
+            "seconds_at_roofline": target
+            and sampler.one_pass.seconds_at_roofline(target.chip, target.count),
         }
+    if trainer.reinforcement:
+        plan["attempts"] = trainer.train_ds.batch_size * trainer.reinforcement.group
     most = max(step.total_bytes, sampler.total_bytes if sampler else 0)
     memory = target and target.chip.memory_bytes
     if (memory := memory if args.memory_gib is None else args.memory_gib * _GIB) is not None:
@@ -124,17 +130,21 @@ def _print(plan: dict[str, Any], devices: int, batch_size: int) -> None:
 
     compiler = plan.get("target") or f"XLA's {plan['backend']} backend"
     parts = ("weights", "optimizer", "activation", "total", "collective")
+    work = f"{batch_size} examples"
+    if "attempts" in plan:
+        work += f" and a replay of {plan['attempts']} attempts"
     print_table(
-        f"A training step of {batch_size} examples, compiled for {compiler}: GiB on each of "
-        f"{devices} devices",
+        f"A training step of {work}, compiled for {compiler}: GiB on each of {devices} devices",
         ["weights", "optimizer", "activations", "total", "between devices", "FLOPs"],
         [[*gib(plan, *parts), f"{plan['flops_per_step']:.3g}"]],
     )
     if sampler := plan.get("sampler"):
-        figures = [f"{sampler['flops']:.3g}", f"{sampler['seconds_at_roofline'] * 1e3:.3g}"]
+        seconds = sampler["seconds_at_roofline"]
+        figures = [f"{sampler['flops']:.3g}", f"{seconds * 1e3:.3g}" if seconds else ""]
+        kept = "the trainer's state" if "attempts" in plan else "the originals of fused weights"
         parts = ("pass", "prefill", "original", "total", "collective")
         print_table(
-            "A sampler's pass. The total adds the originals of fused weights to the larger program",
+            f"A sampler's pass. The total adds {kept} to the larger program",
             ["canvases", *parts[:-1], "between devices", "FLOPs", "ms at the roofline"],
             [[str(sampler["slots"]), *gib(sampler, *parts), *figures]],
         )

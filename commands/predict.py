@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
 
     trained = runs.open_run(args)
     evaluator, admitted = runs.one_request(args, trained, args.file, need_answers=False)
+    evaluator = evaluator.replace(scorer=evaluator.scorer.for_prompts)
     driver = evaluator.driver(trained.weights, admitted)
     scores = evaluator.score(driver, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)

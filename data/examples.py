@@ -26,6 +26,7 @@ class Examples:
       other_answers: more correct answers for each example. Only scoring uses them.
       thoughts: the reasoning that comes before each answer. Only training uses it.
       held_out: whether the file marks each example as one of its test split.
+      rows: each example's whole row of its file, as JSON, if the task `keeps_rows`.
       usage: which columns of the source file were used, and which were left out.
     """
 
@@ -37,6 +38,7 @@ class Examples:
     usage: Usage | None = None
     thoughts: Sequence[str] = ()
     held_out: Sequence[bool] = ()
+    rows: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -70,6 +72,7 @@ class Examples:
             picked(self.other_answers),
             thoughts=picked(self.thoughts),
             held_out=picked(self.held_out),
+            rows=picked(self.rows),
         )
 
     def in_parts(self) -> Iterator["Examples"]:
@@ -111,4 +114,5 @@ def concatenate(chunks: Sequence[Examples]) -> Examples:
         optional("other_answers"),
         thoughts=optional("thoughts", ""),
         held_out=optional("held_out", False),
+        rows=optional("rows", ""),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -13,7 +14,7 @@ from .conversations import Turn, Turns, is_turns, read_turns
 from .examples import CHUNK_ROWS, PART_CHARS, Examples, from_file
 from .importing import formats
 from .importing.columns import Wanted
-from .importing.formats.rows import Content, File, Usage
+from .importing.formats.rows import Content, File, Row, Usage
 from .importing.pairs import Pair, read_pairs
 
 type OnBadRow = Callable[[str], None]
@@ -39,15 +40,18 @@ class Task:
       prompt_column, response_column: the file's columns to read. By default, the reader looks for
         the names in `features` and for common ones, such as "question" and "answer".
       rows, encoding: the path to a file's nested rows or its sheet, and its text's encoding.
+      keeps_rows: a file needs no answers, and each example keeps its row for a reward to read.
     """
 
     is_free_text: ClassVar[bool] = True  # If False, a prompt is one problem, and never a chat.
     is_raw_text: ClassVar[bool] = False  # If True, records have no answers, and prompts go on.
+    needs_references: ClassVar[bool] = True  # If False, `is_correct` reads only the prompt.
     features: tuple[str, str] = ("prompt", "response")
     prompt_column: str = dataclasses.field(default="", repr=False)
     response_column: str = dataclasses.field(default="", repr=False)
     rows: str = dataclasses.field(default="", repr=False)
     encoding: str = dataclasses.field(default="", repr=False)
+    keeps_rows: bool = dataclasses.field(default=False, repr=False)
 
     def file(self, path: str) -> File:
         return File(str(path), self.rows, self.encoding)
@@ -122,12 +126,14 @@ class Task:
     ) -> Iterator[Examples]:
         """Streams a user's file in chunks."""
         content = formats.read(self.file(path))
+        need_answers = need_answers and not self.keeps_rows
         wanted = Wanted(self.features, self.prompt_column, self.response_column, need_answers)
-        rows: list[tuple[int, Pair]] = []
+        rows: list[tuple[int, Pair, str]] = []
         size = 0
-        for number, pair in read_pairs(content, wanted, on_bad_row):
-            rows.append((number, pair))
-            size += len(pair.prompt) + sum(map(len, pair.responses))
+        for row, pair in read_pairs(content, wanted, on_bad_row, keeps_rows=self.keeps_rows):
+            whole = _as_json(row) if self.keeps_rows else ""
+            rows.append((row.number, pair, whole))
+            size += len(pair.prompt) + sum(map(len, pair.responses)) + len(whole)
             size += sum(len(turn.content) for turn in pair.earlier)
             if len(rows) == CHUNK_ROWS or size > PART_CHARS:
                 yield _from_rows(content, rows)
@@ -151,11 +157,15 @@ def turns_of(prompt: Prompt, where: str) -> Turns:
         raise UserError(f"{where}: {error}.") from None
 
 
-def _from_rows(content: Content, rows: list[tuple[int, Pair]]) -> Examples:
-    numbers, pairs = zip(*rows, strict=True)
+def _as_json(row: Row) -> str:
+    return json.dumps(dict(zip(row.keys, row.values, strict=False)), default=str)
+
+
+def _from_rows(content: Content, rows: list[tuple[int, Pair, str]]) -> Examples:
+    numbers, pairs, whole = zip(*rows, strict=True)
     earlier, inputs, responses, thoughts = zip(*pairs, strict=True)
     answers, others = tuple(each[0] for each in responses), [each[1:] for each in responses]
-    optional = {"earlier": earlier, "other_answers": others, "thoughts": thoughts}
+    optional = {"earlier": earlier, "other_answers": others, "thoughts": thoughts, "rows": whole}
     return from_file(
         content, numbers, inputs, answers, **{k: x for k, x in optional.items() if any(x)}
     )

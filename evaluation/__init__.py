@@ -5,6 +5,7 @@ import typing
 
 from .scorers.countdown import CountdownScorer
 from .scorers.final_answers import same_final_answer
+from .scorers.reward import RewardScorer
 from .scorers.scores import Scorer, Scores
 from .scorers.sudoku import SudokuRules, SudokuScorer
 from .scorers.task import TaskScorer
@@ -18,6 +19,7 @@ __all__ = [
     "CountdownScorer",
     "Evaluator",
     "Likelihood",
+    "RewardScorer",
     "Scorer",
     "Scores",
     "SudokuRules",

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -179,16 +179,20 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def shared_prefix(self) -> tuple[int, ...]:
         return self.ds.shared_prefix if self.cache_opening else ()
 
+    def prefill(self, lengths: Iterable[int], share_prefix: bool) -> dict[str, Any]:
+        """Returns the engine's arguments for prompts of these lengths."""
+        limit, prefix = self.ds.admission.prompt_limit, self.shared_prefix()
+        if prefix and share_prefix:
+            sizes = {tight_width(n, len(prefix), limit) - len(prefix) for n in set(lengths)}
+            return {"buckets": sizes, "shared_prefix": prefix}
+        return {"buckets": {length_bucket(n, limit) for n in set(lengths)}}
+
     def driver(self, params: Params, request: Admitted, **options: Any) -> Driver:
         """Returns an engine for just these prompts. `options` replace its arguments."""
         weights, prefix = self.weights(params), self.shared_prefix()
-        limit, lengths = self.ds.admission.prompt_limit, set(map(len, request.prompts))
-        if prefix and all(continues(prompt, prefix) for prompt in request.prompts):
-            sizes = {tight_width(length, len(prefix), limit) - len(prefix) for length in lengths}
-        else:
-            sizes, prefix = {length_bucket(length, limit) for length in lengths}, ()
+        shares = all(continues(prompt, prefix) for prompt in request.prompts)
         slots = self.slots_for(weights, len(request.prompts) * self.samples)
-        options = {"slots": slots, "buckets": sizes, "shared_prefix": prefix} | options
+        options = {"slots": slots} | self.prefill(map(len, request.prompts), shares) | options
         with Phase("preparing the sampler"):
             return Driver.ready(self.decoder(), weights, mesh=self.base_cfg.mesh, **options)
 

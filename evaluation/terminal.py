@@ -30,7 +30,7 @@ def print_table(
     console.print(f"\n{title}", table, "", sep="\n")
 
 
-def _shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
+def shown(metrics: dict[str, float], name: str) -> tuple[str, str]:
     """Formats a metric and, if it has one, its interval."""
     write = ("{:.1%}" if is_rate(metrics, name) else "{:.4g}").format
     return write(metrics[name]), " to ".join(map(write, ends_of(metrics, name) or ()))
@@ -49,7 +49,7 @@ def print_result(result: Result) -> None:
             "Over several samples, with 95% intervals",
             ["evaluator", "k", *_OVER_SAMPLES],
             [
-                [name, m["samples"], *("{} ({})".format(*_shown(m, x)) for x in _OVER_SAMPLES)]
+                [name, m["samples"], *("{} ({})".format(*shown(m, x)) for x in _OVER_SAMPLES)]
                 for name, m in several.items()
             ],
         )
@@ -80,7 +80,7 @@ def _print_sampled(result: Result) -> None:
         [
             [
                 f"{name} (answer tokens)" if m["answer_tokens_only"] > m["layout"] else name,
-                *_shown(m, next(iter(m))),
+                *shown(m, next(iter(m))),
                 *(format(m[other], _ALSO_SHOWN[other]) if other in m else "" for other in also),
                 f"{m['unfinished']:,}",
                 f"{m['denoising_steps']:.1f}",
@@ -115,7 +115,7 @@ def _speedup(summary: dict[str, Any], level: str) -> str:
 
 
 def print_sweep(sweep: dict[str, Any]) -> None:
-    shown = ("output_tokens_per_second", "ttft_p50_ms", "ttft_p99_ms", "goodput")
+    medians = ("output_tokens_per_second", "ttft_p50_ms", "ttft_p99_ms", "goodput")
     sampling = ", ".join(f"{name}={value}" for name, value in sweep["sampling"].items())
     print_table(
         f"{sweep['evaluator']} ({sampling}) at step {sweep['step']:,}, on {sweep['hardware']}: "
@@ -124,7 +124,7 @@ def print_sweep(sweep: dict[str, Any]) -> None:
         [
             [
                 f"{p['rate']:g} a second" if "rate" in p else f"concurrency {p['concurrency']}",
-                *(f"{p[name]['median']:,.1f}" for name in shown),
+                *(f"{p[name]['median']:,.1f}" for name in medians),
                 _accuracy(p) if sweep["has_references"] else "no references",
             ]
             for p in sweep["points"]

@@ -73,6 +73,7 @@ def _classes() -> dict[str, type]:
     scorers = (getattr(evaluation, name) for name in evaluation.__all__ if name.endswith("Scorer"))
     samplers = (getattr(model.samplers, name) for name in model.samplers.__all__)
     kinds: list[Any] = [*tasks, *scorers, *samplers, model.MaskingNoise, model.UniformNoise]
+    kinds.remove(evaluation.RewardScorer)  # It imports the module that its field names.
     return {kind.__name__: kind for kind in kinds if hasattr(kind, "__dataclass_fields__")}
 
 

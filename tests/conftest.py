@@ -27,7 +27,8 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """These files are long, and at the end would leave one worker running alone."""
-    first = ("test_validation", "test_warm_start")
+    first = ("test_kills_and_processes", "test_meshes", "test_validation", "test_warm_start")
+    first += ("test_kauldron_parts", "test_microbatches", "test_policy_gradient", "test_rl")
     items.sort(key=lambda item: item.path.stem not in first)
 
 

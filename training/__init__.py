@@ -8,6 +8,7 @@ if typing.TYPE_CHECKING:
     from .module import DiffusionModel
     from .number_features import NumberFeatures
     from .optimizers import chain, cosine, drafts_only, lora_muon, muon, trapezoid
+    from .rl.settings import Reinforcement
     from .threshold_search import ThresholdSearch
     from .trainer import Trainer
 
@@ -15,6 +16,7 @@ __all__ = [
     "Checkpointer",
     "DiffusionModel",
     "NumberFeatures",
+    "Reinforcement",
     "ThresholdSearch",
     "Trainer",
     "chain",
@@ -28,6 +30,7 @@ _CLASSES = {
     "Checkpointer": "checkpointer",
     "DiffusionModel": "module",
     "NumberFeatures": "number_features",
+    "Reinforcement": "rl.settings",
     "ThresholdSearch": "threshold_search",
     "Trainer": "trainer",
 }

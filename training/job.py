@@ -21,6 +21,8 @@ from .cfg import building, changes, recorded
 from .logs.messages import say
 from .loop import Loop
 from .recipe import Recipe
+from .rl.batches import Batches
+from .rl.progress import print_before_and_after
 from .threshold_search import with_threshold
 from .warm_start import Origin
 from .weights import states
@@ -57,6 +59,7 @@ class _Job:
             if self.origin:
                 inherited = preflight.check_warm_start(recipe, settings.config, self.origin)
         recipe.check_fit()
+        rl = Batches(recipe, recipe.reinforcement) if recipe.reinforcement else None
 
         closing = recipe.scored if recipe.evaluate_at_end else []
         for warning in data_checks.warnings(recipe.train_ds, closing):
@@ -76,11 +79,13 @@ class _Job:
             recipe.train_ds, recipe.evals.get(search.evaluator)
         )
         if not self.finished:
-            say(data_checks.describe(recipe))
+            if rl:
+                rl.check_data()
+            say(rl.describe(recipe.num_train_steps) if rl else data_checks.describe(recipe))
             preflight.compile_first_step(recipe, self.last or 0)
             scheduled = [*validation.evaluators(recipe), *recipe.scored]
             preflight.check_ranking(recipe, workdir, scheduled)
-        self.loop = Loop(recipe, workdir, scheduled, session)
+        self.loop = Loop(recipe, workdir, scheduled, session, rl)
         self.weights = Weights(recipe, workdir, inherited)
 
     def run(self) -> Any:
@@ -167,7 +172,10 @@ class _Job:
         if is_trained and (session := self.closing).evaluators:
             step = steps[-1]
             state = states.for_session(self.recipe.trainstep, self.weights, step, session)
-            self.loop.note(step, session.run(state, step, workdir, redo=True), session.keys)
+            outcomes = session.run(state, step, workdir, redo=True)
+            self.loop.note(step, outcomes, session.keys)
+            if (rl := self.recipe.reinforcement) and jax.process_index() == 0:
+                print_before_and_after(workdir, rl.start, step, outcomes, session.keys)
             say(f"Checkpoints and TensorBoard events: {workdir}")
         if ranking.path and (best := ranking.best_of(steps)) is not None:
             say(f"The best checkpoint by {ranking.path} is step {best}.")

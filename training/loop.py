@@ -5,6 +5,7 @@ last step or on SIGTERM, and scores a resumed step again.
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +14,11 @@ from typing import Any
 import jax
 from kauldron import kd
 
+from ..common.errors import UserError
 from ..common.phases import Phase
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.publishing import Outcome
+from ..evaluation.scorers.reward import RewardError
 from ..evaluation.session import AnyEvaluator, Session
 from ..workdir import logs
 from ..workdir.folder import Workdir
@@ -25,6 +28,8 @@ from .logs.means import IntervalMeans
 from .logs.messages import say
 from .logs.speed import Speed
 from .recipe import Recipe
+from .rl.batches import Batches, Drawn
+from .rl.progress import SampleLog
 
 
 class Loop:
@@ -32,6 +37,7 @@ class Loop:
 
     Args:
       session_of: makes the session of a list of evaluators.
+      rl: makes the batches of reinforcement learning, in place of the dataset.
     """
 
     def __init__(
@@ -40,7 +46,9 @@ class Loop:
         workdir: Workdir,
         evaluators: Sequence[AnyEvaluator],
         session_of: Callable[[list[AnyEvaluator]], Session],
+        rl: Batches | None = None,
     ) -> None:
+        self._rl = rl
         self.recipe, self.workdir, self.evaluators = recipe, workdir, evaluators
         self._session_of, self._ranking = session_of, recipe.checkpointer.ranking(workdir)
         self._sessions: dict[str, Session] = {}
@@ -65,6 +73,7 @@ class Loop:
         curves = [row for row in workdir.curves() if row["step"] < first]
         means = IntervalMeans({} if resumed is None else workdir.checkpoints.sums(resumed))
         speed, aux = Speed(recipe.train_ds.batch_size, curves), None
+        samples = SampleLog(recipe, workdir, first)
         with (
             Saver(recipe.checkpointer, workdir, resumed) as saver,
             contextlib.closing(recipe.train_ds.training_batches(first)) as batches,
@@ -74,20 +83,26 @@ class Loop:
                 due, saving = self._due(step, resumed), saver.should_save(step)
                 if due or saving:
                     means.wait()  # The device finishes its steps before the clock stops.
+                save = functools.partial(self._save, saver, state, step, means, record)
                 if due:
-                    with speed.pause("evals_along_train"):
+                    with speed.pause("evals_along_train"), self._saving_on_error(step, save):
                         self._evaluate(due, state, step)
                 if saving:
-                    with speed.pause("checkpoint"), Phase("saving"):
-                        saver.save(state, step, means.sums, record)
+                    with speed.pause("checkpoint"):
+                        save()
 
                 # The last step's update is not saved. It runs only to log the final weights' loss.
                 summaries = step % recipe.log_summaries_every == 0
                 logging = summaries or step % recipe.log_metrics_every == 0
                 if step == recipe.num_train_steps and not logging:
                     break
-                began, batch = time.perf_counter(), next(batches)
+                if self._rl:  # Its attempts need the new weights, and that wait is not theirs.
+                    means.wait()
+                began = time.perf_counter()
+                with self._saving_on_error(step, save):
+                    batch, of_attempts, sample = self._next(batches, state, step)
                 speed.add_batch(batch, waited=time.perf_counter() - began)
+                means.add_figures(of_attempts)
                 earlier, (state, aux) = aux, self._train(state, batch, summaries=summaries)
                 # One queued step keeps the device busy. With more, the count would run ahead of it.
                 jax.block_until_ready(earlier)
@@ -96,9 +111,13 @@ class Loop:
                 speed.finish_step()
                 if figures is not None:
                     with speed.pause():
+                        if sample:
+                            samples.add(step, sample)
                         curves.append(self._log(step, figures | speed.take(), aux, summaries))
                         workdir.write_log(logs.CURVES, curves)
-                    phase.note = f"loss {figures['losses/total']:.4g} at step {step:,}"
+                    name = "metrics/reward" if of_attempts else "losses/total"
+                    label = "reward" if of_attempts else "loss"
+                    phase.note = f"{label} {figures[name]:.4g} at step {step:,}"
                 if jax.process_index() == 0:
                     recipe.profiler(step)
         return state, aux
@@ -122,6 +141,32 @@ class Loop:
             yield step
             if step < last:
                 phase.advance()
+
+    def _next(self, batches: Iterator[Any], state: kd.train.TrainState, step: int) -> Drawn:
+        if not self._rl:
+            return Drawn(next(batches), {}, None)
+        return self._rl.at(step, self.recipe.model.weights(state.params, state.collections))
+
+    def _save(
+        self, saver: Saver, state: Any, step: int, means: IntervalMeans, record: Record
+    ) -> None:
+        means.wait()
+        with Phase("saving"):
+            saver.save(state, step, means.sums, record)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self, step: int, save: Callable[[], None]) -> Iterator[None]:
+        """A reward that fails stops the job, and must not cost it the steps since its last save."""
+        try:
+            yield
+        except RewardError as error:
+            if not step:
+                raise
+            if step not in self.workdir.checkpoints.steps():
+                save()
+            raise UserError(
+                f"{error}\nStep {step} is saved. Mend the reward, and the same command resumes."
+            ) from None
 
     def _train(self, state: kd.train.TrainState, batch: Any, *, summaries: bool) -> tuple[Any, Any]:
         checks = self.recipe.checkify_error_categories
@@ -151,14 +196,16 @@ class Loop:
         ranked = self._ranking.evaluator if self._ranking.path else None
         # The closing evaluation waits until the last checkpoint is safe.
         closing = step == recipe.num_train_steps and recipe.evaluate_at_end
+        # The closing table compares the last step with the first of reinforcement learning.
+        is_before = bool(self._rl and step == self._rl.settings.start and recipe.evaluate_at_end)
         for each in self.evaluators:
             is_validation = each.name not in recipe.evals
             ranks = is_validation or each.name == ranked
             if step == resumed:  # It was scored before it was saved, unless a signal saved it.
-                wanted = ranks and not self._has_figures(step, each)
+                wanted = (ranks or is_before) and not self._has_figures(step, each)
             else:
                 saved = ranks and recipe.checkpointer.is_due(step)
-                wanted = saved or each.run.should_eval_in_train(step)
+                wanted = saved or is_before or each.run.should_eval_in_train(step)
             if wanted and (is_validation or not closing):
                 due.append(each)
         return due

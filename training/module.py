@@ -13,6 +13,7 @@ from ..common.errors import UserError
 from ..model.backbone import Backbone, Params
 from ..model.checkpoints.pretrained import Pretrained
 from ..model.lora import LoRA, attach
+from ..model.objectives import policy_gradient
 from ..model.objectives.objective import Batch, Objective, Part
 from ..model.sharding import current, for_training
 
@@ -30,12 +31,14 @@ class DiffusionModel(nn.Module):
       backbone, objective: the network, and what training it minimises.
       pretrained: the weights to start from.
       lora: train only these adapters, and leave the pretrained weights frozen.
+      replays: add the loss of reinforcement learning. A trainer sets this.
     """
 
     backbone: Backbone
     objective: Objective
     pretrained: Pretrained | None = None
     lora: LoRA | None = None
+    replays: bool = False
     batch: kontext.Key = "batch"
 
     is_training = train_property()
@@ -47,6 +50,7 @@ class DiffusionModel(nn.Module):
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         params = self.weights(self.variables["params"], self.variables)
+        attempts, batch = Part.of(batch, None), _without(batch, policy_gradient.REPLAY)
         # Training's carry holds training's examples, which must not stand in for an evaluator's.
         carried = self.has_variable(CARRY, "objective") and not self._evaluating()
         carry: Any
@@ -60,9 +64,10 @@ class DiffusionModel(nn.Module):
         # Kauldron's own evaluators trace this outside any arrangement.
         with (current() if not current().mesh.empty else for_training()).tracing():
             losses, carry = self.objective(self.backbone, params, batch, key, carry)
+            more = policy_gradient.losses(self.backbone, params, attempts) if self.replays else {}
         if carried:
             self.put_variable(CARRY, "objective", carry)
-        return {**losses, "tokens": getattr(losses, "tokens", {})}
+        return {**losses, **more, "tokens": getattr(losses, "tokens", {})}
 
     @nn.nowrap
     def _evaluating(self) -> bool:
@@ -75,3 +80,9 @@ class DiffusionModel(nn.Module):
     def weights(self, params: Any, collections: Mapping[str, Any]) -> Params:
         """Returns what the backbone runs on: `params`, attached to the frozen weights if any."""
         return attach(jax.lax.stop_gradient(collections[FROZEN]), params) if self.lora else params
+
+
+def _without(batch: Batch, field: str) -> Batch:
+    if isinstance(batch, Part):
+        return dataclasses.replace(batch, whole=_without(batch.whole, field))
+    return {name: x for name, x in batch.items() if name != field}

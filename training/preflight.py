@@ -128,8 +128,9 @@ def compile_first_step(recipe: Recipe, step: int) -> None:
     state = recipe.trainstep.state_shapes
     if recipe.model.pretrained:
         recipe.model.pretrained.check(state.collections.get(FROZEN, state.params))
-    _compile(recipe, recipe.train_ds.training_batch(step))
-    _check_memory(recipe)
+    if not recipe.reinforcement:  # Its batches come from the weights, which are not loaded yet.
+        _compile(recipe, recipe.train_ds.training_batch(step))
+        _check_memory(recipe)
     for evaluator in recipe.evals.values():
         if isinstance(evaluator, kd.evals.Evaluator):
             first = next(iter(evaluator.ds_iter))

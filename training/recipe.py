@@ -13,12 +13,14 @@ from ..common.ranges import Count, Seed, Share, Whole, check_fields, check_value
 from ..data.batching.pipeline import CanvasDataset
 from ..evaluation.predictor import Predictor
 from ..model.backbone import Params
+from ..model.objectives import policy_gradient
 from ..model.sharding import Mesh
 from . import compatibility
 from .checkpointer import Checkpointer
 from .logs.events import Writer
 from .logs.tracking import Tracker
 from .module import DiffusionModel
+from .rl.settings import Reinforcement
 from .step.train_step import TrainStep
 from .threshold_search import ThresholdSearch
 from .weights.placed_shapes import WeightShapes
@@ -51,6 +53,7 @@ class Recipe(kd.train.Trainer):
       ema_decay: keep an average of the weights, as `kd.optim.ema_params` does.
       warm_start: a new run takes the weights of `DIR`, `DIR@STEP` or `DIR@best`. A further `@ema`
         takes their average.
+      reinforcement: train on a reward, and not only on the objective.
       threshold_search: chooses an evaluator's threshold after the last step. The record keeps it.
       tracker: `wandb` or `trackio`, followed by `:PROJECT` if that is not `diffcanvas`.
     """
@@ -71,6 +74,7 @@ class Recipe(kd.train.Trainer):
     validate_every: Count | None = None
     ema_decay: Share | None = None
     warm_start: str | None = None
+    reinforcement: Reinforcement | None = None
     threshold_search: ThresholdSearch | None = None
     tracker: Any = None
 
@@ -80,7 +84,7 @@ class Recipe(kd.train.Trainer):
             name: kd.losses.Value(values=f"preds.{name}")
             for name in getattr(self.model.objective, "loss_names", ())
         }
-        filled_in = {
+        filled_in: dict[str, Any] = {
             # Orbax takes only absolute paths.
             "workdir": self.workdir if "://" in str(self.workdir) else self.workdir.resolve(),
             "model": compatibility.with_special_tokens(self.model, self.train_ds),
@@ -88,6 +92,14 @@ class Recipe(kd.train.Trainer):
             "rng_streams": _with_noise_in_evaluation(self.rng_streams),
             "tracker": self.tracker if isinstance(self.tracker, Tracker) else Tracker(self.tracker),
         }
+        if self.reinforcement:
+            loss, kl = (
+                {name: kd.losses.Value(values=f"preds.{name}")}
+                for name in (policy_gradient.LOSS, policy_gradient.KL)
+            )
+            filled_in["model"] = filled_in["model"].clone(replays=True)
+            filled_in["train_losses"] = loss | dict(filled_in["train_losses"])
+            filled_in["train_metrics"] = kl | dict(self.train_metrics)
         if self.ema_decay is not None and not isinstance(self.optimizer, _WithAverage):
             average = kd.optim.ema_params(decay=self.ema_decay)
             filled_in["optimizer"] = _WithAverage(*optax.chain(self.optimizer, average))
@@ -134,8 +146,9 @@ class Recipe(kd.train.Trainer):
                 raise UserError(f"cfg.{name} must be a {kind.__name__} of diffcanvas.")
         if not isinstance(self.warm_start, str | None):
             raise UserError(f"cfg.warm_start must be a workdir, as text, not {self.warm_start!r}.")
-        if not isinstance(self.threshold_search, ThresholdSearch | None):
-            raise UserError("cfg.threshold_search must be a ThresholdSearch, or None.")
+        for name, kind in (("threshold_search", ThresholdSearch), ("reinforcement", Reinforcement)):
+            if not isinstance(getattr(self, name), kind | None):
+                raise UserError(f"cfg.{name} must be a {kind.__name__}, or None.")
         if not isinstance(self.allow_cpu, bool):
             raise UserError(f"cfg.allow_cpu must be True or False, not {self.allow_cpu!r}.")
         if set(self.checkify_error_categories) & checkify.index_checks:

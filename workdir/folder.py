@@ -124,6 +124,9 @@ class Workdir:
         """Returns all that the training job's evaluators measured."""
         return logs.read_rows(self.path / logs.HELD_OUT, may_be_torn=True)
 
+    def attempts(self) -> list[logs.Row]:
+        return logs.read_rows(self.path / logs.ATTEMPTS, may_be_torn=True)
+
     def add_held_out(self, step: int, figures: logs.Row, keys: dict[str, str]) -> None:
         rows = {row["step"]: row for row in self.held_out()}
         row = rows.get(step, {"step": step})
@@ -216,7 +219,7 @@ class Workdir:
     def _leftovers(self) -> Iterator[epath.Path]:
         """Yields what jobs have written here, and any other file that a job would overwrite."""
         names = [logs.CURVES, logs.HELD_OUT, "checkpoints/saved_steps.json", *_TOKENIZER]
-        names += [SWEEP, REPORT, _PROMPTS]
+        names += [SWEEP, REPORT, _PROMPTS, logs.ATTEMPTS]
         if had_job := (self.path / record.NAME).exists():
             names += ["sweeps", SIDE_EVENTS, record.NAME]
         # A job writes events only beside a record. An evaluation marks its own with a series.

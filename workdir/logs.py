@@ -1,4 +1,4 @@
-"""A training job's two logs, in JSON Lines. Each has one row for a step."""
+"""A training job's logs, in JSON Lines. Each has one row for a step."""
 
 import json
 from typing import Any
@@ -11,6 +11,7 @@ type Row = dict[str, Any]
 
 CURVES = "training.jsonl"
 HELD_OUT = "validation.jsonl"  # Its figures are named `EVALUATOR.METRIC`.
+ATTEMPTS = "attempts.jsonl"  # Some answers that reinforcement learning drew.
 VALIDATION = "validation"  # The name of the evaluator that gives the validation loss.
 KEYS = "keys"  # In a held-out row: for each evaluator, a hash of its examples and settings.
 

@@ -15,11 +15,14 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.shapes import Int
+from ..examples import Examples
 from ..store.mixture import interleave
 from ..store.source import Rows, Source, read_examples
 from ..task import Task
 from ..tokenizing.admission import Admission
 from .canvases import Batch, Collator
+
+type Texts = Sequence[Int[np.ndarray, "length"]]
 
 _GROUPED_BATCHES = 1024
 _FEW_BATCHES = 64  # So few leave no long gap. Stored runs resume in their plain shuffle's order.
@@ -57,17 +60,23 @@ class TrainingBatcher:
     def __call__(self, step: int) -> Batch | UserError:
         """Returns a `UserError` rather than raising it, as Grain would wrap it in a traceback."""
         try:
-            examples = read_examples(self.source, self.task, self._indices(step))
-            if self.augment:
-                rng = np.random.default_rng([self.seed, step])
-                earlier, examples = examples.earlier, self.task.augment(examples, rng)
-                if earlier and not examples.earlier:  # The task may ignore earlier turns.
-                    examples = dataclasses.replace(examples, earlier=earlier)
-            admitted = self.admission.admit(examples)
-            batch = self.collator(admitted.prompts, admitted.answers)
-            return self.transform(batch, [self.seed, step, 1]) if self.transform else batch
+            admitted = self.admission.admit(self.examples(step))
+            return self.collate(admitted.prompts, admitted.answers, step)
         except UserError as error:
             return error
+
+    def examples(self, step: int) -> Examples:
+        examples = read_examples(self.source, self.task, self._indices(step))
+        if self.augment:
+            rng = np.random.default_rng([self.seed, step])
+            earlier, examples = examples.earlier, self.task.augment(examples, rng)
+            if earlier and not examples.earlier:  # The task may ignore earlier turns.
+                examples = dataclasses.replace(examples, earlier=earlier)
+        return examples
+
+    def collate(self, prompts: Texts, answers: Texts, step: int) -> Batch:
+        batch = self.collator(prompts, answers)
+        return self.transform(batch, [self.seed, step, 1]) if self.transform else batch
 
     def _indices(self, step: int) -> list[int]:
         if self.shape_of is None:

@@ -99,7 +99,7 @@ class PackedDataset(CanvasDataset):
         packer = dataclasses.replace(other.batcher, **sizes, batch_size=size, seed=0)
         packer.transform = self.batcher.transform
         count = min(examples, sum(packer.sequences))
-        return [self._host_shard(packer(i)) for i in range(-(-count // size))]
+        return [self.host_shard(packer(i)) for i in range(-(-count // size))]
 
     def describe(self, steps: int) -> str:
         corpora, drawn = self.batcher.corpora, steps * self.batch_size

@@ -97,13 +97,13 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
 
     def training_batch(self, step: int) -> Batch:
         """Builds the batch of one step in this process, without workers."""
-        return self._host_shard(self.batcher(step))
+        return self.host_shard(self.batcher(step))
 
     def widest_batch(self) -> Batch:
         """Returns a batch in the largest of the shapes that `batch_by_length` chose."""
         collator = self.batcher.collator
         collator = dataclasses.replace(collator, shapes=collator.shapes[-1:])
-        return self._host_shard(dataclasses.replace(self.batcher, collator=collator)(0))
+        return self.host_shard(dataclasses.replace(self.batcher, collator=collator)(0))
 
     def batches_from(self, other: "CanvasDataset", examples: int, size: int) -> list[Batch]:
         """Batches a fixed random sample of `other`'s records like this training data.
@@ -119,7 +119,7 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
             other.source, np.asarray(other.sliced)[sample], lengths.take(sample), _SAMPLE_SHAPES
         )
         batcher = dataclasses.replace(batcher, batch_size=size, seed=0, augment=False)
-        return [self._host_shard(batcher(i)) for i in range(-(-len(sample) // size))]
+        return [self.host_shard(batcher(i)) for i in range(-(-len(sample) // size))]
 
     def training_batches(self, first_step: int) -> Generator[Batch]:
         batches = grain.MapDataset.range(first_step, 2**62).map(self.batcher)
@@ -132,7 +132,7 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
             stream = grain.experimental.WithOptionsIterDataset(stream, by_pipe)
         iterator = iter(stream)
         try:
-            yield from map(self._host_shard, iterator)
+            yield from map(self.host_shard, iterator)
         finally:
             iterator.close()
 
@@ -190,7 +190,8 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
     def _transformed(self, batch: Batch, seed: Sequence[int]) -> Batch:
         return transforms_lib.apply(self.transforms, batch, seed) if self.transforms else batch
 
-    def _host_shard(self, batch: Batch | UserError) -> Batch:
+    def host_shard(self, batch: Batch | UserError) -> Batch:
+        """Takes this process's rows of a global batch."""
         if isinstance(batch, UserError):
             raise batch
         size = len(jax.tree.leaves(batch)[0]) // jax.process_count()
@@ -211,7 +212,7 @@ class CanvasDataset(TokenizedDataset, kd.data.Pipeline):
                 batch[f"{name}_tokens_length"] = real.sum(1, dtype=np.int32)
             batch["example_mask"] = np.ones(len(part.examples), bool)
             batch = self._transformed(batch, [self.seed, start])
-            yield self._host_shard(jax.tree.map(self._pad_to_batch_size, batch))
+            yield self.host_shard(jax.tree.map(self._pad_to_batch_size, batch))
 
     def _pad_to_batch_size(self, rows: np.ndarray) -> np.ndarray:
         """Appends rows of zeros. Their zero masks and lengths mark them as empty."""

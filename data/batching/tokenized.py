@@ -13,7 +13,7 @@ from ...common.limits import MAX_INPUT_TOKENS, TooLongError, TooManyTokensError
 from ...common.phases import say
 from ...common.ranges import Count, Integer, check_fields
 from ..examples import Examples
-from ..store import mixture
+from ..store import mixture, prompt_files
 from ..store.mixture import MixedSource
 from ..store.source import BagzSource, Rows, scan
 from ..task import Task
@@ -57,6 +57,7 @@ class TokenizedDataset:
       task: the `Task` that names the records' features, and checks and augments the examples.
       skip_long: leave out the records that are too long. By default they raise an error.
       default_data: used when there is no `bagz_path`. Its `make()` returns a dataset folder.
+      takes_files: `bagz_path` may also be a file of prompts, which is converted into the cache.
     """
 
     bagz_path: epath.PathLike | None
@@ -77,6 +78,7 @@ class TokenizedDataset:
     random_slice: bool | None = None
     split_files: Sequence[str] = ()
     template_variables: Mapping[str, Any] | None = None
+    takes_files: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -132,6 +134,8 @@ class TokenizedDataset:
                 "pass --cfg.aux.data=DIR."
             )
         path = self.bagz_path or self.default_data.make()
+        if self.takes_files and prompt_files.is_file(str(path)):
+            path = prompt_files.as_dataset(str(path), self.task)
         split = "train" if self.training else "eval"
         if parts := mixture.parse(path):
             return MixedSource(parts, split, self.selection)

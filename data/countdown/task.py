@@ -29,6 +29,7 @@ class Countdown(Task):
     """An input is the numbers and then the target. Any arithmetic that reaches it is right."""
 
     is_free_text: ClassVar[bool] = False
+    needs_references: ClassVar[bool] = False
 
     def recognizes(self, path: str) -> bool:
         columns = self.prompt_column, self.response_column

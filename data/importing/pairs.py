@@ -1,6 +1,7 @@
 """Reads prompts and responses from a file of any format. Their text is kept exactly."""
 
 import contextlib
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -32,14 +33,16 @@ class Pair(NamedTuple):
 
 
 def read_pairs(
-    content: Content, wanted: Wanted, on_bad_row: Callable[[str], None]
-) -> Iterator[tuple[int, Pair]]:
-    """Yields (row number, example). Without `need_answers`, each row gives exactly one example."""
+    content: Content, wanted: Wanted, on_bad_row: Callable[[str], None], *, keeps_rows: bool = False
+) -> Iterator[tuple[Row, Pair]]:
+    """Yields each example with its row. Without `need_answers`, a row gives exactly one."""
     columns, head, rows = _choose(content, wanted)
+    if keeps_rows and columns.main == "prompt":  # The other columns are meant for a reward.
+        wanted = dataclasses.replace(wanted, prompt=",".join(columns.prompt))
     reader = _Reader(columns, wanted, content.usage, head)
     for row in itertools.chain(head, rows):
         try:
-            yield from ((row.number, pair) for pair in reader.read(row))
+            yield from ((row, pair) for pair in reader.read(row))
         except FileError as error:
             raise UserError(f"{content.place(row.number)}: {error}.") from None
         except UserError as error:

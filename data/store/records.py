@@ -9,6 +9,7 @@ from ...common.errors import UserError
 
 # The optional list features that a record may have besides its task's two features.
 ROLES, TEXTS, OTHER_ANSWERS, THOUGHT = "earlier_roles", "earlier_texts", "other_answers", "thought"
+ROW = "source_row"
 
 # The part of TensorFlow's schema that holds bytes. On the wire, its map is a list of entries.
 _SCHEMA = """

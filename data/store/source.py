@@ -24,7 +24,7 @@ from ..task import Task
 from . import manifest, records
 
 _SCAN_CHUNK = 256
-_LISTS = (records.ROLES, records.TEXTS, records.OTHER_ANSWERS, records.THOUGHT)
+_LISTS = (records.ROLES, records.TEXTS, records.OTHER_ANSWERS, records.THOUGHT, records.ROW)
 
 type Rows = Sequence[int] | Int[np.ndarray, "records"]  # Indices of records.
 
@@ -167,16 +167,15 @@ def read_examples(source: Source, task: Task, indices: Rows) -> Examples:
         record = source[index]
         try:
             fields = records.parse(record, task.features, _LISTS)
-            text, answer, roles, texts, others, thought = fields
+            text, answer, roles, texts, others, thought, row = fields
             if (roles or texts) and (len(roles) != len(texts) or not set(roles) <= set(ROLES)):
                 raise UserError(f"its {records.ROLES} do not give each earlier turn a role")
         except UserError as error:
             raise UserError(f"{source.where(index)}: {error}.") from None
-        rows.append(
-            (text, answer, roles and tuple(map(Turn, roles, texts)), others, "".join(thought))
-        )
-    inputs, answers, *lists = map(list, zip(*rows, strict=True)) if rows else [[]] * 5
-    names = ("earlier", "other_answers", "thoughts")
+        earlier = roles and tuple(map(Turn, roles, texts))
+        rows.append((text, answer, earlier, others, "".join(thought), "".join(row)))
+    inputs, answers, *lists = map(list, zip(*rows, strict=True)) if rows else [[]] * 6
+    names = ("earlier", "other_answers", "thoughts", "rows")
     optional: Any = {name: each for name, each in zip(names, lists, strict=True) if any(each)}
     examples = Examples(inputs, answers, lambda i: source.where(int(indices[i])), **optional)
     task.check(examples)

@@ -126,6 +126,8 @@ def _lists(chunk: Examples, index: int) -> dict[str, Any]:
         found[records.OTHER_ANSWERS] = chunk.other_answers[index]
     if chunk.thoughts and chunk.thoughts[index]:
         found[records.THOUGHT] = chunk.thoughts[index]
+    if chunk.rows:
+        found[records.ROW] = chunk.rows[index]
     return found
 
 

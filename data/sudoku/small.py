@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -31,11 +31,11 @@ def solve(puzzles: Int[np.ndarray, "n 16"]) -> tuple[Int[np.ndarray, "n 16"], In
 
 
 def generate(
-    count: int, seed: int, clues: int
+    count: int, seed: int, clues: int | Sequence[int]
 ) -> Iterator[tuple[Int[np.ndarray, "n 16"], Int[np.ndarray, "n 16"]]]:
     """Yields (puzzles, solutions) by keeping random cells. A solution may not be unique."""
     for start in range(0, count, _CHUNK):
         rng = np.random.default_rng([seed, start])
         solutions = rng.choice(full_grids(), _CHUNK)
-        kept = rng.random(solutions.shape).argsort(1) < clues
+        kept = rng.random(solutions.shape).argsort(1) < np.resize(clues, (_CHUNK, 1))
         yield (solutions * kept)[: count - start], solutions[: count - start]

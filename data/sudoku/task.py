@@ -54,6 +54,7 @@ class Sudoku(Task):
     """9×9 Sudoku. A grid is 81 digits in row order, joined by spaces, with 0 for a blank."""
 
     is_free_text: ClassVar[bool] = False
+    needs_references: ClassVar[bool] = False
     side: ClassVar[int] = 9
     features: tuple[str, str] = ("puzzle", "solution")
 
@@ -71,6 +72,13 @@ class Sudoku(Task):
         climb: Annotated[int, "hill-climbing steps that make minimal puzzles harder"] = 0,
     ) -> Iterator[Examples]:
         return Generated(count=count, seed=seed, easy_share=easy_share, climb=climb).chunks()
+
+    def is_correct(self, prompt: str, answer: str, reference: str) -> bool:
+        """Whether the answer's last digits are a grid that keeps the rules and the clues."""
+        cells = self.side**2
+        if len(digits := re.sub("[^0-9]", "", answer)[-cells:]) < cells:
+            return False
+        return bool(grid.solves(grid.from_digits([digits], cells), grids_of([prompt], cells))[0])
 
     def answer_samples(self) -> list[str]:
         return [f"{digit} {digit}" for digit in range(1, self.side + 1)]
@@ -164,20 +172,28 @@ class Generated:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generated4x4:
-    """A seeded set of 4×4 puzzles. Each keeps `clues` random cells of a random full grid."""
+    """A seeded set of 4×4 puzzles. Each keeps `clues` random cells of a random full grid.
+
+    Attributes:
+      clues: a number, or several that successive puzzles cycle through.
+    """
 
     count: Count
     seed: Seed = 0
-    clues: Count = 8
+    clues: int | tuple[int, ...] = 8
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.clues > 15:
-            raise UserError(f"A 4×4 puzzle has at most 15 clues, not {self.clues}.")
+        if not self._clues or not all(x in range(1, 16) for x in self._clues):
+            raise UserError(f"A 4×4 puzzle has from 1 to 15 clues, not {self.clues}.")
+
+    @property
+    def _clues(self) -> Sequence[int]:
+        return self.clues if isinstance(self.clues, tuple | list) else [self.clues]
 
     def chunks(self) -> Iterator[Examples]:
-        return (_examples(*pair) for pair in small.generate(*dataclasses.astuple(self)))
+        return (_examples(*pair) for pair in small.generate(self.count, self.seed, self._clues))
 
     def make(self) -> str:
-        name = "-".join(map(str, ("sudoku_4x4-1", *dataclasses.astuple(self))))
+        name = "-".join(map(str, ("sudoku_4x4-1", self.count, self.seed, *self._clues)))
         return cached(name, Sudoku4x4(), self.chunks)

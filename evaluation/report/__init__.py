@@ -77,6 +77,7 @@ def _page(seeded: Sequence[SeedGroup]) -> str:
         traces=traces,
         other_evaluators=figures.other_evaluators(seeded),
         training=curves.charts(seeded),
+        attempts={run: answers.attempts(run) for run in runs if run.attempts},
         sweeps=[load_sweep.Section(run, run.sweep) for run in runs if run.sweep],
         vega=charts.library(),
     )

@@ -109,6 +109,7 @@ def _read(name: str, workdir: Workdir, choice: str) -> Run:
         record=(found and found[-1].details["run"]) or own,
         curves=workdir.curves(),
         held_out=workdir.held_out(),
+        attempts=workdir.attempts(),
         results=found,
         sweep=sweep,
     )

@@ -35,6 +35,7 @@ class Run:
     record: dict[str, Any]
     curves: list[dict[str, float]]
     held_out: list[dict[str, float]]
+    attempts: list[dict[str, Any]]
     results: list[results.Result]
     sweep: dict[str, Any] | None
     colour: str = ""

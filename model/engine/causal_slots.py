@@ -132,6 +132,10 @@ class CausalDecoder(Decoder):
             return None
         return Drafting(slots, span, kind)
 
+    def record(self, slots: Slots) -> Float[Array, "slots answer 1"]:
+        """A replay needs only the probabilities of the answer's tokens."""
+        return slots.seen.probs
+
     def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
         answer = jnp.zeros((1, self.answer_limit), jnp.int32)
         slots = Slots(

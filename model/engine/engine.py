@@ -55,7 +55,7 @@ class Engine:
       params: weights of the shapes, types and placement that `step` will be given.
       slots: the most canvases that are denoised at once.
       widths: the batch's smaller sizes. By default, each is a quarter of the last.
-      buckets, longest, shared_prefix: see `Prefill`.
+      buckets, longest, shared_prefix, reuses_prompt: see `Prefill`.
       mesh: the placement of weights that are sharded over several devices.
 
     Attributes:
@@ -73,6 +73,7 @@ class Engine:
         widths: Iterable[int] | None = None,
         longest: int | None = None,
         shared_prefix: Sequence[int] = (),
+        reuses_prompt: bool = False,
         mesh: Mesh | None = None,
     ) -> None:
         arrangement, self.weights = for_sampling(decoder.backbone, params, mesh or Mesh())
@@ -81,7 +82,7 @@ class Engine:
             widths = [*quarters, 1] if arrangement.mesh.size == 1 else []
         self.decoder, self.slots, self._widths = decoder, slots, sorted({*widths, slots})
         self._kind = arrangement.kind
-        self._prefill = prefill = Prefill(buckets, longest, shared_prefix)
+        self._prefill = prefill = Prefill(buckets, longest, shared_prefix, reuses_prompt)
         self._programs = Programs(
             decoder, self.weights, arrangement, prefill.longest, prefill.padded
         )
@@ -244,7 +245,7 @@ class Engine:
         self._running[slot] = reading.job
         self._dropped.discard(slot)
         status = self._on_slots("insert", np.int32(slot), cache, opening, job=reading.job)
-        return self._collect(_unpacked(status, [slot]), None) if self.decoder.token_by_token else []
+        return self._collect(_unpacked(status, [slot])) if self.decoder.token_by_token else []
 
     def _denoise(self, passes: int) -> list[Update]:
         orders, self._owes_a_pass = self._orders(), False
@@ -262,8 +263,7 @@ class Engine:
             gained = sum(len(statuses[n].answer) - len(jobs[n].completion.tokens) for n in jobs)
             drafting.add(self.last_passes, gained / len(jobs))
         self._underused += self.last_passes
-        is_traced = any(job.request.traced for job in self._running.values())
-        return self._collect(statuses, self._on_host() if is_traced else None)
+        return self._collect(statuses, self._traced(), self._records(statuses))
 
     def _orders(self) -> Any:
         """Begins the canvases that are due, or has the next pass do so."""
@@ -301,17 +301,22 @@ class Engine:
         self._states[self._width], status = run(self._params, self._states[self._width], *arguments)
         return status
 
-    def _collect(self, statuses: dict[int, Status], arrays: Slots | None) -> list[Update]:
+    def _collect(
+        self, statuses: dict[int, Status], arrays: Slots | None = None, records: Any = None
+    ) -> list[Update]:
         updates = []
         for slot, status in statuses.items():
             job, own = self._running[slot], None
+            canvases = job.completion.canvases
             if arrays and job.request.traced:
-                own = jax.tree.map(lambda x: x[slot], arrays)  # noqa: B023
+                own = _of_slot(arrays, slot)
             try:
                 update = job.read(status, own)
             except UserError as error:
                 update = Update(job.completion, True, error=error)
             if update:
+                if job.request.recorded and update.completion.canvases > canvases:
+                    update = update._replace(record=_of_slot(records, slot))
                 updates.append(update)
                 if update.is_last:
                     self._free(slot)
@@ -321,12 +326,27 @@ class Engine:
         del self._running[slot]
         self._dropped.add(slot)
 
-    def _on_host(self) -> Slots:
+    def _traced(self) -> Slots | None:
         """Copies the slots, without their cache, their state or the sampler's memory."""
-        small = self._states[self._width]._replace(cache=(), state=(), memory=())  # type: ignore[arg-type]
-        if jax.process_count() == 1:
-            return jax.device_get(small)
-        return multihost_utils.process_allgather(small, tiled=True)
+        if not any(job.request.traced for job in self._running.values()):
+            return None
+        return _on_host(self._states[self._width]._replace(cache=(), state=(), memory=()))  # type: ignore[arg-type]
+
+    def _records(self, statuses: dict[int, Status]) -> Any:
+        if not any(x.request.recorded and not statuses[n].active for n, x in self._running.items()):
+            return None
+        return _on_host(self.decoder.record(self._states[self._width]))
+
+
+def _on_host(arrays: Any) -> Any:
+    if jax.process_count() == 1:
+        return jax.device_get(arrays)
+    return multihost_utils.process_allgather(arrays, tiled=True)
+
+
+def _of_slot(arrays: Any, slot: int) -> Any:
+    """Returns copies. On a CPU, a view would keep the next program from reusing the slots."""
+    return jax.tree.map(lambda x: x[slot].copy(), arrays)
 
 
 def _unpacked(packed: Any, slots: Iterable[int]) -> dict[int, Status]:

@@ -18,14 +18,20 @@ class Prefill:
       buckets: the lengths that pieces are padded to.
       longest: the longest prompt. By default, the prefix and the largest bucket.
       shared_prefix: tokens that begin most prompts, such as a system turn. They are encoded once.
+      reuses_prompt: a prompt that equals the one before it is not encoded again.
 
     Attributes:
       padded: the most cache entries that any prompt's pieces cover.
     """
 
     def __init__(
-        self, buckets: Iterable[int], longest: int | None, shared_prefix: Sequence[int]
+        self,
+        buckets: Iterable[int],
+        longest: int | None,
+        shared_prefix: Sequence[int],
+        reuses_prompt: bool = False,
     ) -> None:
+        self._reuses_prompt = reuses_prompt
         self._buckets, self._prefix = sorted(buckets), np.array(shared_prefix, np.int32)
         self.longest = longest or len(self._prefix) + self._buckets[-1]
         self._is_whole = not len(self._prefix) and self.longest <= self._buckets[-1]
@@ -45,18 +51,31 @@ class Prefill:
     def forget(self) -> None:
         # By the length of the prefix that they hold. Each prompt overwrites the entries after that.
         self._caches: dict[int, Cache] = {}
+        self._last: tuple[Unpadded, Cache] | None = None
 
     def encode_prefix(self, executors: Executors, params: Params) -> None:
         """Call it when the weights change. A prompt that is being read goes on with the old."""
         self.forget()
         if len(self._prefix):
-            list(self.read(executors, params, self._prefix))
+            list(self._encode(executors, params, self._prefix))
             self._caches[len(self._prefix)] = self._caches.pop(0)
 
     def read(
         self, executors: Executors, params: Params, prompt: Unpadded
     ) -> Iterator[Cache | None]:
         """Encodes a piece at each turn. The last yields a cache, valid until the next call."""
+        if self._last and np.array_equal(prompt, self._last[0]):
+            yield self._last[1]
+            return
+        self._last = None
+        for cache in self._encode(executors, params, prompt):
+            if cache and self._reuses_prompt:
+                self._last = prompt, cache
+            yield cache
+
+    def _encode(
+        self, executors: Executors, params: Params, prompt: Unpadded
+    ) -> Iterator[Cache | None]:
         start = len(self._prefix) if continues(prompt, self._prefix) else 0
         caches, pieces = self._caches, self._pieces(prompt[start:])
         if self._is_whole:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Request:
       ends: says whether an answer's tokens are enough, as they are once they hold a stop string.
       guide: makes the request's own `Guide`, when it gets a slot.
       traced: report every pass.
+      recorded: report each finished canvas with its `Decoder.record`.
     """
 
     prompt: Unpadded
@@ -62,6 +63,7 @@ class Request:
     ends: Callable[[Sequence[int]], bool] | None = None
     guide: Callable[[], Guide] | None = None
     traced: bool = False
+    recorded: bool = False
 
     def check(self, decoder: Decoder) -> None:
         """Refuses what the decoder's programs cannot do."""
@@ -111,3 +113,4 @@ class Update(NamedTuple):
     is_last: bool
     traced: Pass | None = None
     error: UserError | None = None  # Why the request could not go on.
+    record: Any = None  # See `Request.recorded`.

@@ -30,6 +30,7 @@ from ..noise import Noise, alphabet_size
 from ..ops.draw import EVERY, Choice, draw
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
+from ..samplers.recorder import Recorder
 from ..samplers.sampler import Sampler, View
 from .drafting import Drafting
 from .state import (
@@ -157,6 +158,10 @@ class Decoder:
     def drafting(self, slots: int, kind: Kind) -> Drafting | None:
         """Returns a new account, if passes at this width have drafts that they may do without."""
         return None
+
+    def record(self, slots: Slots) -> Any:
+        """Returns what a replay needs of each slot's canvas: the `Draws` of a `Recorder`."""
+        return slots.memory[0]
 
     def fresh(self, params: Params, cache: Cache, opening: Opening) -> Slots:
         """Returns slots at the start of a canvas."""
@@ -329,7 +334,8 @@ class Decoder:
         likeliest = Choice(belief.top_tokens[..., 0], belief.top_probs[..., 0])
         # A masked position keeps its random numbers. With new ones in every pass, a sampler that
         # waits for a likely draw would in effect lower the temperature.
-        first = jnp.zeros_like(slots.step) if self.noise.visible else slots.step * self.canvas_size
+        keeps = self.noise.visible and not isinstance(self.sampler, Recorder)
+        first = jnp.zeros_like(slots.step) if keeps else slots.step * self.canvas_size
         token, prob = self._choose(params, slots, hidden, first, allowed, lambda: likeliest)
         limited = _is_limited(allowed, token.shape)
         asked = limited | (slots.settings.temperature != OWN_TEMPERATURE)[:, None]

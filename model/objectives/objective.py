@@ -32,7 +32,7 @@ class Part(Mapping[str, jax.Array]):
     key: Any = None
 
     @classmethod
-    def of(cls, batch: Batch, key: Key[Array, ""]) -> "Part":
+    def of(cls, batch: Batch, key: Key[Array, ""] | None) -> "Part":
         """Wraps an objective's arguments. A batch that was not split becomes a single part."""
         return batch if isinstance(batch, Part) else cls(batch, key=key)
 
@@ -40,7 +40,11 @@ class Part(Mapping[str, jax.Array]):
         """Selects this part's rows. They are strided so that they stay on their devices."""
         if self.count == 1:
             return tree
-        return jax.tree.map(lambda x: x.reshape(-1, self.count, *x.shape[1:])[:, self.index], tree)
+
+        def rows(x: jax.Array) -> jax.Array:
+            return x.reshape(len(x) // self.count, self.count, *x.shape[1:])[:, self.index]
+
+        return jax.tree.map(rows, tree)
 
     def mean(self, values: Float[Array, "part *shape"], mask: Any) -> Float[Array, ""]:
         """Averages `values` under the whole batch's `mask`, which holds booleans or weights."""

@@ -41,6 +41,11 @@ class Confidence(Sampler):
     trial: Share | None = None
     steps: Count = 256
 
+    @property
+    def replayable(self) -> bool:
+        """A trial is checked against the same random numbers, which a replay cannot score."""
+        return self.trial is None
+
     def move(self, view: View, memory: tuple) -> Move:
         best, probability = view.choice
         wanted = view.masked & ~view.after_stop(view.canvas)
@@ -54,7 +59,10 @@ class Confidence(Sampler):
             canvas = _revised(view, _with_trials(view, canvas, self.trial))
         hidden = view._replace(canvas=canvas).masked
         done = ~(hidden & ~view.after_stop(canvas)).any()
-        return Move(canvas, jnp.where(hidden, best, canvas), done, memory, view.state)
+        decisive = wanted
+        if self.joint and self.from_the_left:  # No draw matters after the first that is not kept.
+            decisive &= jnp.cumsum(wanted & ~revealed) <= ~revealed
+        return Move(canvas, jnp.where(hidden, best, canvas), done, memory, view.state, decisive)
 
 
 def _with_trials(view: View, canvas: Int[Array, "canvas"], least: float) -> Int[Array, "canvas"]:

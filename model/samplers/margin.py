@@ -28,6 +28,10 @@ class Margin(Sampler):
     sure: NonNegative = 0.995
     temperature: NonNegative = 0.0
 
+    @property
+    def replayable(self) -> bool:
+        return True
+
     def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         return jnp.float32(self.temperature or 1)
 
@@ -43,4 +47,5 @@ class Margin(Sampler):
         best = view.belief.sample if self.temperature else view.choice.token
         canvas = jnp.where(revealed, best, view.canvas)
         answer = jnp.where(masked, best, view.canvas)
-        return Move(canvas, answer, (revealed == masked).all(), memory, view.state)
+        done = (revealed == masked).all()
+        return Move(canvas, answer, done, memory, view.state, decisive=revealed)

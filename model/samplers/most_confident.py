@@ -33,6 +33,10 @@ class MostConfident(Sampler):
     steps: Count = MAX_ANSWER_TOKENS
     whole_answer: bool = False
 
+    @property
+    def replayable(self) -> bool:
+        return True
+
     def move(self, view: View, memory: tuple) -> Move:
         (best, probability), masked = view.choice, view.masked
         confidence = -view.belief.entropy if self.by_entropy else probability
@@ -45,4 +49,5 @@ class MostConfident(Sampler):
         revealed = masked & ((rank < quota) | (jnp.minimum(probability, 1) > self.threshold))
         canvas = jnp.where(revealed, best, view.canvas)
         done = ~(masked & ~revealed & ~view.after_stop(canvas)).any()
-        return Move(canvas, jnp.where(masked, best, view.canvas), done, memory, view.state)
+        answer = jnp.where(masked, best, view.canvas)
+        return Move(canvas, answer, done, memory, view.state, decisive=masked)

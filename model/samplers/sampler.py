@@ -50,6 +50,7 @@ class Move(NamedTuple):
     done: Bool[Array, ""]
     memory: Any  # The sampler's own, given back to it after the next pass.
     state: State  # The backbone's, for the next pass.
+    decisive: Bool[Array, "canvas"] | None = None  # See `Sampler.replayable`.
 
 
 class Sampler(Protocol):
@@ -69,6 +70,14 @@ class Sampler(Protocol):
         @property
         def steps(self) -> int:
             """The most passes over one canvas. The engine commits the answer after the last."""
+
+    @property
+    def replayable(self) -> bool:
+        """A promise to reinforcement learning: each move depends on no draws but `view.choice`.
+
+        `Move.decisive` then marks the positions whose draws it has read, revealed or not.
+        """
+        return False
 
     def __post_init__(self) -> None:
         check_fields(self)

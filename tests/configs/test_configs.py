@@ -12,8 +12,8 @@ from helpers import ROOT, record_of, result_file, run, trainer_of
 from diffcanvas.common.trees import by_name
 from diffcanvas.training.cfg import files, references
 
-# `distill` is made from a run, and has tests of its own.
-RECIPES = sorted({path.stem for path in (ROOT / "configs").glob("[a-z]*.py")} - {"distill"})
+# `distill` and `rl` are made from a run, and have tests of their own.
+RECIPES = sorted({path.stem for path in (ROOT / "configs").glob("[a-z]*.py")} - {"distill", "rl"})
 
 
 def flat(name, **flags):

@@ -167,6 +167,26 @@ def test_a_distillation_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_
     assert after == before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("pass_cost", [0.0, 0.05], ids=["encoder", "denoiser"])
+def test_reinforcement_of_a_lora_on_a_mesh_equals_that_on_one_device(adapted, tmp_path, pass_cost):
+    (tmp_path / "own.py").write_text("def ones(prompt, answer, row):\n    return answer.count('1')")
+    (tmp_path / "new.txt").write_text("\n".join(a + b for a in "abcdef" for b in "xyz12"))
+    flags = ["--cfg=rl", f"--cfg.warm_start={adapted}/run", "--cfg.aux.data=new.txt"]
+    flags += ["--cfg.aux.reward=own:ones", f"--cfg.aux.pass_cost={pass_cost}"]
+    flags += ["--cfg.num_train_steps=3", "--cfg.log_metrics_every=1", "--cfg.evaluate_at_end=False"]
+    flags += ["--cfg.sharding.params.min_size_to_shard_mb=0"]
+    for devices, more in (("1", []), ("4", ["--cfg.mesh.data=2", "--cfg.microbatches=2"])):
+        command = [*COMMAND, "train", *flags, *more, f"--cfg.workdir={devices}"]
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": devices}
+        subprocess.run(command, check=True, env=env, cwd=tmp_path)
+    for alone, split in zip(*(read_curves(tmp_path / x) for x in "14"), strict=True):
+        assert alone["metrics/groups_without_signal"] < 1
+        assert split["metrics/replay_kl"] < 1e-7
+        for name in ("metrics/reward", "losses/policy", "losses/canvas"):
+            assert split[name] == pytest.approx(alone[name], rel=1e-2, abs=1e-4)
+
+
 def test_a_distillation_needs_a_run_to_begin_from(tmp_path):
     for command in ("train", "eval"):
         with pytest.raises(UserError, match=r"--cfg\.warm_start=DIR"):

@@ -28,6 +28,8 @@ _STEERING = (
     "schedules",
     "optimizer",  # Its numbers. The functions that it is made of define the run.
     "ema_decay",
+    *(f"reinforcement.{name}" for name in ("reward", "group", "pass_cost", "replayed_passes")),
+    *(f"reinforcement.{name}" for name in ("entropy_floor", "entropy_bonus", "max_tokens")),
     "model.backbone.dtype",
     "model.objective.num_canvases",
     *(f"train_ds.{name}" for name in ("batch_size", "batch_by_length", "bucket_prompts")),
@@ -38,6 +40,7 @@ _FREE = (
     *("log_metrics_every", "log_summaries_every", "train_metrics", "train_summaries"),
     *("writer", "tracker", "profiler", "checkify_error_categories", "checkpointer", "exporter"),
     *("mesh", "sharding", "microbatches", "allow_cpu", "train_ds.num_workers"),
+    "reinforcement.slots",
     *("model.backbone.remat", "model.backbone.remat_matmuls"),
     *("workdir", "stop_after_steps", "threshold_search", "setup", "xm_job"),
     "aux",  # Its fields are compared where they are used.

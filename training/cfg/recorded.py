@@ -47,7 +47,8 @@ def check_base(config: Json) -> None:
 
 def _check_data(config: Json) -> None:
     """Opens a new run's data, so that a wrong path is refused at once."""
-    if isinstance(data := (config.get("train_ds") or {}).get("bagz_path"), str) and data:
+    ds = config.get("train_ds") or {}
+    if isinstance(data := ds.get("bagz_path"), str) and data and not ds.get("takes_files"):
         for path in [part.path for part in mixture.parse(data)] or [data]:
             if not manifest.locate(reach(path), manifest.NAME).exists():  # To verify one is slow.
                 BagzSource(path)

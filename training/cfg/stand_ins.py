@@ -21,6 +21,7 @@ _OF_TRAINING = (
     *("num_train_steps", "optimizer", "profiler", "raw_cfg", "rng_streams", "schedules", "setup"),
     *("stop_after_steps", "tracker", "train_losses", "train_metrics", "train_summaries"),
     *("threshold_search", "trainstep", "validate_every", "validation_examples", "writer", "xm_job"),
+    "reinforcement",
 )
 STAND_INS = {
     "Trainer": StandIn("diffcanvas.inference.parts:Parts", _OF_TRAINING),

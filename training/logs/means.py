@@ -1,5 +1,7 @@
 """Averages training's losses and metrics over the logging interval."""
 
+from collections.abc import Mapping
+
 import jax
 from kauldron import kd
 
@@ -24,10 +26,13 @@ class IntervalMeans:
         """Waits for the device, and brings `sums` up to date."""
         for aux in jax.device_get(self._waiting):
             computed = aux.compute(flatten=True)
-            for name, value in (computed.loss_values | computed.metric_values).items():
-                total, count = self.sums.get(name, (0.0, 0))
-                self.sums[name] = [total + float(value), count + 1]
+            self.add_figures(computed.loss_values | computed.metric_values)
         self._waiting.clear()
+
+    def add_figures(self, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = [total + float(value), count + 1]
 
     def take(self) -> dict[str, float]:
         """Returns the means, and begins the next interval."""

@@ -1,11 +1,13 @@
 """Measures training's speed over the steps' own time, without saves, evaluations or logging."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 from kauldron import kd
 
 from ...data.batching.canvases import Batch
+from ...model.objectives.policy_gradient import REPLAY, Replay
 from ...workdir.logs import Row
 
 _HOURS = "total_training_time_hours"
@@ -28,6 +30,8 @@ class Speed:
     def add_batch(self, batch: Batch, waited: float) -> None:
         """`batch` holds this process's rows."""
         real = int(batch["prompt_length"].sum() + batch["canvas_mask"].sum())
+        if REPLAY in batch:
+            real += int(cast(Replay, batch[REPLAY]).scored.sum())
         self._steps += 1
         self._tokens += real * jax.process_count()
         self._waited += waited

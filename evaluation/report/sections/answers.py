@@ -11,7 +11,7 @@ from typing import Any
 from ...scorers.scores import printable
 from ..axes import Axis
 from ..charts import NEUTRAL, Chart, Point, Series
-from ..runs import Evaluation, clues_of
+from ..runs import Evaluation, Run, clues_of
 from ..sets import ExampleSet
 from .curves import over_time
 
@@ -87,6 +87,18 @@ def answer(evaluation: Evaluation, index: int) -> Answer:
             fields[key] = value
     texts = {title: None if value is None else _text(value) for title, value in fields.items()}
     return Answer(index + 1, ", ".join(facts), texts)
+
+
+def attempts(run: Run) -> list[Answer]:
+    """Returns the samples of a run's reinforcement learning. Their numbers are steps."""
+
+    def fields(row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        yield "Prompt", _text(row["prompt"])
+        for rank, each in zip(("Best", "Worst"), row["attempts"], strict=True):
+            cut = "" if each["finished"] else ", unfinished"
+            yield f"{rank}: reward {each['reward']:g}{cut}", _text(each["answer"])
+
+    return [Answer(row["step"], "", dict(fields(row))) for row in run.attempts]
 
 
 def _text(value: object) -> str:

@@ -17,12 +17,31 @@ _MOST_POINTS = 400
 _LOSS, _SPEED = "losses/total", "perf_stats/tokens_per_second"
 _WAIT = "perf_stats/input_wait_share"
 _HELD_OUT = re.compile(r"(.+?)\.((?:losses|metrics)/.+)")  # An evaluator, and its figure.
+_REWARD = "metrics/reward"
+_OF_ATTEMPTS = {
+    _REWARD: ("Reward", Axis("Mean reward"), "Of the attempts, before any charge for passes."),
+    "metrics/entropy": ("Entropy", Axis("Nats a draw"), "Near 0, the model no longer explores."),
+    "metrics/answer_tokens": ("Answer length", Axis("Tokens an attempt"), ""),
+    "metrics/passes": ("Passes", Axis("Passes an attempt"), ""),
+    "metrics/unfinished": ("Unfinished attempts", Axis("Share of attempts", percent=True), ""),
+    "metrics/groups_without_signal": (
+        "Groups without signal",
+        Axis("Share of prompts", percent=True),
+        "All attempts at these prompts earned the same, so the reward taught nothing there.",
+    ),
+    "metrics/replay_kl": (
+        "KL from the sampler to the replay",
+        Axis("Nats a draw"),
+        "Only rounding should keep it above 0.",
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
     main: list[Chart]
     others: list[Chart]  # Each further loss, metric and schedule.
+    reinforcement: list[Chart]
 
 
 def charts(seeded: Sequence[SeedGroup]) -> Training:
@@ -49,6 +68,7 @@ def charts(seeded: Sequence[SeedGroup]) -> Training:
         loss += " Under Rollout, those lie higher, since they score only an answer's first pass."
     names = [name for run in runs for name in _names(run.curves)]
     names += [found[2] for own in held_out.values() for found in own]
+    of_attempts = _OF_ATTEMPTS if _REWARD in names else {}
     return Training(
         [
             *curve(_LOSS, "Loss", Axis("Total loss", log=True), loss),
@@ -68,9 +88,10 @@ def charts(seeded: Sequence[SeedGroup]) -> Training:
         [
             each
             for name in dict.fromkeys(names)
-            if name != _LOSS and not name.startswith(("step", "perf_stats/"))
+            if name not in (_LOSS, *of_attempts) and not name.startswith(("step", "perf_stats/"))
             for each in curve(name, name, Axis("Value"))
         ],
+        [each for name, described in of_attempts.items() for each in curve(name, *described)],
     )
 
 

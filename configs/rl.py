@@ -1,0 +1,118 @@
+"""Improves a trained run by reinforcement learning: it rewards the model's own answers.
+
+    python train.py --cfg=configs/rl.py --cfg.warm_start=runs/adapt \\
+        [--cfg.aux.data=PROMPTS] [--cfg.aux.reward=MODULE:FUNCTION]
+
+The model, tokenizer and prompt are the run's. So is the data, unless `aux.data` names a dataset or
+a file of prompts. The default reward is the task's checker. docs/rl.md explains the method.
+"""
+
+from typing import Any
+
+from kauldron import konfig
+
+from diffcanvas.common.errors import UserError
+from diffcanvas.common.trees import callable_name
+from diffcanvas.evaluation.scorers.reward import CHECKER, FINAL_ANSWER, is_users
+from diffcanvas.training.cfg import continuing
+
+with konfig.imports():
+    import optax
+    from kauldron import kd
+
+    from diffcanvas import data, evaluation, model, training
+    from diffcanvas.data import sudoku
+
+
+@konfig.ref_fn
+def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
+    """An `if` that is decided after the flags have been applied."""
+    return if_set if condition else otherwise
+
+
+@konfig.ref_fn
+def differs(value: Any, other: Any) -> bool:
+    return value != other
+
+
+def get_config(warm_start: str = "") -> konfig.ConfigDict:
+    if warm_start.endswith(".py"):
+        cfg = continuing.from_pretrained(warm_start)
+    else:
+        cfg, _ = continuing.from_run(warm_start)
+    objective = konfig.resolve(cfg.model.objective)
+    if getattr(objective, "reads_documents", False):
+        raise UserError(f"{warm_start} continues raw text, and has no prompts to answer.")
+    first = next(each for each in cfg.evals.values() if "sampler" in each)
+    is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
+    cfg.workdir = "runs/rl"
+    cfg.num_train_steps = 200 if is_pretrained else 1000
+    cfg.log_metrics_every = 10 if is_pretrained else 50
+    cfg.validation_examples = 0  # The references are not what it learns.
+
+    records = continuing.undistilled(cfg.train_ds)
+    cfg.aux.data = own_data = records.pop("bagz_path")
+    cfg.aux.prompt_column = cfg.aux.response_column = ""  # Of a file, as in `convert`.
+    cfg.aux.reward = first.scorer.get("reward", CHECKER)
+    cfg.aux.pass_cost = 0.0
+    cfg.aux.supervised_weight = 1.0
+    cfg.aux.learning_rate = 1e-5 if is_pretrained and not is_lora else 2e-4
+    aux = cfg.ref.aux
+
+    for name, value in records.items():
+        cfg.train_ds[name] = value
+    cfg.train_ds.bagz_path, cfg.train_ds.num_workers = aux.data, 0
+    if "eval_ds" in cfg and (scored := cfg.eval_ds.get("bagz_path")) != own_data:
+        cfg.eval_ds.bagz_path = choose(differs(aux.data, own_data), aux.data, scored)
+    elif "eval_ds" in cfg:
+        cfg.eval_ds.bagz_path = cfg.ref.train_ds.bagz_path
+    is_sudoku = callable_name(dict(cfg.train_ds)) == "make_sudoku_ds"
+    task: Any = cfg.train_ds.get("task") or (sudoku.Sudoku() if is_sudoku else data.Task())
+    task.prompt_column, task.response_column = aux.prompt_column, aux.response_column
+    task.keeps_rows = konfig.ref_fn(is_users, aux.reward)
+    for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
+        ds.task, ds.takes_files = task, True
+
+    # The encoder scores an answer in one pass, and so is the cheaper one to train. But only the
+    # denoiser can learn to take fewer passes.
+    if callable_name(dict(cfg.model.objective)) == "BlockDiffusion":
+        diffusion = model.Confidence(threshold=0.95, joint=True)
+        sampler = choose(aux.pass_cost, diffusion, model.Autoregressive())
+    elif not objective.noise.visible and getattr(objective, "encoder_weight", None):
+        sampler = model.Autoregressive()  # No sampler of uniform noise can be replayed.
+    else:
+        sampler = konfig.ConfigDict({k: x for k, x in first.sampler.items() if k != "__id__"})
+    cfg.reinforcement = training.Reinforcement(
+        sampler=sampler, reward=aux.reward, pass_cost=aux.pass_cost
+    )
+    # The trainer adds the loss `policy`, whose weight is 1.
+    if "train_losses" in cfg:
+        del cfg["train_losses"]
+    cfg.train_losses = {
+        name: kd.losses.Value(values=f"preds.{name}", weight=aux.supervised_weight)
+        for name in objective.loss_names
+    }
+
+    cfg.schedules = {
+        "learning_rate": training.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=10
+        )
+    }
+    cfg.optimizer = training.chain(
+        clip=optax.clip_by_global_norm(max_norm=1.0),
+        adam=optax.adam(learning_rate=cfg.ref.schedules["learning_rate"], b2=0.95),
+    )
+    cfg.checkpointer = training.Checkpointer(
+        save_interval_steps=50 if is_pretrained else 500, max_to_keep=None
+    )
+
+    # Each evaluator runs twice, before and after. It scores what is rewarded.
+    is_unscored = konfig.ref_fn(lambda name: is_users(name) or name == FINAL_ANSWER, aux.reward)
+    for name, each in list(cfg.evals.items()):
+        if "_threshold" in name:
+            del cfg.evals[name]
+        elif "scorer" in each:
+            scorer = evaluation.RewardScorer(reward=aux.reward, task=task)
+            is_earlier = "reward" in each.scorer
+            each.scorer = scorer if is_earlier else choose(is_unscored, scorer, each.scorer)
+    return cfg

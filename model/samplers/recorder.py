@@ -1,0 +1,66 @@
+"""Keeps what a sampler saw and drew in each pass, so that reinforcement learning can replay it."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...common.shapes import Bool, Float, Int
+from ..backbone import State
+from .sampler import Move, Sampler, View
+
+
+class Draws(NamedTuple):
+    """The passes over one canvas."""
+
+    canvas: Int[Any, "passes canvas"]  # Each pass's input.
+    token: Int[Any, "passes canvas"]
+    prob: Float[Any, "passes canvas"]  # The model's, of that token.
+    decisive: Bool[Any, "passes canvas"]  # Whether the draw had any effect.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorder(Sampler):
+    """Moves as `inner` does, which must be `replayable`. Its memory has the `Draws`.
+
+    The engine gives it new random numbers in every pass. A masked position usually keeps its own,
+    but then the draws of two passes are not independent, and their probabilities do not multiply.
+    """
+
+    masking: ClassVar[bool | None] = True
+    steerable: ClassVar[bool] = True
+    inner: Sampler
+    canvas_size: int
+
+    @property
+    def ranks(self) -> int:  # type: ignore[override]
+        return self.inner.ranks
+
+    @property
+    def greedy(self) -> bool:  # type: ignore[override]
+        return True
+
+    @property
+    def steps(self) -> int:
+        """A pass reveals at least one position, unless the model has drawn the mask itself."""
+        return min(self.inner.steps, self.canvas_size)
+
+    def start(self, canvas: Int[Array, "canvas"], state: State) -> tuple[Draws, Any]:
+        types = (jnp.int32, jnp.int32, jnp.float32, bool)
+        draws = Draws(*(jnp.zeros((self.steps, self.canvas_size), each) for each in types))
+        return draws, self.inner.start(canvas, state)
+
+    def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
+        return self.inner.temperature_at(step)
+
+    def move(self, view: View, memory: tuple[Draws, Any]) -> Move:
+        draws, own = memory
+        move = self.inner.move(view, own)
+        # After its last pass, a canvas is committed with the draws at all of its masks.
+        is_last = view.step + 1 >= self.steps
+        decisive = jnp.where(is_last, view.masked, cast(Array, move.decisive))
+        new = Draws(view.canvas, *view.choice, decisive)
+        draws = jax.tree.map(lambda x, row: x.at[view.step].set(row.astype(x.dtype)), draws, new)
+        return move._replace(memory=(draws, move.memory))

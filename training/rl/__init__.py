@@ -1,0 +1,1 @@
+"""Reinforcement learning. `batches.py` is the way in, and docs/rl.md the manual."""
