@@ -13,7 +13,7 @@ from kauldron import konfig
 
 from diffcanvas.common.errors import UserError
 from diffcanvas.common.trees import callable_name
-from diffcanvas.evaluation.scorers.reward import CHECKER, FINAL_ANSWER, is_users
+from diffcanvas.evaluation.scorers.reward import CHECKER, is_off, is_users
 from diffcanvas.training.cfg import continuing
 
 with konfig.imports():
@@ -23,6 +23,8 @@ with konfig.imports():
     from diffcanvas import data, evaluation, model, training
     from diffcanvas.data import sudoku
 
+COLUMNS = ("prompt_column", "response_column")
+
 
 @konfig.ref_fn
 def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
@@ -30,9 +32,35 @@ def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
     return if_set if condition else otherwise
 
 
-@konfig.ref_fn
-def differs(value: Any, other: Any) -> bool:
-    return value != other
+def take_prompts(cfg: konfig.ConfigDict, *, keeps_rows: Any) -> Any:
+    """Points the run's datasets at `aux.data`, which may be a file. Returns their task."""
+    records = continuing.undistilled(cfg.train_ds)
+    cfg.aux.data = own_data = records.pop("bagz_path")
+    for name in COLUMNS:
+        cfg.aux[name] = (cfg.train_ds.get("file_columns") or {}).get(name, "")
+    aux = cfg.ref.aux
+    is_other = konfig.ref_fn(lambda path: path != own_data, aux.data)
+
+    is_sudoku = callable_name(dict(cfg.train_ds)) == "make_sudoku_ds"
+    task: Any = cfg.train_ds.get("task") or (sudoku.Sudoku() if is_sudoku else data.Task())
+    task.keeps_rows = keeps_rows
+    for name, value in (records | {"num_workers": 0}).items():
+        cfg.train_ds[name] = value
+    cfg.train_ds.bagz_path = aux.data
+    if "eval_ds" in cfg:
+        scored = cfg.eval_ds.get("bagz_path")
+        same = scored == own_data
+        cfg.eval_ds.bagz_path = (
+            cfg.ref.train_ds.bagz_path if same else choose(is_other, aux.data, scored)
+        )
+    for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
+        ds.task = task
+        ds.file_columns = {name: getattr(aux, name) for name in COLUMNS}
+        # A slice belongs to the run's own records. In evaluation, a stop alone is a sample's size.
+        if ds is cfg.train_ds or ds.get("slice_start") is not None:
+            for name in (x for x in ("slice_start", "slice_stop") if ds.get(x) is not None):
+                ds[name] = choose(is_other, None, ds[name])
+    return task
 
 
 def get_config(warm_start: str = "") -> konfig.ConfigDict:
@@ -50,28 +78,14 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     cfg.log_metrics_every = 10 if is_pretrained else 50
     cfg.validation_examples = 0  # The references are not what it learns.
 
-    records = continuing.undistilled(cfg.train_ds)
-    cfg.aux.data = own_data = records.pop("bagz_path")
-    cfg.aux.prompt_column = cfg.aux.response_column = ""  # Of a file, as in `convert`.
-    cfg.aux.reward = first.scorer.get("reward", CHECKER)
+    cfg.aux.reward = earlier = first.scorer.get("reward", CHECKER)
     cfg.aux.pass_cost = 0.0
     cfg.aux.supervised_weight = 1.0
     cfg.aux.learning_rate = 1e-5 if is_pretrained and not is_lora else 2e-4
     aux = cfg.ref.aux
-
-    for name, value in records.items():
-        cfg.train_ds[name] = value
-    cfg.train_ds.bagz_path, cfg.train_ds.num_workers = aux.data, 0
-    if "eval_ds" in cfg and (scored := cfg.eval_ds.get("bagz_path")) != own_data:
-        cfg.eval_ds.bagz_path = choose(differs(aux.data, own_data), aux.data, scored)
-    elif "eval_ds" in cfg:
-        cfg.eval_ds.bagz_path = cfg.ref.train_ds.bagz_path
-    is_sudoku = callable_name(dict(cfg.train_ds)) == "make_sudoku_ds"
-    task: Any = cfg.train_ds.get("task") or (sudoku.Sudoku() if is_sudoku else data.Task())
-    task.prompt_column, task.response_column = aux.prompt_column, aux.response_column
-    task.keeps_rows = konfig.ref_fn(is_users, aux.reward)
-    for ds in (cfg[name] for name in ("train_ds", "eval_ds") if name in cfg):
-        ds.task, ds.takes_files = task, True
+    # With the reward turned off, the evaluators score what they did before.
+    scored = konfig.ref_fn(lambda name: earlier if is_off(name) else name, aux.reward)
+    task = take_prompts(cfg, keeps_rows=konfig.ref_fn(is_users, scored))
 
     # The encoder scores an answer in one pass, and so is the cheaper one to train. But only the
     # denoiser can learn to take fewer passes.
@@ -107,12 +121,12 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     )
 
     # Each evaluator runs twice, before and after. It scores what is rewarded.
-    is_unscored = konfig.ref_fn(lambda name: is_users(name) or name == FINAL_ANSWER, aux.reward)
+    is_unscored = konfig.ref_fn(lambda name: name != CHECKER, scored)
     for name, each in list(cfg.evals.items()):
-        if "_threshold" in name:
+        if name.rpartition("_threshold")[0] in list(cfg.evals):
             del cfg.evals[name]
         elif "scorer" in each:
-            scorer = evaluation.RewardScorer(reward=aux.reward, task=task)
+            scorer = evaluation.RewardScorer(reward=scored, task=task)
             is_earlier = "reward" in each.scorer
             each.scorer = scorer if is_earlier else choose(is_unscored, scorer, each.scorer)
     return cfg

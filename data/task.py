@@ -40,7 +40,8 @@ class Task:
       prompt_column, response_column: the file's columns to read. By default, the reader looks for
         the names in `features` and for common ones, such as "question" and "answer".
       rows, encoding: the path to a file's nested rows or its sheet, and its text's encoding.
-      keeps_rows: a file needs no answers, and each example keeps its row for a reward to read.
+      keeps_rows: each example keeps its row, for a reward to read. A file's answers are then read
+        only from a `response_column`.
     """
 
     is_free_text: ClassVar[bool] = True  # If False, a prompt is one problem, and never a chat.
@@ -126,7 +127,7 @@ class Task:
     ) -> Iterator[Examples]:
         """Streams a user's file in chunks."""
         content = formats.read(self.file(path))
-        need_answers = need_answers and not self.keeps_rows
+        need_answers = need_answers and bool(self.response_column or not self.keeps_rows)
         wanted = Wanted(self.features, self.prompt_column, self.response_column, need_answers)
         rows: list[tuple[int, Pair, str]] = []
         size = 0

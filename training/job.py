@@ -82,7 +82,7 @@ class _Job:
             if rl:
                 rl.check_data()
             say(rl.describe(recipe.num_train_steps) if rl else data_checks.describe(recipe))
-            preflight.compile_first_step(recipe, self.last or 0)
+            preflight.compile_first_step(recipe, self.last or 0, rl)
             scheduled = [*validation.evaluators(recipe), *recipe.scored]
             preflight.check_ranking(recipe, workdir, scheduled)
         self.loop = Loop(recipe, workdir, scheduled, session, rl)

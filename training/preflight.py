@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from etils import epath
@@ -14,6 +15,7 @@ from ..data.batching.canvases import Batch
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.mistakes import explaining_keys
 from ..evaluation.session import AnyEvaluator
+from ..model.objectives.policy_gradient import REPLAY
 from ..model.planning.programs import Plan
 from ..workdir.folder import Workdir
 from ..workdir.record import Record
@@ -22,9 +24,10 @@ from .cfg import changes, recorded, references
 from .cfg.changes import Change
 from .module import FROZEN
 from .recipe import Recipe
+from .rl.batches import Batches
 from .step.train_step import Outputs
 
-_WIDE = 1024  # Tokens in a packed row.
+_WIDE = 1024  # Tokens in a packed row, or in all of a replay's answers.
 _STATE = {
     "params": "the weights of another model",
     "opt_state": "the state of another optimizer",
@@ -123,12 +126,14 @@ def check_ranking(recipe: Recipe, workdir: Workdir, evaluators: Sequence[AnyEval
         raise UserError("To rank by a training figure, save at multiples of log_metrics_every.")
 
 
-def compile_first_step(recipe: Recipe, step: int) -> None:
+def compile_first_step(recipe: Recipe, step: int, rl: Batches | None) -> None:
     """Makes the first batch and compiles its step, which the loop then finds ready."""
     state = recipe.trainstep.state_shapes
     if recipe.model.pretrained:
         recipe.model.pretrained.check(state.collections.get(FROZEN, state.params))
-    if not recipe.reinforcement:  # Its batches come from the weights, which are not loaded yet.
+    if rl:  # Its first batch comes from the weights, which are not loaded yet.
+        _check_memory_of_replay(recipe, rl)
+    else:
         _compile(recipe, recipe.train_ds.training_batch(step))
         _check_memory(recipe)
     for evaluator in recipe.evals.values():
@@ -149,14 +154,28 @@ def _check_memory(recipe: Recipe) -> None:
     widest = ds.batcher.collator.shapes[-1:] if ds.batch_by_length else ()
     if not widest or widest[0].packed <= _WIDE:
         return
-    needed = _compile(recipe, ds.widest_batch()).total_bytes
+    _check_fits(
+        recipe,
+        ds.widest_batch(),
+        "records",
+        "leave those records out with a lower --cfg.aux.num_canvases or --cfg.aux.prompt_len, and "
+        "--cfg.train_ds.skip_long=True",
+    )
+
+
+def _check_memory_of_replay(recipe: Recipe, rl: Batches) -> None:
+    batch: Any = rl.widest()
+    if batch[REPLAY].text.size > _WIDE:
+        _check_fits(recipe, batch, "attempts", "set --cfg.reinforcement.max_tokens")
+
+
+def _check_fits(recipe: Recipe, batch: Batch, longest: str, remedy: str) -> None:
+    needed = _compile(recipe, batch).total_bytes
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     memory = memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise UserError(
-            f"A batch of the longest records needs {needed / 2**30:.1f} GiB, and the device has "
+            f"A batch of the longest {longest} needs {needed / 2**30:.1f} GiB, and the device has "
             f"{memory / 2**30:.1f}. Take each batch in parts with --cfg.microbatches="
-            f"{max(1, ds.batch_size // jax.device_count())}, or leave those records out with a "
-            "lower --cfg.aux.num_canvases or --cfg.aux.prompt_len, and "
-            "--cfg.train_ds.skip_long=True."
+            f"{max(1, recipe.train_ds.batch_size // jax.device_count())}, or {remedy}."
         )

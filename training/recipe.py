@@ -98,6 +98,8 @@ class Recipe(kd.train.Trainer):
                 for name in (policy_gradient.LOSS, policy_gradient.KL)
             )
             filled_in["model"] = filled_in["model"].clone(replays=True)
+            only = not self.reinforcement.demonstrations
+            filled_in["train_ds"] = dataclasses.replace(self.train_ds, prompts_only=only)
             filled_in["train_losses"] = loss | dict(filled_in["train_losses"])
             filled_in["train_metrics"] = kl | dict(self.train_metrics)
         if self.ema_decay is not None and not isinstance(self.optimizer, _WithAverage):

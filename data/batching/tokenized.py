@@ -57,7 +57,9 @@ class TokenizedDataset:
       task: the `Task` that names the records' features, and checks and augments the examples.
       skip_long: leave out the records that are too long. By default they raise an error.
       default_data: used when there is no `bagz_path`. Its `make()` returns a dataset folder.
-      takes_files: `bagz_path` may also be a file of prompts, which is converted into the cache.
+      file_columns: if it is set, `bagz_path` may also be a file of prompts, which is converted into
+        the cache. It has that file's `prompt_column` and `response_column`, which may be empty.
+      prompts_only: no batch holds the answers, so their lengths do not count. A trainer sets this.
     """
 
     bagz_path: epath.PathLike | None
@@ -78,7 +80,8 @@ class TokenizedDataset:
     random_slice: bool | None = None
     split_files: Sequence[str] = ()
     template_variables: Mapping[str, Any] | None = None
-    takes_files: bool = False
+    file_columns: Mapping[str, str] | None = None
+    prompts_only: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -134,8 +137,8 @@ class TokenizedDataset:
                 "pass --cfg.aux.data=DIR."
             )
         path = self.bagz_path or self.default_data.make()
-        if self.takes_files and prompt_files.is_file(str(path)):
-            path = prompt_files.as_dataset(str(path), self.task)
+        if self.file_columns:
+            path = prompt_files.as_dataset(str(path), self.task, self.file_columns)
         split = "train" if self.training else "eval"
         if parts := mixture.parse(path):
             return MixedSource(parts, split, self.selection)
@@ -154,7 +157,8 @@ class TokenizedDataset:
     @functools.cached_property
     def lengths(self) -> survey.Lengths:
         """The lengths of the records in `sliced`."""
-        return survey.lengths(self.source, self.sliced, self.task, self.admission)
+        found = survey.lengths(self.source, self.sliced, self.task, self.admission)
+        return found._replace(answers=0 * found.answers) if self.prompts_only else found
 
     @functools.cached_property
     def fits(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -20,16 +20,17 @@ from .writer import split_keys
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 500
 
 
-def is_file(path: str) -> bool:
-    """Whether `path` names something else than Bagz records."""
-    return not (mixture.parse(path) or user_input.is_dataset(path))
-
-
-def as_dataset(path: str, task: Task) -> str:
-    """Returns the dataset's folder, whose name is a hash of the examples.
+def as_dataset(path: str, task: Task, columns: Mapping[str, str]) -> str:
+    """Returns a dataset's own path, or for a file a folder whose name is a hash of its examples.
 
     The `eval` split has the rows that the file marks as held out, or else a tenth of the prompts.
     """
+    named = {field: str(column) for field, column in columns.items() if column}
+    if mixture.parse(path) or user_input.is_dataset(path):
+        if named:
+            raise UserError(f"--cfg.aux.{min(named)} needs a file, and {path} is a dataset.")
+        return path
+    task = dataclasses.replace(task, **named)  # type: ignore[arg-type]
     digest, keys, is_marked = hashlib.sha256(repr(task.features).encode()), [], False
     with Phase("reading the prompts"):
         for chunk in _read(path, task):

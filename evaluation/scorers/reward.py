@@ -32,9 +32,13 @@ class RewardError(UserError):
     """A reward has raised, or has returned something else than a finite number."""
 
 
+def is_off(name: str | None) -> bool:
+    return name in (OFF, "None", None)
+
+
 def is_users(name: str | None) -> bool:
     """Whether a reward's name is that of a user's function."""
-    return name not in (*BUILT_IN, None, "None")
+    return name not in BUILT_IN and not is_off(name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Reward:
             row = dict(zip(self.task.features, (prompt, examples.answers[i]), strict=True))
             whole = examples.rows[i] if examples.rows else ""
             return self._function(prompt, text, _Row(json.loads(whole) if whole else row))
-        if self.name not in (CHECKER, FINAL_ANSWER):
+        if is_off(self.name):
             return 0
         return any(self._matches(prompt, text, split_thought(x).answer) for x in references)
 

@@ -58,10 +58,12 @@ def check_replayable(backbone: Backbone, sampler: Any) -> None:
         return
     if jax.tree.leaves(jax.eval_shape(lambda: backbone.start(1, 1))):
         part = "Recurrence" if abilities.recurrence else "self-conditioning or other state"
-        other = "" if backbone.layout else " Autoregressive trains its encoder, which has no state."
+        other = "Start from a model that has none"
+        if not backbone.layout:
+            other += ", or train its encoder with --cfg.reinforcement.sampler=Autoregressive"
         raise UserError(
             f"Reinforcement learning cannot replay {name} on this {type(backbone).__name__}, whose "
-            f"{part} makes a pass depend on more than its canvas.{other}"
+            f"{part} makes a pass depend on more than its canvas. {other}."
         )
     if not getattr(sampler, "replayable", False):
         name = "Confidence with a trial" if isinstance(sampler, Confidence) else name

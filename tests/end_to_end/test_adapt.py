@@ -169,10 +169,13 @@ def test_a_distillation_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pass_cost", [0.0, 0.05], ids=["encoder", "denoiser"])
-def test_reinforcement_of_a_lora_on_a_mesh_equals_that_on_one_device(adapted, tmp_path, pass_cost):
+def test_reinforcement_of_a_lora_on_a_mesh_equals_that_on_one_device(
+    checkpoint, tmp_path, pass_cost
+):
+    learn_by_heart(checkpoint, tmp_path, "--cfg.num_train_steps=30")  # It is still unsure.
     (tmp_path / "own.py").write_text("def ones(prompt, answer, row):\n    return answer.count('1')")
     (tmp_path / "new.txt").write_text("\n".join(a + b for a in "abcdef" for b in "xyz12"))
-    flags = ["--cfg=rl", f"--cfg.warm_start={adapted}/run", "--cfg.aux.data=new.txt"]
+    flags = ["--cfg=rl", "--cfg.warm_start=run", "--cfg.aux.data=new.txt"]
     flags += ["--cfg.aux.reward=own:ones", f"--cfg.aux.pass_cost={pass_cost}"]
     flags += ["--cfg.num_train_steps=3", "--cfg.log_metrics_every=1", "--cfg.evaluate_at_end=False"]
     flags += ["--cfg.sharding.params.min_size_to_shard_mb=0"]

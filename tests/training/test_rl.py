@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 import types
 
@@ -9,9 +10,9 @@ import jax
 import numpy as np
 import pytest
 from helpers import (
-    SUMS,
     TINY_TEXT,
     examples,
+    opened,
     read_curves,
     read_results,
     run,
@@ -34,7 +35,9 @@ from diffcanvas.data.sudoku import Sudoku4x4
 from diffcanvas.evaluation.scorers.reward import Reward, RewardError
 from diffcanvas.evaluation.scorers.scores import Unfinished
 from diffcanvas.inference import usage
+from diffcanvas.training.cfg import building, files
 from diffcanvas.training.rl.batches import Batches
+from diffcanvas.workdir.folder import Workdir
 
 STEPS = 30
 
@@ -156,11 +159,61 @@ def test_a_job_that_cannot_work_is_refused_before_it_writes(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_of_uniform_noise_trains_its_encoder_on_its_own_data(tmp_path, sums_data):
-    start_without_training(*TINY_TEXT, f"--cfg.aux.data={sums_data}", f"--cfg.workdir={tmp_path}")
-    trainer = trainer_of("--cfg=rl", f"--cfg.warm_start={tmp_path}")
-    assert trainer.reinforcement.trains_encoder
-    assert len(trainer.train_ds.rows) + len(trainer.eval_ds.rows) == len(SUMS)
+@pytest.fixture(scope="module")
+def sliced(tmp_path_factory, sums_data):
+    """A run of uniform noise, on a slice of a bare file, whose evaluator's name has a threshold."""
+    folder = tmp_path_factory.mktemp("sliced")
+    bare = shutil.copy(sums_data / "train.bagz", folder / "a.bagz")
+    flags = [f"--cfg.aux.data={bare}", "--cfg.train_ds.slice_stop=20"]
+    flags += ["--sampler=Speculative(threshold=0.5)", f"--cfg.workdir={folder}/run"]
+    start_without_training(*TINY_TEXT[:-1], *flags)
+    return folder / "run"
+
+
+def recipe_from(origin, workdir, **flags):
+    cfg = files.load(f"rl:{origin}", {f"aux.{name}": str(x) for name, x in flags.items()})
+    return building.complete(cfg, Workdir(workdir))
+
+
+def test_a_run_of_uniform_noise_trains_its_encoder_on_its_own_records(sliced, tmp_path):
+    recipe = recipe_from(sliced, tmp_path)
+    assert recipe.reinforcement.trains_encoder
+    assert list(recipe.evals) == ["speculative_threshold0_5"]
+    assert list(recipe.train_ds.rows) == list(opened(sliced).parts.train_ds.rows)
+
+
+def test_other_data_is_split_afresh_and_may_have_references_of_any_length(sliced, tmp_path):
+    write_pairs(tmp_path / "new", [(f"{i}", "a long one") for i in range(99)], eval_fraction=0)
+    bare = shutil.copy(tmp_path / "new/train.bagz", tmp_path / "b.bagz")
+    recipe = recipe_from(sliced, tmp_path / "run", data=bare)
+    trained, scored = set(recipe.train_ds.rows), set(recipe.eval_ds.sliced)
+    assert scored
+    assert sorted([*trained, *scored]) == list(range(99))
+
+
+def test_a_file_s_columns_serve_only_that_file(sliced, rewards, tmp_path):
+    (file := tmp_path / "own.csv").write_text("q,a\n1,2\n3,4\n5,6")
+    columns = {"prompt_column": "q", "response_column": "a"}
+    recipe = recipe_from(sliced, tmp_path / "run", data=file, reward="my_rewards:short", **columns)
+    assert {*next(recipe.train_ds.scan()).answers, *next(recipe.eval_ds.scan()).answers} == {*"246"}
+    assert recipe.train_ds.task.prompt_column == ""
+    with pytest.raises(UserError, match="prompt_column needs a file"):
+        recipe_from(sliced, tmp_path / "run", prompt_column="q")
+
+
+def test_a_later_job_inherits_the_reward_to_score_but_not_its_losses(improved, tmp_path):
+    control = recipe_from(improved, tmp_path, reward="none")
+    assert [each.scorer.reward for each in control.evals.values()] == ["my_rewards:short"]
+    assert len(control.train_ds.rows) == 36
+    assert "train_losses" not in files.load(f"distill:{improved}", {})
+
+
+def test_an_untuned_checkpoint_can_take_the_place_of_a_run():
+    recipe = building.for_planning(files.load("rl:configs/sudoku_lora.py", {}))
+    assert (recipe.warm_start, recipe.model.lora.rank) == (None, 8)
+    assert Batches(recipe, recipe.reinforcement).sizes() == (8, 8, 256, 256, 256, None)
+    with pytest.raises(UserError, match="no pretrained weights"):
+        files.load("rl:configs/countdown.py", {})
 
 
 def test_sudoku_rl_shows_100_solutions_and_no_puzzle_of_the_test_s_kind():
@@ -211,7 +264,7 @@ def test_a_file_is_split_by_its_prompts_and_read_again_when_any_column_changes(t
     def splits(last):
         lines = [f"q{i % 20};{last if i == 39 else i}" for i in range(40)]
         (file := tmp_path / "rows.csv").write_text("\n".join(["Prompt;Limit", *lines]))
-        folder = as_dataset(str(file), Task(keeps_rows=True))
+        folder = as_dataset(str(file), Task(keeps_rows=True), {})
         sources = [BagzSource(folder, split) for split in ("train", "eval")]
         return [read_examples(x, Task(), range(len(x))) for x in sources]
 

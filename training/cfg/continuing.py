@@ -43,6 +43,8 @@ def from_run(warm_start: str) -> tuple[konfig.ConfigDict, Origin]:
 
 def _inherited(run: Settings, **fields: Any) -> konfig.ConfigDict:
     config = {name: run.config[name] for name in _INHERITED if name in run.config}
+    if run.config.get("reinforcement"):  # Its losses are weighed against a reward.
+        config.pop("train_losses", None)
     aux = {name: x for name, x in (run.config.get("aux") or {}).items() if name in _PLACES}
     links = {
         f"aux.{name}": [
@@ -65,9 +67,12 @@ def from_pretrained(name: str) -> konfig.ConfigDict:
 
 
 def undistilled(ds: konfig.ConfigDict) -> dict[str, Any]:
-    """Returns the fields that name a dataset's records, or those that its teacher trained on."""
+    """Returns the fields that name a dataset's records. A distillation's are its prompts'."""
     while callable_name(dict(own := ds.get("default_data") or {})) == "OwnAnswers":
-        if not (run := Workdir(own["workdir"]).run):
+        if own.get("data"):
+            ds = konfig.ConfigDict({"bagz_path": own["data"]})
+        elif run := Workdir(own["workdir"]).run:
+            ds = references.from_json(run.config["train_ds"])
+        else:
             break
-        ds = references.from_json(run.config["train_ds"])
     return {name: ds.get(name, () if name == "split_files" else None) for name in _OF_DATA}

@@ -95,9 +95,10 @@ def _keep_apart(cfg: konfig.ConfigDict, train: CanvasDataset, scored: object, is
     """Keeps training and evaluation apart, if both name the same file and it has no splits."""
     if not (isinstance(scored, CanvasDataset) and train.bagz_path) or scored.training:
         return False
-    if scored.bagz_path != train.bagz_path or train.split_files:
+    if scored.bagz_path != train.bagz_path:
         return False
-    if not (bare := [source for source in train.source.sources if not source.is_split]):
+    bare = [source for source in train.source.sources if not source.is_split]
+    if all(train.split_files and source.fingerprint in train.split_files for source in bare):
         return False
     if overlap(train, dataclasses.replace(scored, random_slice=False)):
         if is_new:

@@ -48,7 +48,7 @@ def check_base(config: Json) -> None:
 def _check_data(config: Json) -> None:
     """Opens a new run's data, so that a wrong path is refused at once."""
     ds = config.get("train_ds") or {}
-    if isinstance(data := ds.get("bagz_path"), str) and data and not ds.get("takes_files"):
+    if isinstance(data := ds.get("bagz_path"), str) and data and not ds.get("file_columns"):
         for path in [part.path for part in mixture.parse(data)] or [data]:
             if not manifest.locate(reach(path), manifest.NAME).exists():  # To verify one is slow.
                 BagzSource(path)

@@ -76,7 +76,10 @@ class Batches:
             raise UserError("Reinforcement learning uses no workers. Set train_ds.num_workers=0.")
         self._reward.check(ds.batcher.examples(0))
         if shown and not all(read_examples(ds.source, ds.task, ds.rows[: min(shown, 64)]).answers):
-            raise UserError(f"{ds.source.name} has no answers to take as demonstrations.")
+            raise UserError(
+                f"{ds.bagz_path} has no answers to take as demonstrations. For a file, name their "
+                "column with --cfg.aux.response_column."
+            )
 
     def describe(self, steps: int) -> str:
         own, prompts = self.settings, len(self._ds.rows)
@@ -106,6 +109,14 @@ class Batches:
             passes = min(own.replayed_passes, canvases * self.decoder.sampler.steps)
         length = canvases * ds.canvas_size
         return Sizes(ds.batch_size, own.group, width, length, ds.canvas_size, passes)
+
+    def widest(self) -> Batch:
+        """Returns an empty batch in the largest shape that a step can have."""
+        ds = self._ds
+        sizes = self.sizes(int(ds.lengths.prompts[ds.fits].max()))
+        prompts = [np.zeros(1, np.int32)] * sizes.prompts
+        batch: Any = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
+        return ds.host_shard(batch | {REPLAY: sizes.blank()})
 
     def at(self, step: int, weights: Params) -> Drawn:
         """Returns this process's rows of the batch. Every process draws all of the attempts."""
