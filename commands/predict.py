@@ -21,12 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     process.start(args)
-    from ..evaluation import tracing
+    from ..evaluation import RewardScorer, TextScorer, tracing
     from .shared import runs
 
     trained = runs.open_run(args)
     evaluator, admitted = runs.one_request(args, trained, args.file, need_answers=False)
-    evaluator = evaluator.replace(scorer=evaluator.scorer.for_prompts)
+    if isinstance(evaluator.scorer, RewardScorer):  # New prompts may lack the columns it reads.
+        evaluator = evaluator.replace(scorer=TextScorer())
     driver = evaluator.driver(trained.weights, admitted)
     scores = evaluator.score(driver, admitted)
     answered = zip(admitted.prompts, admitted.examples.answers, scores.rows, strict=True)

@@ -115,9 +115,7 @@ class Loop:
                             samples.add(step, sample)
                         curves.append(self._log(step, figures | speed.take(), aux, summaries))
                         workdir.write_log(logs.CURVES, curves)
-                    name = "metrics/reward" if of_attempts else "losses/total"
-                    label = "reward" if of_attempts else "loss"
-                    phase.note = f"{label} {figures[name]:.4g} at step {step:,}"
+                    phase.note = f"{_headline(figures)} at step {step:,}"
                 if jax.process_index() == 0:
                     recipe.profiler(step)
         return state, aux
@@ -225,3 +223,9 @@ class Loop:
         if evaluator.name not in self._sessions:
             self._sessions[evaluator.name] = self._session_of([evaluator])
         return self._sessions[evaluator.name]
+
+
+def _headline(figures: Mapping[str, float]) -> str:
+    if (reward := figures.get("metrics/reward")) is not None:
+        return f"reward {reward:.4g}"
+    return f"loss {figures['losses/total']:.4g}"

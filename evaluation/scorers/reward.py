@@ -22,7 +22,6 @@ from ...data.task import Task
 from ...data.thoughts import split_thought
 from .final_answers import marks_final_answer, same_final_answer
 from .scores import Scorer, Scores, Unfinished, printable, rate_with_interval
-from .text import TextScorer
 
 CHECKER, FINAL_ANSWER, OFF = BUILT_IN = "checker", "final_answer", "none"
 _SHOWN = 500  # Characters of a prompt or an answer, in an error.
@@ -153,11 +152,6 @@ class RewardScorer(Scorer):
     keeps_text: ClassVar[bool] = True
     reward: str
     task: Task = dataclasses.field(default_factory=Task)
-
-    @property
-    def for_prompts(self) -> Scorer:
-        """New prompts may lack the columns that the reward reads."""
-        return TextScorer()
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         rewards = np.array(earned(Reward(self.reward, self.task)(examples, texts)))

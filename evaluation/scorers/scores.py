@@ -35,11 +35,6 @@ class Scorer(abc.ABC):
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         """Judges each example's generated text."""
 
-    @property
-    def for_prompts(self) -> "Scorer":
-        """The scorer that `predict` uses, on prompts that come with nothing else."""
-        return self
-
     def show(self, row: dict[str, Any]) -> str:
         """A row, for `predict` to print: one line."""
         return printable(str(row["prediction"]))

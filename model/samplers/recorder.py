@@ -1,12 +1,13 @@
 """Keeps what a sampler saw and drew in each pass, so that reinforcement learning can replay it."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ...common.errors import UserError
 from ...common.shapes import Bool, Float, Int
 from ..backbone import State
 from .sampler import Move, Sampler, View
@@ -30,6 +31,7 @@ class Recorder(Sampler):
     """
 
     masking: ClassVar[bool | None] = True
+    greedy: ClassVar[bool] = True
     steerable: ClassVar[bool] = True
     inner: Sampler
     canvas_size: int
@@ -37,10 +39,6 @@ class Recorder(Sampler):
     @property
     def ranks(self) -> int:  # type: ignore[override]
         return self.inner.ranks
-
-    @property
-    def greedy(self) -> bool:  # type: ignore[override]
-        return True
 
     @property
     def steps(self) -> int:
@@ -58,9 +56,11 @@ class Recorder(Sampler):
     def move(self, view: View, memory: tuple[Draws, Any]) -> Move:
         draws, own = memory
         move = self.inner.move(view, own)
+        if move.decisive is None:
+            raise UserError(f"{type(self.inner).__name__} must set Move.decisive to be replayed.")
         # After its last pass, a canvas is committed with the draws at all of its masks.
         is_last = view.step + 1 >= self.steps
-        decisive = jnp.where(is_last, view.masked, cast(Array, move.decisive))
+        decisive = jnp.where(is_last, view.masked, move.decisive)
         new = Draws(view.canvas, *view.choice, decisive)
         draws = jax.tree.map(lambda x, row: x.at[view.step].set(row.astype(x.dtype)), draws, new)
         return move._replace(memory=(draws, move.memory))
