@@ -19,6 +19,7 @@ from ...common.shapes import Bool, Float, Int
 from ..backbone import Backbone, Cache, Params, abilities_of, widened
 from ..ops.readout import cross_entropy
 from ..samplers import Autoregressive, Confidence
+from ..samplers.recorder import can_record
 from .objective import Part
 
 REPLAY = "replay"  # The batch's field.
@@ -65,8 +66,8 @@ def check_replayable(backbone: Backbone, sampler: Any) -> None:
             f"Reinforcement learning cannot replay {name} on this {type(backbone).__name__}, whose "
             f"{part} makes a pass depend on more than its canvas. {other}."
         )
-    if not getattr(sampler, "replayable", False):
-        name = "Confidence with a trial" if isinstance(sampler, Confidence) else name
+    if not can_record(sampler):
+        name = "Confidence with a trial" if type(sampler) is Confidence else name
         raise UserError(
             f"Reinforcement learning cannot replay {name}. Set --cfg.reinforcement.sampler to "
             "Margin, Confidence, MostConfident or Autoregressive."

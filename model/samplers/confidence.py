@@ -41,28 +41,32 @@ class Confidence(Sampler):
     trial: Share | None = None
     steps: Count = 256
 
-    @property
-    def replayable(self) -> bool:
-        """A trial is checked against the same random numbers, which a replay cannot score."""
-        return self.trial is None
-
     def move(self, view: View, memory: tuple) -> Move:
-        best, probability = view.choice
-        wanted = view.masked & ~view.after_stop(view.canvas)
-        one = wanted if self.from_the_left else jnp.where(wanted, probability, -1)
-        chosen = jnp.arange(len(best)) == one.argmax()
-        if self.joint:
-            probability = jnp.where(wanted & ~chosen, probability, 1).cumprod()
-        revealed = wanted & (chosen | (probability > self.threshold))
-        canvas = jnp.where(revealed, best, view.canvas)
+        best = view.choice.token
+        canvas = jnp.where(self._revealed(view), best, view.canvas)
         if self.trial is not None:
             canvas = _revised(view, _with_trials(view, canvas, self.trial))
         hidden = view._replace(canvas=canvas).masked
         done = ~(hidden & ~view.after_stop(canvas)).any()
-        decisive = wanted
+        return Move(canvas, jnp.where(hidden, best, canvas), done, memory, view.state)
+
+    def decisive(self, view: View) -> Bool[Array, "canvas"]:
+        wanted, revealed = _wanted(view), self._revealed(view)
         if self.joint and self.from_the_left:  # No draw matters after the first that is not kept.
-            decisive &= jnp.cumsum(wanted & ~revealed) <= ~revealed
-        return Move(canvas, jnp.where(hidden, best, canvas), done, memory, view.state, decisive)
+            return wanted & (jnp.cumsum(wanted & ~revealed) <= ~revealed)
+        return wanted
+
+    def _revealed(self, view: View) -> Bool[Array, "canvas"]:
+        wanted, probability = _wanted(view), view.choice.prob
+        one = wanted if self.from_the_left else jnp.where(wanted, probability, -1)
+        chosen = jnp.arange(len(wanted)) == one.argmax()
+        if self.joint:
+            probability = jnp.where(wanted & ~chosen, probability, 1).cumprod()
+        return wanted & (chosen | (probability > self.threshold))
+
+
+def _wanted(view: View) -> Bool[Array, "canvas"]:
+    return view.masked & ~view.after_stop(view.canvas)
 
 
 def _with_trials(view: View, canvas: Int[Array, "canvas"], least: float) -> Int[Array, "canvas"]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...common.ranges import Count, NonNegative
-from ...common.shapes import Float, Int
+from ...common.shapes import Bool, Float, Int
 from .sampler import Move, Sampler, View
 
 
@@ -28,14 +28,18 @@ class Margin(Sampler):
     sure: NonNegative = 0.995
     temperature: NonNegative = 0.0
 
-    @property
-    def replayable(self) -> bool:
-        return True
-
     def temperature_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         return jnp.float32(self.temperature or 1)
 
     def move(self, view: View, memory: tuple) -> Move:
+        masked, revealed = view.masked, self.decisive(view)
+        best = view.belief.sample if self.temperature else view.choice.token
+        canvas = jnp.where(revealed, best, view.canvas)
+        answer = jnp.where(masked, best, view.canvas)
+        return Move(canvas, answer, (revealed == masked).all(), memory, view.state)
+
+    def decisive(self, view: View) -> Bool[Array, "canvas"]:
+        """The positions to reveal. No draw affects which they are."""
         masked = view.masked
         first, second = view.belief.top_probs.T
         gap = jnp.where(masked, first - second, -1)
@@ -43,9 +47,4 @@ class Margin(Sampler):
         places = jnp.arange(len(gap))
         ahead = (gap > gap[:, None]) | ((gap == gap[:, None]) & (places < places[:, None]))
         quota = -(-masked.sum() // jnp.maximum(self.steps - view.step, 1))
-        revealed = masked & ((ahead.sum(1) < quota) | (first > self.sure))
-        best = view.belief.sample if self.temperature else view.choice.token
-        canvas = jnp.where(revealed, best, view.canvas)
-        answer = jnp.where(masked, best, view.canvas)
-        done = (revealed == masked).all()
-        return Move(canvas, answer, done, memory, view.state, decisive=revealed)
+        return masked & ((ahead.sum(1) < quota) | (first > self.sure))

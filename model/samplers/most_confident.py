@@ -4,9 +4,11 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
+from jax import Array
 
 from ...common.limits import MAX_ANSWER_TOKENS
 from ...common.ranges import Count, Share
+from ...common.shapes import Bool
 from .sampler import Move, Sampler, View
 
 
@@ -33,10 +35,6 @@ class MostConfident(Sampler):
     steps: Count = MAX_ANSWER_TOKENS
     whole_answer: bool = False
 
-    @property
-    def replayable(self) -> bool:
-        return True
-
     def move(self, view: View, memory: tuple) -> Move:
         (best, probability), masked = view.choice, view.masked
         confidence = -view.belief.entropy if self.by_entropy else probability
@@ -49,5 +47,7 @@ class MostConfident(Sampler):
         revealed = masked & ((rank < quota) | (jnp.minimum(probability, 1) > self.threshold))
         canvas = jnp.where(revealed, best, view.canvas)
         done = ~(masked & ~revealed & ~view.after_stop(canvas)).any()
-        answer = jnp.where(masked, best, view.canvas)
-        return Move(canvas, answer, done, memory, view.state, decisive=masked)
+        return Move(canvas, jnp.where(masked, best, view.canvas), done, memory, view.state)
+
+    def decisive(self, view: View) -> Bool[Array, "canvas"]:
+        return view.masked

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...common.errors import UserError
 from ...common.shapes import Bool, Float, Int
 from ..backbone import State
+from .confidence import Confidence
 from .sampler import Move, Sampler, View
 
 
@@ -22,9 +22,17 @@ class Draws(NamedTuple):
     decisive: Bool[Any, "passes canvas"]  # Whether the draw had any effect.
 
 
+def can_record(sampler: Any) -> bool:
+    """Whether its `decisive` describes its `move`, which a subclass may have replaced."""
+    if isinstance(sampler, Confidence) and sampler.trial is not None:
+        return False  # A trial is checked against the same random numbers.
+    own = (vars(kind).keys() & {"move", "decisive"} for kind in type(sampler).__mro__)
+    return "decisive" in next(filter(None, own), ())
+
+
 @dataclasses.dataclass(frozen=True)
 class Recorder(Sampler):
-    """Moves as `inner` does, which must be `replayable`. Its memory has the `Draws`.
+    """Moves as `inner` does, which must pass `can_record`. Its memory has the `Draws`.
 
     The engine gives it new random numbers in every pass. A masked position usually keeps its own,
     but then the draws of two passes are not independent, and their probabilities do not multiply.
@@ -33,7 +41,7 @@ class Recorder(Sampler):
     masking: ClassVar[bool | None] = True
     greedy: ClassVar[bool] = True
     steerable: ClassVar[bool] = True
-    inner: Sampler
+    inner: Any
     canvas_size: int
 
     @property
@@ -56,11 +64,9 @@ class Recorder(Sampler):
     def move(self, view: View, memory: tuple[Draws, Any]) -> Move:
         draws, own = memory
         move = self.inner.move(view, own)
-        if move.decisive is None:
-            raise UserError(f"{type(self.inner).__name__} must set Move.decisive to be replayed.")
         # After its last pass, a canvas is committed with the draws at all of its masks.
         is_last = view.step + 1 >= self.steps
-        decisive = jnp.where(is_last, view.masked, move.decisive)
+        decisive = jnp.where(is_last, view.masked, self.inner.decisive(view))
         new = Draws(view.canvas, *view.choice, decisive)
         draws = jax.tree.map(lambda x, row: x.at[view.step].set(row.astype(x.dtype)), draws, new)
         return move._replace(memory=(draws, move.memory))

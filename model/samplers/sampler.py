@@ -50,11 +50,14 @@ class Move(NamedTuple):
     done: Bool[Array, ""]
     memory: Any  # The sampler's own, given back to it after the next pass.
     state: State  # The backbone's, for the next pass.
-    decisive: Bool[Array, "canvas"] | None = None  # See `Sampler.replayable`.
 
 
 class Sampler(Protocol):
-    """A frozen, hashable rule. Its methods are traced, so they branch with `jnp.where`."""
+    """A frozen, hashable rule. Its methods are traced, so they branch with `jnp.where`.
+
+    Reinforcement learning can replay one whose only draws are `view.choice`, if it also has a
+    method `decisive(view)`. That marks the positions whose draws `move` reads, revealed or not.
+    """
 
     ranks: ClassVar[int]
     """How many of each position's likeliest tokens it looks at."""
@@ -70,14 +73,6 @@ class Sampler(Protocol):
         @property
         def steps(self) -> int:
             """The most passes over one canvas. The engine commits the answer after the last."""
-
-    @property
-    def replayable(self) -> bool:
-        """A promise to reinforcement learning: each move depends on no draws but `view.choice`.
-
-        `Move.decisive` then marks the positions whose draws it has read, revealed or not.
-        """
-        return False
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -202,9 +202,9 @@ def test_the_padding_of_a_prompt_s_last_piece_makes_the_first_draft(padding, mas
     )
     options = {"buckets": [6 + padding], "shared_prefix": prompt[:3]}
     engine = Engine(decoder, base.params, slots=1, **options)
-    engine.submit(Request(prompt))
+    engine.submit(Request(prompt, traced=True))
     engine.step(base.params)
-    slot = engine._on_host()
+    slot = engine._traced()
     expected = base.denoise(prompt[None], np.full((1, 1 + masks), MASK)).argmax(-1)[0].tolist()
     assert [slot.answer[0, 0], *slot.canvas[0]] == expected + [MASK] * (3 - masks)
 

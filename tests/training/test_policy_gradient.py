@@ -25,7 +25,7 @@ from diffcanvas.model.objectives import policy_gradient
 from diffcanvas.model.objectives.objective import Part
 from diffcanvas.model.ops.draw import Choice
 from diffcanvas.model.samplers import Belief, View
-from diffcanvas.model.samplers.recorder import Draws, Recorder
+from diffcanvas.model.samplers.recorder import Draws, Recorder, can_record
 from diffcanvas.training.rl import attempts
 from diffcanvas.training.rl.groups import Groups
 from diffcanvas.training.rl.replays import Sizes, replay_of
@@ -155,7 +155,7 @@ def test_the_estimator_s_expectation_is_the_gradient_of_the_expected_reward(samp
 def test_the_enumeration_covers_every_sampler_that_is_accepted():
     kinds = (getattr(model.samplers, name) for name in model.samplers.__all__)
     every = [kind() for kind in kinds if dataclasses.is_dataclass(kind)]
-    accepted = {type(each) for each in every if getattr(each, "replayable", False)}
+    accepted = {type(each) for each in every if can_record(each)}
     assert accepted == set(map(type, SAMPLERS))
 
 
@@ -273,12 +273,18 @@ def test_surprisal_earns_a_bonus_only_under_the_entropy_floor(floor, bonus):
     np.testing.assert_allclose(groups.advantages, [[-bonus, bonus]])
 
 
+class Impatient(model.Margin):
+    def move(self, view, memory):
+        return super().move(view, memory)._replace(done=True)
+
+
 @pytest.mark.parametrize(
     ("backbone", "sampler", "message"),
     [
         (ADAPTED, model.Confidence(trial=0.3), "replay Confidence with a trial"),
         (ADAPTED, model.EntropyBound(), "replay EntropyBound"),
         (FROM_SCRATCH, model.DDIM(), "replay DDIM"),
+        (FROM_SCRATCH, Impatient(), "replay Impatient"),
         (FROM_SCRATCH, model.Search(), "replay Search"),
         (model.Gemma(config=small_config()), model.Margin(), "Gemma, whose self-conditioning"),
         (
