@@ -71,9 +71,9 @@ def get_config() -> konfig.ConfigDict:
         start=200,  # Until then it solves too few puzzles for a reward to teach it.
         slots=128,
     )
+    # The trainer adds the loss `policy`, whose weight is 1.
     cfg.train_losses = {
         "canvas": kd.losses.Value(values="preds.canvas", weight=cfg.ref.aux.supervised_weight),
-        "policy": kd.losses.Value(values="preds.policy"),
     }
 
     cfg.schedules = {

@@ -190,7 +190,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def driver(self, params: Params, request: Admitted, **options: Any) -> Driver:
         """Returns an engine for just these prompts. `options` replace its arguments."""
         weights, prefix = self.weights(params), self.shared_prefix()
-        shares = all(continues(prompt, prefix) for prompt in request.prompts)
+        shares = bool(prefix) and all(continues(prompt, prefix) for prompt in request.prompts)
         slots = self.slots_for(weights, len(request.prompts) * self.samples)
         options = {"slots": slots} | self.prefill(map(len, request.prompts), shares) | options
         with Phase("preparing the sampler"):

@@ -5,6 +5,7 @@ A grid is a `uint8` array of 81 or 16 digits in row order, with 0 for a blank.
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,12 @@ PEERS = np.array([np.setdiff1d(UNITS[np.any(cell == UNITS, 1)], cell) for cell i
 def from_digits(texts: Sequence[str], cells: int = 81) -> Int[np.ndarray, "n cells"]:
     """Converts strings of exactly `cells` digits, without separators, into grids."""
     return np.frombuffer("".join(texts).encode(), np.uint8).reshape(-1, cells) - np.uint8(ord("0"))
+
+
+def last_digits(text: str, cells: int) -> str | None:
+    """Returns the grid that an answer ends with, or None if it has too few digits."""
+    digits = re.sub("[^0-9]", "", text)[-cells:]
+    return digits if len(digits) == cells else None
 
 
 def to_spaced(grids: Int[np.ndarray, "n cells"]) -> list[str]:

@@ -76,7 +76,7 @@ class Sudoku(Task):
     def is_correct(self, prompt: str, answer: str, reference: str) -> bool:
         """Whether the answer's last digits are a grid that keeps the rules and the clues."""
         cells = self.side**2
-        if len(digits := re.sub("[^0-9]", "", answer)[-cells:]) < cells:
+        if not (digits := grid.last_digits(answer, cells)):
             return False
         return bool(grid.solves(grid.from_digits([digits], cells), grids_of([prompt], cells))[0])
 

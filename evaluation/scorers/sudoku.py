@@ -33,10 +33,8 @@ class SudokuScorer(Scorer):
     def extract(self, text: str, cells: int = 81) -> str | None:
         if self.after_marker:
             parts = _MARKER.split(text, maxsplit=1)
-            digits = re.sub("[^0-9]", "", "".join(parts[1:]))[:cells]
-        else:
-            digits = re.sub("[^0-9]", "", text)[-cells:]
-        return digits if len(digits) == cells else None
+            text = re.sub("[^0-9]", "", "".join(parts[1:]))[:cells]
+        return grid.last_digits(text, cells)
 
     def score(self, examples: Examples, texts: Sequence[str]) -> Scores:
         cells = len(examples.inputs[0].split())

@@ -115,14 +115,14 @@ class Batches:
         ds = self._ds
         sizes = self.sizes(int(ds.lengths.prompts[ds.fits].max()))
         prompts = [np.zeros(1, np.int32)] * sizes.prompts
-        batch: Any = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
-        return ds.host_shard(batch | {REPLAY: sizes.blank()})
+        supervised = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
+        return self._joined(supervised, sizes.blank())
 
     def at(self, step: int, weights: Params) -> Drawn:
         """Returns this process's rows of the batch. Every process draws all of the attempts."""
         ds, own = self._ds, self.settings
         if step < own.start:
-            return Drawn(ds.host_shard(self._demonstrations(step)), {}, None)
+            return Drawn(ds.host_shard(self._demonstrator(step)), {}, None)
         asked = ds.admission.admit(ds.batcher.examples(step), answers=False)
         prompts = [prompt for prompt in asked.prompts for _ in range(own.group)]
         requests = [
@@ -138,13 +138,13 @@ class Batches:
         rng = np.random.default_rng([self._recipe.seed, step, 3])
         replay = replay_of(asked.prompts, attempts, groups.advantages / len(done), sizes, rng)
         if own.demonstrations:
-            batch: Any = self._demonstrations(step)
+            supervised = self._demonstrator(step)
         else:
             answers = [None if i is None else done[i].tokens for i in groups.best]
-            batch = self._imitations(asked.prompts, answers, sizes, step)
+            supervised = self._imitations(asked.prompts, answers, sizes, step)
         row, extremes = groups.extremes(texts)
         sample = {"prompt": transcript(asked.examples.turns(row)), "attempts": extremes}
-        return Drawn(ds.host_shard(batch | {REPLAY: replay}), groups.figures, sample)
+        return Drawn(self._joined(supervised, replay), groups.figures, sample)
 
     def _driver(self, weights: Params) -> Driver:
         """Its batch has one width, so that an answer never depends on what has been compiled."""
@@ -163,10 +163,8 @@ class Batches:
             )
         return Driver(self._engine, weights)
 
-    def _demonstrations(self, step: int) -> Batch:
-        if isinstance(batch := self._demonstrator(step), UserError):
-            raise batch
-        return batch
+    def _joined(self, supervised: Batch | UserError, replay: Any) -> Batch:
+        return self._ds.host_shard(supervised) | self._ds.host_shard({REPLAY: replay})
 
     @functools.cached_property
     def _demonstrator(self) -> TrainingBatcher:
