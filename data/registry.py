@@ -16,6 +16,7 @@ TASKS = {
     "sudoku": "diffcanvas.data.sudoku:Sudoku",
     "sudoku_4x4": "diffcanvas.data.sudoku:Sudoku4x4",
     "countdown": "diffcanvas.data.countdown:Countdown",
+    "lineup": "diffcanvas.data.lineup:Lineup",
     "documents": "diffcanvas.data.documents:Documents",
     "text": "diffcanvas.data.text:Text",
 }

@@ -1,0 +1,78 @@
+"""Lineup as a task, with its built-in puzzles."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar
+
+import numpy as np
+
+from ...common.errors import UserError
+from ...common.ranges import Count, Seed, check_fields
+from ...common.shapes import Int
+from ..examples import CHUNK_ROWS, Examples
+from ..store.generated import cached
+from ..task import Task
+from .puzzle import ANIMALS, Puzzle, draw
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lineup(Task):
+    """A prompt lists animals and rules. Any order of the animals that obeys the rules is right."""
+
+    needs_references: ClassVar[bool] = False
+
+    def generate(
+        self,
+        count: int,
+        seed: int,
+        animals: Annotated[int, "how many a puzzle has"] = 6,
+        rules: Annotated[int, "how many a puzzle has"] = 5,
+    ) -> Iterator[Examples]:
+        return Generated(count=count, seed=seed, animals=animals, rules=rules).chunks()
+
+    def is_correct(self, prompt: str, answer: str, reference: str) -> bool:
+        return Puzzle.parse(prompt).accepts(answer)
+
+    def check(self, examples: Examples) -> None:
+        for i, text in enumerate(examples.inputs):
+            try:
+                Puzzle.parse(text)
+            except UserError as error:
+                raise UserError(f"{examples.where(i)}: {error}.") from None
+
+    def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
+        """Puzzles with the same animals share a key, whatever their order and the rules."""
+        return super().split_keys([str(sorted(Puzzle.parse(text).animals)) for text in inputs])
+
+    def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
+        return Task().prompt_keys(examples)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generated:
+    """A seeded set of puzzles, each with one of its answers."""
+
+    count: Count
+    seed: Seed = 0
+    animals: Count = 6
+    rules: Count = 5
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not 2 <= self.animals <= len(ANIMALS):
+            raise UserError(f"animals must be from 2 to {len(ANIMALS)}, not {self.animals}.")
+        if self.rules > (pairs := math.comb(self.animals, 2)):
+            raise UserError(f"{self.animals} animals allow {pairs} rules, not {self.rules}.")
+
+    def chunks(self) -> Iterator[Examples]:
+        rng = np.random.default_rng(self.seed)
+        found = (draw(rng, self.animals, self.rules) for _ in range(self.count))
+        for chunk in itertools.batched(found, CHUNK_ROWS):
+            puzzles, answers = zip(*chunk, strict=True)
+            yield Examples(list(map(str, puzzles)), answers, lambda _: "")
+
+    def make(self) -> str:
+        name = f"lineup-1-{self.count}-{self.seed}-{self.animals}-{self.rules}"
+        return cached(name, Lineup(), self.chunks)
