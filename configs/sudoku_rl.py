@@ -1,9 +1,9 @@
 """4×4 Sudoku, learnt from 100 solved puzzles and a checker. The model is told no layout.
 
-    python train.py --cfg=configs/sudoku_rl.py    # About 8 minutes on two CPU cores.
+    python train.py --cfg=configs/sudoku_rl.py    # About 10 minutes on two CPU cores.
 
-It solves 54% of its held-out puzzles after the supervised steps, and 92% after reinforcement
-learning. docs/rl.md explains the method.
+It solves about half of its held-out puzzles after the supervised steps, and 98 to 100% after
+reinforcement learning. docs/rl.md explains the method.
 """
 
 from kauldron import konfig
@@ -18,10 +18,10 @@ with konfig.imports():
 
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer(
-        seed=0, workdir="runs/sudoku_rl", num_train_steps=800, log_metrics_every=50
+        seed=0, workdir="runs/sudoku_rl", num_train_steps=1200, log_metrics_every=50
     )
     cfg.validation_examples = 0
-    cfg.aux = {"reward": "checker", "learning_rate": 3e-3, "supervised_weight": 0.01}
+    cfg.aux = {"reward": "checker", "learning_rate": 3e-3}
 
     data: dict = {
         "bagz_path": None,
@@ -71,10 +71,8 @@ def get_config() -> konfig.ConfigDict:
         start=200,  # Until then it solves too few puzzles for a reward to teach it.
         slots=128,
     )
-    # The trainer adds the loss `policy`, whose weight is 1.
-    cfg.train_losses = {
-        "canvas": kd.losses.Value(values="preds.canvas", weight=cfg.ref.aux.supervised_weight),
-    }
+    # The trainer adds the loss `policy`.
+    cfg.train_losses = {"canvas": kd.losses.Value(values="preds.canvas")}
 
     cfg.schedules = {
         "learning_rate": training.trapezoid(
@@ -84,7 +82,10 @@ def get_config() -> konfig.ConfigDict:
     cfg.optimizer = training.chain(
         clip=optax.clip_by_global_norm(max_norm=1.0),
         muon=training.muon(
-            rate=cfg.ref.schedules["learning_rate"], backbone=cfg.ref.model.backbone, beta=0.9
+            rate=cfg.ref.schedules["learning_rate"],
+            backbone=cfg.ref.model.backbone,
+            beta=0.9,
+            weight_decay=0.5,  # It wears away mistakes that the model is too sure of to explore.
         ),
     )
     cfg.checkpointer = training.Checkpointer(save_interval_steps=500, max_to_keep=None)

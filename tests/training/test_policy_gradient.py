@@ -273,6 +273,13 @@ def test_surprisal_earns_a_bonus_only_under_the_entropy_floor(floor, bonus):
     np.testing.assert_allclose(groups.advantages, [[-bonus, bonus]])
 
 
+def test_an_unfinished_attempt_earns_no_bonus():
+    sure, unsure = of_passes(1), of_passes(1)
+    unsure.draws.prob[:] = 0.1
+    own = training.Reinforcement(sampler=model.Margin(), group=2, entropy_floor=9.0)
+    assert not Groups.of([sure, unsure], [0.0, None], own).advantages.any()
+
+
 class Impatient(model.Margin):
     def move(self, view, memory):
         return super().move(view, memory)._replace(done=True)

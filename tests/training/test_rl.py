@@ -146,7 +146,8 @@ def test_a_plan_has_the_replay_and_the_engine(origin, capsys):
         ("--cfg.aux.reward=nowhere:short", "No module named 'nowhere'"),
         ("--cfg.aux.reward=math:sqrt", "of the prompt, the answer and the row"),
         ("--cfg.aux.reward=checker", "--cfg.aux.response_column"),
-        ("--cfg.reinforcement.demonstrations=5", "no answers to take as demonstrations"),
+        ("--cfg.reinforcement.demonstrations=5", "both or neither"),
+        ("--cfg.reinforcement.demonstrations=5 --cfg.reinforcement.start=5", "no answers to take"),
         ("--cfg.reinforcement.group=1", "at least 2"),
         ("--cfg.reinforcement.sampler=DDIM", "cannot replay DDIM"),
     ],
@@ -155,7 +156,7 @@ def test_a_job_that_cannot_work_is_refused_before_it_writes(
     origin, rewards, tmp_path, flag, message
 ):
     with pytest.raises(UserError, match=message):
-        run("train", *flags_for(origin), flag, f"--cfg.workdir={tmp_path}/run")
+        run("train", *flags_for(origin), *flag.split(), f"--cfg.workdir={tmp_path}/run")
     assert not (tmp_path / "run").exists()
 
 

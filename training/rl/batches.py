@@ -84,13 +84,15 @@ class Batches:
     def describe(self, steps: int) -> str:
         own, prompts = self.settings, len(self._ds.rows)
         part = "encoder" if own.trains_encoder else "denoiser"
-        shown = "each prompt's best attempt"
-        if own.demonstrations:
-            shown = f"the answers of {min(own.demonstrations, prompts):,} records"
+        first = ""
+        if own.start:
+            shown = min(own.demonstrations, prompts)
+            first = f"{min(own.start, steps):,} steps will train on {shown:,} demonstrations. Then "
         return (
-            f"{max(0, steps - own.start):,} steps will each draw {own.group} attempts at "
+            f"{first}{max(0, steps - own.start):,} steps will each draw {own.group} attempts at "
             f"{self._ds.batch_size:,} of {prompts:,} prompts, with {type(own.sampler).__name__}. "
-            f"The reward {own.reward} trains the {part}, beside a supervised loss on {shown}."
+            f"The reward {own.reward} trains the {part}, beside a supervised loss on each prompt's "
+            "best attempt."
         )
 
     def slots(self, weights: Params) -> int:
@@ -101,7 +103,7 @@ class Batches:
         ds, own, canvases = self._ds, self.settings, self.decoder.num_canvases
         width = ds.prompt_len
         if prompt and (ds.batch_by_length or ds.bucket_prompts):
-            width = length_bucket(prompt, width)
+            width = length_bucket(prompt, self._longest_prompt)
         if answer is not None:
             canvases = min(canvases, rounded_up(canvases_for(answer, ds.canvas_size)))
         passes = None
@@ -112,9 +114,8 @@ class Batches:
 
     def widest(self) -> Batch:
         """Returns an empty batch in the largest shape that a step can have."""
-        ds = self._ds
-        sizes = self.sizes(int(ds.lengths.prompts[ds.fits].max()))
-        prompts = [np.zeros(1, np.int32)] * sizes.prompts
+        sizes = self.sizes(self._longest_prompt)
+        prompts = [np.zeros(sizes.prompt, np.int32)] * sizes.prompts
         supervised = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
         return self._joined(supervised, sizes.blank())
 
@@ -137,11 +138,8 @@ class Batches:
         sizes = self.sizes(max(map(len, prompts)), int(groups.tokens.max()))
         rng = np.random.default_rng([self._recipe.seed, step, 3])
         replay = replay_of(asked.prompts, attempts, groups.advantages / len(done), sizes, rng)
-        if own.demonstrations:
-            supervised = self._demonstrator(step)
-        else:
-            answers = [None if i is None else done[i].tokens for i in groups.best]
-            supervised = self._imitations(asked.prompts, answers, sizes, step)
+        answers = [None if i is None else done[i].tokens for i in groups.best]
+        supervised = self._imitations(asked.prompts, answers, sizes, step)
         row, extremes = groups.extremes(texts)
         sample = {"prompt": transcript(asked.examples.turns(row)), "attempts": extremes}
         return Drawn(self._joined(supervised, replay), groups.figures, sample)
@@ -155,8 +153,7 @@ class Batches:
                 weights,
                 slots=self.slots(weights),
                 widths=(),
-                # An augmentation may make a prompt longer than any record's.
-                longest=ds.admission.prompt_limit if ds.augment else None,
+                longest=self._longest_prompt if ds.augment else None,
                 reuses_prompt=True,
                 mesh=self._recipe.mesh,
                 **self.predictor.prefill(lengths.prompts.tolist(), bool(lengths.shared.all())),
@@ -165,6 +162,12 @@ class Batches:
 
     def _joined(self, supervised: Batch | UserError, replay: Any) -> Batch:
         return self._ds.host_shard(supervised) | self._ds.host_shard({REPLAY: replay})
+
+    @functools.cached_property
+    def _longest_prompt(self) -> int:
+        """An augmentation may make a prompt longer than any record's."""
+        ds = self._ds
+        return ds.admission.prompt_limit if ds.augment else int(ds.lengths.prompts[ds.fits].max())
 
     @functools.cached_property
     def _demonstrator(self) -> TrainingBatcher:
@@ -182,6 +185,7 @@ class Batches:
             canvas_size=sizes.canvas,
             eos=ds.admission.replies.end,
             pad=ds.loaded_tokenizer.pad,
+            shared_prefix=ds.batcher.collator.shared_prefix,
         )
         if not ds.batch_by_length:  # The objective may need all of its canvases.
             collator = dataclasses.replace(collator, num_canvases=ds.batcher.collator.num_canvases)

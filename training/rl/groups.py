@@ -63,7 +63,7 @@ class Groups:
         """
         returns, own = self.charged, self.settings
         if self.entropy < own.entropy_floor:
-            returns = returns + own.entropy_bonus * self.surprisals
+            returns = returns + own.entropy_bonus * self.surprisals * self.finished
         return (returns[..., None] - returns[:, None]).sum(-1) / (own.group - 1)
 
     @property

@@ -21,13 +21,13 @@ class Reinforcement:
       group: the attempts at each prompt.
       pass_cost: each forward pass of an attempt takes this off its reward.
       entropy_floor, entropy_bonus: in a step whose attempts have less entropy than the floor, in
-        nats a draw, each nat of an attempt's surprisal earns the bonus. It keeps a model exploring.
+        nats a draw, each nat of a finished attempt's surprisal earns the bonus, so that the model
+        keeps exploring.
       replayed_passes: the denoiser replays so many of an attempt's passes, chosen at random.
       max_tokens: the longest attempt. The default is as many tokens as the dataset's canvases hold.
       slots: how many attempts are drawn at once.
-      demonstrations: if it is not 0, the supervised loss is on the references of the first so many
-        training records instead. No other reference is trained on.
-      start: the steps before this one have only the loss on the demonstrations.
+      demonstrations, start: the steps before `start` draw no attempts. They are supervised, on the
+        references of the first `demonstrations` training records. No other reference is trained on.
     """
 
     sampler: Sampler | Autoregressive
@@ -49,8 +49,10 @@ class Reinforcement:
             raise UserError(f"The reward must be a name, such as MODULE:FUNCTION, not {given!r}.")
         if self.group < 2:
             raise UserError("Reinforcement.group must be at least 2, since attempts are compared.")
-        if self.start and not self.demonstrations:
-            raise UserError("Reinforcement.start needs demonstrations to train on until then.")
+        if bool(self.start) != bool(self.demonstrations):
+            raise UserError(
+                "Reinforcement trains on its demonstrations until its start. Set both or neither."
+            )
         if self.pass_cost and isinstance(self.sampler, Speculative):
             raise UserError(
                 "Reinforcement learning cannot replay the drafts of Speculative, so it cannot "
