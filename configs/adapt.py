@@ -7,11 +7,10 @@ It takes 20 to 40 minutes on two CPU cores. On SNIPS it reaches 77% exact match,
 and by diffusion. docs/adapt.md gives the reason for each part.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffcanvas.configs import is_quick
+from diffcanvas.training.cfg.references import choose
 
 with konfig.imports():
     import optax
@@ -19,12 +18,6 @@ with konfig.imports():
 
     from diffcanvas import data, evaluation, model, training
     from diffcanvas.data import text
-
-
-@konfig.ref_fn
-def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
-    """An `if` that is decided after the flags have been applied."""
-    return if_set if condition else otherwise
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:

@@ -12,6 +12,7 @@ from typing import Any
 from kauldron import konfig
 
 from diffcanvas.configs import is_quick
+from diffcanvas.training.cfg.references import choose
 
 with konfig.imports():
     import optax
@@ -19,12 +20,6 @@ with konfig.imports():
 
     from diffcanvas import data, evaluation, model, training
     from diffcanvas.data import documents
-
-
-@konfig.ref_fn
-def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
-    """An `if` that is decided after the flags have been applied."""
-    return if_set if condition else otherwise
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:

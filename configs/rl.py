@@ -15,6 +15,7 @@ from diffcanvas.common.errors import UserError
 from diffcanvas.common.trees import callable_name
 from diffcanvas.evaluation.scorers.reward import CHECKER, is_off, is_users
 from diffcanvas.training.cfg import continuing
+from diffcanvas.training.cfg.references import choose
 
 with konfig.imports():
     import optax
@@ -24,12 +25,6 @@ with konfig.imports():
     from diffcanvas.data import sudoku
 
 COLUMNS = ("prompt_column", "response_column")
-
-
-@konfig.ref_fn
-def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
-    """An `if` that is decided after the flags have been applied."""
-    return if_set if condition else otherwise
 
 
 def take_prompts(cfg: konfig.ConfigDict, *, keeps_rows: Any) -> Any:
@@ -81,7 +76,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     cfg.aux.reward = earlier = first.scorer.get("reward", CHECKER)
     cfg.aux.pass_cost = 0.0
     cfg.aux.supervised_weight = 1.0
-    cfg.aux.learning_rate = 1e-5 if is_pretrained and not is_lora else 2e-4
+    cfg.aux.learning_rate = 2e-3 if is_lora else 1e-5 if is_pretrained else 2e-4
     aux = cfg.ref.aux
     # With the reward turned off, the evaluators score what they did before.
     scored = konfig.ref_fn(lambda name: earlier if is_off(name) else name, aux.reward)
@@ -112,10 +107,12 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=10
         )
     }
-    cfg.optimizer = training.chain(
-        clip=optax.clip_by_global_norm(max_norm=1.0),
-        adam=optax.adam(learning_rate=cfg.ref.schedules["learning_rate"], b2=0.95),
-    )
+    rate, clip = cfg.ref.schedules["learning_rate"], optax.clip_by_global_norm(max_norm=1.0)
+    if is_lora:
+        backbone = cfg.ref.model.backbone
+        cfg.optimizer = training.lora_muon(rate=rate, backbone=backbone, beta=0.8, adam_b2=0.95)
+    else:
+        cfg.optimizer = training.chain(clip=clip, adam=optax.adam(learning_rate=rate, b2=0.95))
     cfg.checkpointer = training.Checkpointer(
         save_interval_steps=50 if is_pretrained else 500, max_to_keep=None
     )

@@ -12,18 +12,13 @@ from typing import Any
 from kauldron import konfig
 
 from diffcanvas.training.cfg.by_family import ByFamily
+from diffcanvas.training.cfg.references import choose
 
 with konfig.imports():
     import optax
     from kauldron import kd
 
     from diffcanvas import data, evaluation, model, training
-
-
-@konfig.ref_fn
-def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
-    """An `if` that is decided after the flags have been applied."""
-    return if_set if condition else otherwise
 
 
 def get_config() -> konfig.ConfigDict:

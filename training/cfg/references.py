@@ -33,6 +33,12 @@ _PROBE = "<probe>"
 _SCALES: dict[type, list[Any]] = {int: [2, 2**10], float: [2, 2**10, 2**-10]}
 
 
+@konfig.ref_fn
+def choose(condition: Any, if_set: Any, otherwise: Any) -> Any:
+    """An `if` that is decided after the flags have been applied."""
+    return if_set if condition else otherwise
+
+
 def absolute(source: str) -> str:
     """Makes a local path absolute. A Hub id, a bucket or a built-in's name stays as it is."""
     if parts := mixture.parse(source):
