@@ -69,7 +69,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     first = next(each for each in cfg.evals.values() if "sampler" in each)
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
     cfg.workdir = "runs/rl"
-    cfg.num_train_steps = 200 if is_pretrained else 1000
+    cfg.num_train_steps = 100 if is_pretrained else 1000
     cfg.log_metrics_every = 10 if is_pretrained else 50
     cfg.validation_examples = 0  # The references are not what it learns.
 

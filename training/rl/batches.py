@@ -59,6 +59,8 @@ class Batches:
             max_tokens=settings.max_tokens,
             temperature=1.0,
             cache_opening=True,
+            # In fewer bits, merging would round away small updates that the replay then sees.
+            fuse_lora=bool(recipe.model.lora) and recipe.model.backbone.dtype == "float32",
             base_cfg=recipe,
         )
         if (held := self._ds.admission.answer_limit) and (settings.max_tokens or 0) > held:
@@ -130,7 +132,7 @@ class Batches:
             self.predictor.request(prompt, draw=step * len(prompts) + i, recorded=True)
             for i, prompt in enumerate(prompts)
         ]
-        attempts = attempts_lib.draw(self._driver(weights), requests)
+        attempts = attempts_lib.draw(self._driver(self.predictor.weights(weights)), requests)
         done = [each.completion for each in attempts]
         texts = [reply.answer for reply in map(self.predictor.reply, prompts, done)]
         groups = Groups.of(attempts, self._reward(asked.examples, texts, own.group), own)

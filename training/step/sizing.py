@@ -51,7 +51,7 @@ class Sampling:
     Attributes:
       prefill_bytes: all that is in use while the longest prompt is encoded, weights included.
       original_bytes: the weights that `fuse_lora` or `quantize` copies. The run keeps both.
-        In reinforcement learning, the optimizer's state and the weights that sampling moves.
+        In reinforcement learning, also the optimizer's state and the weights that sampling moves.
     """
 
     slots: int
@@ -103,7 +103,7 @@ def sampling(recipe: Recipe, slots: int | None, devices: Sequence[Any] | None) -
     arrangement, weights = for_sampling(decoder.backbone, held := weights, recipe.mesh)
     if recipe.reinforcement:  # It samples beside the trainer's state, and may need its own copy.
         pairs = zip(jax.tree.leaves(held), jax.tree.leaves(weights), strict=True)
-        originals = [recipe.trainstep.state_shapes.opt_state]
+        originals.append(recipe.trainstep.state_shapes.opt_state)
         originals += [old for old, new in pairs if not _is_same(old, new)]
     if devices:
         weights, arrangement = moved_to(devices, weights), arrangement.moved_to(devices)
