@@ -1,9 +1,10 @@
 """A short adaptation of SmolLM2 to lineup puzzles, for reinforcement learning to improve.
 
-    python train.py --cfg=configs/lineup.py
+    python train.py --cfg=configs/lineup.py    # About 9 minutes on two CPU cores.
     python train.py --cfg=configs/rl.py --cfg.warm_start=runs/lineup
 
-The method is that of `adapt`, and it needs no data. docs/rl.md describes the task.
+The method is that of `adapt`, and it needs no data. It solves 56% of its held-out puzzles, and 75%
+after reinforcement learning. docs/rl.md describes the task.
 """
 
 from kauldron import konfig

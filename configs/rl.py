@@ -68,6 +68,8 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         raise UserError(f"{warm_start} continues raw text, and has no prompts to answer.")
     first = next(each for each in cfg.evals.values() if "sampler" in each)
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
+    is_adapted = callable_name(dict(cfg.model.objective)) == "BlockDiffusion"
+    takes_muon = is_adapted and is_lora  # As in `adapt`.
     cfg.workdir = "runs/rl"
     cfg.num_train_steps = 100 if is_pretrained else 1000
     cfg.log_metrics_every = 10 if is_pretrained else 50
@@ -76,7 +78,9 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     cfg.aux.reward = earlier = first.scorer.get("reward", CHECKER)
     cfg.aux.pass_cost = 0.0
     cfg.aux.supervised_weight = 1.0
-    cfg.aux.learning_rate = 2e-3 if is_lora else 1e-5 if is_pretrained else 2e-4
+    cfg.aux.learning_rate = 2e-3 if takes_muon else 2e-4
+    if is_pretrained and not is_lora:
+        cfg.aux.learning_rate = 1e-5
     aux = cfg.ref.aux
     # With the reward turned off, the evaluators score what they did before.
     scored = konfig.ref_fn(lambda name: earlier if is_off(name) else name, aux.reward)
@@ -84,7 +88,7 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
 
     # The encoder scores an answer in one pass, and so is the cheaper one to train. But only the
     # denoiser can learn to take fewer passes.
-    if callable_name(dict(cfg.model.objective)) == "BlockDiffusion":
+    if is_adapted:
         diffusion = model.Confidence(threshold=0.95, joint=True)
         sampler = choose(aux.pass_cost, diffusion, model.Autoregressive())
     elif not objective.noise.visible and getattr(objective, "encoder_weight", None):
@@ -94,6 +98,9 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     cfg.reinforcement = training.Reinforcement(
         sampler=sampler, reward=aux.reward, pass_cost=aux.pass_cost
     )
+    if is_lora and first.get("fuse_lora"):  # In fewer bits, merging would round away small updates.
+        dtype = cfg.ref.model.backbone.dtype
+        cfg.reinforcement.fuse_lora = konfig.ref_fn(lambda name: name == "float32", dtype)
     # The trainer adds the loss `policy`, whose weight is 1.
     if "train_losses" in cfg:
         del cfg["train_losses"]
@@ -108,9 +115,11 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         )
     }
     rate, clip = cfg.ref.schedules["learning_rate"], optax.clip_by_global_norm(max_norm=1.0)
-    if is_lora:
-        backbone = cfg.ref.model.backbone
-        cfg.optimizer = training.lora_muon(rate=rate, backbone=backbone, beta=0.8, adam_b2=0.95)
+    if takes_muon:
+        muon = training.lora_muon(
+            rate=rate, backbone=cfg.ref.model.backbone, beta=0.8, adam_b2=0.95
+        )
+        cfg.optimizer = training.skip_zero_gradients(inner=muon)
     else:
         cfg.optimizer = training.chain(clip=clip, adam=optax.adam(learning_rate=rate, b2=0.95))
     cfg.checkpointer = training.Checkpointer(

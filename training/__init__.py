@@ -7,7 +7,15 @@ if typing.TYPE_CHECKING:
     from .checkpointer import Checkpointer
     from .module import DiffusionModel
     from .number_features import NumberFeatures
-    from .optimizers import chain, cosine, drafts_only, lora_muon, muon, trapezoid
+    from .optimizers import (
+        chain,
+        cosine,
+        drafts_only,
+        lora_muon,
+        muon,
+        skip_zero_gradients,
+        trapezoid,
+    )
     from .rl.settings import Reinforcement
     from .threshold_search import ThresholdSearch
     from .trainer import Trainer
@@ -24,6 +32,7 @@ __all__ = [
     "drafts_only",
     "lora_muon",
     "muon",
+    "skip_zero_gradients",
     "trapezoid",
 ]
 _CLASSES = {

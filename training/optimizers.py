@@ -95,6 +95,20 @@ def drafts_only(inner: optax.GradientTransformation) -> optax.GradientTransforma
     return optax.GradientTransformation(lambda params: inner.init(own(params)), update)
 
 
+def skip_zero_gradients(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Leaves the weights alone in a step whose gradient is 0, as when no attempt earns a reward.
+
+    Muon normalises its momentum, so it would repeat its last update at full size in such steps.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        is_zero = optax.tree.norm(updates) == 0
+        found, state = inner.update(updates, state, params)
+        return jax.tree.map(lambda x: jnp.where(is_zero, 0, x), found), state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
 def _stacked(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """Stacks the layers' like weights for `inner`. Hundreds of arrays would compile slowly."""
 

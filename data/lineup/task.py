@@ -13,7 +13,7 @@ from ...common.ranges import Count, Seed, check_fields
 from ...common.shapes import Int
 from ..examples import CHUNK_ROWS, Examples
 from ..store.generated import cached
-from ..task import Task
+from ..task import OnBadRow, Prompt, Task, refuse
 from .puzzle import ANIMALS, Puzzle, draw
 
 
@@ -21,6 +21,7 @@ from .puzzle import ANIMALS, Puzzle, draw
 class Lineup(Task):
     """A prompt lists animals and rules. Any order of the animals that obeys the rules is right."""
 
+    is_free_text: ClassVar[bool] = False
     needs_references: ClassVar[bool] = False
 
     def generate(
@@ -36,18 +37,40 @@ class Lineup(Task):
         return Puzzle.parse(prompt).accepts(answer)
 
     def check(self, examples: Examples) -> None:
-        for i, text in enumerate(examples.inputs):
-            try:
-                Puzzle.parse(text)
-            except UserError as error:
-                raise UserError(f"{examples.where(i)}: {error}.") from None
+        _valid_rows(examples, refuse)
+
+    def examples_of(self, prompts: Sequence[Prompt], answers: Sequence[str] = ()) -> Examples:
+        return _valid_rows(super().examples_of(prompts, answers), refuse)
+
+    def read(
+        self, path: str, on_bad_row: OnBadRow = refuse, *, need_answers: bool = True
+    ) -> Iterator[Examples]:
+        for chunk in super().read(path, on_bad_row, need_answers=need_answers):
+            if valid := _valid_rows(chunk, on_bad_row):
+                yield valid
 
     def split_keys(self, inputs: Sequence[str]) -> Int[np.ndarray, "inputs"]:
         """Puzzles with the same animals share a key, whatever their order and the rules."""
         return super().split_keys([str(sorted(Puzzle.parse(text).animals)) for text in inputs])
 
     def prompt_keys(self, examples: Examples) -> Int[np.ndarray, "examples"]:
+        """Unlike `split_keys`, it tells apart the puzzles that have the same animals."""
         return Task().prompt_keys(examples)
+
+
+def _valid_rows(examples: Examples, on_bad_row: OnBadRow) -> Examples:
+    """Returns the puzzles whose answer is right or absent, in the wording that models train on."""
+    prompts = {}
+    for i, (text, answer) in enumerate(zip(examples.inputs, examples.answers, strict=True)):
+        try:
+            puzzle = Puzzle.parse(text)
+            if answer and not puzzle.accepts(answer):
+                raise UserError("the answer does not solve the puzzle")
+            prompts[i] = str(puzzle)
+        except UserError as error:
+            on_bad_row(f"{examples.where(i)}: {error}.")
+    kept = examples.take(list(prompts))
+    return dataclasses.replace(kept, inputs=list(prompts.values()), usage=examples.usage)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

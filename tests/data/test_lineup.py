@@ -74,7 +74,18 @@ def test_no_held_out_puzzle_has_the_animals_of_a_training_puzzle(tmp_path):
 )
 def test_a_prompt_that_is_no_puzzle_is_named(prompt, message):
     with pytest.raises(UserError, match=f"record 1.*{message}"):
-        Lineup().check(examples([PROMPT, prompt]))
+        Lineup().check(examples([PROMPT, prompt], ["", ""]))
+
+
+def test_a_file_s_bad_rows_are_named_and_can_be_skipped(tmp_path):
+    rows = [(PROMPT.upper(), "fox cat dog owl"), ("Hello", "cat"), (PROMPT, "cat fox dog owl")]
+    (file := tmp_path / "a.tsv").write_text("Prompt\tAnswer\n" + "\n".join(map("\t".join, rows)))
+    with pytest.raises(UserError, match=r"a\.tsv, line 3: a lineup puzzle reads like"):
+        list(Lineup().read(str(file), need_answers=False))
+    skipped = []
+    (kept,) = Lineup().read(str(file), skipped.append)
+    assert (kept.inputs, kept.answers) == ([PROMPT], ["fox cat dog owl"])
+    assert "line 4: the answer does not solve" in skipped[1]
 
 
 @pytest.mark.parametrize("sizes", [{"animals": 1}, {"animals": 99}, {"animals": 3, "rules": 4}])

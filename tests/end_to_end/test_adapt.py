@@ -34,6 +34,7 @@ from diffcanvas.data.batching.canvases import rounded_up
 from diffcanvas.data.store.source import BagzSource, read_examples
 from diffcanvas.data.text import Orders
 from diffcanvas.evaluation.predictor import Predictor
+from diffcanvas.workdir.folder import Workdir
 
 CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nbe of use<|im_end|>\n{% endif %}"
@@ -165,6 +166,16 @@ def test_a_distillation_on_a_mesh_equals_one_on_a_single_device(checkpoint, tmp_
         for each in (teacher, tmp_path / "1")
     )
     assert after == before
+
+
+def test_reinforcement_draws_from_a_merged_lora_what_the_unmerged_one_replays(adapted, tmp_path):
+    flags = ["--cfg=rl", f"--cfg.warm_start={adapted}/run", f"--cfg.workdir={tmp_path}"]
+    flags += ["--cfg.num_train_steps=2", "--cfg.log_metrics_every=1", "--cfg.evaluate_at_end=False"]
+    run("train", *flags, "--cfg.reinforcement.group=2", "--cfg.train_ds.batch_size=4")
+    assert Workdir(tmp_path).run.config["reinforcement"]["fuse_lora"]
+    for row in read_curves(tmp_path):
+        assert row["metrics/reward"] > 0.5
+        assert row["metrics/replay_kl"] < 1e-7 < row["losses/encoder"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 from helpers import MASKED, small_config
@@ -278,6 +279,14 @@ def test_an_unfinished_attempt_earns_no_bonus():
     unsure.draws.prob[:] = 0.1
     own = training.Reinforcement(sampler=model.Margin(), group=2, entropy_floor=9.0)
     assert not Groups.of([sure, unsure], [0.0, None], own).advantages.any()
+
+
+def test_muon_stands_still_in_a_step_without_signal():
+    muon = training.skip_zero_gradients(optax.contrib.muon(0.1))
+    weights = gradient = {"w": jnp.eye(2)}
+    moved, state = muon.update(gradient, muon.init(weights), weights)
+    assert moved["w"][0, 0] < -0.05
+    assert not muon.update({"w": jnp.zeros((2, 2))}, state, weights)[0]["w"].any()
 
 
 class Impatient(model.Margin):

@@ -40,7 +40,7 @@ _FREE = (
     *("log_metrics_every", "log_summaries_every", "train_metrics", "train_summaries"),
     *("writer", "tracker", "profiler", "checkify_error_categories", "checkpointer", "exporter"),
     *("mesh", "sharding", "microbatches", "allow_cpu", "train_ds.num_workers"),
-    "reinforcement.slots",
+    *("reinforcement.slots", "reinforcement.fuse_lora"),
     *("model.backbone.remat", "model.backbone.remat_matmuls"),
     *("workdir", "stop_after_steps", "threshold_search", "setup", "xm_job"),
     "aux",  # Its fields are compared where they are used.

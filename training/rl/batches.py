@@ -59,8 +59,7 @@ class Batches:
             max_tokens=settings.max_tokens,
             temperature=1.0,
             cache_opening=True,
-            # In fewer bits, merging would round away small updates that the replay then sees.
-            fuse_lora=bool(recipe.model.lora) and recipe.model.backbone.dtype == "float32",
+            fuse_lora=settings.fuse_lora,
             base_cfg=recipe,
         )
         if (held := self._ds.admission.answer_limit) and (settings.max_tokens or 0) > held:
@@ -104,8 +103,10 @@ class Batches:
         """Returns the shape for a longest prompt and answer. By default it is the largest."""
         ds, own, canvases = self._ds, self.settings, self.decoder.num_canvases
         width = ds.prompt_len
-        if prompt and (ds.batch_by_length or ds.bucket_prompts):
+        if prompt and ds.batch_by_length:
             width = length_bucket(prompt, self._longest_prompt)
+        elif prompt and ds.bucket_prompts:
+            width = length_bucket(prompt, width)
         if answer is not None:
             canvases = min(canvases, rounded_up(canvases_for(answer, ds.canvas_size)))
         passes = None

@@ -26,6 +26,7 @@ class Reinforcement:
       replayed_passes: the denoiser replays so many of an attempt's passes, chosen at random.
       max_tokens: the longest attempt. The default is as many tokens as the dataset's canvases hold.
       slots: how many attempts are drawn at once.
+      fuse_lora: draw from a second copy of the weights, with the LoRA added in. This is faster.
       demonstrations, start: the steps before `start` draw no attempts. They are supervised, on the
         references of the first `demonstrations` training records. No other reference is trained on.
     """
@@ -39,6 +40,7 @@ class Reinforcement:
     replayed_passes: Count = 4
     max_tokens: Count | None = None
     slots: Count = 32
+    fuse_lora: bool = False
     demonstrations: Whole = 0
     start: Whole = 0
 
