@@ -114,13 +114,14 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=10
         )
     }
-    rate, clip = cfg.ref.schedules["learning_rate"], optax.clip_by_global_norm(max_norm=1.0)
+    rate = cfg.ref.schedules["learning_rate"]
     if takes_muon:
         muon = training.lora_muon(
             rate=rate, backbone=cfg.ref.model.backbone, beta=0.8, adam_b2=0.95
         )
         cfg.optimizer = training.skip_zero_gradients(inner=muon)
     else:
+        clip = optax.clip_by_global_norm(max_norm=1.0)
         cfg.optimizer = training.chain(clip=clip, adam=optax.adam(learning_rate=rate, b2=0.95))
     cfg.checkpointer = training.Checkpointer(
         save_interval_steps=50 if is_pretrained else 500, max_to_keep=None

@@ -1,6 +1,6 @@
 """4×4 Sudoku, learnt from 100 solved puzzles and a checker. The model is told no layout.
 
-    python train.py --cfg=configs/sudoku_rl.py    # About 10 minutes on two CPU cores.
+    python train.py --cfg=configs/sudoku_rl.py    # Under 13 minutes on two CPU cores.
 
 It solves about half of its held-out puzzles after the supervised steps, and 98 to 100% after
 reinforcement learning. docs/rl.md explains the method.

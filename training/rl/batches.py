@@ -119,8 +119,8 @@ class Batches:
         """Returns an empty batch in the largest shape that a step can have."""
         sizes = self.sizes(self._longest_prompt)
         prompts = [np.zeros(sizes.prompt, np.int32)] * sizes.prompts
-        supervised = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
-        return self._joined(supervised, sizes.blank())
+        supervised: Any = self._imitations(prompts, [None] * sizes.prompts, sizes, 0)
+        return self._ds.host_shard(supervised | {REPLAY: sizes.blank()})
 
     def at(self, step: int, weights: Params) -> Drawn:
         """Returns this process's rows of the batch. Every process draws all of the attempts."""
@@ -142,10 +142,10 @@ class Batches:
         rng = np.random.default_rng([self._recipe.seed, step, 3])
         replay = replay_of(asked.prompts, attempts, groups.advantages / len(done), sizes, rng)
         answers = [None if i is None else done[i].tokens for i in groups.best]
-        supervised = self._imitations(asked.prompts, answers, sizes, step)
+        supervised: Any = self._imitations(asked.prompts, answers, sizes, step)
         row, extremes = groups.extremes(texts)
         sample = {"prompt": transcript(asked.examples.turns(row)), "attempts": extremes}
-        return Drawn(self._joined(supervised, replay), groups.figures, sample)
+        return Drawn(ds.host_shard(supervised | {REPLAY: replay}), groups.figures, sample)
 
     def _driver(self, weights: Params) -> Driver:
         """Its batch has one width, so that an answer never depends on what has been compiled."""
@@ -162,9 +162,6 @@ class Batches:
                 **self.predictor.prefill(lengths.prompts.tolist(), bool(lengths.shared.all())),
             )
         return Driver(self._engine, weights)
-
-    def _joined(self, supervised: Batch | UserError, replay: Any) -> Batch:
-        return self._ds.host_shard(supervised) | self._ds.host_shard({REPLAY: replay})
 
     @functools.cached_property
     def _longest_prompt(self) -> int:
