@@ -9,8 +9,11 @@ os.environ.pop("CLOUDSDK_CONFIG", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["HF_HUB_OFFLINE"] = "1"
-# Tiny models spend their time compiling, which this makes about three times as fast.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tiny models spend their time compiling, which the first flag makes about three times as fast.
+# Splitting a program to compile it on several cores is wasted when each core has a worker.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 
 import hypothesis
 import jax
