@@ -18,7 +18,7 @@ from ...workdir.folder import REPORT, Workdir
 from .. import terminal
 from . import charts, table_files, terms
 from .folders import read_runs, split_choice
-from .sections import accuracy, answers, comparison, curves, figures, load_sweep
+from .sections import accuracy, answers, comparison, compute, curves, figures, load_sweep
 from .seeds import SeedGroup, group_by_seed
 from .sets import group_by_set
 from .summary import Summary
@@ -71,7 +71,7 @@ def _page(seeded: Sequence[SeedGroup]) -> str:
         runs=runs,
         cards=[figures.card(each, model) for each in sets for model in each.models],
         comparison=comparison.compare(seeded, sets),
-        sets=[(each, figures.tables(each), accuracy.charts(each)) for each in sets],
+        sets=[(x, figures.tables(x), accuracy.charts(x) + compute.charts(x)) for x in sets],
         right=right,
         wrong=wrong,
         traces=traces,

@@ -243,6 +243,21 @@ def test_the_budget_s_points_are_the_evaluators_own(tmp_path):
     assert chart.encoding["x"]["axis"]["values"] == [16, 64, 500]
 
 
+def test_one_evaluation_gives_accuracy_against_passes_and_seconds(tmp_path):
+    """The 40 examples take 1 to 40 passes, or 1 to 4 under `margin4`, which is too even to draw."""
+    place = save(tmp_path / "a", TEXTS, {"search500": range(0, 40, 2), "margin4": range(9)})
+    page = page_of(tmp_path / "a")
+    (passes,) = page.chart("Test-time compute, in passes").lines.values()
+    assert passes["x"] == [1, 2, 4, 8, 16, 32, 40]
+    assert passes["y"] == [n / 40 for n in (1, 1, 2, 4, 8, 16, 20)]
+
+    (seconds,) = page.chart("Test-time compute, in seconds").lines.values()
+    rate = json.loads((place / "metrics.json").read_text())["search500"]["examples_per_second"]
+    spent = [40, 79, 154, 292, 520, 784, 820]
+    assert seconds["x"] == pytest.approx([n / 820 / rate for n in spent], rel=1e-6)
+    assert seconds["y"] == passes["y"]
+
+
 def test_one_name_with_two_settings_is_told_apart_and_a_repeat_stands_once(tmp_path):
     for steps, right in ((64, 30), (8, 10), (64, 30)):
         save(
