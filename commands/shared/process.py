@@ -39,7 +39,8 @@ def keep_freed_memory() -> None:
     to the kernel each time, and the page faults take as long as a small model's arithmetic.
     """
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+        # A threshold of -1 means never. Any other is under 2 GiB, and a step may need more.
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
