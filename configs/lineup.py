@@ -1,6 +1,6 @@
 """A short adaptation of SmolLM2 to lineup puzzles, for reinforcement learning to improve.
 
-    python train.py --cfg=configs/lineup.py    # About 9 minutes on two CPU cores.
+    python train.py --cfg=configs/lineup.py    # About 8 minutes on two CPU cores.
     python train.py --cfg=configs/rl.py --cfg.warm_start=runs/lineup
 
 The method is that of `adapt`, and it needs no data. It solves 56% of its held-out puzzles, and 75%
@@ -81,15 +81,15 @@ def get_config() -> konfig.ConfigDict:
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     cfg.mesh = model.Mesh()
 
-    samplers = {
-        "diffusion": model.Confidence(threshold=0.95, joint=True, trial=0.3),
-        "autoregressive": model.Autoregressive(),
-    }
-    options = {"dtype": "float32", "fuse_lora": True, "cache_opening": True}
+    # Unlike `adapt`, it reveals no tokens on trial. Most guesses of the next animal would be wrong,
+    # and each of those costs a pass.
     cfg.evals = {
-        name: evaluation.Evaluator(
-            sampler=sampler, scorer=evaluation.TaskScorer(task=task), **options
+        "diffusion": evaluation.Evaluator(
+            sampler=model.Confidence(threshold=0.95, joint=True),
+            scorer=evaluation.TaskScorer(task=task),
+            dtype="float32",
+            fuse_lora=True,
+            cache_opening=True,
         )
-        for name, sampler in samplers.items()
     }
     return cfg

@@ -16,6 +16,8 @@ from ..store.generated import cached
 from ..task import OnBadRow, Prompt, Task, refuse
 from .puzzle import ANIMALS, Puzzle, draw
 
+_USUAL_ANIMALS, _USUAL_RULES = 6, 5
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lineup(Task):
@@ -28,8 +30,8 @@ class Lineup(Task):
         self,
         count: int,
         seed: int,
-        animals: Annotated[int, "how many a puzzle has"] = 6,
-        rules: Annotated[int, "how many a puzzle has"] = 5,
+        animals: Annotated[int, "how many a puzzle has"] = _USUAL_ANIMALS,
+        rules: Annotated[int, "how many a puzzle has"] = _USUAL_RULES,
     ) -> Iterator[Examples]:
         return Generated(count=count, seed=seed, animals=animals, rules=rules).chunks()
 
@@ -79,8 +81,8 @@ class Generated:
 
     count: Count
     seed: Seed = 0
-    animals: Count = 6
-    rules: Count = 5
+    animals: Count = _USUAL_ANIMALS
+    rules: Count = _USUAL_RULES
 
     def __post_init__(self) -> None:
         check_fields(self)

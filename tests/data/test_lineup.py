@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import examples, run
+from helpers import examples, read_curves, result_file, run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -92,3 +92,19 @@ def test_a_file_s_bad_rows_are_named_and_can_be_skipped(tmp_path):
 def test_sizes_that_no_puzzle_has_are_refused(sizes):
     with pytest.raises(UserError, match="animals"):
         Generated(count=1, **sizes)
+
+
+@pytest.mark.slow
+def test_the_config_trains_and_reinforcement_learning_goes_on_from_it(tmp_path, chat_checkpoint):
+    """This tokenizer spells an animal in several tokens, so the puzzles are small."""
+    data, first, second = (tmp_path / name for name in ("data", "first", "second"))
+    run("generate", "--task=lineup", "--animals=3", "--rules=1", "--count=60", f"--out={data}")
+    flags = [f"--cfg.aux.checkpoint={chat_checkpoint}", f"--cfg.aux.data={data}"]
+    flags += ["--cfg.train_ds.num_canvases=3", "--cfg.eval_ds.num_canvases=3"]
+    run("train", "--cfg=lineup", *flags, "--cfg.num_train_steps=2", f"--cfg.workdir={first}")
+    (count,) = (metrics["count"] for metrics in result_file(first).values())
+    assert count > 0
+
+    flags = [f"--cfg.warm_start={first}", "--cfg.num_train_steps=1", f"--cfg.workdir={second}"]
+    run("train", "--cfg=rl", *flags)
+    assert read_curves(second)[-1]["metrics/answer_tokens"] > 0
