@@ -124,7 +124,7 @@ def _by_checkpoint(models: Sequence[Model], y: Axis) -> list[Chart]:
 
     def series(own: list[Pooled]) -> Series:
         points = sorted((_point(each, each.first.step) for each in own), key=lambda p: p.x)
-        line = _series(own[0], points, own[0].name in followed)
+        line = series_of(own[0], points, own[0].name in followed)
         return dataclasses.replace(line, band=len(own) > 1 and all(x.count > 1 for x in own))
 
     return chart(
@@ -137,17 +137,21 @@ def _by_checkpoint(models: Sequence[Model], y: Axis) -> list[Chart]:
     )
 
 
-def _series(each: Pooled, points: Iterable[Point], shown: bool) -> Series:
+def series_of(each: Pooled, points: Iterable[Point], shown: bool) -> Series:
     return Series(f"{each.model}: {each.label}", each.group.colour, list(points), shown, each.style)
 
 
-def _by_clues(models: Sequence[Model]) -> list[Chart]:
-    shown = [
+def ticked(models: Sequence[Model]) -> list[tuple[Pooled, bool]]:
+    """Each evaluator, and whether its line starts ticked. Of several models, the leaders' do."""
+    return [
         (each, len(models) == 1 or each is model.leading)
         for model in models
         for each in model.evaluations
-        if all(own.is_sudoku for own in each.members)
     ]
+
+
+def _by_clues(models: Sequence[Model]) -> list[Chart]:
+    shown = [pair for pair in ticked(models) if all(own.is_sudoku for own in pair[0].members)]
     if not shown:
         return []
     puzzles = collections.Counter(map(clues_of, shown[0][0].first.rows))
@@ -174,7 +178,7 @@ def _by_clues(models: Sequence[Model]) -> list[Chart]:
         "Accuracy by clue count",
         Axis("Clues", categories=list(spans)),
         Axis("Puzzles solved", percent=True, zero=False),
-        [_series(each, points(each), on) for each, on in shown],
+        [series_of(each, points(each), on) for each, on in shown],
         caption=f"All {puzzles.total():,} puzzles: {listed} clues.",
     )
 

@@ -1,5 +1,6 @@
 """Accuracy against test-time compute, from the passes that each example of one evaluation took."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..charts import Chart, Point, Series, chart, over_seeds
 from ..pooled import Pooled
 from ..runs import Evaluation
 from ..sets import ExampleSet
+from .accuracy import series_of, ticked
 
 _LEAST_SPREAD = 8  # The slowest example takes so many times the passes of the fastest.
 _CAPTION = (
@@ -20,12 +22,7 @@ _CAPTION = (
 
 def charts(examples: ExampleSet) -> list[Chart]:
     """Has a line for each evaluator that spends far more passes on some examples than on others."""
-    shown = [
-        (each, len(examples.models) == 1 or each is model.leading)
-        for model in examples.models
-        for each in model.evaluations
-        if _adapts(each)
-    ]
+    shown = [(each, is_on) for each, is_on in ticked(examples.models) if _adapts(each)]
     by_passes, by_seconds = [], []
     for each, is_on in shown:
         cuts = _cuts(each)
@@ -97,5 +94,4 @@ def _seconds(evaluation: Evaluation, cut: int) -> float:
 
 
 def _line(each: Pooled, points: Iterable[Point], is_on: bool) -> Series:
-    label = f"{each.model}: {each.label}"
-    return Series(label, each.group.colour, list(points), is_on, each.style, band=True)
+    return dataclasses.replace(series_of(each, points, is_on), band=True)
