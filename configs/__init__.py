@@ -3,8 +3,13 @@
 from ..common.errors import UserError
 
 
-def is_quick(argument: str) -> bool:
-    """Reads the argument of `--cfg=NAME:quick`, which asks for a short trial of a recipe."""
-    if argument not in ("", "quick"):
-        raise UserError(f"This config takes no argument {argument!r}. It takes :quick.")
+def is_quick(argument: str, *others: str) -> bool:
+    """Reads the argument of `--cfg=NAME:quick`, which asks for a short trial of a recipe.
+
+    Args:
+      others: any other arguments that the recipe takes.
+    """
+    if argument not in ("", "quick", *others):
+        taken = " or ".join(f":{name}" for name in ("quick", *others))
+        raise UserError(f"This config takes no argument {argument!r}. It takes {taken}.")
     return argument == "quick"

@@ -102,6 +102,8 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         return evaluation.Evaluator(sampler=sampler, scorer=scorer, samples=samples)
 
     cfg.evals = {
+        # Tries answers in order of likelihood, until the model would rewrite each token of one.
+        "search": evaluator(model.CheckedSearch(steps=32 if quick else 1024)),
         "diffusion": evaluator(model.Margin(steps=CANVAS_SIZE, sure=0.99)),
         "autoregressive": evaluator(model.Autoregressive()),
         "diffusion_sampled": evaluator(

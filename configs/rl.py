@@ -66,7 +66,9 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
     objective = konfig.resolve(cfg.model.objective)
     if getattr(objective, "reads_documents", False):
         raise UserError(f"{warm_start} continues raw text, and has no prompts to answer.")
-    first = next(each for each in cfg.evals.values() if "sampler" in each)
+    sampling = [each for each in cfg.evals.values() if "sampler" in each]
+    # A search cannot be replayed, so this is the first evaluator with another sampler, if any.
+    first = min(sampling, key=lambda each: callable_name(dict(each.sampler)).endswith("Search"))
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))
     is_adapted = callable_name(dict(cfg.model.objective)) == "BlockDiffusion"
     takes_muon = is_adapted and is_lora  # As in `adapt`.

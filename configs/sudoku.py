@@ -2,6 +2,7 @@
 
     python train.py --cfg=configs/sudoku.py          # 5 to 10 minutes on two CPU cores.
     python train.py --cfg=configs/sudoku.py:quick    # A trial of about a minute.
+    python train.py --cfg=configs/sudoku.py:large    # Sized for an hour on one GPU. It has not run.
 
 The prompt is a puzzle, and the model fills a canvas of 81 masked cells with its solution. The
 `search` evaluator solves 98 to 99.5% of about 800 held-out puzzles (docs/results.md).
@@ -22,7 +23,7 @@ with konfig.imports():
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
-    quick = is_quick(argument)
+    quick = is_quick(argument, "large")
     cfg = training.Trainer(
         seed=0,
         workdir="runs/sudoku_quick" if quick else "runs/sudoku",
@@ -33,9 +34,10 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.aux = {"data": None, "learning_rate": 1e-2}
 
     # Data. Without `aux.data`, puzzles are generated, and a tenth are held out. Each has one
-    # solution. 30% are easy, with up to 50 clues. The others are minimal: every clue is needed.
+    # solution. 15% are easy, with up to 50 clues. The others are minimal, so every clue is needed,
+    # and ten steps of hill climbing make them need more guesses.
     data: dict = {
-        "default_data": sudoku.Generated(count=400 if quick else 8000, easy_share=0.3),
+        "default_data": sudoku.Generated(count=400 if quick else 4000, easy_share=0.15, climb=10),
         "tokenizer": "cells",  # One token for each cell.
         "prompt_template": "{text}",
         "prompt_len": 82,  # A BOS and the 81 cells, with 0 for a blank.
@@ -82,17 +84,15 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     objective = model.Rollout(
         noise=model.MaskingNoise(),
         # A puzzle starts with max_clean * u**skew of its blanks filled in, for u ~ U(0, 1).
-        max_clean=0.3,
+        max_clean=0.1,
         skew=2.0,
-        partial_start_rate=0.0,  # Turns off a second way of filling in blanks at the start.
-        # A step fills every cell whose top digit is over 98% likely, or else guesses one cell.
-        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
-        guess_rate=1.0,
+        # A step fills every cell whose top digit is over 98% likely, or else guesses the surest.
+        search=model.Search(reveal=0.98, aim=1.0),
         teacher_forcing=0.5,  # Half of the guesses take the true digit.
         warm_up=300,  # In the first 300 steps, every guess takes the true digit.
         near_miss_rate=0.6,  # 60% of solved grids are given a wrong digit, to train the doubt.
-        max_steps=28,  # A puzzle is replaced after 28 steps,
-        max_dead_steps=12,  # or 12 steps after a wrong guess.
+        max_steps=40,  # A puzzle is replaced after 40 steps,
+        max_dead_steps=20,  # or 20 steps after a wrong guess.
         doubt_weight=0.1,  # At a higher weight, the doubt's noisy gradient swamps the digits'.
         encoder_weight=0.0,  # The weight of an optional next-token loss, named `encoder`.
     )
@@ -132,17 +132,12 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     samplers = {
         # Fills the cells that the model is sure of, guesses, and backtracks when it doubts.
         "search": model.Search(
-            steps=32 if quick else 1000,
-            width=16,  # It keeps 16 open grids, and restarts when it needs one that it dropped.
-            sure=0.998,  # It stops at a full grid whose doubt is below 1 - sure.
-            reveal=0.999,  # It fills every cell whose top digit is this likely.
-            caution=2.0,  # A restart adds U(0, caution) to the log-odds of that threshold.
-            aim=1.0,  # It guesses at the cell whose top probability is nearest to this,
-            jitter=0.3,  # with noise of this scale.
-            # It tries guesses in order of a sum along their path:
-            trust=1.0,  # the weight of log p(guess) in that sum,
-            inherit=1.0,  # and the weight of log(1 - doubt) for the earlier grids.
-            keep_best=True,  # If it runs out of passes, it gives the grid that it trusted most.
+            steps=32 if quick else 4000,
+            width=128,  # It keeps 128 open grids, and restarts when it needs one that it dropped.
+            sure=0.98,  # It stops at a full grid whose doubt is below 1 - sure.
+            reveal=0.99,  # It fills every cell whose top digit is this likely.
+            caution=3.0,  # A restart adds U(0, caution) to the log-odds of that threshold.
+            aim=0.55,  # It guesses at the cell whose top probability is nearest to this.
         ),
         # Baselines with no backtracking. They fill first the cells whose top digit leads by most.
         "margin": model.Margin(steps=64, sure=0.9999),
@@ -153,4 +148,15 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
         for name, sampler in samplers.items()
     }
+
+    if argument == "large":  # Ten times the weights, and 160 times the examples.
+        cfg.workdir = "runs/sudoku_large"
+        cfg.num_train_steps = 80_000
+        cfg.aux.learning_rate = 3e-3
+        cfg.train_ds.default_data.update(count=40_000, climb=30)
+        cfg.train_ds.batch_size = cfg.eval_ds.batch_size = 256
+        cfg.model.backbone.config.update(
+            embed_dim=128, hidden_dim=384, num_heads=6, head_dim=32, attention_types="GGGG"
+        )
+        cfg.checkpointer.save_interval_steps = 20_000
     return cfg

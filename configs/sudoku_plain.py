@@ -19,7 +19,7 @@ with konfig.imports():
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
-    quick = is_quick(argument)
+    quick = is_quick(argument, "large")
     cfg = training.Trainer(
         seed=0,
         workdir="runs/sudoku_plain_quick" if quick else "runs/sudoku_plain",
@@ -65,9 +65,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         noise=model.MaskingNoise(),
         max_clean=0.7,
         skew=2.0,
-        partial_start_rate=0.0,
-        search=model.Search(reveal=0.98, aim=1.0, trust=1.0),
-        guess_rate=1.0,
+        search=model.Search(reveal=0.98, aim=1.0),
         teacher_forcing=0.5,
         warm_up=1500,
         near_miss_rate=0.6,
@@ -104,16 +102,12 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
 
     samplers = {
         "search": model.Search(
-            steps=32 if quick else 256,
-            width=16,
+            steps=32 if quick else 4000,
+            width=128,
             sure=0.9,  # This model's doubt is never near zero.
-            reveal=0.99,
-            caution=2.0,
-            aim=1.0,
-            jitter=0.3,
-            trust=1.0,
-            inherit=0.0,  # Summed along a path, that doubt would keep the search near the root.
-            keep_best=True,
+            reveal=0.97,
+            caution=3.0,
+            aim=0.55,
         ),
         "margin": model.Margin(steps=64, sure=0.9999),
     }
@@ -121,4 +115,15 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
         for name, sampler in samplers.items()
     }
+
+    if argument == "large":  # Five times the weights, and 128 times the examples.
+        cfg.workdir = "runs/sudoku_plain_large"
+        cfg.num_train_steps = 80_000
+        cfg.aux.learning_rate = 3e-3
+        cfg.train_ds.default_data.update(count=40_000, climb=30)
+        cfg.train_ds.batch_size = cfg.eval_ds.batch_size = 256
+        cfg.model.backbone.config.update(
+            embed_dim=128, hidden_dim=384, num_heads=4, head_dim=32, attention_types="GGGG"
+        )
+        cfg.checkpointer.save_interval_steps = 20_000
     return cfg

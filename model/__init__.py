@@ -21,6 +21,7 @@ from .objectives.rollout import Rollout
 from .samplers import (
     DDIM,
     Autoregressive,
+    CheckedSearch,
     Confidence,
     EntropyBound,
     Margin,
@@ -42,6 +43,7 @@ __all__ = [
     "BlockCausal",
     "BlockDiffusion",
     "Capable",
+    "CheckedSearch",
     "Confidence",
     "Denoising",
     "Elbo",

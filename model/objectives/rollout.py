@@ -43,10 +43,10 @@ class Carry(TypedDict):
 class Rollout(Objective):
     """Trains on the states that `Search` visits. Each row of the batch is an episode on one canvas.
 
-    An optimizer step runs one pass with gradients, and may then write a guess where the search
-    would. The canvas and the state are carried to the next step. This trains long chains of passes
-    at the cost of one, like truncated backpropagation through time. When an episode ends, its row
-    starts on the example that the current batch has in that row.
+    An optimizer step runs one pass with gradients, and then writes what the search would. The
+    canvas and the state are carried to the next step. This trains long chains of passes at the cost
+    of one, like truncated backpropagation through time. When an episode ends, its row starts on the
+    example that the current batch has in that row.
 
     A canvas with a wrong guess is a dead end. The `canvas` loss applies until then, and the `doubt`
     loss trains the model to recognise dead ends.
@@ -55,16 +55,13 @@ class Rollout(Objective):
       noise: `Search` needs masking noise. Under other noise a wrong guess would look like noise, so
         all guesses are teacher-forced. That trains the state, but not the doubt.
       search: chooses where to guess.
-      guess_rate: the probability of a guess after each step.
-      teacher_forcing: the fraction of guesses that write the true token. The others are sampled by
-        the search's weights.
+      teacher_forcing: the fraction of guesses that write the true token. The others are sampled
+        from the model's likeliest tokens.
       warm_up: all guesses are teacher-forced for this many optimizer steps. The fraction then falls
         linearly to `teacher_forcing` over as many steps again. Without a warm-up, nearly every
         early episode is a dead end.
       max_steps, max_dead_steps: the most steps in an episode, and the most after a wrong guess.
       doubt_weight: the weight of the doubt loss, which is 0 if the backbone does not model doubt.
-      partial_start_rate: the fraction of episodes that start with some of their blanks revealed.
-      max_reveal: those episodes reveal the fraction `max_reveal * U(0, 1)**2` of their blanks.
       near_miss_rate: the probability that a correctly finished canvas has one of its last-written
         tokens replaced by the model's second choice. A search must reject such near misses, and a
         good model makes too few of them to learn from.
@@ -78,14 +75,11 @@ class Rollout(Objective):
     trains_recurrence: ClassVar[bool] = True
     noise: Noise = dataclasses.field(default_factory=MaskingNoise)
     search: Search = dataclasses.field(default_factory=Search)
-    guess_rate: Share = 0.8
     teacher_forcing: Share = 0.4
     warm_up: Whole = 600
     max_steps: Count = 16
     max_dead_steps: Count = 3
     doubt_weight: NonNegative = 0.3
-    partial_start_rate: Share = 0.3
-    max_reveal: Share = 0.3
     near_miss_rate: Share = 0.0
     max_clean: Share = 0.0
     skew: NonNegative = 1.0
@@ -101,7 +95,7 @@ class Rollout(Objective):
 
     def start(self, backbone: Backbone, batch: Batch) -> Carry:
         """Marks every episode as ended, so that the first step starts one in every row."""
-        episode = self._begin(backbone, Part(batch), jax.random.key(0), jnp.zeros(1))
+        episode = self._begin(backbone, Part(batch), jax.random.key(0))
         size = len(episode["age"])
         return Carry(episode=episode, ended=jnp.ones(size, bool), seen=jnp.zeros(size, jnp.int32))
 
@@ -109,15 +103,13 @@ class Rollout(Objective):
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Carry
     ) -> tuple[Losses, Carry]:
         part = Part.of(batch, key)
-        begin_key, chance_key, position_key, token_key = jax.random.split(part.key, 4)
+        begin_key, forcing_key, position_key, token_key = jax.random.split(part.key, 4)
         size = len(part.whole["canvas"])
-        draws = tuple(jax.random.uniform(chance_key, (4, size)))
-        start_draw, share_draw, guess_draw, forcing_draw = part.take(draws)
+        forcing_draw = part.take(jax.random.uniform(forcing_key, (size,)))
         keys = part.take(jax.random.split(position_key, size))
         gumbel = part.take(jax.random.gumbel(token_key, (size, self.search.ranks)))
 
-        share = (start_draw < self.partial_start_rate) * share_draw**2 * self.max_reveal
-        episode = _replace_ended(carry, self._begin(backbone, part, begin_key, share))
+        episode = _replace_ended(carry, self._begin(backbone, part, begin_key))
         canvas, clean = episode["canvas"], episode["clean"]
         masked = canvas != clean  # Without a mask token, the wrong tokens count as the noise.
         if self.noise.visible:
@@ -159,7 +151,6 @@ class Rollout(Objective):
         on_policy = (1 - self.teacher_forcing) * ramp
         forced = forcing_draw >= on_policy * self.noise.visible
         guessed = self._guess(episode, belief, masked, forced, keys, gumbel)
-        guessed = jnp.where((guess_draw < self.guess_rate)[:, None], guessed, canvas)
         episode["canvas"] = self._write(canvas, guessed, belief, masked)
         if self.near_miss_rate:
             episode["canvas"] = self._near_miss(episode, belief, masked, keys)
@@ -175,20 +166,17 @@ class Rollout(Objective):
         fields: dict[str, Any] = {name: getattr(self, name) for name in shared}
         return Denoising(**fields, encoder_weight=self.encoder_weight or 0.0)
 
-    def _begin(
-        self, backbone: Backbone, part: Part, key: Key[Array, ""], share: Float[Array, "#batch"]
-    ) -> Episode:
-        """Starts episodes from `Denoising`'s canvases, with a further fraction `share` revealed."""
+    def _begin(self, backbone: Backbone, part: Part, key: Key[Array, ""]) -> Episode:
+        """Starts episodes from `Denoising`'s canvases."""
         corrupted = self._denoising.corrupt(backbone, part.whole, jax.random.fold_in(key, 1))
         index, clean, noisy, _ = part.take(corrupted)
-        revealed = part.take(jax.random.uniform(key, corrupted.clean.shape)) < share[:, None]
         context, packing = packed(part, (self.num_canvases - 1) * clean.shape[1])
         zeros = jnp.zeros(len(clean), jnp.int32)
         return Episode(
             prompt=context,
             prompt_length=packing.lengths + index * clean.shape[1],
             clean=clean,
-            canvas=jnp.where(revealed, clean, noisy),
+            canvas=noisy,
             state=backbone.start(*clean.shape),
             age=zeros,
             dead_for=zeros,
@@ -216,8 +204,9 @@ class Rollout(Objective):
     ) -> Canvas:
         """Writes one more token on each canvas, at the position where the search would branch."""
         rows = jnp.arange(len(masked))
-        position, log_weights = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
-        drawn = belief.top_tokens[rows, position, (log_weights + gumbel).argmax(-1)]
+        position = jax.vmap(self.search.pick)(belief.top_probs, masked, position_keys)
+        rank = (jnp.log(belief.top_probs[rows, position]) + gumbel).argmax(-1)
+        drawn = belief.top_tokens[rows, position, rank]
         token = jnp.where(forced, episode["clean"][rows, position], drawn)
         return episode["canvas"].at[rows, position].set(token)
 

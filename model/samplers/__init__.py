@@ -2,6 +2,7 @@
 
 from ..ops.softmax import Belief
 from .causal import Autoregressive, Speculative
+from .checked_search import CheckedSearch
 from .confidence import Confidence
 from .ddim import DDIM
 from .entropy_bound import EntropyBound
@@ -14,6 +15,7 @@ __all__ = [
     "DDIM",
     "Autoregressive",
     "Belief",
+    "CheckedSearch",
     "Confidence",
     "EntropyBound",
     "Margin",

@@ -48,6 +48,21 @@ def test_a_quick_trial_is_short_and_has_a_workdir_of_its_own():
             flat(name)
 
 
+@pytest.mark.parametrize("name", ["sudoku", "sudoku_plain"])
+def test_the_large_recipe_changes_both_datasets_and_the_optimizer_s_view_of_the_network(name):
+    large = flat(f"{name}:large")
+    assert large["workdir"] == f"runs/{name}_large"
+    assert large["schedules.learning_rate.steps"] == large["num_train_steps"] == 80_000
+    assert large["schedules.learning_rate.peak"] == 3e-3
+    assert large["train_ds.default_data.climb"] == large["eval_ds.default_data.climb"] == 30
+    assert large["optimizer.muon.backbone.config.embed_dim"] == 128
+
+
+def test_a_user_s_config_that_starts_from_a_large_recipe_has_its_own_workdir(tmp_path):
+    (tmp_path / "mine.py").write_text("from diffcanvas.configs.sudoku import get_config\n")
+    assert flat(f"{tmp_path}/mine.py:large")["workdir"] == "runs/mine_large"
+
+
 def test_each_head_has_its_own_key_head_whatever_their_number():
     trainer = trainer_of("--cfg=sudoku", "--cfg.model.backbone.config.num_heads=4")
     assert trainer.model.backbone.config.heads(0).kv_heads == 4

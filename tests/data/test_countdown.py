@@ -14,6 +14,7 @@ from diffcanvas.data.countdown import Countdown, Generated, checker, solver
 from diffcanvas.data.countdown.problem import Problem
 from diffcanvas.data.countdown.task import TEST_TARGETS
 from diffcanvas.evaluation import CountdownScorer
+from diffcanvas.training.cfg import files
 
 NUMBERS = st.lists(st.integers(1, 100), min_size=2, max_size=4).map(tuple)
 SOLVED = [("7,3,5,20", "7-3=4,4*5=20"), ("9,2,40,13", "40/2=20,20-9=11")]
@@ -238,10 +239,13 @@ def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
         "--cfg.model.backbone.config.attention_types=G",
         "--cfg.optimizer=py::optax.adam(1e-9)",
         "--cfg.num_train_steps=1",
+        "--cfg.evals.search.sampler.steps=30",
     ]
     run("train", *flags)
+    improving = files.load("rl", {"warm_start": f"{tmp_path}/run"})
+    assert improving.reinforcement.sampler.steps == 21  # That of `diffusion`, and not the search.
     metrics = result_file(tmp_path / "run")
-    assert list(metrics) == ["diffusion", "autoregressive", "diffusion_sampled"]
+    assert list(metrics) == ["search", "diffusion", "autoregressive", "diffusion_sampled"]
     assert metrics["diffusion_sampled"]["distinct_answers"] > 4
     assert "pass_at_k" in capsys.readouterr().out
 

@@ -28,7 +28,7 @@ OBJECTIVES = {
     "denoising": model.Denoising(),
     "masked denoising": model.Denoising(noise=model.MaskingNoise()),
     # From its third step on it makes its own guesses, most of them wrong.
-    "rollout": model.Rollout(guess_rate=1.0, teacher_forcing=0.0, warm_up=1),
+    "rollout": model.Rollout(teacher_forcing=0.0, warm_up=1),
 }
 SAMPLERS = [model.EntropyBound, model.DDIM, model.Margin, model.Search, model.Confidence]
 SAMPLERS += [model.MostConfident]
@@ -115,9 +115,7 @@ def test_the_encoder_is_not_asked_for_a_token_that_a_layout_cannot_write():
 
 
 def test_under_uniform_noise_a_rollout_writes_only_true_tokens():
-    objective = model.Rollout(
-        noise=model.UniformNoise(), guess_rate=1.0, teacher_forcing=0.0, warm_up=0
-    )
+    objective = model.Rollout(noise=model.UniformNoise(), teacher_forcing=0.0, warm_up=0)
     backbone = BACKBONES["lattice"]
     step = jax.jit(functools.partial(objective, backbone, params_of(backbone), BATCH))
     carry, right = objective.start(backbone, BATCH), []

@@ -21,7 +21,7 @@ def test_relabelling_the_digits_relabels_the_logits():
 
 
 def test_an_episode_keeps_its_puzzle_and_state_and_ends_soon_after_a_wrong_guess(puzzle_data):
-    rollout = model.Rollout(guess_rate=1.0, partial_start_rate=0.0, max_dead_steps=1)
+    rollout = model.Rollout(max_dead_steps=1)
     batches = iter(make_sudoku_ds(puzzle_data, True, 2, seed=0))
     first = next(batches)
     step = jax.jit(lambda batch, carry: rollout(BACKBONE, PARAMS, batch, jax.random.key(0), carry))

@@ -106,11 +106,7 @@ def test_an_episode_on_a_later_canvas_reads_the_earlier_ones():
 
 def test_a_spoiled_canvas_has_one_wrong_token_which_the_model_learns_to_mend():
     objective = model.Rollout(
-        search=model.Search(reveal=1.0),
-        guess_rate=1.0,
-        teacher_forcing=1.0,
-        partial_start_rate=0.0,
-        near_miss_rate=1.0,
+        search=model.Search(reveal=1.0), teacher_forcing=1.0, near_miss_rate=1.0
     )
     batch = collate([[2, 9]] * 3, [[5, 6, 7, 8]] * 3, 4, 1)
 

@@ -142,22 +142,31 @@ def test_search_that_reveals_is_done_only_once_the_model_has_seen_a_full_canvas(
     assert bool(search.move(seen, search.start(seen.canvas, ())).done) == done
 
 
-def test_search_can_keep_the_answer_that_was_least_doubted():
-    search, probs = model.Search(keep_best=True), [[1.0, 0, 0, 0]]
+def test_search_keeps_the_answer_that_was_least_doubted():
+    search, probs = model.Search(), [[1.0, 0, 0, 0]]
     memory = search.start(jnp.array([MASK]), ())
     for token, doubt in ((5, 2.0), (6, -1.0), (7, 0.0)):
         _, answer, done, memory, _ = search.move(view([token], probs=probs, doubt=doubt), memory)
     assert (answer.tolist(), bool(done)) == ([6], False)
 
 
-@pytest.mark.parametrize(("inherit", "expected"), [(0.0, [8, 8, 8]), (1.0, [9, MASK, MASK])])
-def test_inherited_doubt_turns_a_search_back_although_the_next_pass_is_calm(inherit, expected):
-    search, canvas = model.Search(inherit=inherit, jitter=0.0, trust=1.0), jnp.full(3, MASK)
-    memory, sure = search.start(canvas, ()), [1.0, 0, 0, 0]
-    for first, doubt in (([0.7, 0.3, 0, 0], -9.0), (sure, 0.0), (sure, 0.0)):
-        seen = view(canvas, probs=[first, sure, sure], doubt=doubt)
+@pytest.mark.parametrize(("doubt", "expected"), [(4.0, [8, 8, 8]), (6.0, [MASK] * 3)])
+def test_search_starts_again_when_a_wrong_reveal_is_far_likelier_than_any_child(doubt, expected):
+    search, canvas = model.Search(reveal=0.9, jitter=0.0), jnp.full(3, MASK)
+    probs = [[1.0, 0, 0, 0], [1.0, 0, 0, 0], [0.6, 0.4, 0, 0]]
+    first = search.move(view(canvas, probs=probs), search.start(canvas, ()))
+    second = search.move(view(first.canvas, probs=probs, doubt=doubt), first.memory)
+    assert second.canvas.tolist() == expected  # The floor is a probability of 0.01.
+
+
+def test_each_restart_lets_the_search_go_on_through_more_doubt():
+    search, canvas = model.Search(reveal=0.9, jitter=0.0), jnp.full(3, MASK)
+    memory, masks = search.start(canvas, ()), []
+    for _ in range(6):  # Even the root is doubted, and that must not stop it.
+        seen = view(canvas, probs=[[1.0, 0, 0, 0]] * 2 + [[0.6, 0.4, 0, 0]], doubt=5.5)
         canvas, _, _, memory, _ = search.move(seen, memory)
-    assert canvas.tolist() == expected
+        masks.append(int((canvas == MASK).sum()))
+    assert masks == [1, 3, 1, 3, 1, 0]
 
 
 def test_a_cautious_search_reveals_less_after_a_restart():

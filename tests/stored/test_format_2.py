@@ -44,6 +44,9 @@ def test_a_workdir_answers_as_it_did_and_resumes_from_its_record_alone(name, cap
     run("eval", f"--cfg.workdir={name}", "--out=now", f"--eval_names={','.join(evaluators)}")
     (now,) = read_results("now")
     for each in evaluators:
+        if (name, each) == ("sudoku", "search"):  # It had an `inherit`; see the changelog.
+            assert len(now.rows(each)) == len(before.rows(each))
+            continue
         rows = [{k: x for k, x in row.items() if k != "finish_reason"} for row in now.rows(each)]
         assert rows == before.rows(each)
 
@@ -61,9 +64,11 @@ def test_a_workdir_answers_as_it_did_and_resumes_from_its_record_alone(name, cap
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_command_that_began_a_run_finds_nothing_changed(name, capsys):
     flags = [f"--cfg.workdir={name}", "--cfg.num_train_steps=4", "--cfg.evaluate_at_end=False"]
-    if name == "adapt":  # Its recipe has changed, and these are the changelog's flags.
-        earlier = ("encoder_weight=3.0", "cut=False", "falloff=0.8", "streak=1.0")
-        flags += [f"--cfg.model.objective.{each}" for each in earlier]
+    earlier = {  # These recipes have changed, and these are the changelog's flags.
+        "adapt": ("encoder_weight=3.0", "cut=False", "falloff=0.8", "streak=1.0"),
+        "sudoku": ("max_clean=0.3", "max_steps=28", "max_dead_steps=12"),
+    }
+    flags += [f"--cfg.model.objective.{each}" for each in earlier.get(name, ())]
     run("train", *COMMANDS[name], *flags)
     assert "already trained to step 4" in capsys.readouterr().err
 
@@ -130,6 +135,16 @@ def test_what_the_trainer_used_to_rewrite_is_written_into_the_record():
     assert config["model"]["backbone"]["recurrence"]["doubt"] is False
     assert "search" not in config["evals"]
     assert "search" in record_of("sudoku").config["evals"]
+
+
+def test_a_search_and_a_rollout_lose_only_the_settings_that_no_longer_exist():
+    before, now = stored("sudoku/run.json")["config"], record_of("sudoku").config
+    old, new = (config["evals"]["search"]["sampler"] for config in (before, now))
+    assert old.keys() - new.keys() == {"trust", "inherit", "keep_best"}
+    assert new.items() <= old.items()
+    old, new = (config["model"]["objective"] for config in (before, now))
+    assert old.keys() - new.keys() == {"guess_rate", "eased", "coached", "spoiled"}
+    assert (new["teacher_forcing"], new["near_miss_rate"]) == (old["coached"], old["spoiled"])
 
 
 def test_the_sums_of_a_logging_interval_get_their_names_and_total():

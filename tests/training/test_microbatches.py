@@ -48,7 +48,7 @@ def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_a_split_step_carries_the_same_episodes(puzzle_data):
-    fields = "warm_up=0, teacher_forcing=0.0, partial_start_rate=0.5, encoder_weight=0.0"
+    fields = "warm_up=0, teacher_forcing=0.0, max_clean=0.5, encoder_weight=0.0"
     rollout = f"--cfg.model.objective=Rollout({fields})"
     assert_same_step(trainer_of(*TINY, f"--cfg.aux.data={puzzle_data}", rollout), 2)
 

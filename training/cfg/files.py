@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import inspect
 import pathlib
+import re
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -37,9 +38,9 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     cfg = module.get_config(*_arguments(module, argument, flags))
     # A user's config that starts from a bundled one must not train in that one's workdir.
     bundled = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
-    inherited, quick, _ = str(cfg.get("workdir") or "").partition("_quick")
+    inherited, size, *_ = *re.split("(_quick|_large)", str(cfg.get("workdir") or "")), ""
     if not inherited or inherited in bundled:
-        cfg.workdir = f"runs/{path.stem}{quick}"
+        cfg.workdir = f"runs/{path.stem}{size}"
     overrides.apply_all(cfg, flags)
     return cfg
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from ...common.trees import Json, by_name, callable_name, map_nodes
 
-_RENAMED = {
-    "coached": "teacher_forcing",
-    "spoiled": "near_miss_rate",
-    "eased": "partial_start_rate",
+_RENAMED = {"coached": "teacher_forcing", "spoiled": "near_miss_rate"}
+_REMOVED = {
+    "Rollout": ("guess_rate", "eased", "max_reveal"),
+    "Search": ("trust", "inherit", "keep_best"),
+    "Evaluator": ("optional",),
 }
 _PART_NAMES = {"clip_by_global_norm": "clip", "masked": "relative_scale", "chain": "update"}
 
@@ -101,11 +102,11 @@ def settings_from_2(config: Json, aux_links: dict[str, list[str]]) -> Json:
 
 
 def _renamed(node: Json) -> Json:
-    match callable_name(node) if node.get("__qualname__", "").startswith("diffcanvas.") else "":
+    kind = callable_name(node) if node.get("__qualname__", "").startswith("diffcanvas.") else ""
+    node = {name: value for name, value in node.items() if name not in _REMOVED.get(kind, ())}
+    match kind:
         case "Rollout":
             return {_RENAMED.get(name, name): value for name, value in node.items()}
-        case "Evaluator":
-            return {name: value for name, value in node.items() if name != "optional"}
         case "GemmaConfig":  # A 0 meant "not set".
             sizes = ("num_kv_heads", "num_global_kv_heads", "global_key_size")
             if node.pop("autoregressive", False):  # One flag stood for these.
