@@ -149,7 +149,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         for name, sampler in samplers.items()
     }
 
-    if argument == "large":  # Ten times the weights, and 160 times the examples.
+    if argument == "large":  # Twelve times the weights, and 160 times the examples.
         cfg.workdir = "runs/sudoku_large"
         cfg.num_train_steps = 80_000
         cfg.aux.learning_rate = 3e-3

@@ -116,7 +116,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         for name, sampler in samplers.items()
     }
 
-    if argument == "large":  # Five times the weights, and 128 times the examples.
+    if argument == "large":  # Five times the weights, and 160 times the examples.
         cfg.workdir = "runs/sudoku_plain_large"
         cfg.num_train_steps = 80_000
         cfg.aux.learning_rate = 3e-3

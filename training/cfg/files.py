@@ -4,7 +4,6 @@ import ast
 import importlib.util
 import inspect
 import pathlib
-import re
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -38,7 +37,9 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     cfg = module.get_config(*_arguments(module, argument, flags))
     # A user's config that starts from a bundled one must not train in that one's workdir.
     bundled = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
-    inherited, size, *_ = *re.split("(_quick|_large)", str(cfg.get("workdir") or "")), ""
+    workdir = str(cfg.get("workdir") or "")
+    size = next((suffix for suffix in ("_quick", "_large") if workdir.endswith(suffix)), "")
+    inherited = workdir.removesuffix(size)
     if not inherited or inherited in bundled:
         cfg.workdir = f"runs/{path.stem}{size}"
     overrides.apply_all(cfg, flags)
