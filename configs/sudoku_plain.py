@@ -1,6 +1,7 @@
 """The method of `sudoku`, told nothing about Sudoku: no layout, fixed clues or list of digits.
 
-    python train.py --cfg=configs/sudoku_plain.py    # 12 to 25 minutes on one CPU core.
+    python train.py --cfg=configs/sudoku_plain.py          # 15 to 25 minutes on one CPU core.
+    python train.py --cfg=configs/sudoku_plain.py:large    # For an hour on one GPU. It has not run.
 
 The model must learn to copy the clues, and which cells constrain each other. It solves 99% of
 Kaggle's puzzles (docs/results.md). configs/sudoku.py explains the fields that the two share.
@@ -115,15 +116,18 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         name: evaluation.Evaluator(sampler=sampler, scorer=evaluation.SudokuScorer())
         for name, sampler in samplers.items()
     }
+    return enlarged(cfg) if argument == "large" else cfg
 
-    if argument == "large":  # Five times the weights, and 160 times the examples.
-        cfg.workdir = "runs/sudoku_plain_large"
-        cfg.num_train_steps = 80_000
-        cfg.aux.learning_rate = 3e-3
-        cfg.train_ds.default_data.update(count=40_000, climb=30)
-        cfg.train_ds.batch_size = cfg.eval_ds.batch_size = 256
-        cfg.model.backbone.config.update(
-            embed_dim=128, hidden_dim=384, num_heads=4, head_dim=32, attention_types="GGGG"
-        )
-        cfg.checkpointer.save_interval_steps = 20_000
+
+def enlarged(cfg: konfig.ConfigDict) -> konfig.ConfigDict:
+    """Five times the weights, and 160 times the examples."""
+    cfg.workdir = "runs/sudoku_plain_large"
+    cfg.num_train_steps = 80_000
+    cfg.aux.learning_rate = 3e-3
+    cfg.train_ds.default_data.update(count=40_000, climb=30)
+    cfg.train_ds.batch_size = cfg.eval_ds.batch_size = 256
+    cfg.model.backbone.config.update(
+        embed_dim=128, hidden_dim=384, num_heads=4, head_dim=32, attention_types="GGGG"
+    )
+    cfg.checkpointer.save_interval_steps = 20_000
     return cfg

@@ -10,7 +10,8 @@ from kauldron import kd
 from ..common.errors import UserError
 from ..data.tokenizing.loading import load_tokenizer
 
-_PERIODS = (4, 10, 25, 64, 160, 400)
+# The small primes make a sum exact. Without them, a model stays off by 2, 4 or 8 for long.
+_PERIODS = (2, 3, 5, 7, 10, 25, 64, 160, 400)
 _RATES_OF_THE_LOGARITHM = (0.5, 2, 6)  # Higher ones make Countdown harder to learn.
 _LENGTH = 2.0  # The norm of the features. A random embedding's is 1.
 _KEPT = 0.3  # The scale of the random embedding in the other dimensions.

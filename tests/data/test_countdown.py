@@ -250,8 +250,8 @@ def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
     assert "pass_at_k" in capsys.readouterr().out
 
     table = weights(tmp_path / "run", 1)["embedder"]["input_embedding"]
-    a, near, far = (table[load_tokenizer("numbers").encode(str(n))[0]] for n in (40, 140, 42))
-    assert a[:3] == pytest.approx(near[:3], abs=1e-4)  # Periods 4, 10 and 25 divide 100.
+    a, near, far = (table[load_tokenizer("numbers").encode(str(n))[0]] for n in (40, 70, 41))
+    assert a[:3] == pytest.approx(near[:3], abs=1e-4)  # Periods 2, 3 and 5 divide 30.
     assert a[0] == pytest.approx(-far[0], abs=1e-4)
     with pytest.raises(ValueError, match=r"context of 31 .* needs 35"):
         trainer_of(*flags, "--cfg.train_ds.prompt_len=14").check_fit()

@@ -192,7 +192,7 @@ def test_a_finished_run_is_not_trained_again_but_more_steps_extend_it(workdir, t
         ("--cfg.train_ds.batch_size=8", "episodes"),
         ("--cfg.train_losses.canvas.values=preds.canvs", "preds.canvas -> preds.canvs"),
         ("--cfg.seed=1", "seed: 0 -> 1"),
-        ("--cfg.model.objective.max_steps=3", "max_steps: 28 -> 3"),
+        ("--cfg.model.objective.max_steps=3", "max_steps: 40 -> 3"),
         ("--cfg.train_ds.augment=False", "augment: True -> False"),
         ("--cfg.ema_decay=0.9", "ema_decay: unset -> 0.9"),
         ("--cfg.train_ds.prompt_len=80", "the prompt has 82 tokens"),

@@ -31,7 +31,7 @@ OBJECTIVES = {
     "rollout": model.Rollout(teacher_forcing=0.0, warm_up=1),
 }
 SAMPLERS = [model.EntropyBound, model.DDIM, model.Margin, model.Search, model.Confidence]
-SAMPLERS += [model.MostConfident]
+SAMPLERS += [model.MostConfident, model.CheckedSearch]
 PAIRS = puzzles(4, seed=2)
 PROMPTS = [np.array([CELLS.bos, *CELLS.encode(puzzle)], np.int32) for puzzle, _ in PAIRS]
 BATCH = collate(PROMPTS, [CELLS.encode(solution) for _, solution in PAIRS], 84, 1, 81)
