@@ -123,6 +123,8 @@ def test_a_program_written_against_the_release_prints_what_it_did(capsys):
     expected = json.loads(pathlib.Path("program_output.json").read_text())
     assert found.keys() == expected.keys()
     del found["mask"][0], expected["mask"][0]  # `MaskingNoise().mask_token`; see CHANGELOG.md.
+    # By default, `Rollout` no longer fills in blanks at the start. That is in the changelog too.
+    assert found["lattice loss"] == pytest.approx(expected.pop("lattice loss"), abs=0.05)
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, atol=1e-4, err_msg=name)
 
