@@ -69,6 +69,8 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             score_prompt=False,  # Its numbers are random.
             max_clean=0.8,
             skew=1.5,
+            # A prompt gives away the last result. Without it, the model must work that out.
+            prompt_dropout=0.3,
         ),
     )
     # Each number's embedding starts as Fourier features of its value.
@@ -103,7 +105,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
 
     cfg.evals = {
         # Tries answers in order of likelihood, until the model would rewrite each token of one.
-        "search": evaluator(model.CheckedSearch(steps=32 if quick else 1024)),
+        "search": evaluator(model.CheckedSearch(steps=32 if quick else 1024, hides_prompt=True)),
         "diffusion": evaluator(model.Margin(steps=CANVAS_SIZE, sure=0.99)),
         "autoregressive": evaluator(model.Autoregressive()),
         "diffusion_sampled": evaluator(

@@ -20,6 +20,7 @@ type State = Any
 
 UNKNOWN = -1
 IDLE = -1
+BOS_ONLY = 1  # The length of a cache that hides the prompt from the denoiser.
 
 
 class Cache(NamedTuple):

@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import CanvasHidden, Lengths, Tokens
 from ..backbone import (
+    BOS_ONLY,
     IDLE,
     UNKNOWN,
     Backbone,
@@ -95,6 +96,9 @@ class Decoder:
             )
         if self.sampler.steps < 1:
             raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
+        is_plain = self.num_canvases == 1 and abilities_of(self.backbone).is_causal
+        if self._hides_prompt and not is_plain:
+            raise UserError("hides_prompt needs a causal encoder, and answers of one canvas.")
 
     @property
     def reader(self) -> Reader:
@@ -229,9 +233,19 @@ class Decoder:
 
     def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
         """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
-        inputs = params, slots.canvas, live_cache(slots), slots.state
+        cache = live_cache(slots)
+        if self._hides_prompt:
+            is_hidden = jax.vmap(cast(Any, self.sampler).is_prompt_hidden)(slots.memory)
+            cache = cache._replace(
+                length=jnp.where(is_hidden & slots.active, BOS_ONLY, cache.length)
+            )
+        inputs = params, slots.canvas, cache, slots.state
         denoised = cast(Any, self.backbone).denoise(*inputs, **self._look_ahead(slots))
         return self._move(params, slots, denoised, allowed)
+
+    @property
+    def _hides_prompt(self) -> bool:
+        return getattr(self.sampler, "hides_prompt", False)
 
     @property
     def _has_joint_passes(self) -> bool:

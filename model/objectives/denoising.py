@@ -11,11 +11,14 @@ from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share, check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import Canvas, Hidden, RowMask
-from ..backbone import UNKNOWN, Backbone, Cache, Params, State, abilities_of, known_tokens
+from ..backbone import BOS_ONLY, UNKNOWN, Backbone, Cache, Params, State, abilities_of, known_tokens
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
 from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
+
+# With no prompt, only its neighbours can give a token away. So most of them must stay clean.
+_CLEAN_WITHOUT_PROMPT = 0.8
 
 
 class Corrupted(NamedTuple):
@@ -41,6 +44,8 @@ class Denoising(Objective):
       max_clean, skew: the fraction of tokens left clean is `max_clean * U(0, 1)**skew`.
       wholly_corrupted: this share of the canvases has no clean token, as in a sampler's first pass.
       score_prompt: if False, the next-token loss covers only the canvases.
+      prompt_dropout: the fraction of examples whose denoiser sees no prompt or earlier canvas. They
+        teach it what makes an answer sound in itself, which `CheckedSearch` can then ask.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -52,6 +57,7 @@ class Denoising(Objective):
     skew: NonNegative = 1.0
     wholly_corrupted: Share = 0.0
     score_prompt: bool = True
+    prompt_dropout: Share = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self, num_canvases=Count | None)
@@ -76,12 +82,20 @@ class Denoising(Objective):
         level = jax.random.uniform(level_key, (size, 1)) - self.wholly_corrupted
         clean_share = self.max_clean * (level / (1 - self.wholly_corrupted or 1)) ** self.skew
         clean_share = jnp.where(level >= 0, clean_share, 0)
+        clean_share = jnp.where(
+            self.without_prompt(batch, key)[:, None], _CLEAN_WITHOUT_PROMPT, clean_share
+        )
         corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= clean_share)
         noisy = jnp.where(corrupted, self.noise.sample(noise_key, clean.shape, backbone), clean)
         # A model that can see which tokens are clean would only copy them. A row that uses no
         # canvas is the filler of an evaluation's last batch.
         scored = (corrupted if self.noise.visible else free) & (used > 0)[:, None]
         return Corrupted(index, clean, noisy, scored)
+
+    def without_prompt(self, batch: Batch, key: Key[Array, ""]) -> RowMask:
+        """Draws the examples whose prompt is dropped. `key` is that of `corrupt`."""
+        draws = jax.random.uniform(jax.random.fold_in(key, 4), (len(batch["canvas"]),))
+        return draws < self.prompt_dropout
 
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
@@ -97,7 +111,9 @@ class Denoising(Objective):
         encoded_canvases = self.num_canvases if self.encoder_weight else self.num_canvases - 1
         sequence, packing = packed(batch, encoded_canvases * size)
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
-        encoded, cache = backbone.encode(params, sequence, packing.lengths + index * size)
+        is_dropped = part.take(self.without_prompt(part.whole, corrupt_key))
+        visible = jnp.where(is_dropped, BOS_ONLY, packing.lengths + index * size)
+        encoded, cache = backbone.encode(params, sequence, visible)
 
         shown = jax.random.bernoulli(
             condition_key, float(self.self_conditioning), (len(corrupted.clean),)

@@ -120,7 +120,7 @@ def _summarize_whole(
         sample=jax.vmap(jax.random.categorical)(keys, log_probs),
         entropy=-(probs * log_probs).sum(-1),
         top_tokens=top_rows,
-        top_probs=top_probs,
+        top_probs=jnp.maximum(top_probs, 0),  # There may be fewer tokens than ranks.
         expected=mix(probs, readout.table),
     )
 

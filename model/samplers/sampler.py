@@ -57,6 +57,9 @@ class Sampler(Protocol):
 
     Reinforcement learning can replay one whose only draws are `view.choice`, if it also has a
     method `decisive(view)`. That marks the positions whose draws `move` reads, revealed or not.
+
+    One with a true `hides_prompt` also has a method `is_prompt_hidden(memory)`, which says whether
+    the next pass runs without the prompt.
     """
 
     ranks: ClassVar[int]

@@ -18,11 +18,15 @@ MASK, SIZE = 4, 3  # The tokens are 0 to 3.
 
 @functools.partial(jax.jit, static_argnums=0)
 def passes(search, table):
-    """Each pass's canvas, incoming state, answer and verdict. The state counts passes."""
+    """Each pass's canvas, incoming state, answer and verdict. The state counts passes.
+
+    Two stacked tables are the model with its prompt and without.
+    """
 
     def one(carry, step):
         canvas, state, memory = carry
-        probs, tokens = jax.lax.top_k(table[*canvas], search.ranks)
+        own = table[search.is_prompt_hidden(memory).astype(int)] if search.hides_prompt else table
+        probs, tokens = jax.lax.top_k(jnp.pad(own[*canvas], ((0, 0), (0, 4))), search.ranks)
         seen = View(
             step=step,
             canvas=canvas,
@@ -56,6 +60,22 @@ def test_given_passes_enough_it_finds_the_answer_of_the_highest_pseudo_likelihoo
     best = max(log_pseudo_likelihood(table, answer) for answer in everything)
     assert log_pseudo_likelihood(table, answers[-1]) == pytest.approx(best, abs=1e-4)
     assert not done.any()
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**32))
+def test_without_the_prompt_a_token_costs_what_it_falls_short_of_the_likeliest(seed):
+    tables = np.random.default_rng(seed).dirichlet(np.ones(MASK), (2, *[MASK + 1] * SIZE, SIZE))
+
+    def score(answer):
+        asked = np.where(np.eye(SIZE), MASK, answer)
+        probs = [tables[1, *asked[i], i] for i in range(SIZE)]
+        shortfalls = [np.log(p[token] / p.max()) for p, token in zip(probs, answer, strict=True)]
+        return log_pseudo_likelihood(tables[0], answer) + sum(shortfalls)
+
+    search = model.CheckedSearch(steps=410, sure=1.0, reveal=None, hides_prompt=True)
+    best = max(map(score, itertools.product(range(MASK), repeat=SIZE)))
+    assert score(np.array(passes(search, tables)[2][-1])) == pytest.approx(best, abs=1e-4)
 
 
 def model_with_a_false_step():

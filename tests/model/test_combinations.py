@@ -26,7 +26,7 @@ BACKBONES = {
 }
 OBJECTIVES = {
     "denoising": model.Denoising(),
-    "masked denoising": model.Denoising(noise=model.MaskingNoise()),
+    "masked denoising": model.Denoising(noise=model.MaskingNoise(), prompt_dropout=0.3),
     # From its third step on it makes its own guesses, most of them wrong.
     "rollout": model.Rollout(teacher_forcing=0.0, warm_up=1),
 }

@@ -128,6 +128,41 @@ class Waiting(model.Sampler):
         return model.Move(answer, answer, jax.random.uniform(view.key) < 2e-3, answer, view.state)
 
 
+@dataclasses.dataclass(frozen=True)
+class Blinking(model.Sampler):
+    """Hides the prompt in its second pass, and answers with the last pass's entropies."""
+
+    ranks, masking, hides_prompt = 1, None, True
+    steps: int
+
+    def start(self, canvas, state):
+        return jnp.int32(0)
+
+    def is_prompt_hidden(self, memory):
+        return memory == 1
+
+    def move(self, view, memory):
+        blank = jax.tree.map(jnp.zeros_like, view.state)
+        answer = (100 * view.belief.entropy).astype(jnp.int32)
+        return model.Move(view.canvas, answer, False, memory + 1, blank)
+
+
+def test_a_sampler_can_hide_all_but_the_bos_for_one_pass():
+    requests = [Request(np.r_[2, tokens(i, 4)]) for i in range(4)] + [Request(np.r_[2])]
+
+    def after(steps):
+        fields = {"noise": model.MaskingNoise(), "num_canvases": 1, "stop_tokens": ()}
+        decoder = dataclasses.replace(DECODER, sampler=Blinking(steps), **fields)
+        return [done.tokens for done in driver(1, decoder).generate(requests)]
+
+    seeing = after(1)
+    assert len(set(map(tuple, seeing))) > 1
+    assert after(2) == [seeing[-1]] * 5
+    assert after(3) == seeing
+    with pytest.raises(ValueError, match="answers of one canvas"):
+        dataclasses.replace(DECODER, sampler=Blinking(1))
+
+
 def test_the_batch_shrinks_around_the_last_requests_and_their_answers_stay_the_same():
     decoder = dataclasses.replace(DECODER, sampler=Waiting(), num_canvases=1)
     shrinking, fixed = (driver(4, decoder, buckets=(12,), widths=x) for x in (None, ()))

@@ -137,6 +137,25 @@ def test_no_clean_token_of_the_noised_canvas_reaches_the_denoiser():
     assert (abs(original - earlier_changed).max((1, 2)) > 1e-3).tolist() == (index == 1).tolist()
 
 
+def test_prompt_dropout_hides_some_prompts_from_the_denoiser_and_none_from_the_encoder():
+    backbone = model.Gemma(config=small_config())
+    params, prompts, answers = jax.jit(backbone.init)(KEY), tokens(0, 200, 3), tokens(1, 200, 4)
+    prompts = np.c_[np.full(200, 2), prompts]
+
+    def tokens_of(share, *prompts):
+        objective = model.Denoising(noise=model.MaskingNoise(), max_clean=0.0, prompt_dropout=share)
+        run = jax.jit(lambda batch: objective(backbone, params, batch, KEY, ())[0].tokens)
+        return [jax.device_get(run(collate(each, answers, 4, 1, 4))) for each in prompts]
+
+    found, other = tokens_of(0.3, prompts, np.c_[prompts[:, :1], tokens(2, 200, 3)])
+    is_dropped = (found["canvas"].loss == other["canvas"].loss).all((1, 2))
+    assert is_dropped.mean() == pytest.approx(0.3, abs=0.1)
+    assert found["canvas"].mask[is_dropped].mean() == pytest.approx(0.2, abs=0.08)
+    assert found["canvas"].mask[~is_dropped].all()
+    (undropped,) = tokens_of(0.0, prompts)
+    np.testing.assert_allclose(found["encoder"].loss, undropped["encoder"].loss, atol=1e-5)
+
+
 def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_template():
     tokenizer = load_tokenizer("bytes")
     admitted = Admission(

@@ -66,3 +66,10 @@ def test_skipping_padding_changes_no_loss_and_no_gradient(monkeypatch):
         for f in (ours, plain)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), found, expected)
+
+
+def test_ranks_beyond_the_vocabulary_have_no_probability():
+    readout = Readout(np.log(np.float32([[0.25], [0.75]])), None, None)
+    keys = jax.random.split(jax.random.key(0), 1)
+    belief = summarize(readout, np.ones((1, 1, 1), np.float32), np.ones(1), keys, 4)
+    np.testing.assert_allclose(belief.top_probs[0, 0], [0.75, 0.25, 0, 0], atol=1e-6)

@@ -37,6 +37,7 @@ def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
         f"--cfg.aux.data={sums_data}",
         "--cfg.train_ds.batch_size=8",
         "--cfg.model.objective.noise=py::diffcanvas.model.MaskingNoise()",
+        "--cfg.model.objective.prompt_dropout=0.5",
         "--cfg.evals={}",
     )
     masked = kd.losses.Value(values=f"{TOKENS}.loss", mask=f"{TOKENS}.mask", weight=0.5)
