@@ -1,10 +1,10 @@
 """The small Gemma on Countdown with three and four numbers, by diffusion and autoregressively.
 
-    python train.py --cfg=configs/countdown.py    # About 20 minutes on one CPU core.
+    python train.py --cfg=configs/countdown.py    # About 25 minutes on one CPU core.
 
 The denoiser and the causal encoder are one network. Each is trained on the same examples by its own
-loss, and each answers in the closing table. By diffusion it solves 74 to 82% of problems with three
-numbers, and 9 to 16% with four (docs/results.md).
+loss, and each answers in the closing table. A search that checks its own answers solves over 90%
+of problems with three numbers, and about 40% with four (docs/results.md).
 """
 
 from kauldron import konfig

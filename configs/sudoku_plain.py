@@ -3,8 +3,8 @@
     python train.py --cfg=configs/sudoku_plain.py          # 15 to 25 minutes on one CPU core.
     python train.py --cfg=configs/sudoku_plain.py:large    # For an hour on one GPU. It has not run.
 
-The model must learn to copy the clues, and which cells constrain each other. It solves 99% of
-Kaggle's puzzles (docs/results.md). configs/sudoku.py explains the fields that the two share.
+The model must learn to copy the clues, and which cells constrain each other. It solves about 80%
+of Sudoku-Extreme (docs/results.md). configs/sudoku.py explains the fields that the two share.
 """
 
 from kauldron import konfig
