@@ -71,6 +71,8 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             skew=1.5,
             # A prompt gives away the last result. Without it, the model must work that out.
             prompt_dropout=0.3,
+            # Arithmetic gives away an operand. With another in its place, only the prompt does.
+            renaming=0.1,
         ),
     )
     # Each number's embedding starts as Fourier features of its value.

@@ -16,9 +16,10 @@ from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
 from .objective import Batch, Losses, Objective, Packing, Part, PerToken, prompt_lengths
+from .renaming import renamed
 
-# With no prompt, only its neighbours can give a token away. So most of them must stay clean.
-_CLEAN_WITHOUT_PROMPT = 0.8
+# A check shows the model nearly all of an answer, and so do the examples that train it for one.
+_CLEAN_FOR_CHECKS = 0.8
 
 
 class Corrupted(NamedTuple):
@@ -46,6 +47,9 @@ class Denoising(Objective):
       score_prompt: if False, the next-token loss covers only the canvases.
       prompt_dropout: the fraction of examples whose denoiser sees no prompt or earlier canvas. They
         teach it what makes an answer sound in itself, which `CheckedSearch` can then ask.
+      renaming: the fraction of examples in which a token that the answer copies from the prompt is
+        swapped in both. They teach the denoiser to take such a token from the prompt, even where
+        the rest of the answer suggests another.
     """
 
     loss_names: ClassVar[tuple[str, ...]] = ("canvas", "encoder")
@@ -58,9 +62,12 @@ class Denoising(Objective):
     wholly_corrupted: Share = 0.0
     score_prompt: bool = True
     prompt_dropout: Share = 0.0
+    renaming: Share = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self, num_canvases=Count | None)
+        if self.prompt_dropout + self.renaming > 1:
+            raise UserError("Denoising's prompt_dropout and renaming must add up to 1 or less.")
 
     def start(self, backbone: Backbone, batch: Batch) -> Any:
         if self.encoder_weight and not abilities_of(backbone).is_causal:
@@ -82,9 +89,8 @@ class Denoising(Objective):
         level = jax.random.uniform(level_key, (size, 1)) - self.wholly_corrupted
         clean_share = self.max_clean * (level / (1 - self.wholly_corrupted or 1)) ** self.skew
         clean_share = jnp.where(level >= 0, clean_share, 0)
-        clean_share = jnp.where(
-            self.without_prompt(batch, key)[:, None], _CLEAN_WITHOUT_PROMPT, clean_share
-        )
+        is_dropped, is_renamed = self.rows_for_checks(batch, key)
+        clean_share = jnp.where((is_dropped | is_renamed)[:, None], _CLEAN_FOR_CHECKS, clean_share)
         corrupted = free & (jax.random.uniform(flip_key, clean.shape) >= clean_share)
         noisy = jnp.where(corrupted, self.noise.sample(noise_key, clean.shape, backbone), clean)
         # A model that can see which tokens are clean would only copy them. A row that uses no
@@ -92,16 +98,20 @@ class Denoising(Objective):
         scored = (corrupted if self.noise.visible else free) & (used > 0)[:, None]
         return Corrupted(index, clean, noisy, scored)
 
-    def without_prompt(self, batch: Batch, key: Key[Array, ""]) -> RowMask:
-        """Draws the examples whose prompt is dropped. `key` is that of `corrupt`."""
+    def rows_for_checks(self, batch: Batch, key: Key[Array, ""]) -> tuple[RowMask, RowMask]:
+        """Draws the examples that lose their prompt, and those to rename. `key` is `corrupt`'s."""
         draws = jax.random.uniform(jax.random.fold_in(key, 4), (len(batch["canvas"]),))
-        return draws < self.prompt_dropout
+        return draws < self.prompt_dropout, draws >= 1 - self.renaming
 
     def __call__(
         self, backbone: Backbone, params: Params, batch: Batch, key: Key[Array, ""], carry: Any
     ) -> tuple[Losses, Any]:
         part = Part.of(batch, key)
         corrupt_key, condition_key = jax.random.split(part.key)
+        is_dropped, is_renamed = self.rows_for_checks(part.whole, corrupt_key)
+        if self.renaming:
+            whole = renamed(part.whole, is_renamed, jax.random.fold_in(corrupt_key, 5))
+            batch = part = dataclasses.replace(part, whole=whole)
         corrupted = self.corrupt(backbone, part.whole, corrupt_key)
         index, clean, noisy, scored = part.take(corrupted)
         size, readout = clean.shape[1], backbone.readout(params)
@@ -111,8 +121,7 @@ class Denoising(Objective):
         encoded_canvases = self.num_canvases if self.encoder_weight else self.num_canvases - 1
         sequence, packing = packed(batch, encoded_canvases * size)
         # The cache ends before the chosen canvas, which hides its clean tokens from the denoiser.
-        is_dropped = part.take(self.without_prompt(part.whole, corrupt_key))
-        visible = jnp.where(is_dropped, BOS_ONLY, packing.lengths + index * size)
+        visible = jnp.where(part.take(is_dropped), BOS_ONLY, packing.lengths + index * size)
         encoded, cache = backbone.encode(params, sequence, visible)
 
         shown = jax.random.bernoulli(

@@ -4,14 +4,18 @@ import optax
 import plain
 import pytest
 from helpers import collate, examples, sampled, small_config, tokens, write_pairs
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from diffcanvas import model
+from diffcanvas.common.errors import UserError
 from diffcanvas.configs.sudoku_lora import SYSTEM_PROMPT
 from diffcanvas.data import CanvasDataset, load_tokenizer
 from diffcanvas.data.tokenizing.admission import Admission
 from diffcanvas.data.tokenizing.chat import gemma_turns
 from diffcanvas.model.engine.slots import Decoder
 from diffcanvas.model.networks.transformer import repeats
+from diffcanvas.model.objectives.renaming import renamed
 
 KEY = jax.random.key(0)
 
@@ -154,6 +158,47 @@ def test_prompt_dropout_hides_some_prompts_from_the_denoiser_and_none_from_the_e
     assert found["canvas"].mask[~is_dropped].all()
     (undropped,) = tokens_of(0.0, prompts)
     np.testing.assert_allclose(found["encoder"].loss, undropped["encoder"].loss, atol=1e-5)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 2**32 - 1))
+def test_renaming_swaps_one_copied_token_in_the_prompt_and_throughout_the_answer(seed):
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(2, 12, rng.integers(1, 6)) for _ in range(32)]
+    answers = [rng.integers(2, 12, rng.integers(1, 8)) for _ in range(32)]
+    batch, rows = collate(prompts, answers, 6, pad=1), rng.random(32) < 0.7
+    found = jax.device_get(jax.jit(renamed)(batch, rows, jax.random.key(seed)))
+    copied = [
+        {token for token in prompt if token in answer and (prompt == token).sum() == 1}
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+    changed = (found["prompt"] != batch["prompt"]).any(1)
+    assert changed.any()
+    assert not changed[~rows].any()
+    assert not found["encoder_target_mask"][changed].any()
+    for name in batch:
+        np.testing.assert_array_equal(found[name][~changed], batch[name][~changed])
+    for row in np.flatnonzero(changed):
+        (place,) = np.flatnonzero(found["prompt"][row] != batch["prompt"][row])
+        old, new = batch["prompt"][row, place], found["prompt"][row, place]
+        assert old in copied[row]
+        assert new in set().union(*copied)
+        canvas = batch["canvas"][row]
+        np.testing.assert_array_equal(found["canvas"][row], np.where(canvas == old, new, canvas))
+
+
+def test_renamed_examples_train_the_denoiser_on_a_mostly_clean_canvas_and_not_the_encoder():
+    backbone = model.Gemma(config=small_config())
+    params, copies = jax.jit(backbone.init)(KEY), np.arange(200)[:, None] % 20 + 10
+    batch = collate(np.c_[np.full(200, 2), copies], np.c_[copies, np.full((200, 2), 5)], 2, 1, 4)
+    objective = model.Denoising(noise=model.MaskingNoise(), max_clean=0.0, renaming=0.3)
+    found = jax.device_get(jax.jit(lambda: objective(backbone, params, batch, KEY, ())[0].tokens)())
+    is_renamed = (found["canvas"].target != batch["canvas"]).any((1, 2))
+    assert is_renamed.mean() == pytest.approx(0.3, abs=0.1)
+    assert found["canvas"].mask[is_renamed].mean() == pytest.approx(0.2, abs=0.08)
+    np.testing.assert_array_equal(found["encoder"].mask.any((1, 2)), ~is_renamed)
+    with pytest.raises(UserError, match="add up to 1 or less"):
+        model.Denoising(prompt_dropout=0.8, renaming=0.3)
 
 
 def test_the_canvas_loss_covers_the_answer_and_its_fill_and_nothing_of_the_template():

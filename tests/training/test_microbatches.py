@@ -37,7 +37,8 @@ def test_a_split_step_has_the_same_update_losses_and_metrics(sums_data):
         f"--cfg.aux.data={sums_data}",
         "--cfg.train_ds.batch_size=8",
         "--cfg.model.objective.noise=py::diffcanvas.model.MaskingNoise()",
-        "--cfg.model.objective.prompt_dropout=0.5",
+        "--cfg.model.objective.prompt_dropout=0.3",
+        "--cfg.model.objective.renaming=0.4",
         "--cfg.evals={}",
     )
     masked = kd.losses.Value(values=f"{TOKENS}.loss", mask=f"{TOKENS}.mask", weight=0.5)
