@@ -4,7 +4,7 @@
 
 The denoiser and the causal encoder are one network. Each is trained on the same examples by its own
 loss, and each answers in the closing table. A search that checks its own answers solves over 90%
-of problems with three numbers, and about 40% with four (docs/results.md).
+of problems with three numbers, and about half with four (docs/results.md).
 """
 
 from kauldron import konfig
