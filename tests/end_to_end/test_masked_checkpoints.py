@@ -129,6 +129,7 @@ def test_a_lora_learns_a_task_and_its_export_is_the_same_model(bases, pairs, tmp
         *(f"--cfg.aux.data={pairs}", f"--cfg.workdir={workdir}", "--cfg.validation_examples=0"),
         *("--cfg.aux.num_canvases=1", "--cfg.aux.canvas_size=4", "--cfg.aux.prompt_len=8"),
         *("--cfg.aux.learning_rate=0.01", "--cfg.num_train_steps=400"),
+        "--cfg.model.backbone.dtype=float32",  # On some CPUs it would choose bfloat16.
     )
     assert result_file(workdir)["diffusion"]["exact_match"] > 0.9
     run("export", f"--cfg.workdir={workdir}", f"--out={out}", "--dtype=float32")
