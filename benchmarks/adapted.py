@@ -12,12 +12,12 @@ import argparse
 import collections
 import contextlib
 import functools
-import os
 import pathlib
 import statistics
 import sys
 import tempfile
 
+import joblib
 import numpy as np
 import peer_process
 
@@ -126,7 +126,7 @@ def main(scratch):
             compare_logits(source, ask, request, scratch / "logits.npy")
         peers = {"transformers": lambda text, _: ask([text, most])}
         for kind in ("F32", "Q8_0") if args.llama_cpp else ():
-            given = args.llama_cpp, source, kind, str(os.cpu_count())
+            given = args.llama_cpp, source, kind, str(joblib.cpu_count())
             own = stack.enter_context(start("llama_cpp_peer.py", *given))
             peers[f"llama.cpp {kind}"] = lambda _, tokens, own=own: own([tokens, most])
         compare_answers(evaluators, run.weights, peers, request)

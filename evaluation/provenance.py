@@ -1,7 +1,6 @@
 """Where a figure comes from: the examples that it was measured on, and the hardware."""
 
 import dataclasses
-import os
 import platform
 
 from ..common.storage.files import absolute, cache_folder
@@ -50,12 +49,14 @@ def listed(examples: Examples) -> list[Example]:
 
 def hardware() -> str:
     import jax
+    import joblib
 
     from ..model.chips import wants_plain_kernels
 
     kernels = ", plain kernels" if wants_plain_kernels() else ""
     if jax.default_backend() == "cpu":
-        return f"CPU ({platform.machine()}, {os.cpu_count()} cores){kernels}"
+        cores = joblib.cpu_count()  # Only those that `taskset`, Slurm or a container allows.
+        return f"CPU ({platform.machine()}, {cores} {'core' if cores == 1 else 'cores'}){kernels}"
     return f"{jax.device_count()} × {jax.devices()[0].device_kind}{kernels}"
 
 
