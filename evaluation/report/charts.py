@@ -11,6 +11,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ...common.intervals import wilson
 from .axes import Axis
 from .tables import Cell, Table
 
@@ -210,6 +211,14 @@ def over_seeds(x: Any, values: Sequence[float], note: str = "") -> Point:
     count = f"{len(values)} {'seeds' if len(values) > 1 else 'seed'}"
     note = f"{note}, {count}" if note else count
     return Point(x, statistics.mean(values), min(values), max(values), note)
+
+
+def share_right(x: Any, rights: Sequence[int], count: int) -> Point:
+    """Takes each seed's number of right answers. One seed has a Wilson interval for its range."""
+    if len(rights) > 1:
+        return over_seeds(x, [right / count for right in rights], f"of {count:,}")
+    (right,) = rights
+    return Point(x, right / count, *wilson(right, count), f"{right:,} of {count:,}")
 
 
 def chart(

@@ -5,11 +5,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ....common.intervals import wilson
 from ...scorers.scores import ends_of
 from .. import terms
 from ..axes import Axis
-from ..charts import Chart, Point, Series, chart, over_seeds
+from ..charts import Chart, Point, Series, chart, over_seeds, share_right
 from ..pooled import Pooled
 from ..runs import clues_of
 from ..sets import ExampleSet, Model
@@ -167,11 +166,8 @@ def _by_clues(models: Sequence[Model]) -> list[Chart]:
             for own in each.members
         ]
         for name, count in sizes.items():
-            right, *others = (sum(own[clues] for clues in spans[name]) for own in solved)
-            if others:
-                yield over_seeds(name, [n / count for n in (right, *others)], f"of {count:,}")
-            else:
-                yield Point(name, right / count, *wilson(right, count), f"{right:,} of {count:,}")
+            rights = [sum(own[clues] for clues in spans[name]) for own in solved]
+            yield share_right(name, rights, count)
 
     listed = "; ".join(f"{count:,} with {name}" for name, count in sizes.items())
     return chart(

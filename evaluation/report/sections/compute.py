@@ -5,9 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ....common.intervals import wilson
 from ..axes import Axis
-from ..charts import Chart, Point, Series, chart, over_seeds
+from ..charts import Chart, Point, Series, chart, share_right
 from ..pooled import Pooled
 from ..runs import Evaluation
 from ..sets import ExampleSet
@@ -78,14 +77,11 @@ def _cuts(each: Pooled) -> list[int]:
 
 
 def _solved_within(each: Pooled, cut: int) -> Point:
-    right, *others = (
+    rights = [
         sum(bool(row["correct"]) and row["steps"] <= cut for row in own.rows)
         for own in each.members
-    )
-    count = len(each.first.rows)
-    if others:
-        return over_seeds(cut, [n / count for n in (right, *others)])
-    return Point(cut, right / count, *wilson(right, count))
+    ]
+    return share_right(cut, rights, len(each.first.rows))
 
 
 def _seconds(evaluation: Evaluation, cut: int) -> float:
