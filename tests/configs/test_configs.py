@@ -63,6 +63,17 @@ def test_a_user_s_config_that_starts_from_a_large_recipe_has_its_own_workdir(tmp
     assert flat(f"{tmp_path}/mine.py:large")["workdir"] == "runs/mine_large"
 
 
+def test_a_user_s_workdir_that_only_ends_like_a_large_recipe_s_is_kept(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from diffcanvas.configs import countdown\n"
+        "def get_config():\n"
+        "    cfg = countdown.get_config()\n"
+        "    cfg.workdir = 'runs/countdown_large'\n"
+        "    return cfg\n"
+    )
+    assert flat(f"{tmp_path}/mine.py")["workdir"] == "runs/countdown_large"
+
+
 def test_each_head_has_its_own_key_head_whatever_their_number():
     trainer = trainer_of("--cfg=sudoku", "--cfg.model.backbone.config.num_heads=4")
     assert trainer.model.backbone.config.heads(0).kv_heads == 4

@@ -15,6 +15,7 @@ from ...common.errors import UserError
 from . import overrides
 
 _BUNDLED = pathlib.Path(__file__).parents[2] / "configs"
+_LARGE = ("runs/sudoku_large", "runs/sudoku_plain_large")  # The workdirs of `:large`.
 
 
 def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
@@ -38,7 +39,7 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     # A user's config that starts from a bundled one must not train in that one's workdir.
     bundled = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
     workdir = str(cfg.get("workdir") or "")
-    size = next((suffix for suffix in ("_quick", "_large") if workdir.endswith(suffix)), "")
+    size = "_large" if workdir in _LARGE else "_quick" if workdir.endswith("_quick") else ""
     inherited = workdir.removesuffix(size)
     if not inherited or inherited in bundled:
         cfg.workdir = f"runs/{path.stem}{size}"
