@@ -87,6 +87,9 @@ def get_config(warm_start: str = "") -> konfig.ConfigDict:
         )
     elif objective == "Denoising":
         cfg.model.objective.wholly_corrupted = 0.5
+        for field in ("prompt_dropout", "renaming"):  # The student checks no answers.
+            if field in cfg.model.objective:
+                cfg.model.objective[field] = 0.0
 
     backbone = cfg.ref.model.backbone
     is_lora, is_pretrained = bool(cfg.model.get("lora")), bool(cfg.model.get("pretrained"))

@@ -103,9 +103,9 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
 
     @property
     def most_tokens(self) -> int:
-        """The longest answer that the model has positions for."""
+        """The longest answer that the model has positions for, and that the sampler can write."""
         backbone = self.base_cfg.model.backbone
-        if backbone.layout or abilities_of(backbone).positions:
+        if backbone.layout or abilities_of(backbone).positions or self._hides_prompt:
             return (self.ds.num_canvases or 1) * self.ds.canvas_size
         return MAX_ANSWER_TOKENS
 
@@ -134,7 +134,13 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
         can_steer = getattr(self.sampler, "steerable", False)
         if self.draws and not can_steer:
             raise UserError(
-                f"The {type(self.sampler).__name__} sampler takes no temperature or top_p."
+                f"The {type(self.sampler).__name__} sampler takes no temperature or top_p. "
+                "Choose another evaluator with --eval_name."
+            )
+        if self._hides_prompt and not getattr(self.base_cfg.model.objective, "prompt_dropout", 0):
+            raise UserError(
+                f"{self.name} hides the prompt, and the model never trains without one. Set its "
+                "sampler's hides_prompt to False, or train with Denoising(prompt_dropout=0.3)."
             )
         backbone = self.base_cfg.model.backbone
         if self.cache_opening and abilities_of(backbone).clean_attention == "full":
@@ -272,6 +278,10 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def passes(self, driver: Driver, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
         """Returns what each pass did on the way to a prompt's answer."""
         return tracing.as_data(driver.trace(self.request(prompt)), self.ds)
+
+    @property
+    def _hides_prompt(self) -> bool:
+        return getattr(self.sampler, "hides_prompt", False)
 
     @property
     def _temperature(self) -> float | None:

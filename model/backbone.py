@@ -142,6 +142,11 @@ def by_row[T](condition: Bool[Array, "batch"], then: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(condition, a, b), then, otherwise)
 
 
+def reads_prompt_from_cache(backbone: Backbone) -> bool:
+    """Whether a cache of length `BOS_ONLY` hides the prompt. A layout copies it to the canvas."""
+    return abilities_of(backbone).is_causal and not backbone.layout
+
+
 def known_tokens(
     layout: Layout | None, prompt: Int[Array, "batch prompt"], canvas_size: int
 ) -> Int[Array, "batch canvas"]:

@@ -96,6 +96,8 @@ def check_training(model: DiffusionModel, losses: Mapping[str, Any], ds: "Canvas
     takes_any = hasattr(objective, "canvas_size") or getattr(objective, "num_canvases", 1) == 1
     if ds.batch_by_length and not takes_any:
         raise UserError(f"{name} needs all of its canvases. Turn train_ds.batch_by_length off.")
+    if getattr(objective, "renaming", 0) and ds.batch_size == 1:
+        raise UserError("renaming takes tokens from other examples. Raise train_ds.batch_size.")
     _check_recurrence(model, losses)
 
 

@@ -24,6 +24,7 @@ from ..backbone import (
     by_row,
     known_tokens,
     pin,
+    reads_prompt_from_cache,
     widened,
 )
 from ..chips import Kind
@@ -96,9 +97,13 @@ class Decoder:
             )
         if self.sampler.steps < 1:
             raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
-        is_plain = self.num_canvases == 1 and abilities_of(self.backbone).is_causal
-        if self._hides_prompt and not is_plain:
-            raise UserError("hides_prompt needs a causal encoder, and answers of one canvas.")
+        if self._hides_prompt and not reads_prompt_from_cache(self.backbone):
+            raise UserError("hides_prompt needs a causal encoder and no layout. Set it to False.")
+        if self._hides_prompt and self.num_canvases > 1:
+            raise UserError(
+                "hides_prompt needs answers of one canvas. Set it to False, or train with one "
+                "larger canvas."
+            )
 
     @property
     def reader(self) -> Reader:

@@ -11,7 +11,17 @@ from ...common.errors import UserError
 from ...common.ranges import Count, NonNegative, Share, check_fields
 from ...common.shapes import Bool, Float, Int, Key
 from ..arrays import Canvas, Hidden, RowMask
-from ..backbone import BOS_ONLY, UNKNOWN, Backbone, Cache, Params, State, abilities_of, known_tokens
+from ..backbone import (
+    BOS_ONLY,
+    UNKNOWN,
+    Backbone,
+    Cache,
+    Params,
+    State,
+    abilities_of,
+    known_tokens,
+    reads_prompt_from_cache,
+)
 from ..noise import Noise, UniformNoise
 from ..ops.readout import Readout, argmax, cross_entropy
 from ..ops.softmax import summarize
@@ -74,6 +84,11 @@ class Denoising(Objective):
             raise UserError(
                 f"A {type(backbone).__name__} model has no causal encoder to train. Set "
                 "Denoising's encoder_weight to 0, or use MaskedDiffusion or MaskedBlocks."
+            )
+        if (self.prompt_dropout or self.renaming) and not reads_prompt_from_cache(backbone):
+            raise UserError(
+                "Denoising's prompt_dropout and renaming need a causal encoder and no layout. "
+                "Set them to 0."
             )
         return ()
 

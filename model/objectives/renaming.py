@@ -19,7 +19,10 @@ def renamed(batch: Batch, rows: RowMask, key: Key[Array, ""]) -> Batch:
     prompt, canvas = jnp.asarray(batch["prompt"]), jnp.asarray(batch["canvas"])
     is_real = jnp.arange(prompt.shape[1]) < prompt_lengths(batch)[:, None]
     is_alone = ((prompt[:, :, None] == prompt[:, None]) & is_real[:, None]).sum(-1) == 1
-    is_copied = (prompt[:, :, None] == canvas[:, None, :, 0]) & batch["canvas_mask"][:, None]
+    # The stop token that fills the canvas may end a turn of the prompt too, but is no copy.
+    in_answer = jnp.arange(canvas.shape[1]) < batch["answer_length"][:, None]
+    in_answer &= batch["canvas_mask"]
+    is_copied = (prompt[:, :, None] == canvas[:, None, :, 0]) & in_answer[:, None]
     candidates = is_real & is_alone & is_copied.any(-1)
     has_one = candidates.any(1)
 

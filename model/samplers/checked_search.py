@@ -82,6 +82,7 @@ class CheckedSearch(Search):
 
     def move(self, view: View, memory: Memory) -> Move:
         was_checking = memory.check.unchecked.any()
+        latest = jnp.where(was_checking, memory.check.rated.answer, self.rate(view).answer)
         searched = memory._replace(
             frontier=memory.frontier.push(self.expand(view, memory.frontier))
         )
@@ -100,7 +101,7 @@ class CheckedSearch(Search):
         question = asked, memory.frontier.root[1]
         canvas, state = _choose(memory.check.unchecked.any(), question, (canvas, state))
         has_answer = memory.best.score > -jnp.inf
-        answer = jnp.where(has_answer, memory.best.answer, self.rate(view).answer)
+        answer = jnp.where(has_answer, memory.best.answer, latest)
         return Move(canvas, answer, jnp.exp(memory.best.score) > self.sure, memory, state)
 
 

@@ -244,6 +244,8 @@ def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
     run("train", *flags)
     improving = files.load("rl", {"warm_start": f"{tmp_path}/run"})
     assert improving.reinforcement.sampler.steps == 21  # That of `diffusion`, and not the search.
+    student = files.load("distill", {"warm_start": f"{tmp_path}/run"}).model.objective
+    assert (student.prompt_dropout, student.renaming) == (0, 0)
     metrics = result_file(tmp_path / "run")
     assert list(metrics) == ["search", "diffusion", "autoregressive", "diffusion_sampled"]
     assert metrics["diffusion_sampled"]["distinct_answers"] > 4
@@ -255,3 +257,10 @@ def test_the_config_trains_and_answers_both_ways(tmp_path, capsys):
     assert a[0] == pytest.approx(-far[0], abs=1e-4)
     with pytest.raises(ValueError, match=r"context of 31 .* needs 35"):
         trainer_of(*flags, "--cfg.train_ds.prompt_len=14").check_fit()
+
+    with pytest.raises(ValueError, match="never trains without one"):
+        trainer_of(*flags, "--cfg.model.objective.prompt_dropout=0").evals["search"].decoder()
+    rotary = trainer_of(*flags, "--cfg.model.backbone.positions=None").evals
+    assert rotary["search"].most_tokens == 21 < rotary["diffusion"].most_tokens
+    with pytest.raises(ValueError, match="tokens from other examples"):
+        trainer_of(*flags, "--cfg.train_ds.batch_size=1").check_fit()

@@ -112,6 +112,14 @@ def test_a_check_is_dropped_once_it_cannot_beat_the_best():
     assert canvases[5].tolist() != [MASK, 2, 2]
 
 
+def test_a_budget_that_ends_during_the_first_check_gives_the_answer_being_checked():
+    tables = np.full((2, *[MASK + 1] * SIZE, SIZE, MASK), 1e-4)
+    tables[0, ..., [0, 1, 2], [0, 1, 2]] = 0.9997
+    tables[1, ..., 3] = 0.9997  # Without the prompt, the model would write another token.
+    _, _, answers, _ = passes(model.CheckedSearch(steps=8, hides_prompt=True), tables)
+    assert answers.tolist() == [[0, 1, 2]] * 8
+
+
 def test_it_takes_no_verifier():
     with pytest.raises(ValueError, match="its own verifier"):
         model.CheckedSearch(verifier=jnp.all)

@@ -26,7 +26,7 @@ BACKBONES = {
 }
 OBJECTIVES = {
     "denoising": model.Denoising(),
-    "masked denoising": model.Denoising(noise=model.MaskingNoise(), prompt_dropout=0.3),
+    "masked denoising": model.Denoising(noise=model.MaskingNoise()),
     # From its third step on it makes its own guesses, most of them wrong.
     "rollout": model.Rollout(teacher_forcing=0.0, warm_up=1),
 }
@@ -75,6 +75,16 @@ def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objectiv
         carry = after
         went_wrong |= bool(carry and carry["episode"]["dead_for"].any())
     assert went_wrong == isinstance(objective, model.Rollout)
+
+
+@pytest.mark.parametrize("backbone", [each for each in BACKBONES.values() if each.layout])
+def test_a_prompt_that_a_layout_copies_to_the_canvas_cannot_be_hidden(backbone):
+    for field in ("prompt_dropout", "renaming"):
+        with pytest.raises(ValueError, match="no layout"):
+            model.Denoising(**{field: 0.1}).start(backbone, BATCH)
+    search = model.CheckedSearch(hides_prompt=True)
+    with pytest.raises(ValueError, match="no layout"):
+        Decoder(backbone=backbone, noise=model.MaskingNoise(), sampler=search, canvas_size=81)
 
 
 @pytest.mark.parametrize("backbone", BACKBONES.values(), ids=BACKBONES)

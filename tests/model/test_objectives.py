@@ -187,6 +187,18 @@ def test_renaming_swaps_one_copied_token_in_the_prompt_and_throughout_the_answer
         np.testing.assert_array_equal(found["canvas"][row], np.where(canvas == old, new, canvas))
 
 
+def test_renaming_leaves_alone_a_stop_token_that_also_ends_a_turn_of_the_prompt():
+    stop = collate([[2]], [[]], 1, 1, 4)["canvas"][0, 0, 0]
+    words = np.arange(10, 42)[:, None]
+    prompts = np.c_[np.full(32, 2), words, np.full(32, stop)]
+    batch = collate(prompts, words, 3, 1, 4)
+    found = jax.device_get(jax.jit(renamed)(batch, np.ones(32, bool), KEY))
+    assert (found["prompt"][:, 1] != words[:, 0]).any()
+    assert np.isin(found["prompt"][:, 1], words).all()
+    assert (found["prompt"][:, 2] == stop).all()
+    assert (found["canvas"][:, 1:] == stop).all()
+
+
 def test_renamed_examples_train_the_denoiser_on_a_mostly_clean_canvas_and_not_the_encoder():
     backbone = model.Gemma(config=small_config())
     params, copies = jax.jit(backbone.init)(KEY), np.arange(200)[:, None] % 20 + 10
