@@ -1,6 +1,6 @@
 """The small Gemma on Countdown with three and four numbers, by diffusion and autoregressively.
 
-    python train.py --cfg=configs/countdown.py    # About 25 minutes on one CPU core.
+    python train.py --cfg=configs/countdown.py    # 15 to 30 minutes on one CPU core.
 
 The denoiser and the causal encoder are one network. Each is trained on the same examples by its own
 loss, and each answers in the closing table. A search that checks its own answers solves over 90%
