@@ -30,6 +30,7 @@ from ..model.likelihood import Likelihoods
 from ..model.ops.quantized import FORMATS
 from ..model.placement import for_sampling
 from ..model.samplers import Autoregressive, Confidence, MostConfident, Sampler
+from ..model.samplers.sampler import hides_prompt
 from ..model.sampling_weights import fuse_all, quantize
 from ..workdir.progress import Progress
 from . import sampling, throughput, tracing
@@ -105,7 +106,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def most_tokens(self) -> int:
         """The longest answer that the model has positions for, and that the sampler can write."""
         backbone = self.base_cfg.model.backbone
-        if backbone.layout or abilities_of(backbone).positions or self._hides_prompt:
+        if backbone.layout or abilities_of(backbone).positions or hides_prompt(self.sampler):
             return (self.ds.num_canvases or 1) * self.ds.canvas_size
         return MAX_ANSWER_TOKENS
 
@@ -137,7 +138,8 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
                 f"The {type(self.sampler).__name__} sampler takes no temperature or top_p. "
                 "Choose another evaluator with --eval_name."
             )
-        if self._hides_prompt and not getattr(self.base_cfg.model.objective, "prompt_dropout", 0):
+        objective = self.base_cfg.model.objective
+        if hides_prompt(self.sampler) and not getattr(objective, "prompt_dropout", 0):
             raise UserError(
                 f"{self.name} hides the prompt, and the model never trains without one. Set its "
                 "sampler's hides_prompt to False, or train with Denoising(prompt_dropout=0.3)."
@@ -147,7 +149,7 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
             raise UserError("cache_opening saves nothing where the prompt attends to the answer.")
         return decoder_for(
             backbone=dataclasses.replace(backbone, dtype=self.dtype) if self.dtype else backbone,
-            noise=self.base_cfg.model.objective.noise,
+            noise=objective.noise,
             sampler=self.sampler,
             canvas_size=self.ds.canvas_size,
             approximate_cache=self.approximate_cache,
@@ -278,10 +280,6 @@ class Predictor(config_util.BaseConfig, config_util.UpdateFromRootCfg):
     def passes(self, driver: Driver, prompt: Int[np.ndarray, "length"]) -> list[tracing.Step]:
         """Returns what each pass did on the way to a prompt's answer."""
         return tracing.as_data(driver.trace(self.request(prompt)), self.ds)
-
-    @property
-    def _hides_prompt(self) -> bool:
-        return getattr(self.sampler, "hides_prompt", False)
 
     @property
     def _temperature(self) -> float | None:

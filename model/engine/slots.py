@@ -33,7 +33,7 @@ from ..ops.draw import EVERY, Choice, draw
 from ..ops.readout import Readout
 from ..ops.softmax import Belief, summarize
 from ..samplers.recorder import Recorder
-from ..samplers.sampler import Sampler, View
+from ..samplers.sampler import Sampler, View, hides_prompt
 from .drafting import Drafting
 from .state import (
     OWN_TEMPERATURE,
@@ -97,9 +97,9 @@ class Decoder:
             )
         if self.sampler.steps < 1:
             raise UserError(f"A sampler needs at least one step, not {self.sampler.steps}.")
-        if self._hides_prompt and not reads_prompt_from_cache(self.backbone):
+        if hides_prompt(self.sampler) and not reads_prompt_from_cache(self.backbone):
             raise UserError("hides_prompt needs a causal encoder and no layout. Set it to False.")
-        if self._hides_prompt and self.num_canvases > 1:
+        if hides_prompt(self.sampler) and self.num_canvases > 1:
             raise UserError(
                 "hides_prompt needs answers of one canvas. Set it to False, or train with one "
                 "larger canvas."
@@ -239,7 +239,7 @@ class Decoder:
     def step(self, params: Params, slots: Slots, allowed: Allowed | None) -> Slots:
         """One pass. Idle slots skip the experts and the readout, and keep their answer and step."""
         cache = live_cache(slots)
-        if self._hides_prompt:
+        if hides_prompt(self.sampler):
             is_hidden = jax.vmap(cast(Any, self.sampler).is_prompt_hidden)(slots.memory)
             cache = cache._replace(
                 length=jnp.where(is_hidden & slots.active, BOS_ONLY, cache.length)
@@ -247,10 +247,6 @@ class Decoder:
         inputs = params, slots.canvas, cache, slots.state
         denoised = cast(Any, self.backbone).denoise(*inputs, **self._look_ahead(slots))
         return self._move(params, slots, denoised, allowed)
-
-    @property
-    def _hides_prompt(self) -> bool:
-        return getattr(self.sampler, "hides_prompt", False)
 
     @property
     def _has_joint_passes(self) -> bool:

@@ -93,3 +93,8 @@ class Sampler(Protocol):
 def is_confident(entropy: Float[Array, "canvas"], limit: float | None) -> Bool[Array, ""]:
     """Early stopping by mean entropy. None never stops."""
     return jnp.bool(False) if limit is None else entropy.mean() <= limit
+
+
+def hides_prompt(sampler: object) -> bool:
+    """Whether some of its passes run without the prompt. Most samplers have no such field."""
+    return getattr(sampler, "hides_prompt", False)
