@@ -39,7 +39,9 @@ def load(name: str, flags: Mapping[str, str]) -> konfig.ConfigDict:
     # A user's config that starts from a bundled one must not train in that one's workdir.
     bundled = {f"runs/{other.stem}" for other in _BUNDLED.glob("*.py")}
     workdir = str(cfg.get("workdir") or "")
-    size = "_large" if workdir in _LARGE else "_quick" if workdir.endswith("_quick") else ""
+    size = "_quick" if workdir.endswith("_quick") else ""
+    if workdir in _LARGE:
+        size = "_large"
     inherited = workdir.removesuffix(size)
     if not inherited or inherited in bundled:
         cfg.workdir = f"runs/{path.stem}{size}"
