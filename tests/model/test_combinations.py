@@ -58,6 +58,9 @@ def test_these_are_all_that_there_are():
 @pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
 @pytest.mark.slow
 def test_an_objective_has_finite_losses_and_a_gradient_that_lowers_them(objective, backbone):
+    if objective is OBJECTIVES["masked denoising"] and not backbone.layout:
+        objective = dataclasses.replace(objective, prompt_dropout=0.3)
+
     @jax.jit
     @functools.partial(jax.value_and_grad, has_aux=True)
     def step(params, key, carry):
